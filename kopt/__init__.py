@@ -1,0 +1,1 @@
+"""Faster, verified Triton replacements for PyTorch modules and Triton operators."""

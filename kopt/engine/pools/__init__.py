@@ -1,0 +1,1 @@
+"""What the stages draw on: API keys, LLM providers and workers."""

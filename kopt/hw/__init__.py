@@ -1,0 +1,1 @@
+"""Devices, profilers and the code that runs inside workers."""

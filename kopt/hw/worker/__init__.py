@@ -1,0 +1,1 @@
+"""Code that runs in worker processes, where torch and triton are loaded."""
