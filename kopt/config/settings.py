@@ -1,39 +1,42 @@
 """Every setting of a run. The top-level names are those of the flags and of kopt.toml."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from kopt.config.llm import LLMSettings
 from kopt.config.search import SearchSettings
 from kopt.model import Mode, Precision
 
+Count = Annotated[int, Meta(ge=1, le=2**62)]
+Text = Annotated[str, Meta(min_length=1)]
+
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):
-    tasks: tuple[str, ...] = ()
-    out: str | None = None
-    device: tuple[str, ...] = ("auto",)
-    threads: int | None = None
-    ray: str | None = None
+    tasks: tuple[Text, ...] = ()
+    out: Text | None = None
+    device: Annotated[tuple[Text, ...], Meta(min_length=1)] = ("auto",)
+    threads: Count | None = None
+    ray: Text | None = None
 
-    model: tuple[str, ...] = ()
-    base_url: str | None = None
-    concurrency: int = 16
+    model: tuple[Text, ...] = ()
+    base_url: Text | None = None
+    concurrency: Annotated[int, Meta(ge=1, le=10_000)] = 16
     proposer: Literal["builtin", "llm", "both"] | None = None  # None is "both" with a model, else "builtin"
     strategy: str = "auto"
-    seed: int = 0
+    seed: Annotated[int, Meta(ge=0, le=2**62)] = 0
 
-    trials: int | None = None
-    time_limit: float = 800
-    token_budget: int | None = None
-    max_cost: float | None = None
+    trials: Annotated[int, Meta(ge=0, le=2**62)] | None = None
+    time_limit: Annotated[float, Meta(ge=0)] = 800  # 0 is no limit
+    token_budget: Annotated[int, Meta(ge=0, le=2**62)] | None = None
+    max_cost: Annotated[float, Meta(ge=0)] | None = None
 
-    entry: str | None = None
-    inputs: str | None = None
+    entry: Text | None = None
+    inputs: Text | None = None
     mode: Mode | None = None
     precision: Precision = "reference"
     allow_torch: bool = False
-    timeout: float | None = None
+    timeout: Annotated[float, Meta(gt=0)] | None = None
 
     llm: LLMSettings = field(default_factory=LLMSettings)
     search: SearchSettings = field(default_factory=SearchSettings)

@@ -1,0 +1,1 @@
+"""What a campaign leaves for people: the exported file, tables, plots and the page."""

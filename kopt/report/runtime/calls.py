@@ -1,0 +1,149 @@
+"""Tells the calls that were verified from all others."""
+
+import inspect
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+_Call = tuple[tuple, dict[str, Any]]
+
+
+class _Verified(NamedTuple):
+    device: str  # "cpu" or "cuda"
+    arch: str  # of a GPU
+    positional: int  # how many arguments were passed by position
+    keywords: tuple[str, ...]
+    inputs: dict[str, Any]  # a tensor's (dtype, shape, stride), or a plain value's repr
+    modes: tuple[str, ...] = ()
+    built_mode: str = ""  # the mode that was verified just as the constructor leaves it
+    random_modes: tuple[str, ...] = ()  # those in which the original may call a dropout function
+
+
+class _Unverified(Exception):
+    """Says what differs from the verified call, and how to get the fast path."""
+
+
+def _fingerprint(value: Any) -> Any:
+    kind = type(value)
+    if kind is torch.Tensor or kind is torch.nn.Parameter:
+        try:
+            return value.dtype, value.shape, value.stride(), value.device, value.data_ptr() % 16
+        except RuntimeError:
+            return "a tensor without plain storage"
+    if isinstance(value, (tuple, list)):
+        return [*map(_fingerprint, value)]
+    if isinstance(value, dict):
+        return dict(zip(value, map(_fingerprint, value.values()), strict=True))
+    return f"a {kind.__name__}" if isinstance(value, torch.Tensor) else repr(value)
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, (tuple, list, dict)):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(item, f"{path}[{key!r}]")
+    else:
+        yield path, value
+
+
+def _layout(dtype: Any, shape: tuple, stride: tuple) -> str:
+    # The stride of an axis of one element addresses nothing.
+    steps = [step if size > 1 else 0 for size, step in zip(shape, stride, strict=True)]
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)} with strides {steps}"
+
+
+class _Calls:
+    """Checks a call in full when it is first seen, and from then on by comparing fingerprints."""
+
+    def __init__(self, original: Callable, verified: _Verified) -> None:
+        self.signature = inspect.signature(original)
+        self.verified = verified
+        self.gpu = -1
+        self.accepted: Any = None
+        self.as_given = False
+
+    def admit(self, args: tuple, kwargs: dict[str, Any]) -> _Call:
+        """The call as the kernels take it. Raises `_Unverified`."""
+        if torch._C._is_any_autocast_enabled():
+            raise _Unverified("autocast is on; call it outside torch.autocast")
+        if torch._C._is_tracing() or torch.autograd.forward_ad._current_level >= 0:
+            raise _Unverified("the call is being traced or differentiated; call it directly")
+        if torch.is_grad_enabled():
+            for _, value in _leaves((args, kwargs), ""):
+                if isinstance(value, torch.Tensor) and value.requires_grad:
+                    raise _Unverified("the call needs gradients; call it under torch.no_grad()")
+
+        seen = [*map(_fingerprint, args)], kwargs and _fingerprint(kwargs)
+        if seen != self.accepted:
+            call = self.respell(args, kwargs)
+            self.check(call)
+            self.accepted = seen
+            self.as_given = len(args) == len(call[0]) and kwargs.keys() == call[1].keys()
+        if self.gpu >= 0 and self.gpu != torch._C._cuda_getDevice():
+            raise _Unverified(f"its inputs are not on the current GPU; call it under torch.cuda.device({self.gpu})")
+        if self.as_given:
+            return args, kwargs
+        if len(args) == self.verified.positional and not self.verified.keywords:
+            return args, {}
+        return self.respell(args, kwargs)
+
+    def respell(self, args: tuple, kwargs: dict[str, Any]) -> _Call:
+        """Pass each argument by position or by name as the verified call did, and drop spelled-out defaults."""
+        parameters = self.signature.parameters
+        names = [name for name, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        slots: list[Any] = names + list(range(len(names), max(len(args), self.verified.positional)))
+        if any(slot in kwargs for slot in slots[: len(args)]):
+            raise _Unverified("an argument is given twice")
+        defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+        given = defaults | dict(zip(slots, args, strict=False)) | kwargs
+        try:
+            args = tuple(given.pop(slot) for slot in slots[: self.verified.positional])
+            kwargs = {name: given.pop(name) for name in self.verified.keywords}
+        except KeyError as missing:
+            raise _Unverified(f"the verified call also passed argument {missing}") from None
+        for name, value in given.items():
+            if name not in defaults or _fingerprint(value) != _fingerprint(defaults[name]):
+                raise _Unverified(f"the verified call did not pass argument {name!r}; run kopt on this call")
+        return args, kwargs
+
+    def check(self, call: _Call) -> None:
+        given = dict([*_leaves(call[0], "args"), *_leaves(call[1], "kwargs")])
+        devices = set()
+        for path in given | self.verified.inputs:
+            wanted = self.verified.inputs.get(path, "absent")
+            wanted = _layout(*wanted) if isinstance(wanted, tuple) else wanted
+            found = _fingerprint(given[path]) if path in given else "absent"
+            if isinstance(found, tuple):
+                *layout, device, misalignment = found
+                devices.add(device)
+                if misalignment:
+                    raise _Unverified(f"{path} is not aligned to 16 bytes; pass a clone of it")
+                found = _layout(*layout)
+            elif callable(given.get(path)):
+                found, wanted = (re.sub(r" at 0x\w+", "", text) for text in (found, wanted))
+            if found != wanted:
+                raise _Unverified(f"{path} is {found[:200]}, not {wanted[:200]}; pass that, or run kopt on this call")
+        if len(devices) > 1:
+            raise _Unverified("its inputs are on several devices; move them to one")
+        for device in devices:
+            self.check_device(device, "its inputs")
+            self.gpu = device.index if device.type == "cuda" else -1
+
+    def check_device(self, device: torch.device, what: str) -> None:
+        if device.type != self.verified.device:
+            raise _Unverified(f"{what} are on {device}; move them to {self.verified.device}")
+        if device.type == "cuda":
+            arch = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+            if arch != self.verified.arch.rstrip("af"):
+                raise _Unverified(f"this GPU is {arch}, not {self.verified.arch}; run kopt on this GPU")
+
+
+class _Warner:
+    warned = False
+
+    def warn(self, name: str, cause: Exception) -> None:
+        if not self.warned:
+            self.warned = True
+            warnings.warn(f"{name} runs its original code, not kopt's fast path, because {cause}.", stacklevel=4)

@@ -1,0 +1,26 @@
+"""The guard of an operator."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kopt.report.runtime.calls import _Calls, _Unverified, _Verified, _Warner
+
+
+class _OperatorGuard(_Warner):
+    def __init__(self, name: str, original: Callable, fast: Callable, verified: _Verified) -> None:
+        self.name = name
+        self.original = original
+        self.fast = fast
+        self.calls = _Calls(original, verified)
+
+    def run(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if not torch.compiler.is_compiling():
+            try:
+                args, kwargs = self.calls.admit(args, kwargs)
+            except _Unverified as cause:
+                self.warn(self.name, cause)
+            else:
+                return self.fast(*args, **kwargs)
+        return self.original(*args, **kwargs)

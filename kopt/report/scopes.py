@@ -1,0 +1,130 @@
+"""Finds and renames the global names of a Python file, keeping its comments and layout."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+@dataclass(frozen=True)
+class Mention:
+    """One place where a name is read or bound."""
+
+    name: str
+    node: ast.AST
+    binds: bool
+    nested: bool = False  # inside a function or a class
+
+
+def _split(scope: ast.AST) -> tuple[list[ast.AST], list[ast.AST]]:
+    """The parts of a scope that are evaluated outside it, and those evaluated inside."""
+    if isinstance(scope, ast.ClassDef):
+        return [*scope.decorator_list, *scope.bases, *scope.keywords], list(scope.body)
+    if isinstance(scope, COMPREHENSIONS):
+        first, *rest = scope.generators
+        results = [scope.key, scope.value] if isinstance(scope, ast.DictComp) else [scope.elt]
+        return [first.iter], [first.target, *first.ifs, *rest, *results]
+    if isinstance(scope, ast.Lambda):
+        return [scope.args], [scope.body]
+    assert isinstance(scope, (ast.FunctionDef, ast.AsyncFunctionDef))
+    return [*scope.decorator_list, scope.args, *filter(None, [scope.returns])], list(scope.body)
+
+
+def _own_mentions(node: ast.AST) -> Iterator[Mention]:
+    if isinstance(node, ast.Name):
+        yield Mention(node.id, node, not isinstance(node.ctx, ast.Load))
+    elif isinstance(node, DEFINITIONS):
+        yield Mention(node.name, node, True)
+    elif isinstance(node, ast.alias) and node.name != "*":
+        yield Mention(node.asname or node.name.partition(".")[0], node, True)
+    elif isinstance(node, ast.Global):
+        yield from (Mention(name, node, False) for name in node.names)
+    elif isinstance(node, (ast.ExceptHandler, ast.MatchAs, ast.MatchStar)) and node.name:
+        yield Mention(node.name, node, True)
+
+
+def mentions(root: ast.AST) -> list[Mention]:
+    """Every mention under `root` of a name that belongs to the scope that `root` is in."""
+    found: list[Mention] = []
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, (*FUNCTIONS, *COMPREHENSIONS, ast.ClassDef)):
+            outside, inside = _split(node)
+            found += _escaping(node, inside)
+            pending += outside
+        else:
+            pending += ast.iter_child_nodes(node)
+        found += _own_mentions(node)
+    return found
+
+
+def _escaping(scope: ast.AST, inside: list[ast.AST]) -> Iterator[Mention]:
+    statements = [mentions(part) for part in inside]
+    everything = [mention for statement in statements for mention in statement]
+    declared = {m.name for m in everything if isinstance(m.node, ast.Global)}
+    local: set[str] = set()
+    if not isinstance(scope, ast.ClassDef):
+        local = {m.name for m in everything if m.binds and not m.nested}
+    if isinstance(scope, FUNCTIONS):
+        given = scope.args
+        parameters = [*given.posonlyargs, *given.args, *given.kwonlyargs, given.vararg, given.kwarg]
+        local |= {parameter.arg for parameter in parameters if parameter}
+    for statement in statements:
+        for mention in statement:
+            if mention.name in declared:
+                escapes = True
+            elif isinstance(scope, ast.ClassDef):  # methods cannot see a class's names, nor can earlier statements
+                escapes = mention.nested or not (mention.binds or mention.name in local)
+            else:
+                escapes = mention.name not in local
+            if escapes:
+                yield Mention(mention.name, mention.node, mention.binds, nested=True)
+        if isinstance(scope, ast.ClassDef):
+            local |= {m.name for m in statement if m.binds and not m.nested}
+
+
+def rename(source: str, names: Mapping[str, str]) -> str:
+    """`source` with the given global names replaced."""
+    if not names:
+        return source
+    tree = ast.parse(source)
+    lines = source.encode().split(b"\n")
+    edits = []
+    for mention in mentions(tree):
+        if mention.name in names:
+            edits += _rename_node(mention.node, mention.name, names[mention.name], lines)
+    for row, start, end, text in sorted(edits, reverse=True):
+        lines[row] = lines[row][:start] + text.encode() + lines[row][end:]
+    try:
+        edited = b"\n".join(lines).decode()
+        if ast.dump(ast.parse(edited)) == ast.dump(tree):
+            return edited
+    except (SyntaxError, UnicodeDecodeError):
+        pass
+    # Some names have no position of their own, as in f-strings before Python 3.12. The comments are the price.
+    return ast.unparse(tree) + "\n"
+
+
+def _rename_node(node: ast.AST, old: str, new: str, lines: list[bytes]) -> list[tuple[int, int, int, str]]:
+    """Rename it in the tree, and return the same change as edits of the text: row, start, end, replacement."""
+    row, column = node.lineno - 1, node.col_offset  # type: ignore[attr-defined]
+    if isinstance(node, ast.alias):
+        if "." in node.name and not node.asname:
+            node.name = old  # `import a.b` binds `a`
+        node.asname = new
+        return [(row, column, node.end_col_offset or column, f"{node.name} as {new}")]
+    if isinstance(node, ast.Name):
+        node.id = new
+    elif isinstance(node, ast.Global):
+        node.names = [new if name == old else name for name in node.names]
+    else:
+        node.name = new  # type: ignore[attr-defined]
+    match = re.compile(rb"(?<!\w)" + re.escape(old.encode()) + rb"(?!\w)").search(lines[row], column)
+    return [(row, match.start(), match.end(), new)] if match else []

@@ -1,0 +1,33 @@
+"""Builds and imports a best_operator.py without running a campaign."""
+
+import importlib.util
+import sys
+import textwrap
+import uuid
+
+from kopt.model import Device, Measurement, Task, TaskInfo, ValueSpec
+from kopt.report.export import render
+
+CPU = Device("cpu", "Test processor", arch="avx2", units=2, torch_version="2.11", triton_version="3.6")
+MATRIX = ValueSpec("args[0]", "float32", (4, 8), (8, 1))
+
+
+def import_file(path):
+    spec = importlib.util.spec_from_file_location(f"exported_{uuid.uuid4().hex}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def export(folder, original, winner, *, inputs=(MATRIX,), modes=("train", "eval"), task=None, **info):
+    """Returns the imported file; its text is `.TEXT`."""
+    task = Task("task", str(folder / "task.py"), textwrap.dedent(original), **(task or {}))
+    info = TaskInfo(CPU, **{"baselines_ms": {"eager": 2.0, "compile": 1.5}, "inputs": inputs} | info)
+    audit = Measurement(0.5, 0.01, 2e-7, baselines_ms=info.baselines_ms, modes=modes)
+    text = render(task, info, winner and textwrap.dedent(winner), audit, origin="trial 3")
+    path = folder / "out" / "best_operator.py"
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+    module = import_file(path)
+    module.TEXT = text
+    return module
