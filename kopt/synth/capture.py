@@ -1,0 +1,226 @@
+"""Runs a module once on fake tensors and records its ATen calls.
+
+In inference mode, composite operators (linear, conv2d, gru, layer_norm) reach a dispatch mode whole, which is the
+level at which recipes match.
+"""
+
+from __future__ import annotations
+
+import inspect
+import keyword
+import operator
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kopt.synth.graph import Graph, written_by
+from kopt.synth.normalise import normalise
+from kopt.synth.shapes import infer
+
+aten = torch.ops.aten
+
+_DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
+_DROPOUTS_IN_PLACE = (aten.dropout_, aten.feature_dropout_, aten.alpha_dropout_, aten.feature_alpha_dropout_)
+_PLAIN = (bool, int, float, str, type(None))
+_LARGEST_CONSTANT = 4096  # elements; a constant is written out in the candidate's source
+
+
+class NotCapturable(Exception):
+    """The forward pass does something that a fixed graph cannot repeat."""
+
+
+def new_fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def capture(module: nn.Module, args: Any, kwargs: Any, fake_mode: FakeTensorMode, device: torch.device) -> Graph:
+    """The graph of `module(*args, **kwargs)`, with dropout off. The module is used up: its tensors become fake."""
+    graph = Graph(fx.Graph(), fake_mode, device)
+    recorder = _Recorder(graph)
+    args, kwargs = _declare_inputs(recorder, module, args, kwargs)
+    _make_state_fake(module, fake_mode)
+    before = dict(_attributes(module))
+    for source, item in before.items():
+        if isinstance(item, torch.Tensor):
+            recorder.declare(item, source, "state")
+    graph.conditions.insert(0, "self.training" if module.training else "not self.training")
+    graph.norm_modes = [part.training for part in module.modules() if hasattr(part, "running_mean")]
+
+    with _without_fused_attention(), fake_mode, torch.inference_mode(), recorder:
+        result = module(*args, **kwargs)
+
+    leaves, graph.result = pytree.tree_flatten(result)
+    for source, item in _attributes(module):
+        if isinstance(item, torch.Tensor) and item is not before.get(source):
+            graph.rebinds.append(source)
+            leaves.append(item)
+        elif not isinstance(item, torch.Tensor) and (source not in before or repr(item) != repr(before[source])):
+            raise NotCapturable(f"forward changes {source}, which is not a tensor")
+    if strange := [leaf for leaf in leaves if not isinstance(leaf, (torch.Tensor, *_PLAIN))]:
+        raise NotCapturable(f"forward returns a {type(strange[0]).__name__}")
+    graph.fx.output(tuple(recorder.nodes_of(leaves)))
+    normalise(graph)
+    return graph
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.graph = graph
+        self.known: dict[int, tuple[torch.Tensor, fx.Node]] = {}  # holding the tensor keeps its id unique
+
+    def declare(self, tensor: torch.Tensor, source: str, kind: str) -> None:
+        if id(tensor) not in self.known:
+            name = re.sub(r"\W+", "_", source.removeprefix("self.")).strip("_")
+            node = self.graph.fx.placeholder(name)
+            node.meta.update(source=source, kind=kind)
+            self._bind(tensor, node)
+
+    def nodes_of(self, tree: Any) -> Any:
+        return pytree.tree_map_only(torch.Tensor, self._node_of, tree)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.overloadpacket in _DROPOUTS + _DROPOUTS_IN_PLACE:
+            return args[0]
+        result = infer(func, args, kwargs)
+        if not func._schema.is_mutable and not any(map(torch.is_tensor, pytree.tree_leaves(result))):
+            return result
+        if func is aten.lift_fresh.default:
+            self._bind(result, self._node_of(args[0]))
+        elif func._schema.is_mutable or not args or result is not args[0]:
+            node = self.graph.fx.call_function(func, self.nodes_of(tuple(args)), self.nodes_of(kwargs))
+            self._bind(result, node)
+            if torch.Tag.inplace_view in func.tags and written_by(node):
+                raise NotCapturable(f"forward changes a tensor's shape in place, with {func}")
+        return result
+
+    def _bind(self, result: Any, node: fx.Node) -> None:
+        node.meta["val"] = result
+        if isinstance(result, torch.Tensor):
+            self.known[id(result)] = (result, node)
+        elif isinstance(result, list | tuple):
+            for index, part in enumerate(result):
+                self._bind(part, self.graph.fx.call_function(operator.getitem, (node, index)))
+
+    def _node_of(self, tensor: torch.Tensor) -> fx.Node:
+        if id(tensor) in self.known:
+            return self.known[id(tensor)][1]
+        if isinstance(tensor, FakeTensor) or tensor.numel() > _LARGEST_CONSTANT:
+            raise NotCapturable("forward reads a tensor that is neither an argument nor an attribute of the module")
+        with torch.utils._python_dispatch._disable_current_modes():
+            content = tensor.tolist()
+        options = {"dtype": tensor.dtype, "device": tensor.device}
+        if tensor.dim() == 0:
+            node = self.graph.call(aten.full.default, [], content, **options)
+        else:
+            node = self.graph.call(torch.tensor, content, **options)
+        self.known[id(tensor)] = (tensor, node)
+        return node
+
+
+def _declare_inputs(recorder: _Recorder, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Names each input as `forward` does, and notes the value of every argument that is not a tensor."""
+    graph = recorder.graph
+    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda each: _fake(each, graph.fake_mode), (args, kwargs))
+    signature = inspect.signature(module.forward)
+    bound = signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    parameters = signature.parameters.values()
+    if not all(each.default is each.empty or _is_literal(each.default) for each in parameters):
+        raise NotCapturable("a default argument of forward is not a literal")
+    bare = signature.replace(
+        parameters=[each.replace(annotation=each.empty) for each in parameters], return_annotation=signature.empty
+    )
+    graph.signature = ", ".join(filter(None, ["self", str(bare)[1:-1]]))
+    spelling = {"VAR_POSITIONAL": "*{0}", "VAR_KEYWORD": "**{0}", "KEYWORD_ONLY": "{0}={0}"}
+    graph.forwarded = ", ".join(spelling.get(each.kind.name, "{0}").format(each.name) for each in parameters)
+
+    def visit(source: str, item: Any) -> None:
+        if isinstance(item, torch.Tensor):
+            if id(item) in recorder.known:
+                graph.conditions.append(f"{source} is {recorder.known[id(item)][1].meta['source']}")
+            recorder.declare(item, source, "input")
+        elif _is_literal(item):
+            graph.conditions.append(f"{source} {'is' if isinstance(item, bool | None) else '=='} {item!r}")
+        elif isinstance(item, list | tuple | dict):
+            kinds = "dict" if isinstance(item, dict) else "(list, tuple)"
+            graph.conditions.append(f"isinstance({source}, {kinds}) and len({source}) == {len(item)}")
+            for key, part in item.items() if isinstance(item, dict) else enumerate(item):
+                visit(f"{source}[{key!r}]", part)
+        else:
+            raise NotCapturable(f"the argument {source} is a {type(item).__name__}")
+
+    for name, item in bound.arguments.items():
+        visit(name, item)
+    return args, kwargs
+
+
+def _is_literal(item: Any) -> bool:
+    if type(item) in (list, tuple):
+        return all(map(_is_literal, item))
+    return type(item) in _PLAIN and repr(item) not in ("inf", "-inf", "nan")
+
+
+def _fake(tensor: torch.Tensor, fake_mode: FakeTensorMode) -> torch.Tensor:
+    if isinstance(tensor, FakeTensor):
+        return tensor
+    with fake_mode:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+
+
+def _make_state_fake(module: nn.Module, fake_mode: FakeTensorMode) -> None:
+    fakes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def swap(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in fakes:
+            fakes[id(tensor)] = (tensor, _fake(tensor, fake_mode))
+        return fakes[id(tensor)][1]
+
+    for part in module.modules():
+        for name, item in list(vars(part).items()):
+            if any(map(torch.is_tensor, pytree.tree_leaves(item))):
+                vars(part)[name] = pytree.tree_map_only(torch.Tensor, swap, item)
+        if isinstance(part, nn.RNNBase):
+            part.flatten_parameters = lambda: None  # it reads addresses
+
+
+def _attributes(module: nn.Module, source: str = "self") -> Iterator[tuple[str, Any]]:
+    """Every tensor and plain value that the module holds, with the expression that reads it."""
+    held = {**module._parameters, **module._buffers, **vars(module)}
+    for name, item in held.items():
+        if name in ("_parameters", "_buffers", "_modules", "_flat_weights", "_flat_weight_refs"):
+            continue
+        for path, leaf in pytree.tree_flatten_with_path(item)[0]:
+            if isinstance(leaf, (torch.Tensor, *_PLAIN)):
+                yield _member(module, source, name) + pytree.keystr(path), leaf
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _attributes(child, _member(module, source, name))
+
+
+def _member(owner: nn.Module, source: str, name: str) -> str:
+    if name.isidentifier() and not keyword.iskeyword(name):
+        return f"{source}.{name}"
+    for table in ("_modules", "_parameters", "_buffers"):
+        if name in getattr(owner, table):
+            return f'{source}.{table}["{name}"]' if name.isalnum() else f"{source}.{table}[{name!r}]"
+    return f"vars({source})[{name!r}]"
+
+
+@contextmanager
+def _without_fused_attention() -> Iterator[None]:
+    """In eval mode, transformer layers would otherwise become one opaque call."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)

@@ -1,0 +1,98 @@
+"""Builds seeds from a task's source, and checks them against its reference."""
+
+import copy
+import importlib.util
+import itertools
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch.utils import _pytree as pytree
+
+from kopt.synth.assemble import Draft
+from kopt.synth.capture import capture, new_fake_mode
+from kopt.synth.recipes import Context, discover
+from kopt.synth.rewriting import rewrite
+
+_FOLDER = tempfile.TemporaryDirectory(prefix="kopt-seeds-")
+_NUMBERS = itertools.count()
+
+
+def load(source):
+    """The source as a module. Triton needs a real file."""
+    name = f"generated_{next(_NUMBERS)}"
+    path = Path(_FOLDER.name, f"{name}.py")
+    path.write_text(source)
+    spec = importlib.util.spec_from_file_location(name, path)
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def build(source, name="Model", device="cpu", training=True):
+    task = load(source)
+    torch.manual_seed(0)
+    with torch.device(device):
+        return getattr(task, name)(*task.get_init_inputs()).train(training)
+
+
+def graph_of(source, device="cpu", training=True):
+    fake_mode = new_fake_mode()
+    with fake_mode, torch.device(device):
+        inputs = load(source).get_inputs()
+    module = build(source, device=device, training=training)
+    return capture(module, inputs, {}, fake_mode, torch.empty(0, device=device).device)
+
+
+def seed_of(source, recipes=None, device="cpu", training=True, **context):
+    """A candidate's source, and the recipes that matched. Keywords set fields of the recipes' `Context`."""
+    graph = graph_of(source, device, training)
+    chosen = [recipe for recipe in discover() if recipes is None or recipe.name in recipes]
+    rewritten = rewrite(graph, chosen, replace(Context.of(graph.device), **context))
+    for _, error in rewritten.faults:
+        raise error
+    if context.get("compiled"):
+        from kopt.synth.lift import lift
+
+        return lift(rewritten.graph, source).draft.source(), rewritten.applied
+    return Draft.plain(rewritten.graph, source).source(), rewritten.applied
+
+
+def assert_agrees(seed, device="cpu", training=True, tolerance=1e-5):
+    """Results, buffers and inputs agree over three calls, with new weights before each, and with no fallback."""
+    task = load(seed)
+    with torch.device(device):
+        reference, candidate = (kind(*task.get_init_inputs()).train(training) for kind in (task.Model, task.ModelNew))
+    original_forward = task.Model.forward
+    task.Model.forward = None
+    for module in reference.modules():
+        if isinstance(module, torch.nn.modules.dropout._DropoutNd):
+            module.p = 0.0
+    for name, item in vars(reference).items():
+        if isinstance(item, torch.Tensor):
+            setattr(candidate, name, item.clone())
+    for call in range(3):
+        torch.manual_seed(call)
+        with torch.device(device):
+            inputs = task.get_inputs()
+        twins = copy.deepcopy(inputs)
+        with torch.no_grad():
+            for weight in reference.parameters():
+                weight.add_(torch.randn_like(weight) * 0.1 * (weight.abs().mean() + 0.01))
+            candidate.load_state_dict(reference.state_dict())
+            expected = (original_forward(reference, *inputs), dict(reference.named_buffers()), inputs)
+            actual = (candidate(*twins), dict(candidate.named_buffers()), twins)
+        assert_close(actual, expected, tolerance)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    assert pytree.tree_structure(actual) == pytree.tree_structure(expected)
+    for (path, got), wanted in zip(pytree.tree_flatten_with_path(actual)[0], pytree.tree_leaves(expected), strict=True):
+        if not isinstance(wanted, torch.Tensor):
+            assert got == wanted
+            continue
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), pytree.keystr(path)
+        error = (got.double() - wanted.double()).norm() / wanted.double().norm().clamp_min(1e-30)
+        assert error <= tolerance, f"{pytree.keystr(path)} is off by {error:.2e}"
