@@ -9,14 +9,34 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from kopt.config.settings import Settings
-from kopt.model import Candidate, Failure, Measurement, Profile, Reply, Request, Seed, Task, TaskInfo, Trial, Usage
+from kopt.model import (
+    Candidate,
+    Device,
+    Failure,
+    Measurement,
+    Profile,
+    Reply,
+    Request,
+    Seed,
+    Task,
+    TaskInfo,
+    Trial,
+    Usage,
+)
 
 
 class Station(Protocol):
-    """One task's place on the workers. A candidate's failure is returned; `WorkerFault` is raised, and is retryable."""
+    """One task's place on the workers. A candidate's failure is returned; `WorkerFault` is raised, and is retryable.
+
+    Any call may be cancelled, and the station must then go on serving.
+    """
 
     @property
     def info(self) -> TaskInfo: ...
+
+    @property
+    def width(self) -> int:
+        """How many candidates it measures at once: 1, unless it stands on several devices."""
 
     def seeds(self) -> AsyncIterator[Seed]:
         """Compiler seeds and recipes, each as soon as it is ready."""
@@ -35,6 +55,9 @@ class Station(Protocol):
 
 class Workers(Protocol):
     """Compile and measuring workers. They queue their own jobs, and keep timings apart on each device."""
+
+    @property
+    def devices(self) -> tuple[Device, ...]: ...
 
     @property
     def compile_slots(self) -> int: ...
@@ -125,7 +148,8 @@ class Lab(Protocol):
     async def attempt(self, key: str, operator: Operator, shard: Any = None) -> Trial | None:
         """Run one trial, or return the stored one, or go on from its last step. None if nothing was bred.
 
-        Raises `SearchOver` instead of admitting it; an admitted attempt always returns.
+        Raises `SearchOver` instead of admitting it, or when the search ends before the attempt has cost anything.
+        Also None, with no trial, if the workers keep failing on it.
         """
 
     async def consult(self, key: str, request: Request) -> Reply:
@@ -151,7 +175,11 @@ class Lab(Protocol):
     def remember(self, name: str, value: Any) -> None:
         """Store a small JSON value that must outlast the run."""
 
-    def record_stage(self, name: str, *, skipped: bool, reason: str = "") -> None: ...
+    def record_stage(self, name: str, *, skipped: bool, reason: str = "") -> None:
+        """The first record of a name stands, so a resume counts no stage twice."""
+
+    def note(self, text: str) -> None:
+        """Tell the user something, once."""
 
 
 Strategy = Callable[[Lab], Awaitable[None]]
