@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 from collections import deque
 
 from kopt.engine.knobs.launches import find_in_launches
 from kopt.engine.knobs.space import Space
-from kopt.engine.knobs.syntax import parse
-from kopt.engine.knobs.tables import Findings, find_autotuned, find_tables
+from kopt.engine.knobs.syntax import File, last_name, parse
+from kopt.engine.knobs.tables import TRITON_DEFAULTS, Findings, find_autotuned, find_tables
 from kopt.model import digest
 
 _recent: deque[Space] = deque(maxlen=64)
@@ -24,20 +25,53 @@ def space_of(source: str) -> Space:
 
 
 def structure_of(source: str) -> str:
-    """A digest shared by sources that differ only in knob values."""
+    """A digest shared by sources that differ only in knob values, comments, docstrings and layout."""
     return space_of(source).structure
 
 
 def analyse(source: str) -> Space:
     file = parse(source)
     if file is None:
-        return Space(source)
+        return Space(source, digest(source))
     found = Findings()
     try:
         find_tables(file, found)
         find_autotuned(file, found)
         find_in_launches(file, found)
     except RecursionError:  # an expression nested too deeply to follow
-        return Space(source)
+        return Space(source, digest(source))
     fingerprints = {name: digest(file.text(kernel)) for name, kernel in file.kernels.items()}
-    return Space(source, found.knobs, found.holes, found.presets, fingerprints)
+    return Space(source, _outline(file, found), found.knobs, found.holes, found.presets, fingerprints)
+
+
+def _outline(file: File, found: Findings) -> str:
+    """A digest of the tree without its docstrings and its knobs' values."""
+    ends = {hole.span[1]: hole.span[0] for hole in found.holes if hole.span[0] < hole.span[1]}
+
+    def is_hole(node: ast.expr) -> bool:
+        start, end = file.span(node)
+        return ends.get(end, end) <= start
+
+    words: list[str] = []
+    pending: list[object] = [file.tree]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, list):
+            pending += ("]", *node)
+        elif not isinstance(node, ast.AST):
+            words.append(repr(node))
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            continue
+        elif isinstance(node, ast.keyword) and node.arg in TRITON_DEFAULTS and is_hole(node.value):
+            continue  # the same as leaving it out
+        elif isinstance(node, ast.Constant) and is_hole(node):
+            words.append("knob")
+        elif isinstance(node, ast.Call) and last_name(node) == "autotune":
+            arguments = [*node.args, *node.keywords]
+            pending += (
+                each for each in arguments if not is_hole(each.value if isinstance(each, ast.keyword) else each)
+            )
+        else:
+            words.append(type(node).__name__)
+            pending += (getattr(node, name) for name in node._fields if name != "ctx")
+    return digest(" ".join(words))

@@ -148,7 +148,9 @@ _MIXING = frozenset({"dot", "sum", "tanh", "sigmoid", "exp", "exp2", "erf", "sin
 def _is_time_loop(file: File, loop: ast.For | ast.While) -> bool:
     nodes = [node for statement in loop.body for node in ast.walk(statement)]
     steps = sorted(_assignments(nodes), key=lambda step: (step[1].lineno, step[1].col_offset))
-    updated = {node.target.id for node in nodes if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name)}
+    updated = {
+        node.target.id for node in nodes if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name)
+    }
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     stores = [call for call in calls if last_name(call) == "store" and len(call.args) > 1]
     if _steps_through_memory(loop, calls, stores):

@@ -9,8 +9,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from kopt.model import digest
-
 Value = int | float | str | None  # None leaves an autotuned kernel to its own list
 Values = tuple[Value, ...]  # one for each of a space's knobs, in their order
 Kind = Literal["block", "warps", "stages", "count"]
@@ -143,11 +141,13 @@ class Space:
     def __init__(
         self,
         source: str,
+        structure: str,
         knobs: Iterable[Knob] = (),
         holes: Iterable[Hole] = (),
         presets: Mapping[str, list[dict[str, Value]]] | None = None,
         fingerprints: Mapping[str, str] | None = None,
     ) -> None:
+        self.structure = structure
         self.knobs = tuple(sorted(knobs, key=lambda knob: knob.id))
         self.presets = dict(presets or {})  # by site: whole settings worth trying first
         self.fingerprints = dict(fingerprints or {})  # by kernel: the same in every file that has that kernel
@@ -156,7 +156,6 @@ class Space:
         starts = [0, *(hole.span[1] for hole in self._holes)]
         ends = [*(hole.span[0] for hole in self._holes), len(source)]
         self._between = [source[start:end] for start, end in zip(starts, ends, strict=True)]
-        self.structure = digest("".join(self._between))
 
     def render(self, values: Values) -> str:
         by_id = dict(zip(self._ids, values, strict=True))

@@ -185,7 +185,9 @@ class File:
         defaults = defaults_of(function)
         calls = [defaults | bind(call, function, skip=is_method) for call in self._calls.get(name, [])]
         for parameter in parameters:
-            self._bindings[function, parameter] += [call[parameter] for call in calls or [defaults] if parameter in call]
+            self._bindings[function, parameter] += [
+                call[parameter] for call in calls or [defaults] if parameter in call
+            ]
 
     def _find_launches(self) -> Iterator[Launch]:
         for call, indexed in self._indexed_calls:

@@ -1,0 +1,83 @@
+"""Shares knob trials among a task's structures, in favour of those that can win."""
+
+from __future__ import annotations
+
+import math
+
+from kopt.config.search import SearchSettings
+from kopt.engine.knobs import space_of
+from kopt.engine.population import structure
+from kopt.engine.seams import Proposal
+from kopt.engine.tuning.tuner import Changes, Seen, Tuner
+from kopt.engine.tuning.unit import Unit
+from kopt.model import Trial
+
+_MOST_STRUCTURES = 64
+_BOUNDLESS = 2.5  # optimism that allows an untouched kernel twelve times its speed
+
+
+class Portfolio:
+    def __init__(self, config: SearchSettings, gpu: bool) -> None:
+        self._config = config
+        self._gpu = gpu
+        self._tuners: dict[str, Tuner] = {}
+        self._twins: dict[tuple[str, ...], list[Unit]] = {}  # one kernel, in each structure that has it
+
+    def observe(self, trial: Trial) -> None:
+        if trial.candidate is None:
+            return
+        if structure(trial) not in self._tuners and trial.measurement is not None:
+            self._add(trial.candidate.source, trial)
+        if tuner := self.tuner_of(trial):
+            tuner.observe(trial)
+
+    def tuner_of(self, trial: Trial) -> Tuner | None:
+        return self._tuners.get(structure(trial))
+
+    def best_variant(self, trial: Trial) -> Trial:
+        tuner = self.tuner_of(trial)
+        return tuner.best if tuner and tuner.best.score > trial.score else trial
+
+    def needs_first_tuning(self, tuner: Tuner) -> bool:
+        """Whether it is new, and near enough to the leader that its knobs could close the gap."""
+        if tuner.started >= self._config.tune_trials or not tuner.has_moves:
+            return False
+        return tuner.hope_ms(_BOUNDLESS) <= min(each.latency_ms for each in self._tuners.values())
+
+    def newcomers(self) -> list[Tuner]:
+        return [tuner for tuner in self.by_prospect() if self.needs_first_tuning(tuner)]
+
+    def by_prospect(self) -> list[Tuner]:
+        """Lowest reachable latency first. Optimism grows slowly, so that a long search returns to the runners-up."""
+        trials = sum(tuner.started for tuner in self._tuners.values())
+        optimism = 0.8 * math.sqrt(math.log(8 + trials))
+        return sorted(self._tuners.values(), key=lambda tuner: tuner.hope_ms(optimism) - self._carry_saving_ms(tuner))
+
+    def carry_over(self, tuner: Tuner, seen: Seen) -> Proposal | None:
+        """Settings that paid off for the same kernels in other structures."""
+        donors = self._donors(tuner)
+        for unit, donor in donors.items():
+            unit.borrowed = max(unit.borrowed, len(donor.tried))
+        changes: Changes = {unit: donor.best for unit, donor in donors.items()}
+        return tuner.propose("carry", changes, seen) if changes else None
+
+    def _donors(self, tuner: Tuner) -> dict[Unit, Unit]:
+        donors = {}
+        for unit in tuner.units:
+            donor = max(self._twins[tuner.identities[unit]], key=lambda twin: twin.gain)
+            if donor.gain > 1.02 * unit.gain and donor.best not in unit.tried and None not in donor.best:
+                donors[unit] = donor
+        return donors
+
+    def _carry_saving_ms(self, tuner: Tuner) -> float:
+        saved = sum(unit.cost * (1 - unit.gain / donor.gain) for unit, donor in self._donors(tuner).items())
+        return min(saved, tuner.latency_ms) / 2
+
+    def _add(self, source: str, trial: Trial) -> None:
+        if len(self._tuners) >= _MOST_STRUCTURES:
+            slowest = self._tuners.pop(max(self._tuners, key=lambda key: self._tuners[key].latency_ms))
+            for unit, identity in slowest.identities.items():
+                self._twins[identity].remove(unit)
+        tuner = self._tuners[structure(trial)] = Tuner(space_of(source), trial, self._config, self._gpu)
+        for unit, identity in tuner.identities.items():
+            self._twins.setdefault(identity, []).append(unit)
