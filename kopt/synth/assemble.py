@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from kopt.synth import runtime
 from kopt.synth.capture import NotCapturable
 from kopt.synth.emit import Emitter
-from kopt.synth.graph import Graph, nodes_in, storages, value
+from kopt.synth.graph import Graph, nodes_in, value
 from kopt.synth.program import Program
 
 
@@ -32,13 +32,11 @@ class Draft:
         return cls(emitter, *emitter.plain_body())
 
     def source(self, *, replayed: bool = False) -> str:
-        program = self.emitter.program
-        helpers, imports = list(program.helpers), list(program.imports)
         methods = [self._constructor(replayed), self._forward(replayed), self._compute()]
         body = "\n\n".join("\n".join(f"    {line}" for line in method) for method in methods if method)
-        text = program.render(f"class ModelNew(Model):\n{body}")
-        program.helpers, program.imports = helpers, imports
-        return text
+        # Below the kernels, which then keep their line numbers and so their entries in Triton's cache.
+        replay = f"{runtime.inline('graph', 'GraphReplay')}\n\n" if replayed else ""
+        return self.emitter.program.render(f"{replay}class ModelNew(Model):\n{body}")
 
     @property
     def _inputs(self) -> list[fx.Node]:
@@ -49,7 +47,6 @@ class Draft:
         if self.emitter.uses_prepared:
             lines.append(f"self._prepared = {program.support('_Prepared')}()")
         if replayed:
-            program.share(runtime.inline("graph", "GraphReplay"))
             lines.append("self._replay = GraphReplay()")
         if self.emitter.graph.norm_modes:
             lines.append('self._norms = [part for part in self.modules() if hasattr(part, "running_mean")]')
@@ -92,6 +89,8 @@ class Draft:
         leaves = [next(remaining) if nodes_in(leaf) else emitter.literal(leaf, {}) for leaf in graph.output.args[0]]
         returned = len(leaves) - len(graph.rebinds)
         lines = list(self.lines)
+        if graph.counters:
+            lines.append(f"torch._foreach_add_([{', '.join(graph.counters)}], 1)")
         lines += [f"{source} = {leaf}" for source, leaf in zip(graph.rebinds, leaves[returned:], strict=True)]
         tree = pytree.tree_unflatten([ast.parse(leaf, mode="eval") for leaf in leaves[:returned]], graph.result)
         parameters = ", ".join(["self", "device", *(emitter.names[node] for node in self._inputs)])
@@ -118,21 +117,6 @@ class Draft:
         if kind is OrderedDict:
             self.emitter.program.share("from collections import OrderedDict")
         return kind.__qualname__
-
-
-def can_replay(graph: Graph) -> bool:
-    """Whether the graph works on copies of its inputs, with nothing left for the host to do."""
-    if graph.device.type != "cuda" or graph.rebinds:
-        return False
-    written = graph.written_storages()
-    for node in graph.nodes:
-        for tensor in pytree.tree_leaves(node.meta.get("val")):
-            if isinstance(tensor, torch.Tensor) and not tensor.is_cuda:
-                return False
-        is_input = node.meta.get("kind") == "input"
-        if is_input and (storages(node) & written or not torch.ops.aten.is_non_overlapping_and_dense(value(node))):
-            return False
-    return True
 
 
 def _indent(lines: list[str]) -> list[str]:

@@ -90,6 +90,7 @@ class Graph:
     forwarded: str = ""  # the same arguments, as a call passes them on
     conditions: list[str] = field(default_factory=list)  # on the mode, and on arguments that are not tensors
     norm_modes: list[bool] = field(default_factory=list)  # `training` of each submodule with running statistics
+    counters: list[str] = field(default_factory=list)  # buffers that each call increments, and nothing reads
     edits: int = 0
 
     @property
@@ -98,7 +99,7 @@ class Graph:
 
     @property
     def output(self) -> fx.Node:
-        return next(reversed(self.fx.nodes))
+        return next(iter(reversed(self.fx.nodes)))
 
     def find(self, *targets: Any) -> Iterator[fx.Node]:
         """The calls of these operators, in order. It is safe to edit meanwhile: removed calls are skipped."""

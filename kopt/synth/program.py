@@ -22,7 +22,8 @@ class Program:
         self.task_source = task_source
         self.imports = ["import torch", "import triton", "import triton.language as tl"]
         self.helpers: list[str] = []
-        self.definitions: list[str] = []
+        self.definitions: list[object] = []  # each is rendered by `str`
+        self.inlined: dict[str, str] = {}  # the names of copied device functions, by their source
         self.examples: dict[str, str] = {}  # the first use of each launcher, with what it shares
         self._globals = set(top_level_names(task_source)) | _ALWAYS_TAKEN
         self._locals: set[str] = set()
@@ -59,8 +60,8 @@ class Program:
         self.share(runtime.inline("support", name))
         return name
 
-    def define(self, text: str) -> None:
-        self.definitions.append(text.strip("\n"))
+    def define(self, definition: object) -> None:
+        self.definitions.append(definition)
 
     def instance(self, launcher: Launcher, use: Hashable) -> str:
         """The name of the launcher's copy for this use. Equal uses share a copy, and so their knobs."""
@@ -91,7 +92,8 @@ class Program:
 
     def render(self, model_class: str) -> str:
         imports = "\n".join(sorted(self.imports, key=lambda line: (line.startswith("from"), line)))
-        return "\n\n\n".join([self.task_source.rstrip(), imports, *self.helpers, *self.definitions, model_class]) + "\n"
+        blocks = [self.task_source, imports, *self.helpers, *self.definitions, model_class]
+        return "\n\n\n".join(str(block).strip("\n") for block in blocks) + "\n"
 
 
 def top_level_names(source: str) -> list[str]:

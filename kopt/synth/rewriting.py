@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
 
 from kopt.synth import layout
-from kopt.synth.graph import Graph
+from kopt.synth.graph import Graph, value
 from kopt.synth.recipes import LAYOUT_ORDER, Context, Recipe
 
 
@@ -15,6 +17,45 @@ class Rewritten:
     graph: Graph
     applied: tuple[str, ...]  # the recipes that changed something
     faults: tuple[tuple[str, Exception], ...] = ()  # those that raised, and were left out
+
+
+@dataclass(frozen=True)
+class Variant:
+    rewritten: Rewritten
+    context: Context
+
+    def origin(self) -> str:
+        """Such as `compiler`, or `recipe:norms,products+compiler+channels_last`."""
+        parts = [f"recipe:{','.join(self.rewritten.applied)}"] if self.rewritten.applied else []
+        parts += ["compiler"] * self.context.compiled + ["channels_last"] * self.context.channels_last
+        parts += [f"{question}={answer}".replace(" ", "_") for question, answer in self.context.chosen.items()]
+        return "+".join(parts)
+
+
+def variants(graph: Graph, recipes: Sequence[Recipe], context: Context) -> Iterator[Variant]:
+    """All recipes together; then with each of the alternatives that they offered; then with each left out."""
+
+    def attempt(some: Sequence[Recipe], chosen: dict[str, str]) -> Variant:
+        own = replace(context, chosen=chosen, offered={})
+        return Variant(rewrite(graph, some, own), own)
+
+    first = attempt(recipes, {})
+    yield first
+    attempts = [(recipes, {ask: answer}) for ask, answers in first.context.offered.items() for answer in answers[1:]]
+    attempts += [([each for each in recipes if each.name != name], {}) for name in reversed(first.rewritten.applied)]
+    seen = {first.origin(), _fingerprint(first.rewritten.graph)}
+    for some, chosen in attempts:
+        variant = attempt(some, chosen)
+        marks = {variant.origin(), _fingerprint(variant.rewritten.graph)}
+        if variant.rewritten.applied and not marks & seen:
+            seen |= marks
+            yield variant
+
+
+def _fingerprint(graph: Graph) -> str:
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    calls = ((getattr(node.target, "launcher", node.target), node.args, node.kwargs) for node in graph.nodes)
+    return repr([torch.fx.node.map_arg(call, position.__getitem__) for call in calls])
 
 
 def rewrite(original: Graph, recipes: Sequence[Recipe], context: Context) -> Rewritten:
@@ -36,6 +77,7 @@ def rewrite(original: Graph, recipes: Sequence[Recipe], context: Context) -> Rew
             graph = attempt
             applied.append(recipe.name)
     layout.restore_result_strides(graph, layout.result_strides(original))
+    _gather_counters(graph)
     return Rewritten(graph, tuple(filter(None, applied)), tuple(faults))
 
 
@@ -43,3 +85,13 @@ def _choose_layout(graph: Graph, context: Context) -> None:
     if context.channels_last:
         layout.to_channels_last(graph)
         graph.edits += 1
+
+
+def _gather_counters(graph: Graph) -> None:
+    """Every batch norm counts its calls. One launch for all of them replaces one each."""
+    for node in graph.find(torch.ops.aten.add_.Tensor):
+        counter = node.args[0]
+        is_counter = counter.meta.get("kind") == "state" and value(counter).dtype == torch.int64
+        if is_counter and node.args[1:] == (1,) and not node.kwargs and not node.users and len(counter.users) == 1:
+            graph.counters = [*graph.counters, counter.meta["source"]]
+            graph.remove(node)

@@ -1,0 +1,49 @@
+"""Turns what Inductor generates for a graph into a plain candidate."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kopt.synth import runtime
+from kopt.synth.assemble import Draft
+from kopt.synth.emit import Emitter
+from kopt.synth.graph import Graph, value
+from kopt.synth.launcher import Launcher, Layout
+from kopt.synth.lift.inductor import NotLiftable, generate
+from kopt.synth.lift.kernel import Kernel
+from kopt.synth.lift.wrapper import WrapperLifter
+from kopt.synth.program import Program
+from kopt.synth.shapes import RECURRENT
+
+__all__ = ["Lifted", "NotLiftable", "lift"]
+
+
+@dataclass(frozen=True)
+class Lifted:
+    draft: Draft
+    kernels: list[Kernel]  # the draft's source follows changes to their knobs
+
+
+def lift(graph: Graph, task_source: str, settings: Mapping[str, Any] | None = None) -> Lifted:
+    """`settings` are entries of `torch._inductor.config`."""
+    graph = graph.copy()
+    _keep_recurrent_calls_whole(graph)
+    emitter = Emitter(graph, Program(task_source))
+    lifter = WrapperLifter(generate(graph, settings or {}), emitter)
+    return Lifted(Draft(emitter, *lifter.lift()), list(lifter.kernels.values()))
+
+
+def _keep_recurrent_calls_whole(graph: Graph) -> None:
+    """Inductor would unroll them step by step, so they stay with the library."""
+    for node in graph.find(*RECURRENT):
+        name = node.target.overloadpacket.__name__
+        layouts = [Layout.of(each) for each in value(node)]
+        source = (
+            f"def library_{name}(*args):\n"
+            f"    return tuple(map(_strided, torch.{name}(*args), {[layout.stride for layout in layouts]}))\n"
+        )
+        launcher = Launcher(f"library_{name}", source, (runtime.inline("support", "_strided"),))
+        with graph.before(node):
+            graph.replace(node, graph.launch(launcher, *node.args, returns=layouts))

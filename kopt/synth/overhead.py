@@ -1,0 +1,75 @@
+"""A rough account of launch overhead against device time, to tell where replaying a CUDA graph can pay."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from kopt.synth.assemble import Draft
+from kopt.synth.emit import is_given
+from kopt.synth.graph import Graph, storages, written_by
+
+_LAUNCH_S = 15e-6
+_BYTES_PER_S = 2.5e12
+_FUSED_SHARE = 0.5  # of the traffic of separate calls, that which is left after fusion
+_LAUNCHES_NOTHING = re.compile(r"^del |= self\.|torch\.empty|as_strided\([^=]*$|= _view\(|^\w+ = \w+(\[\d+\])?$")
+
+
+def device_calls(graph: Graph) -> list[fx.Node]:
+    """The calls that run on the device each time: not views, and not what is prepared from weights."""
+
+    def is_view(node: fx.Node) -> bool:
+        read = {key for argument in node.all_input_nodes for key in storages(argument)}
+        return storages(node) <= read and not written_by(node)
+
+    return [node for node in graph.nodes if node.op == "call_function" and not is_given(node) and not is_view(node)]
+
+
+def ways_to_launch(draft: Draft) -> list[bool]:
+    """Whether to replay, for each form of the draft that is worth judging; the likelier winner first."""
+    graph = draft.emitter.graph
+    if not _can_replay(graph):
+        return [False]
+    if any(re.search(r"(torch\.|library_)(gru|lstm|rnn_)|aten\.rnn_", line) for line in draft.lines):
+        return [True, False]  # the library launches kernels for every step
+    calls = device_calls(graph)
+    launchers = sum(node.target.launcher.source.count("_KNOBS)") for node in graph.launches() if node in calls)
+    launches = max(launchers, sum(not _LAUNCHES_NOTHING.search(line) for line in draft.lines))
+    host_s = launches * _LAUNCH_S
+    device_s = _FUSED_SHARE * sum(_bytes([node, *node.all_input_nodes]) for node in calls) / _BYTES_PER_S
+    copied = [node for node in graph.nodes if node.meta.get("kind") == "input"] + graph.output.all_input_nodes
+    copies_s = 2 * _bytes(copied) / _BYTES_PER_S
+    if launches < 2 or host_s < copies_s or host_s < 0.1 * device_s:
+        return [False]
+    if launches >= 30 and host_s > 3 * device_s:
+        return [True]
+    return [True, False] if launches > 3 and host_s > device_s else [False, True]
+
+
+def _can_replay(graph: Graph) -> bool:
+    """Whether the graph can work on copies of its inputs, with nothing left for the host to do."""
+    if graph.device.type != "cuda" or graph.rebinds:
+        return False
+    written = graph.written_storages()
+    for node in graph.nodes:
+        if not all(tensor.is_cuda for tensor in _tensors([node])):
+            return False
+        if node.meta.get("kind") == "input" and (storages(node) & written or not _is_dense(node.meta["val"])):
+            return False
+    return True
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.permute(by_stride).is_contiguous()
+
+
+def _tensors(nodes: list[fx.Node]) -> list[torch.Tensor]:
+    return [leaf for node in nodes for leaf in pytree.tree_leaves(node.meta.get("val")) if torch.is_tensor(leaf)]
+
+
+def _bytes(nodes: list[fx.Node]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in _tensors(nodes))

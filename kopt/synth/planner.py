@@ -1,0 +1,165 @@
+"""Decides which seeds a plan makes, and in what order.
+
+recipes        recipes, with the rest of a small graph as plain torch calls; ready in seconds
+composed       recipes, with the rest through Inductor
+channels_last  the same with channels-last convolutions, and then that layout without recipes
+compiler       Inductor alone
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from kopt.model import Seed
+from kopt.synth import DeviceTurn, layout, overhead
+from kopt.synth.assemble import Draft
+from kopt.synth.capture import capture, new_fake_mode
+from kopt.synth.graph import Graph
+from kopt.synth.lift import Lifted, lift
+from kopt.synth.lift.tuning import Tuner
+from kopt.synth.precision import LOWER_PRECISIONS, adopt_dtypes
+from kopt.synth.recipes import Context, discover
+from kopt.synth.rewriting import Rewritten, Variant, variants
+
+_PLAIN_CALLS = 24  # with more torch calls left than this, the compiler's fusion decides the outcome
+_VARIANTS = 5  # of one plan
+_VARIANTS_S = 45.0  # no further variant is begun after this long
+_SUGGESTIONS_S = 10.0
+_DESCENT_S = 4.0
+
+
+class Planner:
+    def __init__(self, loaded: Any, plan: str, device_turn: DeviceTurn) -> None:
+        self.loaded = loaded
+        self.plan = plan
+        self.device_turn = device_turn
+        self.context = Context.of(loaded.device, loaded.task.precision)
+        self.started = time.monotonic()
+        self.tuner = Tuner(self._import, device_turn)
+        self.faults: set[str] = set()
+
+    def seeds(self) -> Iterator[Seed]:
+        try:
+            graph = self._capture()
+        except Exception as error:  # the task's own code runs here, on fake tensors, and may do anything
+            if self.plan == "compiler":
+                yield Seed("compiler", None, f"The forward pass cannot be traced: {_first_line(error)}")
+            return
+        has_convolutions = bool(layout.convolutions(graph))
+        if self.plan == "recipes":
+            yield from self._plain(graph, channels_last=False)
+            if has_convolutions:
+                yield from self._plain(graph, channels_last=True)
+        elif self.plan == "composed":
+            yield from self._composed(graph, channels_last=False)
+        elif self.plan == "channels_last" and has_convolutions:
+            yield from self._composed(graph, channels_last=True)
+        elif self.plan == "compiler":
+            yield from self._compiled(self._without_recipes(graph, channels_last=False), {})
+            if has_convolutions:
+                yield from self._compiled(
+                    self._without_recipes(graph, channels_last=True), {"layout_optimization": False}
+                )
+
+    def _capture(self) -> Graph:
+        fake_mode, device = new_fake_mode(), self.loaded.device
+        with self.device_turn():
+            module = self.loaded.reference()
+            args, kwargs = self.loaded.fake_inputs(fake_mode)
+        graph = capture(module, args, kwargs, fake_mode, device)
+        if dtype := LOWER_PRECISIONS.get(self.loaded.task.precision):
+            with torch.autocast(device.type, dtype, cache_enabled=False):
+                lowered = capture(module, args, kwargs, fake_mode, device)
+            graph = adopt_dtypes(lowered, graph)
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+        return graph
+
+    def _variants(self, graph: Graph, *, channels_last: bool, compiled: bool) -> Iterator[Variant]:
+        context = replace(self.context, channels_last=channels_last, compiled=compiled)
+        for count, variant in enumerate(variants(graph, discover(), context)):
+            if count == _VARIANTS or (count and time.monotonic() - self.started > _VARIANTS_S):
+                return
+            yield variant
+
+    def _without_recipes(self, graph: Graph, *, channels_last: bool) -> Variant:
+        return next(variants(graph, [], replace(self.context, channels_last=channels_last, compiled=True)))
+
+    def _plain(self, graph: Graph, *, channels_last: bool) -> Iterator[Seed]:
+        for variant in self._variants(graph, channels_last=channels_last, compiled=False):
+            yield from self._fault_notes(variant.rewritten)
+            if _suits_plain_calls(variant.rewritten.graph):
+                yield from self._offer(variant.origin(), Draft.plain(variant.rewritten.graph, self.loaded.task.source))
+
+    def _composed(self, graph: Graph, *, channels_last: bool) -> Iterator[Seed]:
+        for variant in self._variants(graph, channels_last=channels_last, compiled=True):
+            if variant.rewritten.applied:
+                # Left on, Inductor would convert to channels-last and back around each recipe.
+                yield from self._compiled(variant, {"layout_optimization": False})
+
+    def _compiled(self, variant: Variant, settings: Mapping[str, Any]) -> Iterator[Seed]:
+        graph, origin = variant.rewritten.graph, variant.origin()
+        try:
+            lifted = lift(graph, self.loaded.task.source, settings)
+        except Exception as error:  # Inductor fails in many ways, and the search goes on without it
+            note = f"Inductor's output cannot be used: {_first_line(error)}"
+            if graph.launches() and not _suits_plain_calls(graph):
+                yield from self._offer(origin, Draft.plain(graph, self.loaded.task.source), note)
+            else:
+                yield Seed(origin, None, note)
+            return
+        if lifted.kernels:
+            yield from self._offer(origin, lifted.draft, self._tune(lifted))
+        elif graph.launches():
+            if not _suits_plain_calls(graph):
+                yield from self._offer(origin, lifted.draft)
+        elif self.loaded.task.allow_torch:
+            yield from self._offer(origin, lifted.draft)
+        elif origin == "compiler":
+            yield Seed(origin, None, "Inductor writes no Triton kernel for this task: it only calls libraries.")
+
+    def _tune(self, lifted: Lifted) -> str:
+        """Returns a note if the kernels had to keep their first settings."""
+        if self.loaded.device.type != "cuda":
+            return ""
+        try:
+            self.tuner.tune(lifted, _SUGGESTIONS_S, _DESCENT_S)
+        except RuntimeError as error:  # mostly a device that other tasks have filled
+            return f"Its block sizes are not tuned: {_first_line(error)}"
+        return ""
+
+    def _import(self, source: str) -> dict[str, Any]:
+        from kopt.hw.worker.loading import import_source
+
+        with self.device_turn():  # the task's top-level code may make tensors
+            return vars(import_source(source, "kopt_seed"))
+
+    def _offer(self, origin: str, draft: Draft, note: str = "") -> Iterator[Seed]:
+        example = "\n\n".join(draft.emitter.program.examples.values())
+        try:
+            sources = [(replayed, draft.source(replayed=replayed)) for replayed in overhead.ways_to_launch(draft)]
+        except Exception as error:
+            yield Seed(origin, None, f"The seed cannot be written out: {_first_line(error)}")
+            return
+        for replayed, source in sources:
+            yield Seed(f"{origin}+graph" if replayed else origin, source, note, example)
+
+    def _fault_notes(self, rewritten: Rewritten) -> Iterator[Seed]:
+        for name, error in rewritten.faults:
+            if name not in self.faults:
+                self.faults.add(name)
+                yield Seed(f"recipe:{name}+failed", None, f"The recipe failed on this graph: {_first_line(error)}")
+
+
+def _suits_plain_calls(graph: Graph) -> bool:
+    launches = len(graph.launches())
+    return launches > 0 and len(overhead.device_calls(graph)) - launches <= _PLAIN_CALLS
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:300]
