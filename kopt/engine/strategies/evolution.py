@@ -128,7 +128,7 @@ class NumericEvolution(Evolution):
         if child is not None:
             self.settle(birth, child)
             self.progress.count()
-        return child is not None
+        return bool(child or breeding.proposal)
 
     def _breed(self, birth: Birth, rng: random.Random) -> Proposal | None:
         session, shard = self.session, birth.shard
@@ -213,12 +213,12 @@ class WrittenEvolution(Evolution):
         child = await attempt_with_repairs(self.session, f"child/{birth.number}", breeding)
         self.running -= 1
         if child is None:
-            self.keys.give_back(birth.number)
-        elif self.session.lab.builtin and child.status == "accepted":
+            return breeding.proposal is not None
+        if self.session.lab.builtin and child.status == "accepted":
             group.start_soon(self._tune_and_settle, birth, child)  # aside, so that the next request is not held up
         else:
             self.settle(birth, child)
-        return child is not None
+        return True
 
     async def _tune_and_settle(self, birth: Birth, child: Trial) -> None:
         self.settle(birth, await knobwork.first_tuning(self.session, child))

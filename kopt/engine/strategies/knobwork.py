@@ -68,7 +68,7 @@ async def first_tuning(session: Session, trial: Trial) -> Trial:
 
 async def attempt_knobs(session: Session, number: int, breeding: Breeding) -> Trial | None:
     trial = await session.attempt(f"knobs/{number}", breeding)
-    if trial is None:
+    if trial is None and breeding.proposal is None:
         session.knob_keys.give_back(number)
     return trial
 
@@ -117,7 +117,7 @@ class KnobWork:
         if trial is not None and breeding.proposal is not None:
             tuner = session.portfolio.tuner_of(trial)
             self._payoff.reward(trial.origin.removeprefix("knobs:"), float(tuner is not None and tuner.best is trial))
-        return trial is not None
+        return bool(trial or breeding.proposal)
 
     def _breed(self, number: int, rng: random.Random) -> Proposal | None:
         session, config = self._session, self._session.config
