@@ -1,5 +1,6 @@
 """kopt.log: JSON lines, through structlog, leaving the host program's own logging as it is."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -10,15 +11,39 @@ import structlog
 
 from kopt.store.files import writing
 
-_file: ContextVar[BinaryIO | None] = ContextVar("kopt_log", default=None)
+
+class LogFile:
+    """A run's log. The pools start before the campaign's folder is known to be ours, so it opens late."""
+
+    def __init__(self) -> None:
+        self._file: BinaryIO | None = None
+
+    def open(self, path: Path) -> None:
+        with writing(path):
+            self._file = file = path.open("a+b", buffering=0)
+            if file.tell():
+                file.seek(-1, os.SEEK_END)
+                if file.read(1) != b"\n":  # a power cut or a full disk tore the last line
+                    file.write(b"\n")
+
+    def write(self, line: str) -> None:
+        if self._file:
+            # The store reports a full disk. The log must not hide that behind an error of its own.
+            with suppress(OSError, ValueError):
+                self._file.write(f"{line}\n".encode())
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+
+_current: ContextVar[LogFile | None] = ContextVar("kopt_log", default=None)
 
 
 class _CurrentFile:
     def msg(self, line: str) -> None:
-        if file := _file.get():
-            # The store reports a full disk. The log must not hide that behind an error of its own.
-            with suppress(OSError, ValueError):
-                file.write(f"{line}\n".encode())
+        if file := _current.get():
+            file.write(line)
 
     debug = info = warning = error = critical = exception = msg
 
@@ -38,17 +63,12 @@ log = structlog.wrap_logger(
 
 
 @contextmanager
-def logging_to(path: Path) -> Iterator[None]:
-    with writing(path):
-        file = path.open("a+b", buffering=0)
-    with file:
-        with suppress(OSError):
-            if file.tell():
-                file.seek(-1, 2)
-                if file.read(1) != b"\n":  # a power cut tore the last line
-                    file.write(b"\n")
-        token = _file.set(file)
-        try:
-            yield
-        finally:
-            _file.reset(token)
+def own_log() -> Iterator[LogFile]:
+    """Send what is logged from here, and from tasks started from here, to a file of its own."""
+    file = LogFile()
+    token = _current.set(file)
+    try:
+        yield file
+    finally:
+        _current.reset(token)
+        file.close()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kopt.store import Loads, Spend, TaskRecord, TaskStatus, TrialCounts, Winner
@@ -14,8 +14,8 @@ INTERRUPTED = 130
 class TaskProgress:
     name: str
     status: TaskStatus
-    trials: TrialCounts = TrialCounts()
-    spend: Spend = Spend()
+    trials: TrialCounts = field(default_factory=TrialCounts)
+    spend: Spend = field(default_factory=Spend)
     baselines_ms: dict[str, float] | None = None  # None until they are timed
     best_latency_ms: float | None = None  # the search's best, before any audit
     best_origin: str | None = None

@@ -32,10 +32,11 @@ from kopt.store.records import (
 _UNDER_WAY = ("waiting", "searching", "auditing")
 _COUNTS = "total(status = 'accepted'), total(status = 'rejected'), total(status = 'duplicate')"
 _CACHED_STRUCTURES = 16
-# An audit that fails discredits every knob variant of that source.
-_DISCREDITED = """
-    SELECT failed.structure FROM audits CROSS JOIN trials AS failed
-    WHERE audits.task = ?1 AND NOT audits.passed AND failed.task = ?1 AND failed.number = audits.trial
+_FAILED_AUDIT = "SELECT trial FROM audits WHERE task = ?1 AND NOT passed"
+# One failed audit may be the fault of a knob value. Two discredit every variant of that source.
+_DISCREDITED = f"""
+    SELECT structure FROM trials INDEXED BY trials_by_number
+    WHERE task = ?1 AND number IN ({_FAILED_AUDIT}) GROUP BY structure HAVING count(*) > 1
 """
 
 
@@ -170,7 +171,8 @@ class TaskReader:
     def _ranking(self) -> sqlite3.Cursor:
         return self._query(
             f"""SELECT number, latency_ms, structure FROM trials
-                WHERE task = ?1 AND status = 'accepted' AND structure NOT IN ({_DISCREDITED})
+                WHERE task = ?1 AND status = 'accepted'
+                AND number NOT IN ({_FAILED_AUDIT}) AND structure NOT IN ({_DISCREDITED})
                 ORDER BY latency_ms, number"""
         )
 

@@ -26,7 +26,7 @@ CREATE TABLE tasks (
     status TEXT NOT NULL,
     task TEXT,
     neighbours TEXT,
-    device TEXT,
+    devices TEXT,
     info TEXT,
     winner TEXT,
     has_all_seeds INTEGER NOT NULL DEFAULT 0,
@@ -60,10 +60,10 @@ CREATE TABLE trials (
     digest TEXT,
     fingerprint TEXT,
     outcome TEXT,
-    edits BLOB,
-    UNIQUE (task, number),
-    UNIQUE (task, key)
+    edits BLOB
 );
+CREATE UNIQUE INDEX trials_by_number ON trials (task, number);
+CREATE UNIQUE INDEX trials_by_key ON trials (task, key);
 CREATE INDEX trials_by_digest ON trials (task, digest);
 CREATE INDEX trials_by_fingerprint ON trials (task, fingerprint) WHERE status != 'duplicate';
 CREATE INDEX trials_by_latency ON trials (task, latency_ms, number, structure) WHERE status = 'accepted';

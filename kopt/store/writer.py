@@ -42,7 +42,7 @@ class Terms:
 
     task: Task
     neighbours: dict[str, str]  # digests of the files beside it that it imports
-    device: Device
+    devices: tuple[Device, ...]
 
 
 class TaskStore(TaskReader):
@@ -54,15 +54,17 @@ class TaskStore(TaskReader):
 
     def terms(self) -> Terms | None:
         """None while the task has no baselines, and so nothing to lose by changing."""
-        row = self._query("SELECT task, neighbours, device FROM tasks WHERE id = ?1 AND info IS NOT NULL").fetchone()
-        return row and Terms(load(row["task"], Task), json.loads(row["neighbours"]), load(row["device"], Device))
+        row = self._query("SELECT task, neighbours, devices FROM tasks WHERE id = ?1 AND info IS NOT NULL").fetchone()
+        if row is None:
+            return None
+        return Terms(load(row["task"], Task), json.loads(row["neighbours"]), load(row["devices"], tuple[Device, ...]))
 
     def set_terms(self, terms: Terms) -> None:
         self._update(
             path=plain(terms.task.path),
             task=dump(terms.task),
             neighbours=dump(terms.neighbours),
-            device=dump(terms.device),
+            devices=dump(terms.devices),
         )
 
     def set_status(self, status: TaskStatus, *, ended_by: str = "", error: str = "", exit_code: int = 0) -> None:
@@ -77,8 +79,9 @@ class TaskStore(TaskReader):
     def set_elapsed(self, elapsed_s: float) -> None:
         self._update(elapsed_s=elapsed_s)
 
-    def add_note(self, note: str) -> None:
-        self._write("INSERT OR IGNORE INTO notes VALUES (?1, ?2)", plain(note))
+    def add_note(self, note: str) -> bool:
+        """Whether it is new."""
+        return bool(self._write("INSERT OR IGNORE INTO notes VALUES (?1, ?2)", plain(note)).rowcount)
 
     # Trials
 
@@ -203,9 +206,9 @@ class TaskStore(TaskReader):
         assignments = ", ".join(f"{column} = ?{place}" for place, column in enumerate(columns, 2))
         self._write(f"UPDATE tasks SET {assignments} WHERE id = ?1", *columns.values())
 
-    def _write(self, statement: str, *values: Any) -> None:
+    def _write(self, statement: str, *values: Any) -> sqlite3.Cursor:
         with writing(self._path):
-            self._query(statement, *values)
+            return self._query(statement, *values)
 
 
 class Store(CampaignReader):

@@ -1,0 +1,24 @@
+"""Averages over time."""
+
+import anyio
+
+
+class Gauge:
+    """A count that goes up and down, such as a queue's length."""
+
+    def __init__(self) -> None:
+        self.value = 0
+        self.peak = 0
+        self._area = 0.0
+        self._since = 0.0
+
+    def add(self, amount: int) -> None:
+        now = anyio.current_time()
+        self._area += self.value * (now - self._since)
+        self._since = now
+        self.value += amount
+        self.peak = max(self.peak, self.value)
+
+    def mean_over(self, seconds: float) -> float:
+        self.add(0)
+        return self._area / seconds if seconds else 0.0

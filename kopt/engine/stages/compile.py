@@ -1,0 +1,11 @@
+"""Builds a candidate's kernels, holding no device."""
+
+from kopt.engine.job import Job, Step
+from kopt.engine.retry import retrying
+
+
+async def compile_kernels(job: Job) -> Step:
+    search, candidate = job.search, job.candidate
+    assert candidate is not None
+    job.outcome = await retrying(lambda: search.station.compile(candidate), search.task.name, "compile")
+    return Step.SELECT if job.outcome else Step.MEASURE

@@ -1,0 +1,18 @@
+"""Has a candidate judged and timed."""
+
+from kopt.engine import scale
+from kopt.engine.job import Job, Step
+from kopt.engine.retry import retrying
+from kopt.model import Measurement
+
+
+async def measure(job: Job) -> Step:
+    search, candidate = job.search, job.candidate
+    assert candidate is not None
+    station = search.station
+    best_ms = None
+    if search.best and search.best.measurement:
+        best_ms = search.best.measurement.latency_ms / scale.factor(station.info, search.info)
+    outcome = await retrying(lambda: station.measure(candidate, best_ms), search.task.name, "measure")
+    job.outcome = scale.rescale(outcome, station.info, search.info) if isinstance(outcome, Measurement) else outcome
+    return Step.SELECT

@@ -1,0 +1,95 @@
+"""Turns a proposal into a candidate, and keeps from the workers what cannot run or has run already."""
+
+import ast
+import re
+import warnings
+
+from kopt.engine.job import Job, Step
+from kopt.engine.knobs import structure_of
+from kopt.engine.replies import read_candidate
+from kopt.model import Candidate, Failure, Reason, Task, digest
+from kopt.sources import MAX_SOURCE_BYTES
+
+_TOKENS = re.compile(
+    r"""(?s:\"\"\".*?\"\"\"|'''.*?''')  # docstrings
+      | \#.*
+      | "([^"\n]*)" | '([^'\n]*)'
+      | (-?\b\d[\w.]* | \b(?:True|False|None)\b)""",
+    re.VERBOSE,
+)
+
+
+async def screen(job: Job) -> Step:
+    search, proposal = job.search, job.proposal
+    assert proposal is not None
+    source: str | Failure
+    if job.reply is not None:
+        await search.shared.make_durable(job.reply_stored_at)
+        edited = proposal.parents[0].candidate if proposal.parents else None
+        source = read_candidate(job.reply, search.task, edited.source if edited else None)
+    else:
+        assert proposal.source is not None
+        source = proposal.source
+    if isinstance(source, Failure):
+        job.outcome = source
+        return Step.SELECT
+    if len(source.encode(errors="replace")) > MAX_SOURCE_BYTES:
+        job.outcome = Failure(Reason.TOO_LARGE, f"The file is over the limit of {MAX_SOURCE_BYTES // 2**20} MB.")
+        return Step.SELECT
+
+    # A knob move names its structure, which has been through here before.
+    structure = proposal.structure if job.reply is None and proposal.parents else None
+    if structure is None:
+        if failure := check(source, search.task):
+            job.candidate = Candidate(source, digest(source))
+            job.outcome = failure
+            return Step.SELECT
+        structure = structure_of(source)
+    job.candidate = Candidate(source, structure)
+    return Step.SELECT if _is_duplicate(job, fingerprint(job.candidate)) else Step.COMPILE
+
+
+def check(source: str, task: Task) -> Failure | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(source)
+    except SyntaxError as error:
+        return Failure(Reason.SYNTAX_ERROR, f"Line {error.lineno or 1}: {error.msg}.")
+    except (ValueError, RecursionError, MemoryError) as error:
+        return Failure(Reason.SYNTAX_ERROR, f"The file cannot be parsed: {error}.")
+    wanted = task.entry if task.kind == "operator" else "ModelNew"
+    if wanted and not _may_define(tree, wanted):
+        return Failure(Reason.INTERFACE, f"The file does not define `{wanted}`.")
+    return None
+
+
+def _may_define(tree: ast.Module, name: str) -> bool:
+    for node in ast.walk(tree):
+        match node:
+            case ast.ClassDef(name=bound) | ast.FunctionDef(name=bound) | ast.Name(id=bound, ctx=ast.Store()):
+                if bound == name:
+                    return True
+            case ast.alias():
+                if (node.asname or node.name) in (name, "*"):
+                    return True
+    return False
+
+
+def fingerprint(candidate: Candidate) -> str:
+    """The same for sources that differ only in comments and format.
+
+    The structure covers all but the knob values, which are literals. Scanning for those is far quicker than parsing.
+    """
+    literals = filter(None, map("".join, _TOKENS.findall(candidate.source)))
+    return digest(" ".join([candidate.structure, *literals]))
+
+
+def _is_duplicate(job: Job, program: str) -> bool:
+    search = job.search
+    job.fingerprint = program
+    job.is_duplicate = program in search.fingerprints_in_flight or search.store.original(program) is not None
+    if not job.is_duplicate:
+        search.fingerprints_in_flight.add(program)
+        job.holdings.callback(search.fingerprints_in_flight.remove, program)
+    return job.is_duplicate

@@ -1,0 +1,188 @@
+"""A task, a model and strategies that are simple enough to reason about."""
+
+import itertools
+import random
+import re
+from dataclasses import dataclass
+
+import anyio
+
+from kopt.config.settings import Settings
+from kopt.engine.campaign import run_campaign
+from kopt.engine.pools.simulated import SimulatedWorkers
+from kopt.engine.seams import Proposal, SearchOver
+from kopt.errors import Stopped
+from kopt.model import Reply, Request, Task, Usage
+from kopt.store import read_campaign
+from tests.engine.virtual import run_virtually
+
+TASK_SOURCE = """\
+import torch
+
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return x + x
+
+
+def get_inputs():
+    return [torch.randn(64)]
+"""
+
+
+def make_task(name="double", source=TASK_SOURCE, **fields):
+    return Task(name, f"/nowhere/{name}.py", source, **fields)
+
+
+def kernel(latency_ms=0.5, *, variant=0, block=64):
+    """A candidate that says how fast it is. Each `variant` is a structure of its own."""
+    return f"""\
+import torch
+import triton
+import triton.language as tl
+
+LATENCY_MS = {latency_ms}
+DOUBLE_KNOBS = {{"BLOCK": {block}}}
+
+
+@triton.jit
+def double(x, out, BLOCK: tl.constexpr):
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + offsets, 2 * tl.load(x + offsets))
+
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        out_{variant} = torch.empty_like(x)
+        double[lambda meta: (64 // meta["BLOCK"],)](x, out_{variant}, **DOUBLE_KNOBS)
+        return out_{variant}
+"""
+
+
+def stated_latency(task, source):
+    return float(re.search(r"LATENCY_MS\w* = (\S+)", source)[1])
+
+
+def workers(**options):
+    return SimulatedWorkers(**{"judge": stated_latency, **options})
+
+
+class FakeProposer:
+    """Answers each name with a kernel of its own, unless `respond(request, name)` says otherwise."""
+
+    def __init__(self, latency_s=1.0, respond=None, models=("fake/model",), price=None, lasts=None, output_tokens=300):
+        self.models = models
+        self.latency_s = latency_s
+        self.respond = respond or self._a_new_kernel
+        self.price = price  # dollars a token
+        self.lasts = lasts  # the number of requests before its last key dies
+        self.output_tokens = output_tokens
+        self.asked = []
+        self.answered = []
+        self.in_flight = 0
+        self.peak = 0
+
+    def worst_case(self, request):
+        return self._usage(request.max_tokens or Settings().llm.max_tokens)
+
+    async def complete(self, request, name):
+        if self.lasts is not None and len(self.asked) >= self.lasts:
+            raise Stopped("No usable key is left.")
+        self.asked.append(name)
+        self.in_flight += 1
+        self.peak = max(self.peak, self.in_flight)
+        try:
+            await anyio.sleep(self.latency_s() if callable(self.latency_s) else self.latency_s)
+        finally:
+            self.in_flight -= 1
+        self.answered.append(name)
+        usage = self._usage(min(self.output_tokens, request.max_tokens or self.output_tokens))
+        return Reply(self.respond(request, name), request.model or self.models[0], usage=usage)
+
+    def _usage(self, output_tokens):
+        return Usage(100, 0, output_tokens, None if self.price is None else self.price * (100 + output_tokens))
+
+    @staticmethod
+    def _a_new_kernel(request, name):
+        rng = random.Random(name)
+        return f"```python\n{kernel(round(rng.uniform(0.3, 2), 6), variant=rng.getrandbits(48))}```"
+
+
+class Ask:
+    uses_model = True
+
+    def breed(self, shard, rng):
+        return Proposal("ask", request=Request("You write kernels.", "Write one."))
+
+
+@dataclass
+class Given:
+    source: str
+    uses_model = False
+
+    def breed(self, shard, rng):
+        return Proposal("given", source=self.source)
+
+
+class Tweak:
+    """A knob move on the lab's best trial, which it takes as its shard."""
+
+    uses_model = False
+
+    def breed(self, lab, rng):
+        source = kernel(round(rng.uniform(0.3, 2), 9))
+        return Proposal("tweak", (lab.best,), source=source, structure="tweaked") if lab.best else None
+
+
+def loops(*, model=True, knobs=True):
+    """A strategy that keeps both windows full until the lab ends it."""
+
+    async def keep_attempting(lab, prefix, numbers, operator):
+        try:
+            while True:
+                if await lab.attempt(f"{prefix}/{next(numbers)}", operator, lab) is None:
+                    await anyio.sleep(0.5)
+        except SearchOver:
+            pass
+
+    async def strategy(lab):
+        async with anyio.create_task_group() as tasks:
+            for prefix, operator, is_on in (("ask", Ask(), model and lab.models), ("tweak", Tweak(), knobs)):
+                if operator.uses_model is False and is_on:
+                    await lab.attempt("seed", Given(kernel(1.5)))
+                numbers = itertools.count(lab.next_index(prefix))
+                for _ in range(lab.window(operator.uses_model) if is_on else 0):
+                    tasks.start_soon(keep_attempting, lab, prefix, numbers, operator)
+
+    return strategy
+
+
+def campaign(out, strategy=None, *, tasks=None, pool=None, proposer=None, alongside=None, run=None, **settings):
+    """Run on a virtual clock. `alongside(scope)` runs beside it, and cancelling `scope` is as sudden as a kill."""
+
+    async def main():
+        result = None
+        async with anyio.create_task_group() as group:
+            if alongside:
+                group.start_soon(alongside, group.cancel_scope)
+            result = await run_campaign(
+                tasks or [make_task()],
+                Settings(proposer=settings.pop("kind", None), **settings),
+                out,
+                workers=pool or workers(),
+                proposer=proposer,
+                strategy=strategy,
+                **{"reports": False, **(run or {})},
+            )
+            group.cancel_scope.cancel()
+        return result
+
+    try:
+        return run_virtually(main())
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None
+
+
+def stored_trials(out, name="double"):
+    with read_campaign(out) as reader:
+        return list(reader.task(name).trials(sources=True))
