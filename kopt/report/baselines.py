@@ -2,15 +2,74 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from kopt.model import Task, TaskInfo
+from kopt.synth.runtime import inline
 
-GRAPH_REPLAY = Path(__file__).parents[1] / "synth" / "runtime" / "graph.py"
+HALF_TYPES = {"fp16": "torch.float16", "bf16": "torch.bfloat16"}
+
+MODULE = """\
+import functools
+
+import torch
+
+
+class ModelNew(Model):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        call = super().forward
+{steps}
+        self.baseline_call = call
+
+    def forward(self, *args, **kwargs):
+        return self.baseline_call(*args, **kwargs)
+"""
+
+TF32 = """\
+def with_tf32(function):
+    def call(*args, **kwargs):
+        before = torch.backends.cuda.matmul.allow_tf32
+        torch.backends.cuda.matmul.allow_tf32 = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            torch.backends.cuda.matmul.allow_tf32 = before
+
+    return call
+"""
+
+AUTOCAST = """\
+def with_autocast(function):
+    def call(*args, **kwargs):
+        with torch.autocast({device!r}, {dtype}, cache_enabled=False):
+            result = function(*args, **kwargs)
+        leaves, structure = torch.utils._pytree.tree_flatten(result)
+        dtypes = iter([{dtypes}])
+        leaves = [leaf.to(next(dtypes)) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        return torch.utils._pytree.tree_unflatten(leaves, structure)
+
+    return call
+"""
 
 
 def source_of(baseline: str, task: Task, info: TaskInfo) -> str | None:
     """None where it is the original as it stands."""
-    if task.kind == "operator" or (baseline == "eager" and task.precision == "reference"):
+    if task.kind == "operator":
         return None
-    return "import torch\n\n\nclass ModelNew(Model):\n    pass\n"
+    helpers, steps = [], []
+    if task.precision in HALF_TYPES:
+        dtypes = ", ".join(f"torch.{spec.dtype}" for spec in info.outputs if spec.dtype)
+        helpers.append(AUTOCAST.format(device=info.device.kind, dtype=HALF_TYPES[task.precision], dtypes=dtypes))
+        steps.append("with_autocast(call)")
+    if "compile" in baseline:
+        steps.append("torch.compile(call, dynamic=False)")
+    if task.precision != "reference" and info.device.kind == "cuda":
+        helpers.append(TF32)
+        steps.append("with_tf32(call)")
+    if "graph" in baseline:
+        helpers.insert(0, inline("graph", "GraphReplay"))
+        steps.append("functools.partial(GraphReplay(), self, call)")
+    if not steps:
+        return None
+    module = MODULE.format(steps="\n".join(f"        call = {step}" for step in steps))
+    imports, _, definition = module.partition("\n\n\n")
+    return "\n\n\n".join(part.strip() for part in (imports, *helpers, definition)) + "\n"

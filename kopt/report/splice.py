@@ -38,7 +38,7 @@ class Section:
     @cached_property
     def meanings(self) -> dict[str, set[str]]:
         """For each name, what its bindings import; "" stands for any other binding."""
-        targets = {}
+        targets: dict[ast.AST, str] = {}
         for node in ast.walk(self.tree):
             if isinstance(node, ast.Import):
                 targets |= {a: a.name if a.asname else a.name.partition(".")[0] for a in node.names}
@@ -47,7 +47,7 @@ class Section:
         found = defaultdict(set)
         for mention in mentions(self.tree):
             if mention.binds:
-                found[mention.name].add(targets.get(mention.node, ""))  # type: ignore[call-overload]
+                found[mention.name].add(targets.get(mention.node, ""))
         return dict(found)
 
     @property

@@ -171,8 +171,24 @@ def test_other_types_and_constructor_arguments_run_the_original(file):
     new, old = pair(file, 8)
     assert not took_fast_path(file, new.double(), old.double(), torch.randn(4, 8).double())
     assert not took_fast_path(file, *pair(file, 8, scale=5.0), torch.randn(4, 8))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_autocast_and_tracing_run_the_original(file):
+    new, old = (module.eval() for module in pair(file, 8))
+    x = torch.randn(4, 8)
+    assert took_fast_path(file, new, old, x)
     with torch.autocast("cpu"):
-        assert not took_fast_path(file, *pair(file, 8), torch.randn(4, 8))
+        assert not took_fast_path(file, new, old, x)
+    torch.jit.trace(new, x, check_trace=False)
+    assert len(file.CALLS) == 1
+
+
+def test_the_output_is_contiguous_where_the_original_is(tmp_path):
+    output = ValueSpec("output", "float32", (4, 8), (8, 1))
+    file = export(tmp_path, ORIGINAL, WINNER.replace(".detach()", ".T.contiguous().T"), outputs=(output,))
+    assert file.ModelNew(8)(torch.randn(4, 8)).is_contiguous()
+    assert file.CALLS
 
 
 def test_gradients_are_never_cut(file):

@@ -1,5 +1,6 @@
 """Tells the calls that were verified from all others."""
 
+import copy
 import inspect
 import re
 import warnings
@@ -17,6 +18,7 @@ class _Verified(NamedTuple):
     positional: int  # how many arguments were passed by position
     keywords: tuple[str, ...]
     inputs: dict[str, Any]  # a tensor's (dtype, shape, stride), or a plain value's repr
+    contiguous: tuple[str, ...]  # the outputs that the original returns contiguous
     modes: tuple[str, ...] = ()
     built_mode: str = ""  # the mode that was verified just as the constructor leaves it
     random_modes: tuple[str, ...] = ()  # those in which the original may call a dropout function
@@ -37,6 +39,8 @@ def _fingerprint(value: Any) -> Any:
         return [*map(_fingerprint, value)]
     if isinstance(value, dict):
         return dict(zip(value, map(_fingerprint, value.values()), strict=True))
+    if hasattr(kind, "__dataclass_fields__"):
+        return kind, [_fingerprint(getattr(value, name)) for name in kind.__dataclass_fields__]
     return f"a {kind.__name__}" if isinstance(value, torch.Tensor) else repr(value)
 
 
@@ -44,14 +48,64 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, (tuple, list, dict)):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _leaves(item, f"{path}[{key!r}]")
+    elif hasattr(type(value), "__dataclass_fields__"):
+        for name in value.__dataclass_fields__:
+            yield from _leaves(getattr(value, name), f"{path}.{name}")
     else:
         yield path, value
+
+
+def _contiguous(value: Any, wanted: tuple[str, ...], path: str = "output") -> Any:
+    """The result laid out as the original's, so that callers can go on using `.view` on it."""
+    if type(value) is torch.Tensor:
+        return value.contiguous() if path in wanted else value
+    if isinstance(value, (tuple, list)):
+        items = [_contiguous(item, wanted, f"{path}[{index}]") for index, item in enumerate(value)]
+        return getattr(value, "_make", type(value))(items)
+    if isinstance(value, dict):
+        value = copy.copy(value)
+        for key, item in list(value.items()):
+            value[key] = _contiguous(item, wanted, f"{path}[{key!r}]")
+    return value
 
 
 def _layout(dtype: Any, shape: tuple, stride: tuple) -> str:
     # The stride of an axis of one element addresses nothing.
     steps = [step if size > 1 else 0 for size, step in zip(shape, stride, strict=True)]
     return f"{str(dtype).removeprefix('torch.')}{list(shape)} with strides {steps}"
+
+
+def _recogniser(example: tuple, passed: int, gpu: int) -> Callable[[tuple], tuple | None] | None:
+    """A quick test for a call like `example`, which returns its first `passed` arguments."""
+    places = [place for place, value in enumerate(example) if isinstance(value, torch.Tensor)]
+    plain = [(place, value) for place, value in enumerate(example) if place not in places]
+    if any(example[place].requires_grad for place in places):
+        return None
+    if not all(isinstance(value, (type(None), int, float, str, torch.dtype)) for _, value in plain):
+        return None
+    try:
+        # In C, this compares classes, types, devices, shapes, strides, requires_grad, autocast and tracing.
+        guards = torch._C._dynamo.guards.TensorGuards
+        alike = guards(*(example[i] for i in places), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    except (AttributeError, TypeError):
+        return None
+    count, forward_ad = len(example), torch.autograd.forward_ad
+
+    def recognise(args: tuple) -> tuple | None:
+        if len(args) != count or forward_ad._current_level >= 0 or (gpu >= 0 and gpu != torch._C._cuda_getDevice()):
+            return None
+        for place, value in plain:
+            if type(args[place]) is not type(value) or args[place] != value:
+                return None
+        tensors = [args[place] for place in places] if plain else args
+        if not alike(*tensors):
+            return None
+        for tensor in tensors:
+            if tensor.data_ptr() % 16:
+                return None
+        return args[:passed]
+
+    return recognise
 
 
 class _Calls:
@@ -63,9 +117,12 @@ class _Calls:
         self.gpu = -1
         self.accepted: Any = None
         self.as_given = False
+        self.repeat: Callable[[tuple], tuple | None] | None = None
 
     def admit(self, args: tuple, kwargs: dict[str, Any]) -> _Call:
         """The call as the kernels take it. Raises `_Unverified`."""
+        if self.repeat and not kwargs and (passed := self.repeat(args)):
+            return passed, kwargs
         if torch._C._is_any_autocast_enabled():
             raise _Unverified("autocast is on; call it outside torch.autocast")
         if torch._C._is_tracing() or torch.autograd.forward_ad._current_level >= 0:
@@ -83,11 +140,10 @@ class _Calls:
             self.as_given = len(args) == len(call[0]) and kwargs.keys() == call[1].keys()
         if self.gpu >= 0 and self.gpu != torch._C._cuda_getDevice():
             raise _Unverified(f"its inputs are not on the current GPU; call it under torch.cuda.device({self.gpu})")
-        if self.as_given:
-            return args, kwargs
-        if len(args) == self.verified.positional and not self.verified.keywords:
-            return args, {}
-        return self.respell(args, kwargs)
+        if not kwargs and not self.verified.keywords and len(args) >= self.verified.positional:
+            self.repeat = _recogniser(args, self.verified.positional, self.gpu)
+            return args[: self.verified.positional], kwargs
+        return (args, kwargs) if self.as_given else self.respell(args, kwargs)
 
     def respell(self, args: tuple, kwargs: dict[str, Any]) -> _Call:
         """Pass each argument by position or by name as the verified call did, and drop spelled-out defaults."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kopt.report.runtime.calls import _Calls, _Unverified, _Verified, _Warner
+from kopt.report.runtime.calls import _Calls, _contiguous, _Unverified, _Verified, _Warner
 from kopt.report.runtime.twin import _attributes, _dropout_field, _identity, _is_stock, _outline, _Place, _Twin
 
 
@@ -65,6 +65,8 @@ class _ModuleGuard(_Warner):
         self.model: torch.nn.Module | None = None
         self.calls: Any = None
         self.twin: Any = None
+        self.holders: list[dict[str, Any]] = []
+        self.names: list[str] = []
         self.steady: set[tuple] = set()  # arrangements in which the original was seen to draw no random numbers
 
     def recheck(self) -> None:
@@ -123,7 +125,7 @@ class _ModuleGuard(_Warner):
             self.accepted |= {place: _outline(value) for place, value in zip(twin.state, twin.values, strict=True)}
             self.values = [*map(dict.get, self.holders, self.names)]
             self.copies = [*map(dict, self.tables)]
-        return result
+        return _contiguous(result, self.verified.contiguous)
 
     def run_original(self, model: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
         """What the original's own code does to its attributes is state, not a change of settings."""
@@ -211,19 +213,35 @@ class _ModuleGuard(_Warner):
     def build_twin(self, model: torch.nn.Module) -> _Twin:
         ambient = _random_state()
         try:
-            with torch.inference_mode(False), torch.no_grad(), torch.device(self.verified.device):
-                signature = inspect.signature(self.original.__init__.__get__(model))
-                args, kwargs = copy.deepcopy(self.arguments)
-                given, wanted = signature.bind(*args, **kwargs), signature.bind(*self.verified_arguments())
-                spelled = len(wanted.args)
-                given.apply_defaults()
-                wanted.apply_defaults()
-                if not _alike(given.arguments, wanted.arguments):
-                    raise _Unverified("it was built with other arguments than get_init_inputs(); run kopt on these")
+            with torch.inference_mode(False), torch.no_grad():
+                args, kwargs = self.checked_arguments(model)
                 _set_random_state(self.seed)
-                return _Twin(model, self.fast(*given.args[:spelled]).to(self.verified.device), self.built)
+                try:
+                    with torch.device(self.verified.device):
+                        fast = self.fast(*args, **kwargs)
+                except (RuntimeError, TypeError):  # its constructor needs the host, as for numpy
+                    fast = self.fast(*args, **kwargs)
+                return _Twin(model, fast.to(self.verified.device), self.built)
         finally:
             _set_random_state(ambient)
+
+    def checked_arguments(self, model: torch.nn.Module) -> tuple[tuple, dict[str, Any]]:
+        """The constructor's arguments, spelled as the winner was given them."""
+        signature = inspect.signature(self.original.__init__.__get__(model))
+        args, kwargs = copy.deepcopy(self.arguments)
+        by_position = self.verified_arguments()
+        by_name: dict[str, Any] = {}
+        if by_position is None or isinstance(by_position, dict):
+            by_position, by_name = (), by_position or {}
+        elif not isinstance(by_position, (tuple, list)):
+            by_position = (by_position,)
+        given, wanted = signature.bind(*args, **kwargs), signature.bind(*by_position, **by_name)
+        given.apply_defaults()
+        wanted.apply_defaults()
+        if not _alike(given.arguments, wanted.arguments):
+            raise _Unverified("it was built with other arguments than get_init_inputs(); run kopt on these")
+        named = given.arguments | kwargs
+        return given.args[: len(by_position)], {name: named[name] for name in by_name}
 
     def watch(self, model: torch.nn.Module, attributes: dict[_Place, dict[str, Any]]) -> None:
         """List what `unchanged` compares on every call."""

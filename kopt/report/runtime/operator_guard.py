@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kopt.report.runtime.calls import _Calls, _Unverified, _Verified, _Warner
+from kopt.report.runtime.calls import _Calls, _contiguous, _Unverified, _Verified, _Warner
 
 
 class _OperatorGuard(_Warner):
@@ -22,5 +22,5 @@ class _OperatorGuard(_Warner):
             except _Unverified as cause:
                 self.warn(self.name, cause)
             else:
-                return self.fast(*args, **kwargs)
+                return _contiguous(self.fast(*args, **kwargs), self.calls.verified.contiguous)
         return self.original(*args, **kwargs)

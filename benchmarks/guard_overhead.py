@@ -1,0 +1,65 @@
+"""What best_operator.py's guard adds to a call, for an operator and for modules of several sizes.
+
+python benchmarks/guard_overhead.py
+"""
+
+import runpy
+import tempfile
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kopt.model import Device, Task, TaskInfo, ValueSpec
+from kopt.report.export import render
+
+MODULE = """
+import torch
+from torch import nn
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range({layers}))
+
+    def forward(self, x):
+        raise RuntimeError("the guard chose the original")
+"""
+WINNER = "\nclass ModelNew(Model):\n    def forward(self, x):\n        return x\n"
+CALLS = 20_000
+
+
+def exported(task: Task, winner: str, folder: Path) -> dict[str, Any]:
+    if torch.cuda.is_available():
+        device = Device("cuda", "", arch="sm_{}{}".format(*torch.cuda.get_device_capability()))
+    else:
+        device = Device("cpu", "")
+    x, y = (ValueSpec(path, "float32", (4, 8), (8, 1)) for path in ("args[0]", "output"))
+    path = folder / "best_operator.py"
+    path.write_text(render(task, TaskInfo(device, {"eager": 1.0}, (x,), (y,)), winner, None))
+    return runpy.run_path(str(path))
+
+
+def microseconds(function: Callable, x: torch.Tensor) -> float:
+    function(x)
+    return min(timeit.repeat(lambda: function(x), number=CALLS, repeat=7)) / CALLS * 1e6
+
+
+@torch.no_grad()
+def main(folder: Path) -> None:
+    x = torch.ones(4, 8, device="cuda" if torch.cuda.is_available() else "cpu")
+    operator = Task("entry", "entry.py", "def entry(x):\n    raise RuntimeError\n", "operator", "entry")
+    file = exported(operator, "def entry(x):\n    return x\n", folder)
+    print(f"operator: {microseconds(file['entry'], x) - microseconds(file['entry_fast'], x):.1f} us")
+    for layers in (1, 10, 100):
+        source = MODULE.format(layers=layers)
+        file = exported(Task("module", "module.py", source), source + WINNER, folder)
+        guarded, bare = (file[name]().to(x.device) for name in ("ModelNew", "FastModel"))
+        print(f"module of {layers} layers: {microseconds(guarded, x) - microseconds(bare, x):.1f} us")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

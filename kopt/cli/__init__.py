@@ -1,0 +1,84 @@
+"""The `kopt` command. Its modules import the engine only when a command runs, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+import kopt
+from kopt.bench.command import bench
+from kopt.cli import output
+from kopt.cli.doctor import doctor
+from kopt.cli.evaluate import evaluate
+from kopt.cli.reading import compare, report, status
+from kopt.cli.run import run
+from kopt.errors import InputError, KoptError, Stopped
+
+INTERRUPTED = 130
+BUG = 70
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+app.command("run")(run)
+app.command("eval")(evaluate)
+for command in (status, report, compare, bench, doctor):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False
+) -> None:
+    """Turn PyTorch modules and Triton operators into faster, verified Triton files."""
+    if version:
+        output.say(f"kopt {kopt.__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        output.say(context.get_help())
+
+
+def execute(arguments: Sequence[str]) -> int:
+    """Run one command, and return its exit code."""
+    try:
+        code = typer.main.get_command(app).main(list(arguments), "kopt", standalone_mode=False) or 0
+        if code == INTERRUPTED and not output.Document.printed:
+            raise KeyboardInterrupt  # Typer turned it into a bare exit code
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
+        code, message = _explain(error)
+        output.warn(f"kopt: {message}")
+        if "--json" in arguments and not output.Document.printed:
+            output.Document.print({"error": message, "exit_code": code})
+        return code
+    finally:
+        output.Document.printed = False
+
+
+def _explain(error: BaseException) -> tuple[int, str]:
+    cause = output.first_cause(error)
+    if isinstance(cause, KoptError):
+        return cause.exit_code, str(cause)
+    if isinstance(cause, (KeyboardInterrupt, typer.Abort)):
+        return INTERRUPTED, "interrupted"
+    if hasattr(cause, "format_message"):  # a usage error; its class has moved between Typer's releases
+        command = getattr(getattr(cause, "ctx", None), "command_path", "kopt")
+        return InputError.exit_code, f"{cause.format_message()} (see `{command} --help`)"
+    if isinstance(cause, OSError) and cause.errno:
+        return Stopped.exit_code, str(cause)
+    traceback.print_exception(error)
+    return BUG, f"internal error, a bug in kopt: {type(cause).__name__}: {cause}"
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
+    sys.exit(execute(sys.argv[1:]))

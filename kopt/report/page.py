@@ -1,0 +1,44 @@
+"""report.html: one file, with no scripts and nothing to fetch."""
+
+from __future__ import annotations
+
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+from markupsafe import Markup
+
+from kopt.report import charts, header, results, wording
+from kopt.report.story import Story
+
+MAX_TEXT = 2000
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return wording.printable(wording.shortened(value, MAX_TEXT), keep="\n\t")
+    return value
+
+
+def render_page(name: str, summary: results.Document, stories: list[Story], running: bool) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("kopt.report"),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    formats = (wording.baseline, wording.latency, wording.ratio, wording.duration, wording.dollars, wording.device)
+    environment.filters.update({function.__name__: function for function in formats})
+    environment.filters.update(
+        counted=wording.count,
+        shortened=wording.shortened,
+        inputs=header.describe_inputs,
+        over_reference=results.over_reference,
+        percent=lambda share: f"{share:.0%}" if share == 0 or share >= 0.095 else f"{share:.1%}",
+        number="{:,}".format,
+        link=lambda folder: "./" + quote(folder, safe="", errors="surrogateescape"),
+    )
+    environment.globals["frame"] = charts
+    return environment.get_template("report.html").render(name=name, summary=summary, stories=stories, running=running)
