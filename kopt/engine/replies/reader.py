@@ -1,0 +1,173 @@
+"""Chooses the answer among a reply's blocks of code, and makes a whole file of it."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from kopt.engine.replies.edits import EditMisfit, apply_edits, find_edits
+from kopt.engine.replies.fences import Block, answer_of, code_blocks
+from kopt.engine.replies.outline import Function, bound_by, is_main_guard, meaning, outline, undefined_names
+from kopt.engine.replies.splice import borrow, is_placeholder, splice
+from kopt.model import Failure, Reason, Reply, Task
+from kopt.sources import MAX_SOURCE_BYTES
+
+_DEFINES = re.compile(r"^(?:def|class) +(\w+)", re.MULTILINE)
+_CUT_OFF = Failure(Reason.TRUNCATED, "The reply was cut off before it ended. It must be shorter.")
+_NO_CODE = Failure(Reason.NO_CODE, "The reply holds no Python code that defines anything.")
+_TOO_LARGE = Failure(Reason.TOO_LARGE, f"The answer is longer than the limit of {MAX_SOURCE_BYTES:,} bytes.")
+
+
+def read_candidate(reply: Reply, task: Task, parent_source: str | None = None) -> str | Failure:
+    """An answer that is only part of a file is spliced into the parent, or else into an operator's original."""
+    if reply.finish == "error":
+        return Failure(Reason.LLM_ERROR, reply.error or "The request failed.")
+    if reply.finish == "refusal":
+        return Failure(Reason.REFUSED, f"The model declined to answer. {reply.text[:200]}".strip())
+    if len(reply.text) > MAX_SOURCE_BYTES:
+        return _TOO_LARGE
+    text = answer_of(reply.text)
+    if reply.finish == "length" or text is None:
+        return _CUT_OFF
+    base = parent_source or (task.source if task.kind == "operator" else None)
+    try:
+        source = _whole_file(text, task, base)
+        return source if isinstance(source, Failure) else _screen(borrow(source, task.source), task, base)
+    except EditMisfit as error:
+        return Failure(Reason.NO_CODE, str(error))
+    except SyntaxError as error:
+        place = f", line {error.lineno}" if error.lineno else ""
+        line = f": {error.text.strip()[:200]}" if error.text else ""
+        return Failure(Reason.SYNTAX_ERROR, f"The code is not valid Python ({error.msg}{place}){line}")
+    except RecursionError:
+        return Failure(Reason.SYNTAX_ERROR, "The code is nested too deeply.")
+
+
+def entry_names(task: Task) -> frozenset[str]:
+    """The names of which a candidate must define one."""
+    if task.kind == "module":
+        return frozenset({"ModelNew"})
+    if task.entry:
+        return frozenset({task.entry})
+    statements = outline(task.source)
+    kernels = bound_by(each for each in statements if each.is_kernel)
+    functions = [each for each in statements if isinstance(each.node, Function) and not each.is_kernel]
+    return bound_by([each for each in functions if each.uses & kernels] or functions)
+
+
+def _whole_file(text: str, task: Task, base: str | None) -> str | Failure:
+    entries = entry_names(task)
+    blocks = code_blocks(text)
+    if blocks and not blocks[-1].closed and not _ends_properly(blocks[-1], entries):
+        return _CUT_OFF
+    edits = find_edits(text) if base else []
+    pieces = [block.code for block in blocks if not (edits and find_edits(block.code))]
+    # Models quote the file that they were given, before or after their own.
+    quoted = {meaning(each) for each in (base, task.source) if each}
+    fresh = [code for code in pieces if not _parses(code) or meaning(code) not in quoted]
+    if whole := _last_whole_file(fresh, entries, base):
+        return whole
+    if base and edits:
+        return apply_edits(base, edits)
+    parts = [code for code in fresh if _is_part(code)]
+    if not parts:
+        return (base or task.source) if len(fresh) < len(pieces) else _NO_CODE
+    answer = _combine(parts)
+    if base is None or _stands_alone(answer, entries, base):
+        return answer
+    if not _touches(answer, base):
+        return answer
+    return splice(base, answer, entries)
+
+
+def _last_whole_file(pieces: list[str], entries: frozenset[str], base: str | None) -> str | None:
+    """Drafts come first and the final answer last. What follows it is commentary, unless it is as long."""
+    with_entry = [code for code in pieces if entries & set(_DEFINES.findall(code))]
+    others = "\n".join(pieces)
+    for code in reversed(with_entry):
+        if not _parses(code):
+            if 2 * len(code) >= max(map(len, with_entry)):
+                return code
+        elif _stands_alone(code, entries, base) and not any(
+            re.search(rf"^(def |class |import .*|from .*)?\b{name}\b", others, re.MULTILINE)
+            for name in undefined_names(code)
+        ):
+            return code
+    return None
+
+
+def _stands_alone(code: str, entries: frozenset[str], base: str | None) -> bool:
+    statements = outline(code)
+    if not entries & bound_by(statements) or any(is_placeholder(each.node) for each in statements):
+        return False
+    return base is None or not undefined_names(code) & bound_by(outline(base))
+
+
+def _is_part(code: str) -> bool:
+    """Whether a block adds to the file, as against showing a call, an output or a line under discussion."""
+    if not _parses(code):
+        return bool(_DEFINES.search(code))
+    statements = [each for each in outline(code) if not is_main_guard(each.node)]
+    if any(each.is_definition for each in statements):
+        return True
+    return bool(statements) and all(each.is_import or each.name.isupper() for each in statements)
+
+
+def _combine(parts: list[str]) -> str:
+    """Joins the blocks. Of two that define the same name, the later one counts."""
+    longest = max(parts, key=len)
+    outline(longest)  # a broken sketch is passed over, but a broken answer is reported
+    defined = {name for code in parts if _parses(code) for name in _DEFINES.findall(code)}
+    parts = [code for code in parts if _parses(code) or not set(_DEFINES.findall(code)) <= defined]
+    kept: list[str] = []
+    later: set[str] = set()
+    for code in reversed(parts):
+        statements = outline(code)
+        current = [each for each in statements if not (each.is_definition and each.binds <= later)]
+        later |= bound_by(each for each in statements if not is_placeholder(each.node))
+        kept.append("".join(each.text for each in current if len(parts) == 1 or not is_placeholder(each.node)))
+    return "\n\n".join(reversed(kept))
+
+
+def _touches(answer: str, base: str) -> bool:
+    known = bound_by(each for each in outline(base) if not each.is_import)
+    known |= {
+        node.name for each in outline(base) for node in ast.iter_child_nodes(each.node) if isinstance(node, Function)
+    }
+    changed = bound_by(outline(answer))
+    return bool(known & changed) or any(name.endswith(("_CHOICES", "_PRESETS")) for name in changed)
+
+
+def _ends_properly(block: Block, entries: frozenset[str]) -> bool:
+    """Whether a block with no closing fence is still whole: its entry comes to a `return`."""
+    if not _parses(block.code):
+        return False
+    statements = outline(block.code)
+    for statement in statements:
+        if statement.binds & entries:
+            members = statement.node.body if isinstance(statement.node, ast.ClassDef) else [statement.node]
+            calls = [each for each in members if isinstance(each, Function) and each.name in entries | {"forward"}]
+            return any(isinstance(each.body[-1], ast.Return) for each in calls)
+    return False
+
+
+def _parses(code: str) -> bool:
+    try:
+        outline(code)
+    except SyntaxError:
+        return False
+    return True
+
+
+def _screen(source: str, task: Task, base: str | None) -> str | Failure:
+    if len(source.encode()) > MAX_SOURCE_BYTES:
+        return _TOO_LARGE
+    if meaning(source) in {meaning(each) for each in (base, task.source) if each}:
+        return Failure(Reason.UNCHANGED, "The reply repeats the file that it was given, with no change to its code.")
+    entries = entry_names(task)
+    statements = outline(source)
+    if not entries & bound_by(statements):
+        if not any(each.is_definition for each in statements):
+            return _NO_CODE
+        return Failure(Reason.INTERFACE, f"The code does not define `{'` or `'.join(sorted(entries))}`.")
+    return source
