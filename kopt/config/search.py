@@ -1,5 +1,6 @@
 """The `[search]` table of kopt.toml."""
 
+import re
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -81,6 +82,12 @@ class SearchSettings(Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def stage_names(self) -> tuple[str, ...]:
         return _STAGES[self.stages]
+
+    @property
+    def rule_metrics(self) -> tuple[str, ...]:
+        """The GPU counters that the user's own rules name."""
+        rules = [rule for table in (self.rules, *self.gpu_rules.values()) for rule in table.values()]
+        return tuple(dict.fromkeys(re.findall(r"\w+__[\w.]+", " ".join(rules))))
 
     def rule_for(self, stage: str, device_name: str) -> str:
         """The longest matching part of the device's name has the last word."""

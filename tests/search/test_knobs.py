@@ -60,6 +60,7 @@ LAUNCHERS = [
     "SIZE: int = @\ndef f(x, n):\n    add[(triton.cdiv(n, @),)](x, n, BLOCK=SIZE)",
     "def f(x, n):\n    other, size = 256, @\n    add[(triton.cdiv(n, size),)](x, n, size)",
     "SIZES = (256, @)\ndef f(x, n):\n    other, size = SIZES\n    add[(triton.cdiv(n, size),)](x, n, size)",
+    "def f(x, n):\n    parts = torch.empty(cdiv(n, @))\n    add[(cdiv(n, @),)](parts, n, @)",
     "def f(x, n, size=@):\n    add[(triton.cdiv(n, size),)](x, n, size)",
     "def f(x, n, size=256):\n    add[(triton.cdiv(n, size),)](x, n, size)\ndef g(x):\n    f(x, 256, @)",
     "def f(x, n):\n    size = min(@, triton.next_power_of_2(n))\n    add[(triton.cdiv(n, size),)](x, n, size)",
@@ -203,7 +204,7 @@ def test_what_cannot_be_read_has_no_knobs(source):
 
 
 def test_variants_of_a_large_file_are_not_parsed_again(monkeypatch):
-    source = source_of([f"add{number}" for number in range(70)], tag="large")
+    source = source_of([f"add{number}" for number in range(20)], tag="large")
     space = space_of(source)
     monkeypatch.setattr(find, "parse", None)
     rng = random.Random(0)

@@ -21,6 +21,8 @@ OTHER_LOOPS = {
         "scale = tl.exp(top - new)\ntotal = total * scale + tl.sum(p, 1)\n"
         "acc = acc * scale + tl.dot(p, tl.load(v + t))\ntop = new"
     ),
+    "a new sum each time": "v = tl.load(x + t)\nv += tl.sum(v)\ntl.store(y + t, v)",
+    "atomic sums": "v = tl.load(x + t)\ntl.store(y + t, v)\ntl.atomic_add(z, tl.sum(v))",
     "welford": "v = tl.load(x + t)\nd = v - mean\nmean = mean + d / (t + 1)\nm2 += d * (v - mean)",
 }
 

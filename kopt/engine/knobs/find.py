@@ -67,10 +67,8 @@ def _outline(file: File, found: Findings) -> str:
         elif isinstance(node, ast.Constant) and is_hole(node):
             words.append("knob")
         elif isinstance(node, ast.Call) and last_name(node) == "autotune":
-            arguments = [*node.args, *node.keywords]
-            pending += (
-                each for each in arguments if not is_hole(each.value if isinstance(each, ast.keyword) else each)
-            )
+            pending += (argument for argument in node.args if not is_hole(argument))
+            pending += (keyword for keyword in node.keywords if not is_hole(keyword.value))
         else:
             words.append(type(node).__name__)
             pending += (getattr(node, name) for name in node._fields if name != "ctx")

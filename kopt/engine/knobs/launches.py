@@ -124,6 +124,8 @@ def _constant_uses(
 ) -> list[_Use]:
     constants = _constants(file, launch, arguments)
     grid = _read_grid(file, launch.grid)
+    for argument in arguments.values():  # a count of tiles, or a buffer with a place for each
+        grid.divisions += [replace(each, axis=None) for each in _read_grid(file, argument).divisions if each.rounds_up]
     own = {literal for literals in constants.values() for literal in literals}
     repeats: dict[str, dict[ast.Constant, int]] = {name: {} for name in constants}
     rounded = {name for name in constants if name in grid.reads}
@@ -161,17 +163,10 @@ def _kind(name: str, usage: Usage, in_grid: bool, rounded: bool) -> Kind | None:
         is_tile = name in usage.shapes and (loops or rounded) and not _SIZE_NAME.search(name)
         return "block" if is_tile else None
     if kind == "block":
-        if name in usage.grid_steps and not (in_grid or usage.strides_grid):
-            return "block" if loops and _steps_other_axis(name, usage) else None
-        return "block" if loops or in_grid or name in usage.grid_steps else None
+        return "block" if loops or in_grid or (usage.strides_grid and name in usage.grid_steps) else None
     if kind == "count" and not re.search("GROUP|SWIZZLE|UNROLL", name, re.IGNORECASE):
         return "count" if in_grid else None
     return kind
-
-
-def _steps_other_axis(name: str, usage: Usage) -> bool:
-    """`pointers += BLOCK_K * stride` looks like a step over the grid when the stride came from a program id."""
-    return any(other != name for other in usage.grid_steps)
 
 
 def _read_grid(file: File, expression: ast.expr) -> _Grid:
@@ -247,6 +242,7 @@ def _hole(file: File, use: _Use, literal: ast.Constant) -> Hole:
 
 def _end_of_arguments(file: File, call: ast.Call) -> int:
     """Just after the last argument, and after any brackets around it."""
-    end = max(file.span(argument)[1] for argument in [*call.args, *call.keywords])
+    arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
+    end = max(file.span(argument)[1] for argument in arguments)
     rest = re.sub(r"#[^\r\n]*", lambda comment: " " * len(comment[0]), file.source[end : file.span(call)[1] - 1])
     return end + rest.rfind(")") + 1

@@ -29,7 +29,8 @@ class Progress:
     def __init__(self, session: Session, name: str) -> None:
         self._session = session
         self._name = f"progress/{name}"
-        self.finished, self._gained_at, self._mark = session.lab.recall(self._name) or (0, 0, 0.0)
+        finished, gained_at, mark = session.lab.recall(self._name) or (0, 0, 0.0)
+        self.finished, self._gained_at, self._mark = int(finished), int(gained_at), float(mark)
         self.limit = session.config.population * session.config.generations
 
     @property

@@ -74,14 +74,15 @@ async def attempt_knobs(session: Session, number: int, breeding: Breeding) -> Tr
 
 
 class KnobWork:
-    """Guided moves, and once those stall for a structure, also `methods` on its shard, by their payoff."""
+    """Guided moves, and once a structure has had a population's worth, also `methods` on its shard, by their payoff."""
 
     def __init__(self, session: Session, methods: Sequence[Method] = (), *, to_the_end: bool = False) -> None:
         self._session = session
         self._methods = {str(method): method for method in methods}
         self._to_the_end = to_the_end
         self._payoff = Payoff(session.lab, "knobs")
-        self._mark, self._gained_at = session.lab.recall("knobs/last_gain") or (0.0, 0)
+        mark, gained_at = session.lab.recall("knobs/last_gain") or (0.0, 0)
+        self._mark, self._gained_at = float(mark), int(gained_at)
         session.listeners.append(self._note_gain)
 
     async def run(self) -> None:
@@ -122,7 +123,7 @@ class KnobWork:
     def _breed(self, number: int, rng: random.Random) -> Proposal | None:
         session, config = self._session, self._session.config
         tuners = candidates(session, number)
-        if tuners and tuners[0].has_moves and tuners[0].started >= config.stall_trials and number % 2:
+        if tuners and tuners[0].has_moves and tuners[0].started >= config.population and number % 2:
             choice = self._payoff.choose([_GUIDED, *self._methods], rng)
             if choice != _GUIDED:
                 mating = choose(self._methods[choice], tuners[0].shard, config, rng)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
 
@@ -15,7 +15,7 @@ from kopt.engine.strategies.session import Session
 from kopt.model import Seed, Trial
 
 T = TypeVar("T")
-Job = Callable[[], Awaitable[None]]
+Job = Callable[[], Coroutine[Any, Any, None]]
 
 
 async def run(session: Session, *, with_model: Job, with_knobs: Job) -> None:
