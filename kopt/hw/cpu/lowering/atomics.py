@@ -1,0 +1,49 @@
+"""Atomic updates. All are sequentially consistent, which covers every ordering that Triton can ask for."""
+
+from __future__ import annotations
+
+from kopt.hw.cpu.errors import UnsupportedOp
+from kopt.hw.cpu.ir import Op
+from kopt.hw.cpu.lowering.buffers import c_type
+from kopt.hw.cpu.lowering.context import Context, lowers
+from kopt.hw.cpu.lowering.memory import memory_element
+
+_UPDATES = {
+    "add": "{old} + {new}",
+    "fadd": "{old} + {new}",
+    "and": "{old} & {new}",
+    "or": "{old} | {new}",
+    "xor": "{old} ^ {new}",
+    "max": "MAX({old}, {new})",
+    "min": "MIN({old}, {new})",
+    "umax": "MAX(({U}){old}, ({U}){new})",
+    "umin": "MIN(({U}){old}, ({U}){new})",
+    "exch": "{new}",
+}
+
+
+@lowers("tt.atomic_rmw")
+def read_modify_write(context: Context, op: Op) -> None:
+    if op.keyword not in _UPDATES:
+        raise UnsupportedOp(f"tt.atomic_rmw {op.keyword}")
+    pointer, value, *masks = op.operands
+    code, element = context.code, memory_element(pointer)
+    kind = c_type(element)
+    previous = context.allocate(op.result)
+    with code.loops(pointer.type.shape, simd=False) as index:
+        address, new = context.at(pointer, index), context.at(value, index)
+        old = code.let(kind, "0", "old")
+        with code.block(f"if ({context.at(masks[0], index) if masks else 1})"):
+            updated = _UPDATES[op.keyword].format(old=old, new=new, U=f"u{kind[1:]}")
+            code.line(f"UPDATE({element}, {address}, {old}, {updated}, alone);")
+        if context.storage.users[op.result]:
+            code.line(f"{previous.at(index)} = {old};")
+
+
+@lowers("tt.atomic_cas")
+def compare_and_swap(context: Context, op: Op) -> None:
+    element = memory_element(op.operands[0])
+    previous = context.allocate(op.result)
+    with context.code.loops(op.result.type.shape, simd=False) as index:
+        arguments = ", ".join(context.at(operand, index) for operand in op.operands)
+        context.code.line(f"{previous.at(index)} = swap_{element}({arguments});")

@@ -1,0 +1,60 @@
+"""Matrix products, by the register-tiled kernel in runtime/dot.h. Every input precision computes in full."""
+
+from __future__ import annotations
+
+from kopt.hw.cpu.ir import NARROW_FLOATS, Op, Value, is_view, view_axes
+from kopt.hw.cpu.lowering.buffers import Buffer, c_type
+from kopt.hw.cpu.lowering.context import Context, lowers
+
+# The widest panel of the right factor that runtime/dot.h packs, in elements.
+_PANEL_COLUMNS = 64
+
+
+@lowers("tt.dot")
+def dot(context: Context, op: Op) -> None:
+    left, right, addend = op.operands
+    element = op.result.type.element
+    kind = c_type(element)
+    *batch, rows, columns = op.result.type.shape
+    depth = left.type.shape[-1]
+    factors = [_factor(context, factor, kind) for factor in (left, right)]
+    if _can_overwrite(context, op, addend):
+        total = context.buffers[op.result] = context.buffers[addend]
+    else:
+        total = context.fill(context.allocate(op.result), addend)
+    packed_left = context.temporary(kind, (rows, depth))
+    panel = context.temporary(kind, (depth, min(columns, _PANEL_COLUMNS)))
+
+    name = f"dot_{kind}_{rows}x{columns}x{depth}"
+    context.templates.add(("DEFINE_DOT", f"{name}, {kind}, {rows}, {columns}, {depth}"))
+    with context.code.loops(tuple(batch), simd=False) as outer:
+        corner = (*outer, "0", "0")
+        matrices = ", ".join(f"&{factor.at(corner)}, {factor.strides[-2]}, {factor.strides[-1]}" for factor in factors)
+        context.code.line(f"{name}(&{total.at(corner)}, {matrices}, {packed_left.name}, {panel.name});")
+    if element in NARROW_FLOATS:
+        with context.code.loops(op.result.type.shape) as index:
+            context.code.line(f"{total.at(index)} = round_{element}({total.at(index)});")
+
+
+def _factor(context: Context, value: Value, kind: str) -> Buffer:
+    if c_type(value.type.element) == kind and (existing := _existing_buffer(context, value)):
+        return existing
+    return context.fill(context.temporary(kind, value.type.shape), value)
+
+
+def _existing_buffer(context: Context, value: Value) -> Buffer | None:
+    """The value's buffer; for a transpose or another view, its operand's buffer with the strides rearranged."""
+    op = value.producer
+    if op is None or not context.storage.is_inlined(value):
+        return context.buffers[value]
+    source = _existing_buffer(context, op.operands[0]) if is_view(op) else None
+    if source is None or not source.strides:
+        return None
+    strides = dict(zip(view_axes(op), source.strides, strict=True))
+    return Buffer(source.name, tuple(strides.get(axis, "0") for axis in range(len(value.type.shape))))
+
+
+def _can_overwrite(context: Context, op: Op, addend: Value) -> bool:
+    """Whether the addend is the enclosing loop's accumulator, which nothing else reads."""
+    loops = context.storage.loops[op]
+    return bool(loops) and addend in loops[-1].regions[0][0].arguments and context.storage.users[addend] == [op]
