@@ -40,7 +40,9 @@ def analyse(source: str) -> Space:
         find_in_launches(file, found)
     except RecursionError:  # an expression nested too deeply to follow
         return Space(source, digest(source))
-    fingerprints = {name: digest(file.text(kernel)) for name, kernel in file.kernels.items()}
+    fingerprints = {
+        name: digest(file.text(kernel).replace(f"def {name}(", "def (", 1)) for name, kernel in file.kernels.items()
+    }
     return Space(source, _outline(file, found), found.knobs, found.holes, found.presets, fingerprints)
 
 

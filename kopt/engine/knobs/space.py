@@ -150,7 +150,7 @@ class Space:
         self.structure = structure
         self.knobs = tuple(sorted(knobs, key=lambda knob: knob.id))
         self.presets = dict(presets or {})  # by site: whole settings worth trying first
-        self.fingerprints = dict(fingerprints or {})  # by kernel: the same in every file that has that kernel
+        self.fingerprints = dict(fingerprints or {})  # by kernel: the same for the same code under any name
         self._ids = [knob.id for knob in self.knobs]
         self._holes = sorted(holes, key=lambda hole: hole.span)
         starts = [0, *(hole.span[1] for hole in self._holes)]

@@ -72,7 +72,7 @@ def _add_table(file: File, found: Findings, site: str, entries: dict[str, ast.ex
         return value if isinstance(value, kind) else None
 
     found.covered |= kernels
-    feeds_dot = any(".dot(" in file.text(file.kernels[name]) for name in kernels)
+    feeds_dot = ".dot(" in file.source and any(usage_of(file, file.kernels[name]).has_dot for name in kernels)
     if any("SPLIT" in name.upper() for name in entries):
         kernels = kernels | _partners(file, kernels)
     listed = companion("_CHOICES", dict) or {}

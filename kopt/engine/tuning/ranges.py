@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 
 from kopt.engine.knobs import Knob, Value, Values
@@ -74,7 +75,7 @@ def opening_moves(
     options = {knobs[index].kind: index for index in site}
     wishes: list[Mapping[int, float]] = []
     if len(blocks) >= 2 and knobs[site[0]].feeds_dot:
-        depth = [index for index in blocks if knobs[index].name.upper().rstrip("_SIZE").endswith("K")]
+        depth = [index for index in blocks if re.search("(^B?|_)K(_|$)", knobs[index].name.upper())]
         rows, *columns = [index for index in blocks if index not in depth[:1]]
         roles = [
             [rows],

@@ -145,7 +145,7 @@ class Tuner:
     def _identity(self, unit: Unit) -> tuple[str, ...]:
         """The same for the same kernel in another structure."""
         kernels = sorted(self.space.fingerprints[kernel] for kernel in unit.kernels)
-        return (*kernels, *(knob.name for knob in unit.knobs))
+        return (*kernels, *(knob.name for knob in unit.knobs), repr(unit.ladders))
 
     def _split(self, times: Mapping[str, float], gpu: bool) -> list[Unit]:
         """A unit for each set of kernels that share knobs; with no kernel times, one unit for all."""
