@@ -44,6 +44,8 @@ class SettingsFile:
         line = self.text.split("\n")[int(match[1]) - 1] if match else ""
         if re.search("[\u2018\u2019\u201c\u201d]", line):
             return "; use straight quotes"
+        if re.search("[\u00a0\u3000\u200b]", line):
+            return "; that line has an unusual space character, so type its spaces again"
         if "\\" in line:
             return "; write paths with / or in single quotes"
         if re.search(r"=\s*(True|False)\b", line):

@@ -6,7 +6,7 @@ import ast
 import math
 import re
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from kopt.model import Measurement, Mode, Task, TaskInfo, ValueSpec
@@ -142,11 +142,17 @@ def _guard(kind: str) -> Section:
     return Section("\n\n\n".join(["\n".join(ordered), *bodies]))
 
 
+@lru_cache(8)
+def _reserved(kind: str, entry: str) -> Section:
+    """Stands for all that follows the winner in the file."""
+    return Section(f"{_guard(kind).source}\n_VERIFIED = _GUARD = {entry} = None")
+
+
 def _guarded(terms: Terms, original: Section, winner: Section) -> list[str]:
     task = terms.task
     entry = task.entry or "" if task.kind == "operator" else "ModelNew"
     guard = _guard(task.kind)
-    reserved = Section(f"{guard.source}\n_VERIFIED = _GUARD = {entry} = None")
+    reserved = _reserved(task.kind, entry)
 
     shadowed, defined = original.shadows(winner), winner.bound
     winner = without_copies(winner, original, keep=entry)

@@ -75,8 +75,8 @@ def _layout(dtype: Any, shape: tuple, stride: tuple) -> str:
     return f"{str(dtype).removeprefix('torch.')}{list(shape)} with strides {steps}"
 
 
-def _recogniser(example: tuple, passed: int, gpu: int) -> Callable[[tuple], tuple | None] | None:
-    """A quick test for a call like `example`, which returns its first `passed` arguments."""
+def _recogniser(example: tuple, gpu: int) -> Callable[[tuple], bool] | None:
+    """A quick test for arguments like `example`, where they are plain enough for one."""
     places = [place for place, value in enumerate(example) if isinstance(value, torch.Tensor)]
     plain = [(place, value) for place, value in enumerate(example) if place not in places]
     if any(example[place].requires_grad for place in places):
@@ -91,78 +91,86 @@ def _recogniser(example: tuple, passed: int, gpu: int) -> Callable[[tuple], tupl
         return None
     count, forward_ad = len(example), torch.autograd.forward_ad
 
-    def recognise(args: tuple) -> tuple | None:
+    def recognise(args: tuple) -> bool:
         if len(args) != count or forward_ad._current_level >= 0 or (gpu >= 0 and gpu != torch._C._cuda_getDevice()):
-            return None
+            return False
         for place, value in plain:
             if type(args[place]) is not type(value) or args[place] != value:
-                return None
+                return False
         tensors = [args[place] for place in places] if plain else args
         if not alike(*tensors):
-            return None
+            return False
+        misalignment = 0
         for tensor in tensors:
-            if tensor.data_ptr() % 16:
-                return None
-        return args[:passed]
+            misalignment |= tensor.data_ptr() % 16
+        return not misalignment
 
     return recognise
 
 
 class _Calls:
-    """Checks a call in full when it is first seen, and from then on by comparing fingerprints."""
+    """Checks a call in full when it is first seen, and from then on by comparing it with the last one."""
 
     def __init__(self, original: Callable, verified: _Verified) -> None:
         self.signature = inspect.signature(original)
         self.verified = verified
         self.gpu = -1
         self.accepted: Any = None
-        self.as_given = False
-        self.repeat: Callable[[tuple], tuple | None] | None = None
+        self.repeat: Callable[[tuple], bool] | None = None
+        self.names: tuple[str, ...] = ()
+        self.respell: Callable[[tuple], _Call]
 
     def admit(self, args: tuple, kwargs: dict[str, Any]) -> _Call:
         """The call as the kernels take it. Raises `_Unverified`."""
-        if self.repeat and not kwargs and (passed := self.repeat(args)):
-            return passed, kwargs
+        values, names = ((*args, *kwargs.values()), (*kwargs,)) if kwargs else (args, ())
+        if self.repeat and names == self.names and self.repeat(values):
+            return self.respell(values)
         if torch._C._is_any_autocast_enabled():
             raise _Unverified("autocast is on; call it outside torch.autocast")
         if torch._C._is_tracing() or torch.autograd.forward_ad._current_level >= 0:
             raise _Unverified("the call is being traced or differentiated; call it directly")
         if torch.is_grad_enabled():
-            for _, value in _leaves((args, kwargs), ""):
+            for _, value in _leaves(values, ""):
                 if isinstance(value, torch.Tensor) and value.requires_grad:
                     raise _Unverified("the call needs gradients; call it under torch.no_grad()")
 
-        seen = [*map(_fingerprint, args)], kwargs and _fingerprint(kwargs)
-        if seen != self.accepted:
-            call = self.respell(args, kwargs)
-            self.check(call)
-            self.accepted = seen
-            self.as_given = len(args) == len(call[0]) and kwargs.keys() == call[1].keys()
+        seen = [*map(_fingerprint, values)]
+        if seen != self.accepted or names != self.names:
+            respell = self.speller(values, names)
+            self.check(respell(values))
+            self.accepted, self.names, self.respell, self.repeat = seen, names, respell, None
         if self.gpu >= 0 and self.gpu != torch._C._cuda_getDevice():
             raise _Unverified(f"its inputs are not on the current GPU; call it under torch.cuda.device({self.gpu})")
-        if not kwargs and not self.verified.keywords and len(args) >= self.verified.positional:
-            self.repeat = _recogniser(args, self.verified.positional, self.gpu)
-            return args[: self.verified.positional], kwargs
-        return (args, kwargs) if self.as_given else self.respell(args, kwargs)
+        if list not in map(type, seen):
+            self.repeat = _recogniser(values, self.gpu)
+        return self.respell(values)
 
-    def respell(self, args: tuple, kwargs: dict[str, Any]) -> _Call:
-        """Pass each argument by position or by name as the verified call did, and drop spelled-out defaults."""
+    def speller(self, values: tuple, names: tuple[str, ...]) -> Callable[[tuple], _Call]:
+        """What passes each value by position or by name as the verified call did, and drops spelled-out defaults."""
         parameters = self.signature.parameters
-        names = [name for name, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        slots: list[Any] = names + list(range(len(names), max(len(args), self.verified.positional)))
-        if any(slot in kwargs for slot in slots[: len(args)]):
-            raise _Unverified("an argument is given twice")
+        count, wanted = len(values) - len(names), self.verified.positional
+        slots: list[Any] = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        slots += range(len(slots), max(count, wanted))
         defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
-        given = defaults | dict(zip(slots, args, strict=False)) | kwargs
+        given = {slot: place for place, slot in enumerate([*slots[:count], *names])}
+        if len(given) < len(values):
+            raise _Unverified("an argument is given twice")
+        places = {name: len(values) + place for place, name in enumerate(defaults)} | given
+        filling = tuple(defaults.values())
         try:
-            args = tuple(given.pop(slot) for slot in slots[: self.verified.positional])
-            kwargs = {name: given.pop(name) for name in self.verified.keywords}
+            by_position = [places.pop(slot) for slot in slots[:wanted]]
+            by_name = {name: places.pop(name) for name in self.verified.keywords}
         except KeyError as missing:
             raise _Unverified(f"the verified call also passed argument {missing}") from None
-        for name, value in given.items():
-            if name not in defaults or _fingerprint(value) != _fingerprint(defaults[name]):
+        for name in places.keys() & given.keys():
+            if name not in defaults or _fingerprint(values[given[name]]) != _fingerprint(defaults[name]):
                 raise _Unverified(f"the verified call did not pass argument {name!r}; run kopt on this call")
-        return args, kwargs
+
+        def respell(values: tuple) -> _Call:
+            values += filling
+            return (*map(values.__getitem__, by_position),), {name: values[at] for name, at in by_name.items()}
+
+        return respell if by_name or count < wanted else lambda values: (values[:wanted], {})
 
     def check(self, call: _Call) -> None:
         given = dict([*_leaves(call[0], "args"), *_leaves(call[1], "kwargs")])

@@ -23,6 +23,13 @@ def _set_random_state(state: list[torch.Tensor]) -> None:
         torch.cuda.set_rng_state(state[1].cpu())
 
 
+def _copied(value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except (TypeError, RuntimeError):
+        return value
+
+
 def _alike(given: Any, wanted: Any, depth: int = 0) -> bool:
     """Whether two constructor arguments mean the same. Tensors count as weights."""
     given, wanted = _outline(given), _outline(wanted)
@@ -41,6 +48,10 @@ def _alike(given: Any, wanted: Any, depth: int = 0) -> bool:
     if hasattr(given, "__dict__"):
         return _alike(dict(vars(given)), dict(vars(wanted)), depth + 1)
     return repr(given) == repr(wanted)
+
+
+def _same_values(value: Any, tensor: torch.Tensor) -> bool:
+    return isinstance(value, torch.Tensor) and not tensor.is_meta and torch.equal(value.cpu(), tensor.cpu())
 
 
 def _structure(model: torch.nn.Module) -> list[tuple]:
@@ -65,6 +76,7 @@ class _ModuleGuard(_Warner):
         self.model: torch.nn.Module | None = None
         self.calls: Any = None
         self.twin: Any = None
+        self.own: Any = None  # a module, and the attributes of the task's own classes in it
         self.holders: list[dict[str, Any]] = []
         self.names: list[str] = []
         self.steady: set[tuple] = set()  # arrangements in which the original was seen to draw no random numbers
@@ -81,7 +93,7 @@ class _ModuleGuard(_Warner):
         self.forget()
 
     def construct(self, model: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        self.arguments = copy.deepcopy((args, kwargs))
+        self.arguments = _copied((args, kwargs))  # a constructor may change its lists
         self.seed = _random_state()
         self.original.__init__(model, *args, **kwargs)
         self.remember(model)
@@ -129,17 +141,16 @@ class _ModuleGuard(_Warner):
 
     def run_original(self, model: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
         """What the original's own code does to its attributes is state, not a change of settings."""
-        before = [(place, holder, holder.get(place[1])) for place, holder in self.own_attributes(model)]
+        if self.own is None or self.own[0] is not model:
+            own = {path: vars(module) for path, module in model.named_modules() if not _is_stock(module)}
+            self.own = model, [(place, own[place[0]]) for place in self.built if place[0] in own]
+        before = [(place, holder, holder.get(place[1])) for place, holder in self.own[1]]
         result = self.original.forward(model, *args, **kwargs)
         for place, holder, value in before:
             now = holder.get(place[1])
             if now is not value and not (isinstance(now, torch.Tensor) and isinstance(value, torch.Tensor)):
                 self.accepted[place] = _outline(now)
         return result
-
-    def own_attributes(self, model: torch.nn.Module) -> list[tuple[_Place, dict[str, Any]]]:
-        own = {path: vars(module) for path, module in model.named_modules() if not _is_stock(module)}
-        return [(place, own[place[0]]) for place in self.built if place[0] in own]
 
     def try_for_dropout(self, model: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Only running the original shows whether its dropout functions are active."""
@@ -164,10 +175,10 @@ class _ModuleGuard(_Warner):
     def prepare(self, model: torch.nn.Module) -> bool:
         """Check the module in full and bring the twin up to date. Raises `_Unverified`."""
         self.model = None
-        if _structure(model) != self.structure:
-            raise _Unverified("a submodule was replaced or given a hook; undo that, or run kopt on the changed module")
         if not self.check_mode(model):
             return False
+        if _structure(model) != self.structure:
+            raise _Unverified("a submodule was replaced or given a hook; undo that, or run kopt on the changed module")
         weights = model.state_dict(keep_vars=True)
         for key, weight in weights.items():
             if isinstance(weight, torch.Tensor):
@@ -184,7 +195,7 @@ class _ModuleGuard(_Warner):
         for place, outline in self.accepted.items():
             value = attributes[place][place[1]] if place in attributes else None
             private = place not in twin.shared and place in self.tensors and value is not self.tensors[place]
-            moved = private and value is not None and torch.equal(value.cpu(), self.tensors[place].cpu())
+            moved = private and _same_values(value, self.tensors[place])
             if _outline(value) != outline or (private and not moved):
                 name = ".".join(filter(None, place))
                 raise _Unverified(f"its attribute {name} was changed; undo that, or run kopt on the changed module")
@@ -197,13 +208,13 @@ class _ModuleGuard(_Warner):
     def check_mode(self, model: torch.nn.Module) -> bool:
         """Returns whether dropout is known to be off."""
         mode = "train" if model.training else "eval"
-        modes = [module.training for module in model.modules()]
         for module in model.modules():
             field = _dropout_field(module)
             if field and module.training and getattr(module, field) > 0 and getattr(module, "num_layers", 2) > 1:
                 raise _Unverified("dropout is active; call .eval()")
         if mode not in self.verified.modes:
             raise _Unverified(f"it was not verified in {mode} mode; call .{self.verified.modes[0]}()")
+        modes = [module.training for module in model.modules()]
         if modes != (self.modes if mode == self.verified.built_mode else [model.training] * len(modes)):
             raise _Unverified(f"its submodules are not in the modes that were verified; call .{mode}()")
         if mode not in self.verified.random_modes or tuple(modes) in self.steady:
@@ -228,7 +239,7 @@ class _ModuleGuard(_Warner):
     def checked_arguments(self, model: torch.nn.Module) -> tuple[tuple, dict[str, Any]]:
         """The constructor's arguments, spelled as the winner was given them."""
         signature = inspect.signature(self.original.__init__.__get__(model))
-        args, kwargs = copy.deepcopy(self.arguments)
+        args, kwargs = _copied(self.arguments)
         by_position = self.verified_arguments()
         by_name: dict[str, Any] = {}
         if by_position is None or isinstance(by_position, dict):

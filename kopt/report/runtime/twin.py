@@ -15,6 +15,10 @@ def _is_stock(module: torch.nn.Module) -> bool:
     return type(module).__module__.startswith("torch.nn.")
 
 
+def _is_hooked(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def _dropout_field(module: torch.nn.Module) -> str | None:
     if isinstance(module, torch.nn.modules.dropout._DropoutNd):
         return "p"
@@ -94,8 +98,10 @@ class _Twin:
         self.holders = [self.shared[place][1] for place in self.state]
         self.names = [name for _, name in self.state]
         self.values: list[Any] = []
-        wrapped = fast._forward_hooks or fast._forward_pre_hooks or type(fast).__call__ is not torch.nn.Module.__call__
-        self.call = fast if wrapped else fast.forward
+        # Hooks and a `__call__` that the winner inherits have already run, on the original.
+        own_hooks = _is_hooked(fast) and not _is_hooked(model)
+        own_call = type(fast).__call__ not in (torch.nn.Module.__call__, type(model).__call__)
+        self.call = fast if own_hooks or own_call else fast.forward
 
     def share_weights(self) -> list[torch.Tensor]:
         """Returns the weights that cannot be shared."""
