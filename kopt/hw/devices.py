@@ -107,7 +107,9 @@ def _visible() -> list[tuple[str, Any]]:
         return present
     visible = []
     for entry in map(str.strip, listed.split(",")):
-        matches = [gpu for index, gpu in enumerate(present) if entry == str(index) or (entry and gpu[0].startswith(entry))]
+        matches = [
+            gpu for index, gpu in enumerate(present) if entry == str(index) or (entry and gpu[0].startswith(entry))
+        ]
         if entry.startswith("MIG-"):
             matches = [(entry, pynvml.nvmlDeviceGetHandleByUUID(entry))]
         if not matches:

@@ -45,7 +45,9 @@ def _identity(*, active_by_default: bool) -> Callable[..., Tensor]:
 
 def _without_dropout(attention: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(attention, assigned=("__name__", "__doc__"))
-    def plain(query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, *more: Any, **named: Any) -> Tensor:
+    def plain(
+        query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, *more: Any, **named: Any
+    ) -> Tensor:
         _note(dropout_p > 0)
         return attention(query, key, value, attn_mask, 0.0, *more, **named)
 

@@ -57,7 +57,9 @@ def explain(error: BaseException, module: str) -> str:
         message += f"\n{causes[-1]}"
     if len(message) > _DETAIL_LIMIT - 400:
         message = f"{message[:600]}\n...\n{message[-900:]}"
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).name.startswith(module)]
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).name.startswith(module)
+    ]
     return f"line {frames[-1].lineno} (`{(frames[-1].line or '')[:200]}`): {message}" if frames else message
 
 

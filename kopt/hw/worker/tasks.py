@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kopt.errors import InputError
+from kopt.errors import InputError, KoptError
 from kopt.hw.cpu import MissingCompiler
 from kopt.hw.worker import dropout, loading, selftest
 from kopt.hw.worker.loading import Rejection
@@ -55,12 +55,12 @@ class LoadedTask:
         """Report what the task's own code raises as bad input."""
         try:
             yield
-        except InputError:
+        except KoptError:
             raise
         except MissingCompiler as error:
             raise InputError(str(error)) from None
         except (Exception, SystemExit) as error:
-            if loading.is_out_of_memory(error):
+            if loading.is_out_of_memory(error) or loading.is_device_fault(error):
                 raise
             raise InputError(f"{self.task.path} {what}: {loading.explain(error, loading.TASK_MODULE)}") from None
 
@@ -114,7 +114,9 @@ class LoadedTask:
         except InputError:
             inputs = self.draw(0)
         with fake_mode:
-            fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=self.device) for t in inputs.tensors]
+            fakes = [
+                torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=self.device) for t in inputs.tensors
+            ]
         return inputs.holding(fakes).arguments()
 
     def shapes_only(self) -> Inputs:

@@ -91,12 +91,17 @@ def result_leaves(result: Any) -> list[tuple[str, Any]]:
 def spec_of(path: str, value: Any) -> ValueSpec:
     if isinstance(value, Tensor):
         return ValueSpec(path, str(value.dtype).removeprefix("torch."), tuple(value.shape), tuple(value.stride()))
-    plain = value is None or isinstance(value, bool | int | float | str | torch.dtype)
+    # An object in a result may print its address or its tensors, which differ between two right answers.
+    plain = not path.startswith("output") or value is None or isinstance(value, bool | int | str | torch.dtype)
     return ValueSpec(path, value=repr(value) if plain else f"<{type(value).__name__}>")
 
 
 def dtype_of(spec: ValueSpec) -> torch.dtype:
     return getattr(torch, str(spec.dtype))
+
+
+def is_contiguous(spec: ValueSpec) -> bool:
+    return torch.empty_strided(spec.shape, spec.stride, device="meta").is_contiguous()
 
 
 def extent(shape: Sequence[int], stride: Sequence[int]) -> int:

@@ -1,0 +1,219 @@
+"""One task on one device: its referee, and the players that candidates run in."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+
+from kopt.engine.log import log
+from kopt.engine.pools.local.processes import Nursery, Site, Worker, WorkerGone
+from kopt.errors import InputError, UnfitTask, WorkerFault
+from kopt.hw import messages
+from kopt.hw.messages import Footprint, Judge, Message, Prepared, Refused, Verdict
+from kopt.model import Reason, Task
+
+# Backstops for the referee itself. It keeps the candidates' own deadlines.
+_PREPARE_LIMIT_S = 3600.0
+_START_LIMIT_S = 300.0
+_OTHER_SHAPES = 2
+# Each variant leaves loaded kernels behind.
+_JOBS_A_PLAYER = 400
+
+
+class NoRoom(WorkerFault):
+    pass
+
+
+@dataclass(frozen=True)
+class Terms:
+    """All of a `Judge` job but its player."""
+
+    source: str
+    timeout_s: float
+    anchor: str = ""
+    best_ratio: float | None = None
+    thorough: bool = True
+    audit: bool = False
+
+
+def answer_of(message: Any) -> Any:
+    if not isinstance(message, Refused):
+        return message
+    match message.kind:
+        case "input":
+            raise InputError(message.detail)
+        case "unfit":
+            raise UnfitTask(message.reason, message.detail)
+        case "memory":
+            raise NoRoom(f"the device has too little free memory for this task: {message.detail}")
+        case "device":
+            raise WorkerGone(message.detail)
+    raise RuntimeError(f"a worker failed:\n{message.detail}")
+
+
+class Desk:
+    def __init__(self, nursery: Nursery, site: Site, task: Task, spares: Callable[[], int]) -> None:
+        self.site = site
+        self.footprint = Footprint()
+        self.waiting = 0
+        self._nursery = nursery
+        self._task = task
+        self._spares_wanted = spares
+        self._referee: Worker | None = None
+        self._prepared: Prepared | None = None
+        self._vary_inputs = True
+        self._warm: Worker | None = None
+        self._warm_jobs = 0
+        self._spares: deque[asyncio.Future[Worker]] = deque()
+        self._turn = anyio.Lock()
+        self._closed = False
+
+    async def survey(self) -> None:
+        self.footprint = await self._ask(messages.Survey(), _START_LIMIT_S)
+
+    async def prepare(self) -> Prepared:
+        """Check the task, and draw its cases."""
+        try:
+            prepared = await self._ask_with_room(messages.Prepare(self._vary_inputs), self.footprint.preparing)
+        except WorkerGone as error:
+            if not self._vary_inputs:
+                raise InputError(f"{self._task.path} crashes on its own inputs: {error}") from None
+            # A device-side assert on signed inputs cannot be caught; it takes the process with it.
+            log.warning("reference crashed", task=self._task.name, error=str(error))
+            self._vary_inputs = False
+            return await self.prepare()
+        self._prepared = prepared
+        self._fill_spares()
+        for number in range(_OTHER_SHAPES if self._task.kind == "operator" else 0):
+            player = await self._fresh_player()
+            try:
+                await self._ask(messages.TryShape(player.address, number), _PREPARE_LIMIT_S, player)
+            finally:
+                player.end()
+        return prepared
+
+    async def time_baselines(self, *, only_reference: bool) -> Prepared:
+        return await self._ask_with_room(messages.TimeBaselines(only_reference), self.footprint.judging)
+
+    async def judge(self, terms: Terms) -> Verdict:
+        """If the caller is cancelled, the player is killed, and the referee finishes the job in its own time."""
+        self.waiting += 1
+        players: list[Worker] = []
+        job = self._nursery.in_background(self._judge(terms, players))
+        try:
+            return await asyncio.shield(job)
+        finally:
+            self.waiting -= 1
+            if not job.done():
+                players[-1].end() if players else job.cancel()
+
+    async def _judge(self, terms: Terms, players: list[Worker]) -> Verdict:
+        async with self._turn:
+            if self._referee is None:
+                await self.prepare()
+            need = max(self.footprint.preparing, self.footprint.judging) if terms.audit else self.footprint.judging
+            try:
+                verdict = await self._judge_within(need, terms, players)
+                starved = verdict.failure is not None and verdict.failure.reason == Reason.OUT_OF_MEMORY
+            except NoRoom:
+                if self.site.memory.tasks == 1:
+                    raise
+                starved = True
+            if starved and self.site.memory.tasks > 1:  # a neighbour's appetite is no fault of the candidate's
+                verdict = await self._judge_within(self.site.memory.capacity, terms, players)
+            return verdict
+
+    async def _judge_within(self, memory: int, terms: Terms, players: list[Worker]) -> Verdict:
+        player = self._warm if not terms.thorough and self._warm is not None else await self._fresh_player()
+        job = Judge(player.address, **vars(terms))
+        verdict = Verdict()
+        try:
+            async with self.site.memory.borrow(memory):
+                players.append(player)
+                limit_s = _PREPARE_LIMIT_S + terms.timeout_s
+                verdict = await self._ask(job, limit_s, player)
+        finally:
+            self._keep_or_end(player, verdict)
+        return verdict
+
+    def _keep_or_end(self, player: Worker, verdict: Verdict) -> None:
+        """Only a player whose every source has passed the thorough check serves again."""
+        if self._warm is None and verdict.reusable and verdict.failure is None:
+            self._warm, self._warm_jobs = player, 0
+        self._warm_jobs += player is self._warm
+        if player is not self._warm or not verdict.reusable or self._warm_jobs > _JOBS_A_PLAYER:
+            player.end()
+        if self._warm is not None and self._warm not in self._nursery.workers:
+            self._warm = None
+
+    async def _ask_with_room(self, job: Message, memory: int) -> Any:
+        try:
+            async with self.site.memory.borrow(memory):
+                return await self._ask(job, _PREPARE_LIMIT_S)
+        except NoRoom:
+            if self.site.memory.tasks == 1:
+                raise
+        async with self.site.memory.borrow(self.site.memory.capacity):
+            return await self._ask(job, _PREPARE_LIMIT_S)
+
+    async def _ask(self, job: Message, limit_s: float, player: Worker | None = None) -> Any:
+        if self._closed:
+            raise WorkerFault("the task is closed")
+        if self._referee is None:
+            self._referee = await self._nursery.spawn("referee", self.site, self.site.cores, self._task)
+        referee = self._referee
+        referee.partner = player
+        try:
+            answer = await referee.ask(job, limit_s)
+            if player is not None and not getattr(answer, "reusable", False):
+                player.end()  # before the device is released: its kernel may still be running
+            return answer_of(answer)
+        except BaseException as error:
+            if not isinstance(error, NoRoom) or isinstance(job, messages.Prepare | messages.Judge):
+                self._dismiss()
+            if isinstance(error, TimeoutError):
+                raise InputError(f"{self._task.path} does not finish within {limit_s:g} s") from None
+            raise
+        finally:
+            self.site.lease.release(referee)
+
+    def _dismiss(self) -> None:
+        """The next job starts with a new referee."""
+        for worker in filter(None, (self._referee, self._warm)):
+            worker.end()
+        self._referee = self._warm = None
+
+    async def _fresh_player(self) -> Worker:
+        self._fill_spares(least=1)
+        spare = self._spares.popleft()
+        self._fill_spares()
+        return await spare
+
+    def _fill_spares(self, least: int = 0) -> None:
+        """A CUDA context takes longer to make than a small candidate takes to judge, so some are made ahead."""
+        while len(self._spares) < max(least, self._spares_wanted()) and not self._closed:
+            self._spares.append(self._nursery.in_background(self._start_player()))
+
+    async def _start_player(self) -> Worker:
+        ops = tuple(self._prepared.info.ops) if self._prepared else ()
+        player = await self._nursery.spawn("player", self.site, self.site.cores, self._task, ops)
+        try:
+            with anyio.move_on_after(_START_LIMIT_S):
+                answer_of(await player.receive())
+                return player
+            raise WorkerFault("a worker did not start")
+        except BaseException:
+            player.end()
+            raise
+
+    def close(self) -> None:
+        self._closed = True
+        self._dismiss()
+        for spare in self._spares:
+            if not spare.cancel() and not spare.cancelled() and spare.exception() is None:
+                spare.result().end()

@@ -1,0 +1,93 @@
+"""This machine's workers: its devices, how its cores are shared out, and how many tasks overlap."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import anyio
+
+from kopt.config.settings import Settings
+from kopt.engine.pools.local.lease import DeviceLease, DeviceMemory
+from kopt.engine.pools.local.processes import Nursery, Site
+from kopt.engine.pools.local.station import LocalStation
+from kopt.hw import devices as hardware
+from kopt.model import Device, Task
+
+# Left for what is not counted: seeders, spare players and the allocators' slack.
+_MEMORY_SHARE = 0.85
+_MOST_SPARES = 6
+
+
+def share_cores(cores: list[int], devices: list[Device]) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
+    """The cores that compile, and for each device the cores that time. They overlap only where they must."""
+    if devices[0].kind == "cpu":
+        timing = [tuple(cores[-devices[0].units :])]
+    else:
+        timing = [(cores[-1 - index % len(cores)],) for index in range(len(devices))]
+    rest = tuple(core for core in cores if not any(core in group for group in timing))
+    return rest or tuple(cores), timing
+
+
+class LocalWorkers:
+    def __init__(self, settings: Settings, devices: list[Device], nursery: Nursery, *, lazy_baselines: bool) -> None:
+        self.settings = settings
+        self.nursery = nursery
+        self.devices = tuple(devices)
+        self.no_counters = ""  # why the profiler cannot be used, once that is known
+        self.compile_cores, timing_cores = share_cores(hardware.allowed_cores(), devices)
+        self.sites = [self._site(device, cores) for device, cores in zip(devices, timing_cores, strict=True)]
+        self.compile_slots = len(self.compile_cores)
+        self.seeding = anyio.Semaphore(max(1, self.compile_slots * 3 // 4))
+        overlapping = max(2, self.compile_slots) if devices[0].kind == "cuda" else 2
+        self.measure_slots = max(overlapping, len(devices))
+        self._lazy_baselines = lazy_baselines
+        self._open_tasks = anyio.Semaphore(self.measure_slots)
+        self._compilers = anyio.Semaphore(self.compile_slots)
+        self._compile_s = 0.0
+        self._tenants: Counter[int] = Counter()  # tasks by device index
+
+    def _site(self, device: Device, timing_cores: tuple[int, ...]) -> Site:
+        crowded = bool(set(timing_cores) & set(self.compile_cores))
+        lease = DeviceLease(self.nursery.pause_others) if crowded and len(self.devices) == 1 else DeviceLease()
+        memory = DeviceMemory(int(_MEMORY_SHARE * hardware.free_memory(device)))
+        cores = timing_cores if device.kind == "cpu" else self.compile_cores
+        return Site(device, hardware.cuda_selector(device), cores, timing_cores, lease, memory)
+
+    @asynccontextmanager
+    async def open(self, task: Task, *, seeds: bool = True) -> AsyncIterator[LocalStation]:
+        async with self._open_tasks, AsyncExitStack() as exits:
+            site = min(self.sites, key=lambda site: self._tenants[site.device.index])
+            self._claim(site, exits)
+            station = LocalStation(self, task, exits)
+            await station.start(site, seeds=seeds, lazy_baselines=self._lazy_baselines)
+            yield station
+
+    def claim_idle_site(self, exits: AsyncExitStack) -> Site | None:
+        site = next((site for site in self.sites if not self._tenants[site.device.index]), None)
+        if site is not None:
+            self._claim(site, exits)
+        return site
+
+    def _claim(self, site: Site, exits: AsyncExitStack) -> None:
+        self._tenants[site.device.index] += 1
+        exits.callback(self._tenants.subtract, [site.device.index])
+
+    def spares_a_task(self) -> int:
+        if self.devices[0].kind == "cpu" or self._lazy_baselines:
+            return 1
+        return max(1, min(_MOST_SPARES, self.compile_slots // (2 * max(1, self._tenants.total()))))
+
+    @asynccontextmanager
+    async def compile_slot(self) -> AsyncIterator[None]:
+        async with self._compilers:
+            start = anyio.current_time()
+            try:
+                yield
+            finally:
+                self._compile_s += anyio.current_time() - start
+
+    def busy_seconds(self) -> dict[str, float]:
+        device_s = sum(site.lease.busy_seconds() for site in self.sites) / len(self.sites)
+        return {"compile": self._compile_s / self.compile_slots, "device": device_s}

@@ -1,0 +1,177 @@
+"""One task's place on this machine's workers."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from kopt.engine.log import log
+from kopt.engine.pools.local import profiling
+from kopt.engine.pools.local.desk import Desk, Terms, answer_of
+from kopt.engine.pools.local.processes import Site, WorkerGone
+from kopt.errors import KoptError
+from kopt.hw import messages
+from kopt.model import Candidate, Failure, Measurement, Profile, Reason, Seed, Task, TaskInfo
+
+if TYPE_CHECKING:
+    from kopt.engine.pools.local.pool import LocalWorkers
+
+_SEED_LIMIT_S = 900.0
+_DRY_RUN_LIMIT_S = 30.0
+# A candidate's deadline: time to build it and to load libraries, and so many calls of the reference.
+_BASE_DEADLINE_S = 30.0
+_DEADLINE_CALLS = 300
+# The contexts of a referee and two players, with their libraries and buffers.
+_PROCESS_BYTES = {"cuda": 5 * 2**29, "cpu": 2**29}
+
+
+class LocalStation:
+    info: TaskInfo
+
+    def __init__(self, pool: LocalWorkers, task: Task, exits: AsyncExitStack) -> None:
+        self._pool = pool
+        self._task = task
+        self._exits = exits
+        self._desks: list[Desk] = []
+        self._jobs: list[asyncio.Future[Any]] = []
+        self._seeds: list[Seed] = []
+        self._seed_arrived = anyio.Event()
+        self._seeders = 0
+        self._passed: dict[str, bool] = {}  # structures that passed the thorough check, and whether by --allow-torch
+        self._last: dict[str, Measurement] = {}  # by structure
+        exits.callback(self._cancel_jobs)
+
+    @property
+    def width(self) -> int:
+        return len(self._pool.sites)
+
+    async def start(self, site: Site, *, seeds: bool, lazy_baselines: bool) -> None:
+        desk = await self._admit(site)
+        prepared = await desk.prepare()
+        self._call = prepared.call
+        if seeds:
+            self._start_seeds(site, prepared.plans)
+        self.info = (await desk.time_baselines(only_reference=lazy_baselines)).info
+        self._desks.append(desk)
+
+    async def _admit(self, site: Site) -> Desk:
+        desk = Desk(self._pool.nursery, site, self._task, self._pool.spares_a_task)
+        self._exits.callback(desk.close)
+        await desk.survey()
+        need = desk.footprint
+        resident = need.resident + _PROCESS_BYTES[site.device.kind]
+        await self._exits.enter_async_context(site.memory.admit(resident, max(need.preparing, need.judging)))
+        self._exits.callback(desk.close)  # its memory must be free before the next task is let in
+        return desk
+
+    def _cancel_jobs(self) -> None:
+        for job in self._jobs:
+            job.cancel()
+
+    def _start_seeds(self, site: Site, plans: Sequence[str]) -> None:
+        if self._task.kind == "operator":
+            self._seeds.append(Seed("original", self._task.source))
+        self._seeders = len(plans)
+        self._jobs += [self._pool.nursery.in_background(self._make_seeds(site, plan)) for plan in plans]
+
+    def _add_seed(self, seed: Seed | None) -> None:
+        self._seeds += [seed] if seed else []
+        self._seed_arrived.set()
+        self._seed_arrived = anyio.Event()
+
+    async def _make_seeds(self, site: Site, plan: str) -> None:
+        try:
+            async with self._pool.seeding:
+                worker = await self._pool.nursery.spawn("seeder", site, self._pool.compile_cores, self._task)
+                try:
+                    answer_of(await worker.ask(messages.MakeSeeds(plan), _SEED_LIMIT_S, self._add_seed))
+                finally:
+                    worker.end()
+        except (KoptError, RuntimeError, TimeoutError) as error:
+            log.warning("seeds failed", task=self._task.name, plan=plan, error=str(error))
+            cause = str(error).strip().rpartition("\n")[2] or "it took too long"
+            self._add_seed(Seed(f"plan:{plan}", None, f"The `{plan}` seeds could not be made: {cause}"))
+        finally:
+            self._seeders -= 1
+            self._add_seed(None)
+
+    async def seeds(self) -> AsyncIterator[Seed]:
+        given = 0
+        while given < len(self._seeds) or self._seeders:
+            if given == len(self._seeds):
+                await self._seed_arrived.wait()
+                continue
+            given += 1
+            yield self._seeds[given - 1]
+
+    async def compile(self, candidate: Candidate) -> Failure | None:
+        site = replace(self._desks[0].site, device=self.info.device)
+        async with self._pool.compile_slot():
+            worker = await self._pool.nursery.spawn("compiler", site, self._pool.compile_cores, self._task)
+            try:
+                job = messages.Compile(candidate.source, self._call)
+                verdict = await worker.ask(job, min(_DRY_RUN_LIMIT_S, self._deadline_s))
+            except TimeoutError:
+                if worker.compiling:
+                    detail = f"Compiling took more than {messages.COMPILE_LIMIT_S:g} s; use smaller blocks."
+                    return Failure(Reason.TIMEOUT, detail)
+                return None
+            except WorkerGone:  # with real tensors it may do better, and the judge will say more
+                return None
+            finally:
+                worker.end()
+        return verdict.failure if isinstance(verdict, messages.Verdict) else None
+
+    @property
+    def _deadline_s(self) -> float:
+        return self._task.timeout_s or _BASE_DEADLINE_S + _DEADLINE_CALLS * self.info.reference_ms / 1e3
+
+    async def measure(self, candidate: Candidate, best_ms: float | None = None) -> Measurement | Failure:
+        anchor = self.info.strongest
+        best_ratio = None if best_ms is None else best_ms / self.info.baselines_ms[anchor]
+        thorough = candidate.structure not in self._passed
+        verdict = await self._free_desk().judge(Terms(candidate.source, self._deadline_s, anchor, best_ratio, thorough))
+        if (found := verdict.measurement) is None:
+            assert verdict.failure is not None
+            return verdict.failure
+        rival, rival_ms = next(iter(found.baselines_ms.items()))
+        self._last[candidate.structure] = measurement = replace(
+            found,
+            latency_ms=found.latency_ms / rival_ms * self.info.baselines_ms[rival],
+            torch_only=self._passed.setdefault(candidate.structure, found.torch_only),
+        )
+        return measurement
+
+    async def audit(self, source: str) -> Measurement | Failure:
+        verdict = await self._desks[0].judge(Terms(source, self._task.timeout_s or 2 * self._deadline_s, audit=True))
+        outcome = verdict.measurement or verdict.failure
+        assert outcome is not None
+        return outcome
+
+    async def profile(self, candidate: Candidate) -> Profile:
+        desk = self._desks[0]
+        measured = self._last.get(candidate.structure)
+        async with desk.site.memory.borrow(desk.footprint.judging):
+            return await profiling.profile(self._pool, desk.site, self._task, self.info, candidate.source, measured)
+
+    def _free_desk(self) -> Desk:
+        """The least busy one. While all are busy, a device that no task uses gets a desk too."""
+        desk = min(self._desks, key=lambda desk: desk.waiting)
+        if desk.waiting and (site := self._pool.claim_idle_site(self._exits)) is not None:
+            self._jobs.append(self._pool.nursery.in_background(self._spread_to(site)))
+        return desk
+
+    async def _spread_to(self, site: Site) -> None:
+        try:
+            desk = await self._admit(site)
+            await desk.prepare()
+            await desk.time_baselines(only_reference=False)
+        except KoptError as error:
+            log.warning("device left out", task=self._task.name, device=site.device.index, error=str(error))
+        else:
+            self._desks.append(desk)

@@ -1,0 +1,71 @@
+"""A worker's blocking end of a socket, and its hold on the device."""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+
+from kopt.hw.messages import HEADER, MAX_MESSAGE_BYTES, Granted, Hold, WantDevice
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+
+    def send(self, message: Any) -> None:
+        self.send_bytes(msgspec.json.encode(message))
+
+    def receive(self, kind: Any, timeout_s: float | None = None) -> Any:
+        return msgspec.json.decode(self.receive_bytes(timeout_s), type=kind)
+
+    def send_bytes(self, body: bytes) -> None:
+        self.socket.sendall(HEADER.pack(len(body)) + body)
+
+    def receive_bytes(self, timeout_s: float | None = None) -> bytes:
+        """Raises `EOFError` when the other side is gone, and `TimeoutError`."""
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        (size,) = HEADER.unpack(self._read(HEADER.size, deadline))
+        if size > MAX_MESSAGE_BYTES:
+            raise msgspec.DecodeError("the message is too long")
+        return self._read(size, deadline)
+
+    def _read(self, size: int, deadline: float | None) -> bytes:
+        data = bytearray()
+        while len(data) < size:
+            self.socket.settimeout(None if deadline is None else max(deadline - time.monotonic(), 1e-3))
+            if not (part := self.socket.recv(size - len(data))):
+                raise EOFError
+            data += part
+        return bytes(data)
+
+
+class Lease:
+    """The engine grants each device to one timing, or to any number of checks."""
+
+    def __init__(self, engine: Channel) -> None:
+        self._engine = engine
+        self.held: Hold = "none"
+
+    def change(self, hold: Hold) -> None:
+        if hold != self.held:
+            self._engine.send(WantDevice(hold))
+            self._engine.receive(Granted)
+            self.held = hold
+
+    def forget(self) -> None:
+        """The engine takes the hold back when a job ends, after killing a player that may still be running."""
+        self.held = "none"
+
+    @contextmanager
+    def holding(self, hold: Hold) -> Iterator[None]:
+        before = self.held
+        self.change(hold)
+        try:
+            yield
+        finally:
+            self.change(before)

@@ -1,0 +1,40 @@
+"""Tells when Triton really compiles, as opposed to reading its cache."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from triton.compiler.compiler import ASTSource
+from triton.runtime import build
+from triton.runtime.jit import JITFunction
+
+
+def report_compiles(notify: Callable[[bool], None]) -> None:
+    """Call `notify(True)` as the main thread starts to compile, and `notify(False)` when it is done."""
+    compiling = False
+
+    def note(active: bool) -> None:
+        nonlocal compiling
+        if active != compiling and threading.current_thread() is threading.main_thread():
+            compiling = active
+            notify(active)
+
+    def hook(owner: Any, name: str, *, starts: bool = False, ends: bool = False) -> None:
+        original = getattr(owner, name)
+
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            if starts:
+                note(True)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                if ends:
+                    note(False)
+
+        setattr(owner, name, hooked)
+
+    hook(ASTSource, "make_ir", starts=True)  # reached only when the cache has nothing
+    hook(JITFunction, "_do_compile", ends=True)
+    hook(build, "_build", starts=True, ends=True)  # the C launcher of a GPU kernel

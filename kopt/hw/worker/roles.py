@@ -1,0 +1,113 @@
+"""What a forked worker does, by its role."""
+
+from __future__ import annotations
+
+import socket
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import torch
+
+from kopt import synth
+from kopt.errors import InputError, UnfitTask
+from kopt.hw import messages
+from kopt.hw.messages import Message, Refused, Spawn, Verdict
+from kopt.hw.worker import doctor, dry_run, loading, setup
+from kopt.hw.worker.channel import Channel, Lease
+from kopt.hw.worker.player import Player
+from kopt.hw.worker.referee import Referee
+from kopt.hw.worker.values import synchronize
+
+
+def play(spawn: Spawn, engine: Channel) -> None:
+    containment = setup.become(spawn)
+    match spawn.role:
+        case "referee":
+            _referee(spawn, engine)
+        case "player":
+            _player(spawn, engine)
+        case "compiler":
+            job = engine.receive(messages.Compile)
+            engine.send(Verdict(dry_run.compile_kernels(spawn, job, engine)))
+        case "seeder":
+            job = engine.receive(messages.MakeSeeds)
+            engine.send(_answer(lambda: _seed(spawn, job.plan, engine)))
+        case "doctor":
+            engine.send(_answer(lambda: doctor.diagnose(spawn, containment)))
+
+
+def _answer(work: Callable[[], Message]) -> Message:
+    try:
+        return work()
+    except UnfitTask as error:
+        return Refused("unfit", error.detail, error.reason)
+    except InputError as error:
+        return Refused("input", str(error))
+    except Exception as error:
+        if loading.is_out_of_memory(error):
+            return Refused("memory", str(error)[:400])
+        if loading.is_device_fault(error) or isinstance(error, OSError | EOFError):
+            return Refused("device", f"{type(error).__name__}: {error}"[:400])
+        return Refused("bug", traceback.format_exc())
+
+
+def _referee(spawn: Spawn, engine: Channel) -> None:
+    assert spawn.task is not None
+    lease = Lease(engine)
+    referee = Referee(spawn, spawn.task, lease)
+
+    def work() -> Message:
+        match job:
+            case messages.Prepare():
+                return referee.prepare(job)
+            case messages.TimeBaselines():
+                return referee.time_baselines(job)
+            case messages.TryShape():
+                return referee.try_shape(job)
+            case messages.Judge():
+                return referee.judge(job)
+        return referee.survey()
+
+    while True:
+        job = engine.receive(messages.Job)
+        answer = _answer(work)
+        if isinstance(answer, Refused) and answer.kind == "memory":
+            torch.cuda.empty_cache()
+        engine.send(answer)
+        lease.forget()
+
+
+def _player(spawn: Spawn, engine: Channel) -> None:
+    listener = socket.socket(socket.AF_UNIX)
+    players = []
+
+    def get_ready() -> Message:
+        loaded = setup.load_on_device(spawn)
+        setup.load_libraries(loaded.device, spawn.ops)
+        players.append(Player(loaded, spawn.timing_cores))
+        listener.bind(str(Path(spawn.scratch, "socket")))
+        listener.listen(1)
+        return Verdict()
+
+    engine.send(_answer(get_ready))
+    engine.socket.close()  # candidate code must have no line to the engine
+    if players:
+        with listener:
+            connection, _ = listener.accept()
+        players[0].serve(connection)
+
+
+def _seed(spawn: Spawn, plan: str, engine: Channel) -> Message:
+    loaded = setup.load_on_device(spawn)
+    lease = Lease(engine)
+
+    def device_turn() -> AbstractContextManager[None]:
+        synchronize(loaded.device)
+        return lease.holding("exclusive")
+
+    for seed in synth.build(loaded, plan, device_turn):
+        torch.cuda.empty_cache()
+        engine.send(messages.Seeded(seed))
+    return Verdict()

@@ -1,0 +1,76 @@
+"""Turns a new process into a worker: its cores, its folders and its device."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+
+import torch
+import triton
+from torch.nn import functional
+
+from kopt.errors import InputError
+from kopt.hw import cpu
+from kopt.hw.messages import Spawn
+from kopt.hw.worker import precision, sandbox, tasks
+from kopt.hw.worker.tasks import LoadedTask
+
+_RUNS_CANDIDATES = ("player", "compiler", "doctor")
+
+
+def become(spawn: Spawn, *, keep_output: bool = False) -> sandbox.Containment:
+    """Call it while the process has one thread, before it touches CUDA."""
+    os.sched_setaffinity(0, spawn.cores)
+    os.environ["CUDA_VISIBLE_DEVICES"] = "" if spawn.role == "compiler" else spawn.cuda_selector
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+    if not keep_output:
+        log = os.open(Path(spawn.scratch, "output.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.close(log)
+    faulthandler.enable(2, all_threads=False)
+    containment = sandbox.Containment()
+    if spawn.role in _RUNS_CANDIDATES:
+        # What candidates can write to is kept apart from what the baselines are built from.
+        os.environ.update(
+            HOME=spawn.scratch,
+            XDG_CACHE_HOME=spawn.scratch,
+            TRITON_CACHE_DIR=spawn.kernel_cache,
+            TORCHINDUCTOR_CACHE_DIR=spawn.scratch,
+        )
+        containment = sandbox.confine([spawn.scratch, spawn.kernel_cache], spawn.hidden)
+    os.environ["TMPDIR"] = tempfile.tempdir = spawn.scratch
+    os.chdir(spawn.scratch)
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(spawn.device.units if spawn.device.kind == "cpu" else 1)
+    if spawn.task is not None:
+        precision.loosen(spawn.task.precision)
+    if spawn.device.kind == "cpu":
+        cpu.activate()
+    return containment
+
+
+def load_on_device(spawn: Spawn) -> LoadedTask:
+    assert spawn.task is not None
+    if spawn.device.kind == "cuda":
+        try:
+            torch.cuda.init()
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(f"torch cannot use cuda:{spawn.device.index}: {error}. See `kopt doctor`") from None
+    return tasks.load(spawn.task, torch.device("cuda", 0) if spawn.device.kind == "cuda" else torch.device("cpu"))
+
+
+def load_libraries(device: torch.device, ops: Collection[str]) -> None:
+    """Loading cuBLAS or cuDNN takes the host up to a second. That must not happen while the device is held."""
+    if device.type != "cuda":
+        return
+    triton.runtime.driver.active.get_current_target()
+    tiny = torch.ones(1, 8, 8, 8, device=device)
+    if any(op in ("linear", "matmul", "mm", "bmm", "addmm", "einsum", "multi_head_attention_forward") for op in ops):
+        functional.linear(tiny, tiny[0, 0], tiny[0, 0, 0])
+    if any(op.startswith("conv") for op in ops):
+        functional.conv2d(tiny, torch.ones(8, 8, 3, 3, device=device))
+    torch.cuda.synchronize()
