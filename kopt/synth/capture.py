@@ -20,8 +20,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kopt.synth.graph import Graph, written_by
-from kopt.synth.normalise import normalise
+from kopt.synth.graph import Graph
+from kopt.synth.normalise import normalise, pure_form
 from kopt.synth.shapes import infer
 
 aten = torch.ops.aten
@@ -88,8 +88,10 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.overloadpacket in _DROPOUTS + _DROPOUTS_IN_PLACE:
+        if func.overloadpacket in (*_DROPOUTS, *_DROPOUTS_IN_PLACE, aten.detach_):
             return args[0]
+        if torch.Tag.inplace_view in func.tags:
+            return self._reshape_in_place(func, *args, **kwargs)
         result = infer(func, args, kwargs)
         if not func._schema.is_mutable and not any(map(torch.is_tensor, pytree.tree_leaves(result))):
             return result
@@ -98,9 +100,17 @@ class _Recorder(TorchDispatchMode):
         elif func._schema.is_mutable or not args or result is not args[0]:
             node = self.graph.fx.call_function(func, self.nodes_of(tuple(args)), self.nodes_of(kwargs))
             self._bind(result, node)
-            if torch.Tag.inplace_view in func.tags and written_by(node):
-                raise NotCapturable(f"forward changes a tensor's shape in place, with {func}")
         return result
+
+    def _reshape_in_place(self, func: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """`unsqueeze_` and its like are recorded as the views that they amount to."""
+        source, view = self._node_of(tensor), pure_form(func)
+        if view is None or source.op == "placeholder":
+            raise NotCapturable(f"forward changes a tensor's shape in place, with {func}")
+        source.meta["val"] = infer(aten.alias.default, (tensor,), {})
+        infer(func, (tensor, *args), kwargs)
+        self._bind(tensor, self.graph.fx.call_function(view, (source, *args), kwargs))
+        return tensor
 
     def _bind(self, result: Any, node: fx.Node) -> None:
         node.meta["val"] = result

@@ -52,6 +52,7 @@ class Emitter:
         self.uses_prepared = False
         self._written = graph.written_storages()
         self._loaded: set[fx.Node] = set()
+        self._slots: dict[tuple[str, str], str] = {}
         self._prepare_functions: dict[str, str] = {}
         returned = {key for node in graph.output.all_input_nodes for key in storages(node)}
         for node in graph.nodes:
@@ -107,7 +108,8 @@ class Emitter:
         self.uses_prepared = True
         lines = [line for weight in weights for line in self.load(weight)]
         passed = "".join(f", {self.names[weight]}" for weight in weights)
-        return [*lines, f'{name} = self._prepared("{name}", {function}, device{passed})']
+        slot = self._slots.setdefault((function, passed), name)  # equal preparations share their result
+        return [*lines, f'{name} = self._prepared("{slot}", {function}, device{passed})']
 
     def _prepare_function(self, result: fx.Node) -> tuple[str, list[fx.Node]]:
         wanted = needed(result.all_input_nodes)

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ def written_by(node: fx.Node) -> list[fx.Node]:
     """The arguments that a call changes in place."""
     if isinstance(node.target, Launch):
         return nodes_in([node.args[position] for position in node.target.mutates])
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if not isinstance(node.target, torch._ops.OpOverload) or not _may_write(node.target):
         return []
     named = arguments(node)
     # The schemas of these norms do not admit that they update their running statistics.
@@ -71,6 +72,11 @@ def written_by(node: fx.Node) -> list[fx.Node]:
         return nodes_in([named["running_mean"], named["running_var"]])
     parameters = node.target._schema.arguments
     return nodes_in([named[each.name] for each in parameters if each.alias_info and each.alias_info.is_write])
+
+
+@cache
+def _may_write(target: Any) -> bool:
+    return target._schema.is_mutable or any(each.name == "running_mean" for each in target._schema.arguments)
 
 
 @dataclass

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from kopt.synth.graph import Graph, nodes_in, value
+from kopt.synth.graph import Graph, is_call, nodes_in, storages, value
 
 aten = torch.ops.aten
 
@@ -52,7 +52,18 @@ def restore_result_strides(graph: Graph, strides: list[tuple[int, ...]]) -> None
         for memory_format in (torch.contiguous_format, _FORMATS.get(len(shape), torch.contiguous_format)):
             wanted = torch.empty(shape, device="meta", memory_format=memory_format).stride() == stride
             if wanted and not value(node).is_contiguous(memory_format=memory_format):
-                with graph.before(graph.output):
-                    copy = graph.call(aten.contiguous.default, node, memory_format=memory_format)
-                graph.output.replace_input_with(node, copy)
+                graph.output.replace_input_with(node, _converted(graph, node, memory_format))
                 break
+    graph.prune()
+
+
+def _converted(graph: Graph, node: fx.Node, memory_format: torch.memory_format) -> fx.Node:
+    """A concatenation's parts are converted one by one, so that each can be transposed straight into its place."""
+    if is_call(node, aten.cat.default) and len(node.users) == 1 and not storages(node) & graph.written_storages():
+        with graph.before(node):
+            parts = [graph.call(aten.contiguous.default, part, memory_format=memory_format) for part in node.args[0]]
+            node = graph.call(node.target, parts, *node.args[1:], **node.kwargs)
+    if value(node).is_contiguous(memory_format=memory_format):
+        return node
+    with graph.before(graph.output):
+        return graph.call(aten.contiguous.default, node, memory_format=memory_format)

@@ -52,8 +52,8 @@ def _undo_in_place_calls(graph: Graph) -> None:
         for key in storages(node):
             sharing[key].append(node)
     for node in graph.nodes:
-        pure = _pure_form(node)
-        if pure is None:
+        pure = pure_form(node.target)
+        if pure is None or not isinstance(value(node), torch.Tensor):
             continue
         aliases = [alias for key in storages(node) for alias in sharing[key] if position[alias] < position[node]]
         if any(alias.op == "placeholder" for alias in aliases):
@@ -66,13 +66,14 @@ def _undo_in_place_calls(graph: Graph) -> None:
             node.target = pure
 
 
-def _pure_form(node: fx.Node) -> Any:
-    if not isinstance(node.target, torch._ops.OpOverload) or not isinstance(node.meta["val"], torch.Tensor):
+def pure_form(target: Any) -> Any:
+    """The overload that returns what an in-place one writes; None if there is none."""
+    if not isinstance(target, torch._ops.OpOverload):
         return None
-    name, _, overload = node.target.__name__.partition(".")
-    if not name.endswith("_") or name.endswith("__") or torch.Tag.nondeterministic_seeded in node.target.tags:
+    name, _, overload = target.__name__.partition(".")
+    if not name.endswith("_") or name.endswith("__") or torch.Tag.nondeterministic_seeded in target.tags:
         return None
     pure = getattr(getattr(aten, name[:-1], None), overload, None)
-    if pure is None or len(pure._schema.arguments) != len(node.target._schema.arguments):
+    if pure is None or len(pure._schema.arguments) != len(target._schema.arguments):
         return None
     return pure

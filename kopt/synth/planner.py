@@ -2,14 +2,14 @@
 
 recipes        recipes, with the rest of a small graph as plain torch calls; ready in seconds
 composed       recipes, with the rest through Inductor
-channels_last  the same with channels-last convolutions, and then that layout without recipes
-compiler       Inductor alone
+channels_last  the same, with channels-last convolutions
+compiler       Inductor alone: as it comes, then channels-last, then with other schedules
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,18 +19,28 @@ from kopt.model import Seed
 from kopt.synth import DeviceTurn, layout, overhead
 from kopt.synth.assemble import Draft
 from kopt.synth.capture import capture, new_fake_mode
-from kopt.synth.graph import Graph
+from kopt.synth.graph import Graph, is_call
 from kopt.synth.lift import Lifted, lift
-from kopt.synth.lift.tuning import Tuner
+from kopt.synth.lift.tuning import Tuner, kernels_ms
 from kopt.synth.precision import LOWER_PRECISIONS, adopt_dtypes
 from kopt.synth.recipes import Context, discover
 from kopt.synth.rewriting import Rewritten, Variant, variants
+from kopt.synth.shapes import RECURRENT
 
-_PLAIN_CALLS = 24  # with more torch calls left than this, the compiler's fusion decides the outcome
+_LIBRARY = (*layout.CONVOLUTIONS, *RECURRENT, torch.ops.aten.conv1d, torch.ops.aten.linear, torch.ops.aten.matmul)
+_PLAIN_CALLS = 12  # with more left than this, library calls aside, the compiler's fusion decides the outcome
 _VARIANTS = 5  # of one plan
 _VARIANTS_S = 45.0  # no further variant is begun after this long
 _SUGGESTIONS_S = 10.0
 _DESCENT_S = 4.0
+
+# Left on, Inductor would convert weights in every call, and activations around each recipe.
+_OWN_LAYOUT = {"layout_optimization": False}
+_SCHEDULES: dict[str, dict[str, Any]] = {
+    "tiled": {"triton.prefer_nd_tiling": True},
+    "unsplit": {"split_reductions": False},
+    "looped": {"triton.persistent_reductions": False, "unroll_reductions_threshold": 33},
+}
 
 
 class Planner:
@@ -60,11 +70,7 @@ class Planner:
         elif self.plan == "channels_last" and has_convolutions:
             yield from self._composed(graph, channels_last=True)
         elif self.plan == "compiler":
-            yield from self._compiled(self._without_recipes(graph, channels_last=False), {})
-            if has_convolutions:
-                yield from self._compiled(
-                    self._without_recipes(graph, channels_last=True), {"layout_optimization": False}
-                )
+            yield from self._compiler_alone(graph, has_convolutions)
 
     def _capture(self) -> Graph:
         fake_mode, device = new_fake_mode(), self.loaded.device
@@ -99,10 +105,18 @@ class Planner:
     def _composed(self, graph: Graph, *, channels_last: bool) -> Iterator[Seed]:
         for variant in self._variants(graph, channels_last=channels_last, compiled=True):
             if variant.rewritten.applied:
-                # Left on, Inductor would convert to channels-last and back around each recipe.
-                yield from self._compiled(variant, {"layout_optimization": False})
+                yield from self._compiled(variant, _OWN_LAYOUT)
 
-    def _compiled(self, variant: Variant, settings: Mapping[str, Any]) -> Iterator[Seed]:
+    def _compiler_alone(self, graph: Graph, has_convolutions: bool) -> Iterator[Seed]:
+        variant, settings = self._without_recipes(graph, channels_last=False), {}
+        lifted = yield from self._compiled(variant, settings)
+        if has_convolutions:
+            variant, settings = self._without_recipes(graph, channels_last=True), _OWN_LAYOUT
+            lifted = yield from self._compiled(variant, settings)
+        if lifted and lifted.kernels:
+            yield from self._other_schedules(variant, settings, lifted)
+
+    def _compiled(self, variant: Variant, settings: Mapping[str, Any]) -> Generator[Seed, None, Lifted | None]:
         graph, origin = variant.rewritten.graph, variant.origin()
         try:
             lifted = lift(graph, self.loaded.task.source, settings)
@@ -112,16 +126,36 @@ class Planner:
                 yield from self._offer(origin, Draft.plain(graph, self.loaded.task.source), note)
             else:
                 yield Seed(origin, None, note)
-            return
+            return None
         if lifted.kernels:
             yield from self._offer(origin, lifted.draft, self._tune(lifted))
         elif graph.launches():
-            if not _suits_plain_calls(graph):
+            if not _suits_plain_calls(graph):  # or else the plan of plain calls has made the same
                 yield from self._offer(origin, lifted.draft)
         elif self.loaded.task.allow_torch:
             yield from self._offer(origin, lifted.draft)
         elif origin == "compiler":
             yield Seed(origin, None, "Inductor writes no Triton kernel for this task: it only calls libraries.")
+        return lifted
+
+    def _other_schedules(self, variant: Variant, settings: Mapping[str, Any], first: Lifted) -> Iterator[Seed]:
+        """Offers those that give other kernels, unless these were timed and are no faster."""
+        seen = [{kernel.body for kernel in first.kernels}]
+        best_ms = kernels_ms(first)
+        for name, schedule in _SCHEDULES.items():
+            if time.monotonic() - self.started > _VARIANTS_S:
+                return
+            try:
+                lifted = lift(variant.rewritten.graph, self.loaded.task.source, {**settings, **schedule})
+            except Exception:  # the first schedule stands
+                continue
+            if (bodies := {kernel.body for kernel in lifted.kernels}) in seen:
+                continue
+            seen.append(bodies)
+            note, time_ms = self._tune(lifted), kernels_ms(lifted)
+            if best_ms is None or time_ms is None or time_ms < 0.97 * best_ms:
+                best_ms = time_ms or best_ms
+                yield from self._offer(f"{variant.origin()}+{name}", lifted.draft, note)
 
     def _tune(self, lifted: Lifted) -> str:
         """Returns a note if the kernels had to keep their first settings."""
@@ -157,8 +191,9 @@ class Planner:
 
 
 def _suits_plain_calls(graph: Graph) -> bool:
-    launches = len(graph.launches())
-    return launches > 0 and len(overhead.device_calls(graph)) - launches <= _PLAIN_CALLS
+    launches = graph.launches()
+    fusable = [node for node in overhead.device_calls(graph) if node not in launches and not is_call(node, *_LIBRARY)]
+    return bool(launches) and len(fusable) <= _PLAIN_CALLS
 
 
 def _first_line(error: Exception) -> str:

@@ -55,10 +55,9 @@ def _tile(kernel: Kernel, knobs: Knobs) -> int:
 def _allowed(kernel: Kernel, prefix: str, axis: Axis, device: torch.device) -> tuple[int, ...]:
     fixed = math.prod(each.fixed_block for each in kernel.axes.values())
     reduces = any(name.startswith("r") for name in kernel.axes)
+    largest = 256 if reduces else 1024
     if prefix.startswith("r") or len(kernel.axes) == 1:
         largest = 8192
-    else:
-        largest = 256 if reduces else 1024
     smallest = 64 if len(kernel.axes) == 1 else 1
     if kernel.kind == "split_scan":
         smallest, largest = (_SCAN_BLOCK, largest) if prefix.startswith("r") else (1, 1)

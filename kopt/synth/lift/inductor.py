@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from kopt.synth.emit import is_given, needed
-from kopt.synth.graph import Graph, nodes_in, value
+from kopt.synth.graph import Graph, is_call, nodes_in, value
 from kopt.synth.launcher import Launch, Layout
 
 NAMESPACE = "kopt_seed"
@@ -84,6 +85,7 @@ def generate(graph: Graph, settings: Mapping[str, Any]) -> Generated:
                 config.patch(chosen),
                 torch._functorch.config.patch(enable_autograd_cache=False),
                 mock.patch.object(GraphLowering, "compile_to_module", stop_at_code),
+                mock.patch.object(lowering, "pointwise_cat", _concatenate),
             ):
                 compile_fx.compile_fx(module, examples)
         except _Finished as finished:
@@ -91,6 +93,19 @@ def generate(graph: Graph, settings: Mapping[str, Any]) -> Generated:
             launches = {each._opname: node for node, each in operators.items()}
             return Generated(code, inputs, constants, extents, launches)
     raise NotLiftable("the forward pass has nothing to compute")
+
+
+def _concatenate(parts: Any, dim: int = 0, fused: Any = lowering.pointwise_cat) -> Any:
+    """One kernel for a whole concatenation has flat blocks, which is ruinous where its parts are being transposed."""
+    given = lowering.V.graph.current_node.args[0]
+    if isinstance(given, list | tuple) and any(is_call(part, torch.ops.aten.clone) for part in given):
+        return ir.TensorBox(ir.ConcatKernel.create(parts, dim))
+    return fused(parts, dim)
+
+
+def returns_one_in_a_tuple(node: fx.Node) -> bool:
+    """An operator's schema cannot say that, so its operator returns the bare tensor."""
+    return isinstance(node.target, Launch) and isinstance(node.target.returns, tuple) and len(node.target.returns) == 1
 
 
 def _extents(lowered: GraphLowering) -> dict[str, tuple[int, torch.dtype]]:
@@ -115,6 +130,8 @@ def _as_module(graph: Graph, operators: dict[fx.Node, Any]) -> tuple[fx.GraphMod
             twin.output(tuple(copies[each] for each in nodes_in(node.args)))
         elif node in operators:
             copies[node] = twin.call_function(operators[node], tuple(copies[each] for each in nodes_in(node.args)))
+        elif is_call(node, operator.getitem) and returns_one_in_a_tuple(node.args[0]):
+            copies[node] = copies[node.args[0]]
         else:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
             copies[node] = twin.call_function(node.target, args, kwargs)
@@ -132,11 +149,11 @@ def _define(library: torch.library.Library, node: fx.Node) -> Any:
     name = f"launch_{next(_OPERATOR_NUMBERS)}"
     mutated = [position in launch.mutates for position, each in enumerate(node.args) for _ in nodes_in(each)]
     parameters = [f"Tensor{f'(a{index}!)' * writes} tensor{index}" for index, writes in enumerate(mutated)]
-    results = "Tensor" if isinstance(launch.returns, Layout) else "Tensor[]" if launch.returns else "()"
-    library.define(f"{name}({', '.join(parameters)}) -> {results}")
+    count = len(launch.returns) if isinstance(launch.returns, tuple) else int(launch.returns is not None)
+    library.define(f"{name}({', '.join(parameters)}) -> ({', '.join(['Tensor'] * count)})")
 
     def allocate(*tensors: torch.Tensor) -> Any:
-        return list(launch()) if isinstance(launch.returns, tuple) else launch()
+        return launch()[0] if returns_one_in_a_tuple(node) else launch()
 
     def exact_strides(_: fx.Node, *args: Any, **kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         def constrain(index: int, tensor: Any) -> Any:

@@ -47,6 +47,7 @@ class Kernel:
     choices: dict[str, tuple[int, ...]] = field(default_factory=dict)
     presets: list[Knobs] = field(default_factory=list)
     launches: int = 0
+    time_ms: float | None = None  # of one launch, where it was tuned
     buffers: list[tuple[int, torch.dtype]] | None = None  # the elements behind each argument, where all are known
 
     @property

@@ -16,6 +16,7 @@ from kopt.synth.lift.blocks import distinct, neighbours
 from kopt.synth.lift.kernel import Kernel, Knobs
 
 _SMALL_BYTES = 256 * 1024  # a kernel that moves less takes the time of a launch, whatever its blocks
+_SMALL_MS = 0.005
 _TURN_S = 0.3
 _QUEUE_CYCLES = 150_000  # the device spins while the host queues a launch, so that its overhead is not timed
 _MARGIN = 0.98  # a setting must win by this much to be taken
@@ -34,7 +35,7 @@ class Tuner:
         fresh = []
         for kernel in lifted.kernels:
             if known := self.tuned.get(kernel.body):
-                kernel.knobs, kernel.presets = known.knobs, known.presets
+                kernel.knobs, kernel.presets, kernel.time_ms = known.knobs, known.presets, known.time_ms
             elif _bytes(kernel) > _SMALL_BYTES and kernel.kind != "split_scan":
                 fresh.append(kernel)
         if fresh:
@@ -76,7 +77,7 @@ class _Search:
             self._try(work, left)
 
     def _cost(self, kernel: Kernel) -> float:
-        return min((ms for ms, _ in self.times[kernel.name]), default=0.0) * kernel.launches
+        return (kernel.time_ms or 0.0) * kernel.launches
 
     def _try(self, work: list[tuple[Kernel, list[Knobs]]], budget_s: float) -> None:
         deadline = time.monotonic() + budget_s
@@ -125,6 +126,7 @@ class _Search:
         self.times[kernel.name] += zip(times, settings, strict=True)
         if min(times) < _MARGIN * times[0]:
             kernel.knobs = settings[times.index(min(times))]
+        kernel.time_ms = min(times)
         ranked = sorted(self.times[kernel.name], key=lambda entry: entry[0])
         close = [knobs for ms, knobs in ranked if ms < 1.05 * ranked[0][0] and knobs != kernel.knobs]
         kernel.presets = distinct(close)[:2]
@@ -137,6 +139,16 @@ class _Search:
         self.namespace[kernel.name][grid](*buffers, **kernel.options, num_stages=1, **knobs)
         end.record()
         return start, end
+
+
+def kernels_ms(lifted: Lifted) -> float | None:
+    """The device time of the lifted kernels in one call; None unless all but the small ones were timed."""
+    if any(
+        kernel.time_ms is None and (kernel.buffers is None or _bytes(kernel) > _SMALL_BYTES)
+        for kernel in lifted.kernels
+    ):
+        return None
+    return sum((kernel.time_ms or _SMALL_MS) * kernel.launches for kernel in lifted.kernels)
 
 
 def _bytes(kernel: Kernel) -> int:

@@ -12,11 +12,12 @@ import torch
 
 from kopt.synth.emit import Emitter
 from kopt.synth.lift.blocks import set_blocks
-from kopt.synth.lift.inductor import NAMESPACE, Generated, NotLiftable
+from kopt.synth.lift.inductor import NAMESPACE, Generated, NotLiftable, returns_one_in_a_tuple
 from kopt.synth.lift.kernel import Kernel, read_kernel
 
 _DROPPED = re.compile(
-    r"args\.clear\(|assert_\w+\(|torch\.cuda\.set_device\(|\w*stream\w* = get_raw_stream\(|\w+ = copy_(if_)?misaligned\("
+    r"args\.clear\(|assert_\w+\(|torch\.cuda\.set_device\("
+    r"|\w*stream\w* = get_raw_stream\(|\w+ = copy_(if_)?misaligned\("
 )
 _LIBRARY = {"bias_addmm": "torch.addmm", "mm_dtype": "torch.mm", "bmm_dtype": "torch.bmm"}
 _LITERALS = {"inf": 'float("inf")', "nan": 'float("nan")'}
@@ -50,7 +51,9 @@ class WrapperLifter(ast.NodeTransformer):
         call = next(each for each in statements if isinstance(each, ast.FunctionDef) and each.name == "call")
         *body, returned = self._flatten(call.body)
         lines = []
-        for statement in body:
+        for statement, following in zip(body, [*body[1:], returned], strict=True):
+            if self._hands_over(statement, following):
+                continue
             text = self._statement(statement)
             lines += [*self._pending, *text.splitlines()]
             self._pending.clear()
@@ -66,6 +69,14 @@ class WrapperLifter(ast.NodeTransformer):
                 self._given = dict(zip(names, self.generated.inputs, strict=True))
             elif not _DROPPED.match(ast.unparse(statement)):
                 yield statement
+
+    def _hands_over(self, statement: ast.stmt, following: ast.stmt) -> bool:
+        """`buf4 = buf3; del buf3` only renames a buffer, so the old name goes on."""
+        found = re.fullmatch(r"(\w+) = (\w+); del \2", f"{ast.unparse(statement)}; {ast.unparse(following)}")
+        if not found or found[2] not in self._buffers or found[1] in self._buffers:
+            return False
+        self._buffers[found[1]] = self._buffers.pop(found[2])
+        return True
 
     def _statement(self, statement: ast.stmt) -> str:
         if isinstance(statement, ast.Delete):
@@ -108,7 +119,7 @@ class WrapperLifter(ast.NodeTransformer):
         if function.startswith(f"torch.ops.{NAMESPACE}."):
             launch = self.generated.launches[function.split(".")[3]]
             args += [named[f"tensor{index}"] for index in range(len(args), len(args) + len(named))]
-            return _parse(self.emitter.launch(launch, args))
+            return _parse(self.emitter.launch(launch, args) + "[0]" * returns_one_in_a_tuple(launch))
         if function.startswith("empty_strided_"):
             device = "device" if function.endswith(self.emitter.graph.device.type) else "'cpu'"
             return _parse(f"torch.empty_strided({args[0]}, {args[1]}, dtype={args[2]}, device={device})")
