@@ -87,13 +87,12 @@ class Chain:
             names[operand] = f"{variable}_with_{len(names)}"
             statements.append(f"{names[operand]} = {load(operand)}")
         for position, node in enumerate(self.nodes):
-            named = _named(node)
-            fields = {key: _spell(item, names) for key, item in named.items()}
+            formula = spell(node, names)
             # A straight run needs no names of its own.
             still_read = {argument for later in self.nodes[position + 1 :] for argument in later.all_input_nodes}
             is_taken = any(names.get(each) == variable for each in still_read)
             names[node] = f"{variable}_{position + 1}" if is_taken else variable
-            statements.append(f"{names[node]} = {str(_formula(node)).format(**fields)}")
+            statements.append(f"{names[node]} = {formula}")
         return [line for line in statements if line != f"{variable} = {variable}"]
 
 
@@ -130,6 +129,11 @@ def prologue(graph: Graph, result: fx.Node, reader: fx.Node, accept: Accept = la
         taken.insert(0, source)
         source = whole[0]
     return Chain(source, tuple(taken))
+
+
+def spell(node: fx.Node, names: dict[fx.Node, str]) -> str:
+    """One pointwise call as an expression, given the names of its fp32 arguments."""
+    return str(_formula(node)).format(**{key: _spell(item, names) for key, item in _named(node).items()})
 
 
 def is_pointwise(node: fx.Node) -> bool:

@@ -1,0 +1,150 @@
+"""Adds the launches that compute a convolution and its tail."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from kopt.synth.graph import Graph, value
+from kopt.synth.launcher import Layout
+from kopt.synth.recipes import Context
+from kopt.synth.recipes._convolution import packing, tiling
+from kopt.synth.recipes._convolution.epilogue import Epilogue
+from kopt.synth.recipes._convolution.geometry import Geometry, geometry_of, plain_axes
+from kopt.synth.recipes._convolution.matching import Convolution
+from kopt.synth.recipes._convolution.tail import Tail
+from kopt.synth.recipes._pointwise import offset
+from kopt.synth.recipes._source import digits, launcher, pointers_for, widening
+
+_CHUNK = 256  # terms that are summed before they join the total
+_MANY_CELLS = 4096  # a sample's last tile is then a small waste
+
+
+@dataclass
+class Builder:
+    """Launches of one convolution, which share its packed input."""
+
+    graph: Graph
+    context: Context
+    convolution: Convolution
+    planes: int
+    image: packing.Image | None = None
+
+    def launch(self, tail: Tail, *, gather: str | None = None, stores: bool = True) -> fx.Node:
+        """Gives the tail's result, its "sum" over space, or its "moments" there (then the result, if it `stores`)."""
+        convolution = self.convolution
+        geometry = geometry_of(convolution, tail.pool.window if tail.pool else None, tail.needs_all_channels)
+        image = self._image(geometry)
+        filters = packing.pack_filters(self.graph, convolution, geometry, self.planes)
+        tensors = dict(zip(("image", "image_scales"), image.tensors, strict=False))
+        tensors.update(zip(("filters", "filter_scales"), filters, strict=False))
+        operands = pointers_for([*([convolution.bias] if convolution.bias else []), *tail.operands])
+        tensors.update({name: node for node, name in operands.items()})
+
+        batch = value(convolution.node).shape[0]
+        per_sample = gather is not None or batch == 1 or geometry.cells >= _MANY_CELLS or geometry.cells % 256 == 0
+        epilogue = Epilogue(geometry, tail, batch, per_sample, operands)
+        channels = geometry.outputs if epilogue.keeps_channels else 1
+        layout = Layout.of(value(tail.result)) if stores else None
+        outputs = [*(["out"] * stores), *{None: [], "sum": ["partials"], "moments": ["partials", "counts"]}[gather]]
+        kernel = launcher(
+            "convolve",
+            knobs=tiling.knobs_for(geometry, tail, batch, self.planes, self.context),
+            pointers=", ".join(tensors),
+            outputs=", ".join(outputs),
+            batch=batch,
+            rows=epilogue.rows,
+            per_sample=per_sample,
+            early=epilogue.early(convolution.bias, is_scaled=self.planes > 0),
+            pool=epilogue.pool(),
+            late=epilogue.late(),
+            spread=1 if tail.pool else geometry.passes,
+            gather=gather,
+            layout=layout,
+            target=epilogue.target(layout.stride) if layout else "",
+            result_channels=channels,
+            places=math.prod(axis.outputs for axis in geometry.axes),
+            wide=widening([*tensors.values(), tail.result]),
+            **_product_fields(geometry, image, self.planes, batch, per_sample),
+        )
+        small = Layout.dense((batch, channels), torch.float32)
+        returns = {None: layout, "sum": small, "moments": [small, small, *([layout] if layout else [])]}[gather]
+        return self.graph.launch(kernel, *tensors.values(), returns=returns)
+
+    def _image(self, geometry: Geometry) -> packing.Image:
+        if self.image is None or not self.image.covers(geometry):
+            # Wide enough for most geometries, so that a second launch can share it.
+            pairs = zip(geometry.axes, plain_axes(self.convolution), strict=True)
+            both = [(own.extent, plain.extent) for own, plain in pairs]
+            extents = tuple(range(min(a.start, b.start), max(a.stop, b.stop)) for a, b in both)
+            head = packing.head_of(self.graph, self.convolution)
+            with self.graph.before(self.convolution.node):
+                self.image = packing.pack_image(self.graph, head, geometry, extents, self.planes, self.context.units)
+        return self.image
+
+
+def _product_fields(geometry: Geometry, image: packing.Image, planes: int, batch: int, per_sample: bool) -> dict:
+    """How the kernel finds the inputs and the filters of a pass."""
+    axes, channels = geometry.axes, geometry.channels
+    sizes = [len(extent) for extent in image.extents]
+    strides = [math.prod(sizes[number + 1 :]) * channels for number in range(len(axes))]
+    sample = math.prod(sizes) * channels
+    cell_strides = [axis.distance(axis.span) * stride for axis, stride in zip(axes, strides, strict=True)]
+    cells = [axis.cells for axis in axes]
+    indices = ["n", *digits("row", cells)] if per_sample else digits("row", [batch, *cells])
+
+    lines, kinds, counts, starts = [], [], [], []
+    turns = digits("turn", [axis.passes for axis in axes])
+    for number, (axis, extent) in enumerate(zip(axes, image.extents, strict=True)):
+        turn = f"turn_{number}"
+        if axis.passes > 1:
+            lines.append(f"{turn} = {turns[number]}")
+        kind = f"{turn} % {axis.kinds}" if axis.passes > axis.kinds else turn
+        kinds.append(kind if axis.kinds > 1 else "")
+        counts.append(_select(kind, geometry.counts[number]))
+        start = _select(kind, [first - extent.start for first in axis.firsts])
+        if axis.passes > axis.kinds:
+            start = f"({start} + {turn} // {axis.kinds} * {axis.distance(axis.kinds * axis.merged)})"
+        starts.append(start)
+    lines += [f"taps_{number} = {count}" for number, count in enumerate(counts) if not count.isdigit()]
+    counts = [count if count.isdigit() else f"taps_{number}" for number, count in enumerate(counts)]
+    lines.append(f"depth = {' * '.join(counts)} * {channels}")
+    lines.append(f"origin = {offset(strides, starts)}")
+
+    taps = ["tap" + "".join(f" // {inner}" for inner in counts[:number:-1]) for number in range(len(axes))]
+    taps[1:] = [f"{tap} % {count}" for tap, count in zip(taps[1:], counts[1:], strict=True)]
+    tap_strides = [axis.step * stride for axis, stride in zip(axes, strides, strict=True)]
+    depth, columns = packing.filter_depth(geometry), geometry.merged * geometry.outputs
+    kind_strides = [
+        math.prod(axis.kinds for axis in axes[number + 1 :]) * columns * depth for number in range(len(axes))
+    ]
+    matrix = offset([stride * bool(kind) for stride, kind in zip(kind_strides, kinds, strict=True)], kinds)
+    down = "(start + tl.arange(0, BLOCK_K)[:, None])"
+    within = f"column * {depth} + {down}" if planes else f"{down} * {columns} + column"
+    return {
+        "planes": planes,
+        "channels": channels,
+        "out_channels": geometry.outputs,
+        "merged": geometry.merged,
+        "passes": geometry.passes,
+        "corner": offset([sample, *cell_strides], indices),
+        "pass_lines": lines,
+        "reach": f"origin + {offset(tap_strides, taps)} + k % {channels}",
+        "filter_offset": f"({' + '.join(filter(None, [matrix, within]))})",
+        "is_even": all(each % tiling.deepest_step(geometry) == 0 for each in geometry.depths),
+        "image_plane": batch * sample,
+        "filter_plane": len(geometry.depths) * columns * depth,
+        "chunk": _CHUNK if planes == 2 and max(geometry.depths) > 2 * _CHUNK else 0,
+    }
+
+
+def _select(index: str, numbers: list[int]) -> str:
+    """Spells `numbers[index]`."""
+    spelled = str(numbers[0])
+    for position, number in enumerate(numbers):
+        if number != numbers[0]:
+            spelled = f"tl.where({index} == {position}, {number}, {spelled})"
+    return spelled
