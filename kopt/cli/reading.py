@@ -55,7 +55,7 @@ def report(out: Out, as_json: options.Json = False) -> None:
 
 
 def compare(
-    outs: Annotated[list[str], typer.Argument(metavar="OUT...", help="Campaigns' folders, or a folder of them.")],
+    outs: Annotated[list[str], typer.Argument(metavar="OUT", help="Campaigns' folders, or a folder of them.")],
     as_json: options.Json = False,
 ) -> None:
     """Tasks by strategies, and the spread between seeds."""

@@ -14,7 +14,7 @@ Text = str | None
 
 def run(
     context: typer.Context,
-    tasks: Annotated[list[str] | None, typer.Argument(metavar="[TASK]...", help="Files, or folders of them.")] = None,
+    tasks: Annotated[list[str] | None, typer.Argument(metavar="TASK", help="Files, or folders of them.")] = None,
     out: Annotated[Text, flag("--out", "DIR", "The campaign's folder. Default: under runs/.")] = None,
     device: options.Device = None,
     threads: options.Threads = None,

@@ -24,19 +24,6 @@ class ModelNew(Model):
         return self.baseline_call(*args, **kwargs)
 """
 
-TF32 = """\
-def with_tf32(function):
-    def call(*args, **kwargs):
-        before = torch.backends.cuda.matmul.allow_tf32
-        torch.backends.cuda.matmul.allow_tf32 = True
-        try:
-            return function(*args, **kwargs)
-        finally:
-            torch.backends.cuda.matmul.allow_tf32 = before
-
-    return call
-"""
-
 AUTOCAST = """\
 def with_autocast(function):
     def call(*args, **kwargs):
@@ -51,6 +38,11 @@ def with_autocast(function):
 """
 
 
+def uses_tf32(task: Task, info: TaskInfo) -> bool:
+    """Whether candidates and baselines were timed with TF32 on. The guard then turns it on around each call."""
+    return task.precision != "reference" and info.device.kind == "cuda"
+
+
 def source_of(baseline: str, task: Task, info: TaskInfo) -> str | None:
     """None where it is the original as it stands."""
     if task.kind == "operator":
@@ -62,13 +54,10 @@ def source_of(baseline: str, task: Task, info: TaskInfo) -> str | None:
         steps.append("with_autocast(call)")
     if "compile" in baseline:
         steps.append("torch.compile(call, dynamic=False)")
-    if task.precision != "reference" and info.device.kind == "cuda":
-        helpers.append(TF32)
-        steps.append("with_tf32(call)")
     if "graph" in baseline:
         helpers.insert(0, inline("graph", "GraphReplay"))
         steps.append("functools.partial(GraphReplay(), self, call)")
-    if not steps:
+    if not steps and not uses_tf32(task, info):
         return None
     module = MODULE.format(steps="\n".join(f"        call = {step}" for step in steps))
     imports, _, definition = module.partition("\n\n\n")

@@ -205,6 +205,8 @@ def _verified(terms: Terms) -> str:
         layout = f"(torch.{spec.dtype}, {tuple(spec.shape)}, {tuple(spec.stride)})" if spec.dtype else repr(spec.value)
         lines.append(f"    {spec.path!r}: {layout},")
     lines += ["},", f"contiguous={tuple(spec.path for spec in info.outputs if _is_contiguous(spec))!r},"]
+    if baselines.uses_tf32(task, info):
+        lines.append("tf32=True,")
     if task.kind == "module":
         random_modes: tuple[Mode, ...] = ()
         if info.dropout == "functional":

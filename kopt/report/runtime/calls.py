@@ -19,6 +19,7 @@ class _Verified(NamedTuple):
     keywords: tuple[str, ...]
     inputs: dict[str, Any]  # a tensor's (dtype, shape, stride), or a plain value's repr
     contiguous: tuple[str, ...]  # the outputs that the original returns contiguous
+    tf32: bool = False  # on during the fast path, as --precision had it
     modes: tuple[str, ...] = ()
     built_mode: str = ""  # the mode that was verified just as the constructor leaves it
     random_modes: tuple[str, ...] = ()  # those in which the original may call a dropout function
@@ -67,6 +68,23 @@ def _contiguous(value: Any, wanted: tuple[str, ...], path: str = "output") -> An
         for key, item in list(value.items()):
             value[key] = _contiguous(item, wanted, f"{path}[{key!r}]")
     return value
+
+
+def _with_tf32(function: Callable) -> Callable:
+    matmul = torch.backends.cuda.matmul
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if matmul.fp32_precision == "tf32":
+            return function(*args, **kwargs)
+        before = matmul.fp32_precision
+        matmul.allow_tf32 = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            matmul.allow_tf32 = False
+            matmul.fp32_precision = before
+
+    return call
 
 
 def _layout(dtype: Any, shape: tuple, stride: tuple) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kopt.report.runtime.calls import _Calls, _contiguous, _Unverified, _Verified, _Warner
+from kopt.report.runtime.calls import _Calls, _contiguous, _Unverified, _Verified, _Warner, _with_tf32
 from kopt.report.runtime.twin import _attributes, _dropout_field, _identity, _is_stock, _outline, _Place, _Twin
 
 
@@ -190,6 +190,8 @@ class _ModuleGuard(_Warner):
         twin = self.twin
         if twin is None or twin.identity != _identity(weights):
             self.twin = twin = self.build_twin(model)
+            if self.verified.tf32:
+                twin.call = _with_tf32(twin.call)
 
         attributes = _attributes(model)
         for place, outline in self.accepted.items():

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from kopt.report.runtime.calls import _Calls, _contiguous, _Unverified, _Verified, _Warner
+from kopt.report.runtime.calls import _Calls, _contiguous, _Unverified, _Verified, _Warner, _with_tf32
 
 
 class _OperatorGuard(_Warner):
     def __init__(self, name: str, original: Callable, fast: Callable, verified: _Verified) -> None:
         self.name = name
         self.original = original
-        self.fast = fast
+        self.fast = _with_tf32(fast) if verified.tf32 else fast
         self.calls = _Calls(original, verified)
 
     def run(self, args: tuple, kwargs: dict[str, Any]) -> Any:
