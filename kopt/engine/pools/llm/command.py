@@ -1,0 +1,128 @@
+"""`command/PROGRAM ARGS`: the prompt goes to a program's stdin, and its stdout is the reply."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import signal
+import socket
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import anyio
+from anyio.abc import Process
+
+from kopt.config.settings import Settings
+from kopt.engine.pools.llm import prices
+from kopt.engine.pools.llm.backend import Ticket, as_text
+from kopt.engine.pools.llm.keys import Unusable, backoff
+from kopt.engine.pools.llm.providers import Model
+from kopt.engine.pools.llm.redaction import Redactor, own_variables
+from kopt.errors import InputError
+from kopt.model import Reply, Request, Usage
+from kopt.sources import MAX_SOURCE_BYTES
+
+_SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
+_FAILURES_TO_GIVE_UP = 8
+_STDERR_BYTES = 2**16
+_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+def command_line(model: Model, environ: Mapping[str, str]) -> list[str]:
+    try:
+        program, *arguments = shlex.split(model.name)
+    except ValueError as error:
+        raise InputError(f"--model {model.spec}: the command cannot be read: {error}") from None
+    if operators := {"|", "||", "&&", ";", "<", ">", "2>&1"} & set(model.name.split()) & set(arguments):
+        raise InputError(f"--model {model.spec}: no shell runs the command, so put {min(operators)} in a script")
+    # In `command/usr/bin/agent`, the one slash is both the provider's and the root.
+    spellings = [os.path.expanduser(program), *([f"/{program}"] if "/" in program else [])]
+    for spelling in spellings:
+        if found := shutil.which(spelling, path=environ.get("PATH")):
+            return [os.path.abspath(found), *arguments]
+    raise InputError(f"--model {model.spec}: there is no executable program {program!r}")
+
+
+class CommandModel:
+    def __init__(self, model: Model, settings: Settings, environ: Mapping[str, str], redactor: Redactor) -> None:
+        self._model = model
+        self._line = command_line(model, environ)
+        self._settings = settings.llm
+        # An agent expects its provider's usual variable, but has no use for kopt's.
+        self._environ = {name: value for name, value in environ.items() if name not in own_variables(settings)}
+        self._redactor = redactor
+        self._failures = 0  # in a row
+
+    async def ask(self, request: Request, max_tokens: int, ticket: Ticket) -> Reply:
+        if self._failures:
+            with ticket.waiting():
+                await anyio.sleep(backoff(self._settings.backoff_s, self._failures))
+        prompt = as_text(request)
+        output, errors = bytearray(), bytearray()
+        problem = f"did not end within llm.deadline_s, {self._settings.deadline_s:g} s"
+        with anyio.move_on_after(self._settings.deadline_s):
+            try:
+                code = await self._run(prompt.encode(errors="replace"), output, errors, ticket.name)
+                problem = "was killed" if code is None else f"ended with code {code}" if code else ""
+            except OSError as error:
+                problem = f"could not start: {error}"
+        text = _COLOURS.sub("", output.decode(errors="replace"))
+        usage = prices.priced(prices.estimate(prompt, text), self._model)
+        if len(output) > MAX_SOURCE_BYTES:
+            return Reply(text[:_STDERR_BYTES], self._model.spec, "length", usage)
+        if not problem and text.strip():
+            self._failures = 0
+            return Reply(text, self._model.spec, usage=usage)
+        said = self._redactor.text(errors.decode(errors="replace") or text)[-400:]
+        error_text = self._redactor.message(f"The command {problem or 'printed nothing'}. {said}")
+        self._failures += 1
+        if self._failures >= _FAILURES_TO_GIVE_UP:
+            raise Unusable(f"it failed {self._failures} times in a row. {error_text}")
+        return Reply("", self._model.spec, "error", Usage(cost_usd=0.0), error=error_text)
+
+    async def _run(self, prompt: bytes, output: bytearray, errors: bytearray, name: str) -> int | None:
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                process = await anyio.open_process(
+                    [sys.executable, "-I", "-S", _SUPERVISOR, str(theirs.fileno()), *self._line],
+                    env={**self._environ, "KOPT_REQUEST": name},
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+            try:
+                await _converse(process, prompt, output, errors)
+            finally:
+                if process.returncode is None:
+                    with suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
+                with anyio.move_on_after(5, shield=True):
+                    await process.aclose()
+            code = ours.recv(16)
+        return int(code) if code else None
+
+
+async def _converse(process: Process, prompt: bytes, output: bytearray, errors: bytearray) -> None:
+    async def write() -> None:
+        assert process.stdin is not None
+        with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError, OSError):  # it need not read it all
+            await process.stdin.send(prompt)
+            await process.stdin.aclose()
+
+    async def read_errors() -> None:
+        assert process.stderr is not None
+        async for chunk in process.stderr:
+            errors[:] = (errors + chunk)[-_STDERR_BYTES:]
+
+    assert process.stdout is not None
+    async with anyio.create_task_group() as group:
+        group.start_soon(write)
+        group.start_soon(read_errors)
+        async for chunk in process.stdout:
+            output += chunk
+            if len(output) > MAX_SOURCE_BYTES:
+                group.cancel_scope.cancel()

@@ -1,0 +1,132 @@
+"""All of a run's models behind one limit on requests in flight."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+
+import anyio
+
+from kopt.config.settings import Settings
+from kopt.engine.log import log
+from kopt.engine.pools.llm import prices
+from kopt.engine.pools.llm.backend import Backend, Ticket
+from kopt.engine.pools.llm.command import CommandModel, command_line
+from kopt.engine.pools.llm.keys import Unusable
+from kopt.engine.pools.llm.mailbox import MailboxModel, folder_of
+from kopt.engine.pools.llm.providers import Model, find_keys, read_models
+from kopt.engine.pools.llm.redaction import Redactor
+from kopt.engine.pools.llm.server import Server
+from kopt.errors import InputError, Stopped
+from kopt.model import Reply, Request, Usage
+
+
+class ModelPool:
+    def __init__(self, backends: Mapping[str, tuple[Model, Backend]], settings: Settings, redactor: Redactor) -> None:
+        self._backends = backends
+        self._settings = settings
+        self._redactor = redactor
+        self._places = anyio.Semaphore(settings.concurrency, fast_acquire=True)
+        self._lost: dict[str, str] = {}  # why, by model
+        self._tickets: dict[str, Ticket] = {}
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        """Those that can still be asked, or all of them once none can."""
+        return tuple(spec for spec in self._backends if spec not in self._lost) or tuple(self._backends)
+
+    def worst_case(self, request: Request) -> Usage:
+        model, _ = self._backends[self._choose(request)]
+        return prices.most_usage(request, self._max_tokens(request, model), model)
+
+    async def complete(self, request: Request, name: str) -> Reply:
+        ticket = self._tickets[name] = Ticket(name)
+        try:
+            with ticket.waiting():
+                await self._places.acquire()
+            try:
+                started = anyio.current_time()
+                reply = await self._ask(request, ticket)
+            finally:
+                self._places.release()
+        finally:
+            self._tickets.pop(name, None)
+        text, reasoning = self._redactor.text(reply.text), self._redactor.text(reply.reasoning)
+        return replace(reply, text=text, reasoning=reasoning, latency_s=anyio.current_time() - started)
+
+    def withdraw(self, name: str) -> None:
+        """Let a request that is on the wire finish, but send it no more: its `complete` raises `SearchOver` instead."""
+        if ticket := self._tickets.get(name):
+            ticket.withdraw()
+
+    async def _ask(self, request: Request, ticket: Ticket) -> Reply:
+        while len(self._lost) < len(self._backends):
+            model, backend = self._backends[self._choose(request)]
+            try:
+                return await backend.ask(request, self._max_tokens(request, model), ticket)
+            except Unusable as cause:
+                if model.spec not in self._lost:
+                    self._lost[model.spec] = f"{model.spec}: {cause}"
+                    log.error("model_lost", model=model.spec, why=str(cause))
+                # The money that was set aside for this request was reckoned at the lost model's price.
+                if self._settings.max_cost is not None and len(self._lost) < len(self._backends):
+                    return Reply("", model.spec, "error", Usage(cost_usd=0.0), error=self._lost[model.spec])
+        raise Stopped(". ".join(self._lost.values()) + ".")
+
+    def _choose(self, request: Request) -> str:
+        models = self.models
+        return request.model if request.model is not None and request.model in models else models[0]
+
+    def _max_tokens(self, request: Request, model: Model) -> int:
+        configured = model.settings.max_tokens or self._settings.llm.max_tokens
+        return min(request.max_tokens or configured, configured)
+
+
+@asynccontextmanager
+async def open_proposer(settings: Settings, environ: Mapping[str, str] | None = None) -> AsyncIterator[ModelPool]:
+    """Raises `InputError` for a bad model or a missing key. It sends nothing."""
+    environ = os.environ if environ is None else environ
+    models = read_models(settings)
+    redactor = Redactor(settings, environ)
+    backends: dict[str, tuple[Model, Backend]] = {}
+    servers: dict[object, Server] = {}
+    async with AsyncExitStack() as stack:
+        for model in models:
+            backend: Backend
+            if model.provider == "command":
+                backend = CommandModel(model, settings, environ, redactor)
+            elif model.provider == "mailbox":
+                backend = MailboxModel(model, settings.llm)
+            else:
+                from kopt.engine.pools.llm.remote import RemoteModel, open_client
+
+                sources = find_keys(model, models, settings, environ)
+                server = servers.setdefault((model.address, *sources), Server(model.address, sources, settings.llm))
+                try:
+                    client = await stack.enter_async_context(open_client(model, settings))
+                except (ImportError, ValueError, OSError) as error:
+                    problem = redactor.message(str(error))
+                    raise InputError(f"The proxy or certificate variables cannot be used: {problem}") from None
+                backend = RemoteModel(model, server, client, settings, redactor)
+            backends[model.spec] = model, backend
+        yield ModelPool(backends, settings, redactor)
+
+
+def describe(settings: Settings, environ: Mapping[str, str] | None = None) -> list[str]:
+    """A line for each model, on where it is and what keys it has. Raises as `open_proposer` does."""
+    environ = os.environ if environ is None else environ
+    models = read_models(settings) if settings.model else []
+    lines = []
+    for model in models:
+        if model.provider == "command":
+            place = f"runs {command_line(model, environ)[0]}"
+        elif model.provider == "mailbox":
+            place = f"uses the folder {folder_of(model)}"
+        else:
+            sources = find_keys(model, models, settings, environ)
+            keys = ", ".join(f"{len(each.keys)} key(s) from {each.variable}" for each in sources)
+            place = f"is at {model.address}, with {keys or 'no key'}"
+        lines.append(f"{model.spec} {place}{'' if model.settings.input_price is not None else '; no price is set'}")
+    return lines
