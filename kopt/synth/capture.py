@@ -43,7 +43,7 @@ def new_fake_mode() -> FakeTensorMode:
 def capture(module: nn.Module, args: Any, kwargs: Any, fake_mode: FakeTensorMode, device: torch.device) -> Graph:
     """The graph of `module(*args, **kwargs)`, with dropout off. The module is used up: its tensors become fake."""
     graph = Graph(fx.Graph(), fake_mode, device)
-    recorder = _Recorder(graph)
+    recorder = _Recorder(graph, getattr(module.forward, "__globals__", {}))
     args, kwargs = _declare_inputs(recorder, module, args, kwargs)
     _make_state_fake(module, fake_mode)
     before = dict(_attributes(module))
@@ -71,8 +71,9 @@ def capture(module: nn.Module, args: Any, kwargs: Any, fake_mode: FakeTensorMode
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, task_globals: dict[str, Any]) -> None:
         super().__init__()
+        self.global_names = {id(item): name for name, item in task_globals.items() if isinstance(item, torch.Tensor)}
         self.graph = graph
         self.known: dict[int, tuple[torch.Tensor, fx.Node]] = {}  # holding the tensor keeps its id unique
 
@@ -104,7 +105,7 @@ class _Recorder(TorchDispatchMode):
 
     def _reshape_in_place(self, func: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         """`unsqueeze_` and its like are recorded as the views that they amount to."""
-        source, view = self._node_of(tensor), pure_form(func)
+        source, view = self._node_of(tensor), aten.transpose.int if func is aten.transpose_.default else pure_form(func)
         if view is None or source.op == "placeholder":
             raise NotCapturable(f"forward changes a tensor's shape in place, with {func}")
         source.meta["val"] = infer(aten.alias.default, (tensor,), {})
@@ -123,6 +124,11 @@ class _Recorder(TorchDispatchMode):
     def _node_of(self, tensor: torch.Tensor) -> fx.Node:
         if id(tensor) in self.known:
             return self.known[id(tensor)][1]
+        if name := self.global_names.get(id(tensor)):
+            self.declare(tensor, f'globals()["{name}"]', "state")
+            node = self.known[id(tensor)][1]
+            node.meta["val"] = _fake(tensor, self.graph.fake_mode)
+            return node
         if isinstance(tensor, FakeTensor) or tensor.numel() > _LARGEST_CONSTANT:
             raise NotCapturable("forward reads a tensor that is neither an argument nor an attribute of the module")
         with torch.utils._python_dispatch._disable_current_modes():

@@ -108,7 +108,8 @@ class Planner:
                 yield from self._compiled(variant, _OWN_LAYOUT)
 
     def _compiler_alone(self, graph: Graph, has_convolutions: bool) -> Iterator[Seed]:
-        variant, settings = self._without_recipes(graph, channels_last=False), {}
+        settings: Mapping[str, Any] = {}
+        variant = self._without_recipes(graph, channels_last=False)
         lifted = yield from self._compiled(variant, settings)
         if has_convolutions:
             variant, settings = self._without_recipes(graph, channels_last=True), _OWN_LAYOUT

@@ -82,7 +82,7 @@ class Kernel:
 def read_kernel(source: str, program: Program, device: torch.device) -> Kernel:
     *helpers, function = (each for each in ast.parse(source).body if isinstance(each, ast.FunctionDef))
     decorator: Any = function.decorator_list[0]
-    kind = decorator.func.attr if isinstance(decorator, ast.Call) else "user"
+    kind = ast.unparse(getattr(decorator, "func", decorator)).rpartition(".")[2]
     if kind not in _KINDS:
         raise NotLiftable(f"Inductor wrote a {kind} kernel")
     scope = {**vars(hints), "__file__": None}

@@ -1,0 +1,132 @@
+import ast
+import random
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from kopt import synth
+from kopt.hw import cpu
+from kopt.hw.worker import dropout, tasks
+from kopt.model import Task
+from kopt.synth.graph import value
+from kopt.synth.launcher import Launcher, Layout
+from kopt.synth.lift import lift
+from kopt.synth.lift.blocks import set_blocks
+from kopt.synth.lift.kernel import Axis, Kernel
+from tests.synth.helpers import assert_agrees, assert_close, graph_of, seed_of
+from tests.synth.modules import CONVOLUTION_BLOCK, TASKS, task
+
+QUICK = ("changed input", "names of ours in the task")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture
+def device(request):
+    chosen = getattr(request, "param", "cpu")
+    if chosen == "cpu":
+        cpu.activate()
+    return chosen
+
+
+@pytest.fixture
+def seeds(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(dropout.FunctionalDropout, "installed", True)  # it would outlast the test
+
+    def of(source, plan="compiler", **terms):
+        loaded = tasks.load(
+            Task("task", str(tmp_path / "task.py"), source, **terms), torch.empty(0, device=device).device
+        )
+        return loaded, synth.build(loaded, plan, nullcontext)
+
+    return of
+
+
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in TASKS]
+)
+def test_lifted_seeds_repeat_the_module(name, device):
+    seed, _ = seed_of(TASKS[name], [], device, compiled=True)
+    assert_agrees(seed, device, tolerance=1e-5 if device == "cpu" else 2e-3)
+
+
+def test_a_seed_is_plain_triton_and_torch(device):
+    seed, _ = seed_of(CONVOLUTION_BLOCK, [], compiled=True, channels_last=True)
+    imports = [node for node in ast.walk(ast.parse(seed)) if isinstance(node, ast.Import | ast.ImportFrom)]
+    roots = {(getattr(node, "module", None) or node.names[0].name).split(".")[0] for node in imports}
+    assert roots <= {"torch", "triton", "typing", "collections"}
+    assert "@triton.jit" in seed
+    assert not any(word in seed for word in ("_inductor", "torch.compile", "triton_helpers"))
+    assert_agrees(seed)
+
+
+@pytest.mark.parametrize("shape", [(3, 50), pytest.param((4096, 2), marks=pytest.mark.slow)])
+def test_every_allowed_block_size_is_right(shape, device):
+    source = task("return (x - x.mean(1, keepdim=True)).exp()", inputs=f"torch.randn{shape}")
+    lifted = lift(graph_of(source), source)
+    for pick in (min, max, random.Random(0).choice):
+        for kernel in lifted.kernels:
+            kernel.knobs = {knob: pick(allowed) for knob, allowed in kernel.choices.items()}
+        assert_agrees(lifted.draft.source())
+
+
+def test_blocks_respect_dropped_masks_and_the_limit_of_the_grid():
+    axes = {"y": Axis(5 * 65535, "YBLOCK"), "x": Axis(96, "XBLOCK", masked=False)}
+    kernel = Kernel("k", "pointwise", None, axes, "Grid2D", [], suggested=[{"XBLOCK": 64, "YBLOCK": 1, "num_warps": 4}])
+    set_blocks(kernel, torch.device("cuda"))
+    assert (max(kernel.choices["XBLOCK"]), min(kernel.choices["YBLOCK"])) == (32, 8)
+    assert kernel.knobs == {"XBLOCK": 32, "YBLOCK": 8, "num_warps": 4}
+
+
+@pytest.mark.parametrize("results", [1, 2])
+def test_a_launcher_gets_its_strides_and_updates_its_buffer_among_compiled_kernels(results, device):
+    source = task(
+        "y = x.sin().t()\nself.total.add_(y.sum())\nreturn y.tanh() + 1",
+        init="self.register_buffer('total', torch.ones(()))",
+    )
+    launcher = Launcher(
+        "tally",
+        "def tally(tensors, total):\n"
+        "    assert tensors[0].stride() == (1, 37)\n"
+        "    total += tensors[0].sum()\n"
+        f"    return tuple(tensors[0].tanh().contiguous() for _ in range({results}))\n",
+    )
+    graph = graph_of(source)
+    tanh, update = next(graph.find(torch.ops.aten.tanh)), next(graph.find(torch.ops.aten.add_))
+    with graph.before(tanh):
+        layouts = [Layout.dense(value(tanh).shape, torch.float32)] * results
+        launch = graph.launch(launcher, [tanh.args[0]], update.args[0], returns=layouts, mutates=[1])
+        graph.replace(tanh, graph.item(launch, results - 1), absorbed=[update])
+    assert_agrees(lift(graph, source).draft.source())
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"), [("return x @ x.t()", "no Triton kernel"), ("return x[x > 0].sum()", "cannot be traced")]
+)
+def test_where_the_compiler_gives_nothing_a_note_says_so(forward, reason, seeds):
+    (seed,) = seeds(task(forward))[1]
+    assert seed.source is None
+    assert reason in seed.note
+
+
+def test_half_precision_is_used_where_allowed_and_the_result_keeps_its_dtype(seeds):
+    loaded, found = seeds(task("return self.fc(x).relu()", init="self.fc = nn.Linear(37, 9)"), precision="bf16")
+    source = next(found).source
+    args, _ = loaded.inputs(0)
+    with torch.no_grad():
+        assert_close(loaded.candidate(source)()(*args), loaded.reference()(*args), tolerance=2e-2)
+    assert "torch.bfloat16" in source
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
+def test_all_plans_give_right_seeds_under_distinct_origins(seeds, device):
+    found = [seed for plan in synth.PLANS for seed in seeds(CONVOLUTION_BLOCK, plan)[1]]
+    origins = [seed.origin for seed in found]
+    assert len(set(origins)) == len(origins)
+    assert {"compiler", "compiler+channels_last"} <= set(origins)
+    assert ("compiler+graph" in origins) == (device == "cuda")
+    for seed in found:
+        assert seed.source, seed.note
+        assert_agrees(seed.source, device, tolerance=1e-5 if device == "cpu" else 2e-3)
