@@ -17,7 +17,7 @@ def _min(a, b):
 
 @triton.jit
 def _sigmoid(x):
-    return 1.0 / (1.0 + tl.exp(-x))
+    return 1.0 / (1.0 + tl.exp2(x * -1.4426950408889634))
 
 
 @triton.jit
@@ -25,7 +25,7 @@ def _tanh(x):
     # The closed form cancels near zero, where the series takes over.
     square = x * x
     series = x + x * square * (-0.333333333 + square * (0.133333333 + square * (-0.053968254 + square * 0.021)))
-    return tl.where(square < 0.09, series, 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))
+    return tl.where(square < 0.09, series, 1.0 - 2.0 / (tl.exp2(x * 2.8853900817779268) + 1.0))
 
 
 @triton.jit
@@ -50,7 +50,7 @@ def _softplus(x, threshold):
 @triton.jit
 def _mish(x):
     # tanh(log(1 + e)) = n / (n + 2), with n = e * (e + 2).
-    e = tl.exp(tl.minimum(x, 20.0))
+    e = tl.exp2(tl.minimum(x, 20.0) * 1.4426950408889634)
     n = e * (e + 2.0)
     return x * (n / (n + 2.0))
 

@@ -40,6 +40,7 @@ class Convolution:
     dilation: tuple[int, ...]
     groups: int
     transposed: bool
+    output_padding: tuple[int, ...]
 
     @property
     def rank(self) -> int:
@@ -82,7 +83,8 @@ def convolution_of(node: fx.Node) -> Convolution | None:
         padding = [reach // 2 if padding == "same" else 0 for reach in reaches]
     stride, padding = _each_axis(named["stride"], rank), _each_axis(padding, rank)
     tensors = named["input"], named["weight"], named["bias"]
-    return Convolution(node, *tensors, stride, padding, dilation, named["groups"], is_call(node, *TRANSPOSED))
+    extra = _each_axis(named.get("output_padding", 0), rank)
+    return Convolution(node, *tensors, stride, padding, dilation, named["groups"], is_call(node, *TRANSPOSED), extra)
 
 
 def pool_of(node: fx.Node) -> Pool | None:
