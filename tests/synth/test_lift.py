@@ -1,6 +1,7 @@
 import ast
 import random
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +15,9 @@ from kopt.synth.launcher import Launcher, Layout
 from kopt.synth.lift import lift
 from kopt.synth.lift.blocks import set_blocks
 from kopt.synth.lift.kernel import Axis, Kernel
-from tests.synth.helpers import assert_agrees, assert_close, graph_of, seed_of
+from kopt.synth.recipes import Context, Recipe
+from kopt.synth.rewriting import rewrite
+from tests.synth.helpers import assert_agrees, assert_close, graph_of, load, seed_of
 from tests.synth.modules import CONVOLUTION_BLOCK, TASKS, task
 
 QUICK = ("changed input", "names of ours in the task")
@@ -130,3 +133,13 @@ def test_all_plans_give_right_seeds_under_distinct_origins(seeds, device):
     for seed in found:
         assert seed.source, seed.note
         assert_agrees(seed.source, device, tolerance=1e-5 if device == "cpu" else 2e-3)
+
+
+def test_the_recipe_in_the_manual_works_among_compiled_kernels(device):
+    manual = Path(__file__).parents[2].joinpath("docs", "seeds.md").read_text()
+    cube = load(manual.rpartition("```python\n")[2].partition("```")[0])
+    source = task("return (x.sin() ** 3).cos()")
+    graph = graph_of(source)
+    rewritten = rewrite(graph, [Recipe("cube", cube.ORDER, cube.rewrite)], Context(graph.device))
+    assert rewritten.applied == ("cube",)
+    assert_agrees(lift(rewritten.graph, source).draft.source())

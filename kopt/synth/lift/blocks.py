@@ -73,9 +73,9 @@ def _allowed(kernel: Kernel, prefix: str, axis: Axis, device: torch.device) -> t
 def _for_cpu(kernel: Kernel) -> list[Knobs]:
     """Long runs along the axis that is contiguous in memory, in tiles that stay in the first-level cache."""
     if kernel.kind == "pointwise":
-        tiles = [(1024, 1), (4096, 1), (256, 1)] if len(kernel.axes) == 1 else [(16, 16), (64, 16), (256, 1), (16, 64)]
+        tiles = [(256, 1), (1024, 1), (4096, 1)] if len(kernel.axes) == 1 else [(16, 16), (64, 16), (256, 1), (16, 64)]
         return [{"XBLOCK": x, "YBLOCK": y, "ZBLOCK": 1} for x, y in tiles]
-    along_rows, across_rows = [(1, 1024), (1, 256), (1, 4096)], [(64, 1), (256, 1), (16, 16)]
+    along_rows, across_rows = [(1, 256), (1, 64), (1, 1024)], [(64, 1), (256, 1), (16, 16)]
     inner = kernel.reduction_hint == "INNER" or kernel.axes["x"].size < 8
     tiles = along_rows + across_rows[:1] if inner else across_rows + along_rows[:1]
     return [{"XBLOCK": x, "YBLOCK": 1, "ZBLOCK": 1, "R0_BLOCK": r, "R1_BLOCK": 16} for x, r in tiles]
