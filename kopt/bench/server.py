@@ -11,11 +11,13 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from statistics import NormalDist
 from typing import Any, Literal
 
 from kopt.bench.wire import anthropic_events, event, openai_events
 
 FAULTS = ("rate_limit", "server_error", "broken_stream", "error_in_stream", "truncated", "prose")
+_DECK = 100
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class LoopbackServer:
         self._fault_rate = fault_rate
         self._keep_calls = keep_calls
         self._rng = random.Random(seed)
+        self._deck: list[float] = []
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self._request_seconds = 0.0
@@ -109,18 +112,25 @@ class LoopbackServer:
             call = Call(self.call_count, system, prompt, body["model"], key, path, body, headers, time.monotonic())
             if self._keep_calls:
                 self.calls.append(call)
-            latency_s = self._median_s * math.exp(self._rng.gauss(0, self._sigma))
             fault = self._rng.choice(FAULTS) if self._rng.random() < self._fault_rate else None
         self._count(+1)
         try:
             answer = Answer(f"Incorrect API key: {key}", status=401) if key in self.revoked else self.respond(call)
             answer = Answer(answer) if isinstance(answer, str) else answer
             answer = _spoil(answer, fault) if fault and answer.status == 200 else answer
-            usual_s = latency_s if answer.status == 200 else 0.0
+            usual_s = self._draw_latency() if answer.status == 200 else 0.0
             self._closing.wait(usual_s if answer.delay_s is None else answer.delay_s)
         finally:
             self._count(-1)
         return call, answer
+
+    def _draw_latency(self) -> float:
+        """Log-normal, dealt from a shuffled deck of its quantiles, so that a short run has the promised mean."""
+        with self._lock:
+            if not self._deck:
+                self._deck = [(card + self._rng.uniform(0.001, 0.999)) / _DECK for card in range(_DECK)]
+                self._rng.shuffle(self._deck)
+            return self._median_s * math.exp(self._sigma * NormalDist().inv_cdf(self._deck.pop()))
 
 
 def _text(content: Any) -> str:
