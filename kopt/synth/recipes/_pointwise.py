@@ -202,6 +202,8 @@ def _formula(node: fx.Node) -> str | None:
         first, second = ("{other}", "{x}") if is_call(node, aten.rsub) else ("{x}", "{other}")
         scaled = second if named["alpha"] == 1 else "{alpha} * " + second
         return f"{first} {'+' if is_call(node, aten.add) else '-'} {scaled}"
+    if is_call(node, aten.addcmul):
+        return "{x} + {tensor1} * {tensor2}" + ("" if named["value"] == 1 else " * {value}")
     if is_call(node, aten.div) and named.get("rounding_mode") is None:
         divisor = constant_of(named["other"])
         is_ordinary = divisor is not None and 1e-30 < abs(divisor) < 1e30

@@ -71,7 +71,7 @@ def replace_norm(graph: Graph, norm: fx.Node, moments: fx.Node) -> None:
         scale, shift = graph.item(affine, 0), graph.item(affine, 1)
 
         def apply(source: fx.Node) -> fx.Node:
-            return graph.call(aten.add.Tensor, graph.call(aten.mul.Tensor, source, scale), shift)
+            return graph.call(aten.addcmul.default, shift, source, scale)
 
         normalised = apply(norm.args[0])
         plane_means = apply(graph.call(aten.reshape.default, tensors["means"], shape))
