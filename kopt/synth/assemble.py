@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ from kopt.synth import runtime
 from kopt.synth.capture import NotCapturable
 from kopt.synth.emit import Emitter
 from kopt.synth.graph import Graph, nodes_in, value
-from kopt.synth.program import Program
+from kopt.synth.program import Program, top_level_names
 
 
 @dataclass
@@ -49,7 +48,9 @@ class Draft:
         if replayed:
             lines.append("self._replay = GraphReplay()")
         if self.emitter.graph.norm_modes:
-            lines.append('self._norms = [part for part in self.modules() if hasattr(part, "running_mean")]')
+            lines.append(
+                'self._norms = [part for part in self.modules() if getattr(part, "running_mean", None) is not None]'
+            )
         start = ["def __init__(self, *args, **kwargs):", "    super().__init__(*args, **kwargs)"]
         return start + _indent(lines) if lines else []
 
@@ -114,8 +115,9 @@ class Draft:
     def _type_name(self, kind: type) -> str:
         if kind.__module__ == torch.return_types.__name__:
             return f"torch.return_types.{kind.__name__}"
-        if kind is OrderedDict:
-            self.emitter.program.share("from collections import OrderedDict")
+        outermost = kind.__qualname__.partition(".")[0]
+        if outermost not in top_level_names(self.emitter.program.task_source):
+            self.emitter.program.share(f"from {kind.__module__} import {outermost}")
         return kind.__qualname__
 
 

@@ -42,6 +42,25 @@ def new_fake_mode() -> FakeTensorMode:
 
 def capture(module: nn.Module, args: Any, kwargs: Any, fake_mode: FakeTensorMode, device: torch.device) -> Graph:
     """The graph of `module(*args, **kwargs)`, with dropout off. The module is used up: its tensors become fake."""
+    graph = _record(module, args, kwargs, fake_mode, device)
+    if graph.norm_modes or _mode_matters(graph, module, args, kwargs):
+        graph.conditions.insert(0, "self.training" if module.training else "not self.training")
+    return graph
+
+
+def _mode_matters(graph: Graph, module: nn.Module, args: Any, kwargs: Any) -> bool:
+    modes = {part: part.training for part in module.modules()}
+    try:
+        other = _record(module.train(not module.training), args, kwargs, graph.fake_mode, graph.device)
+    except Exception:  # the other mode need not work at all
+        return True
+    finally:
+        for part, training in modes.items():
+            part.training = training
+    return (other.fingerprint(), other.result, other.rebinds) != (graph.fingerprint(), graph.result, graph.rebinds)
+
+
+def _record(module: nn.Module, args: Any, kwargs: Any, fake_mode: FakeTensorMode, device: torch.device) -> Graph:
     graph = Graph(fx.Graph(), fake_mode, device)
     recorder = _Recorder(graph, getattr(module.forward, "__globals__", {}))
     args, kwargs = _declare_inputs(recorder, module, args, kwargs)
@@ -50,8 +69,7 @@ def capture(module: nn.Module, args: Any, kwargs: Any, fake_mode: FakeTensorMode
     for source, item in before.items():
         if isinstance(item, torch.Tensor):
             recorder.declare(item, source, "state")
-    graph.conditions.insert(0, "self.training" if module.training else "not self.training")
-    graph.norm_modes = [part.training for part in module.modules() if hasattr(part, "running_mean")]
+    graph.norm_modes = [part.training for part in module.modules() if _has_statistics(part)]
 
     with _without_fused_attention(), fake_mode, torch.inference_mode(), recorder:
         result = module(*args, **kwargs)
@@ -177,6 +195,10 @@ def _declare_inputs(recorder: _Recorder, module: nn.Module, args: Any, kwargs: A
     for name, item in bound.arguments.items():
         visit(name, item)
     return args, kwargs
+
+
+def _has_statistics(module: nn.Module) -> bool:
+    return getattr(module, "running_mean", None) is not None
 
 
 def _is_literal(item: Any) -> bool:

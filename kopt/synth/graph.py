@@ -211,6 +211,12 @@ class Graph:
             node.meta["once"] = True
         return node
 
+    def fingerprint(self) -> str:
+        """Equal for graphs that make the same calls."""
+        position = {node: index for index, node in enumerate(self.nodes)}
+        calls = [(getattr(node.target, "launcher", node.target), node.args, node.kwargs) for node in position]
+        return repr(fx.node.map_arg(calls, lambda node: f"%{position[node]}"))
+
     def copy(self) -> Graph:
         twin = fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from kopt.synth.graph import Graph, is_call, storages, value
-from kopt.synth.shapes import infer
+from kopt.synth.shapes import RECURRENT, infer
 
 aten = torch.ops.aten
 
@@ -31,6 +31,8 @@ def normalise(graph: Graph) -> None:
     written = graph.written_storages()
     for node in graph.nodes:
         node.target = _SYNONYMS.get(node.target, node.target)
+        if node.target in RECURRENT:
+            node.args = (*node.args[:5], 0.0, False, *node.args[7:])  # no dropout, and nothing kept for a backward pass
         if storages(node) & written:
             continue
         if is_call(node, aten.view.default):

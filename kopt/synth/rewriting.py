@@ -43,19 +43,13 @@ def variants(graph: Graph, recipes: Sequence[Recipe], context: Context) -> Itera
     yield first
     attempts = [(recipes, {ask: answer}) for ask, answers in first.context.offered.items() for answer in answers[1:]]
     attempts += [([each for each in recipes if each.name != name], {}) for name in reversed(first.rewritten.applied)]
-    seen = {first.origin(), _fingerprint(first.rewritten.graph)}
+    seen = {first.origin(), first.rewritten.graph.fingerprint()}
     for some, chosen in attempts:
         variant = attempt(some, chosen)
-        marks = {variant.origin(), _fingerprint(variant.rewritten.graph)}
+        marks = {variant.origin(), variant.rewritten.graph.fingerprint()}
         if variant.rewritten.applied and not marks & seen:
             seen |= marks
             yield variant
-
-
-def _fingerprint(graph: Graph) -> str:
-    position = {node: index for index, node in enumerate(graph.nodes)}
-    calls = ((getattr(node.target, "launcher", node.target), node.args, node.kwargs) for node in graph.nodes)
-    return repr([torch.fx.node.map_arg(call, position.__getitem__) for call in calls])
 
 
 def rewrite(original: Graph, recipes: Sequence[Recipe], context: Context) -> Rewritten:
