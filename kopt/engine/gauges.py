@@ -1,6 +1,11 @@
 """Averages over time."""
 
-import anyio
+import asyncio
+
+
+def now() -> float:
+    """The loop's clock. `anyio.current_time` is the same, but too slow for dozens of readings a trial."""
+    return asyncio.get_running_loop().time()
 
 
 class Gauge:
@@ -13,9 +18,9 @@ class Gauge:
         self._since = 0.0
 
     def add(self, amount: int) -> None:
-        now = anyio.current_time()
-        self._area += self.value * (now - self._since)
-        self._since = now
+        time = now()
+        self._area += self.value * (time - self._since)
+        self._since = time
         self.value += amount
         self.peak = max(self.peak, self.value)
 

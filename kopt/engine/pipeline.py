@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
-import anyio
 from anyio.abc import TaskGroup
 
-from kopt.engine.gauges import Gauge
+from kopt.engine.gauges import Gauge, now
 from kopt.engine.inbox import Inbox, Lane
 from kopt.engine.job import Job, Step
 from kopt.engine.seams import ModelsGone
@@ -107,7 +106,7 @@ class Pipeline:
 
     def _count_searches(self, change: int) -> None:
         """Loads cover only the time in which some task was searching."""
-        readings = {"seconds": anyio.current_time(), **self._shared.workers.busy_seconds()}
+        readings = {"seconds": now(), **self._shared.workers.busy_seconds()}
         if self._searches:
             for name, value in readings.items():
                 self._totals[name] = self._totals.get(name, 0.0) + value - self._readings.get(name, 0.0)
@@ -132,7 +131,7 @@ class Pipeline:
             self._tasks.start_soon(self._work, stage, lane, job)
 
     async def _work(self, stage: Stage, lane: Lane, job: Job) -> None:
-        started = anyio.current_time()
+        started = now()
         step = None
         if not job.ended.is_set():
             stage.jobs += 1
@@ -143,7 +142,7 @@ class Pipeline:
                     job.search.lose(job, fault)
                 except (InputError, UnfitTask) as error:
                     job.search.fail(error)
-        lane.served_s += anyio.current_time() - started
+        lane.served_s += now() - started
         lane.active -= 1
         stage.active.add(-1)
         self._forward(job, step)

@@ -105,6 +105,9 @@ class Search:
         self.ended_by = ended_by
         log.info("search_closed", task=self.task.name, ended_by=ended_by, in_flight=len(self.jobs))
         self._abandon(_has_cost_nothing)
+        awaited = sum(job.is_paid_for and job.reply is None for job in self.jobs.values())
+        if awaited and ended_by == "time":
+            self.shared.notify(f"{self.task.name}: Time is up. Replies still to come, and to be judged: {awaited}.")
         self.changes.announce()
 
     def fail(self, error: KoptError) -> None:

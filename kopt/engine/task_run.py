@@ -179,6 +179,9 @@ class TaskRun:
             audits.start_soon(auditor.keep_current)
             with pipeline.serving(search):
                 await _explore(search, TaskLab(search, pipeline), strategy)
+            if unfinished := len(self.store.unfinished()):
+                advice = "The same command takes them up again."
+                self._shared.notify(f"{self.task.name}: Requests left unfinished: {unfinished}. {advice}")
             self._set_status("auditing")
         await auditor.settle(is_final=True)
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 T = TypeVar("T")
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def plain(text: str) -> str:
@@ -16,7 +17,7 @@ def plain(text: str) -> str:
 
 def dump(value: Any) -> str:
     # The standard encoder keeps infinities and lone surrogates, which msgspec's does not.
-    return json.dumps(msgspec.to_builtins(value), separators=(",", ":"))
+    return _encode(msgspec.to_builtins(value))
 
 
 def load(text: str, kind: type[T]) -> T:
@@ -58,7 +59,7 @@ class FirstSource:
                 edits.append(copying)
             expected += 1
             copying[1] = expected
-        return compress(json.dumps(edits, separators=(",", ":")))
+        return compress(_encode(edits))
 
     def apply(self, edits: bytes) -> str:
         lines: list[str] = []

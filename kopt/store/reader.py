@@ -7,7 +7,7 @@ import shutil
 import sqlite3
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
@@ -255,22 +255,29 @@ def read_campaign(folder: Path | str) -> Iterator[CampaignReader]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     try:
         with ExitStack() as stack:
-            yield CampaignReader(_snapshot(path, stack), folder, lock.is_held(folder))
+            is_running = lock.is_held(folder)
+            yield CampaignReader(_snapshot(path, stack, is_running), folder, is_running)
     except sqlite3.DatabaseError as error:
         if getattr(error, "sqlite_errorcode", 0) & 0xFF not in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
             raise
         raise InputError(f"{path} is damaged, or is not a campaign's store: {error}.") from error
 
 
-def _snapshot(path: Path, stack: ExitStack) -> sqlite3.Connection:
-    try:
-        connection = stack.enter_context(closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)))
-        connection.execute("BEGIN")
-        if schema.version_of(connection, path) == len(schema.MIGRATIONS):
-            connection.row_factory = sqlite3.Row
-            return connection
-    except sqlite3.OperationalError:
-        pass
+def _would_start_a_log(path: Path) -> bool:
+    """Whether the file is marked for a write-ahead log and has none, so that even a reader would make one."""
+    with path.open("rb") as file:
+        return file.read(19)[18:] == b"\x02" and not path.with_name(f"{path.name}-wal").exists()
+
+
+def _snapshot(path: Path, stack: ExitStack, is_running: bool) -> sqlite3.Connection:
+    with suppress(sqlite3.OperationalError, OSError):
+        # Closing any descriptor of the file would drop the locks of a run in this process.
+        if is_running or not _would_start_a_log(path):
+            connection = stack.enter_context(closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)))
+            connection.execute("BEGIN")
+            if schema.version_of(connection, path) == len(schema.MIGRATIONS):
+                connection.row_factory = sqlite3.Row
+                return connection
     # An older format, and the journal that a kill left, can only be read by writing. Do that to a copy.
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kopt-")))
     try:

@@ -96,7 +96,7 @@ class FakeProposer:
         finally:
             self.in_flight -= 1
         self.answered.append(name)
-        usage = self._usage(min(self.output_tokens, request.max_tokens or self.output_tokens))
+        usage = self._usage(min(self.output_tokens, request.max_tokens or Settings().llm.max_tokens))
         return Reply(self.respond(request, name), request.model or self.models[0], usage=usage)
 
     def _usage(self, output_tokens):

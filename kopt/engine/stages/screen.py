@@ -10,13 +10,9 @@ from kopt.engine.replies import read_candidate
 from kopt.model import Candidate, Failure, Reason, Task, digest
 from kopt.sources import MAX_SOURCE_BYTES
 
-_TOKENS = re.compile(
-    r"""(?s:\"\"\".*?\"\"\"|'''.*?''')  # docstrings
-      | \#.*
-      | "([^"\n]*)" | '([^'\n]*)'
-      | (-?\b\d[\w.]* | \b(?:True|False|None)\b)""",
-    re.VERBOSE,
-)
+# Comments and docstrings. Other strings are matched so that a "#" in one starts no comment, and are captured.
+_REMARKS = re.compile("|".join(["#.*", '"""(?s:.*?)"""', "'''(?s:.*?)'''", '"([^"\\n]*)"', "'([^'\\n]*)'"]))
+_LAYOUT = b" \t\r\n\f\\;"
 
 
 async def screen(job: Job) -> Step:
@@ -79,10 +75,13 @@ def _may_define(tree: ast.Module, name: str) -> bool:
 def fingerprint(candidate: Candidate) -> str:
     """The same for sources that differ only in comments and format.
 
-    The structure covers all but the knob values, which are literals. Scanning for those is far quicker than parsing.
+    The structure already tells programs apart, all but their knob values. For those the bare text is enough, and
+    is far quicker to get than a syntax tree.
     """
-    literals = filter(None, map("".join, _TOKENS.findall(candidate.source)))
-    return digest(" ".join([candidate.structure, *literals]))
+    text = "".join(filter(None, _REMARKS.split(candidate.source))).encode().translate(None, _LAYOUT)
+    for bracket in (b")", b"]", b"}"):
+        text = text.replace(b"," + bracket, bracket)
+    return digest(candidate.structure + text.translate(None, b"()").decode())
 
 
 def _is_duplicate(job: Job, program: str) -> bool:

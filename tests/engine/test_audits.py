@@ -1,0 +1,123 @@
+"""What ends up in best_operator.py."""
+
+from dataclasses import replace
+
+import anyio
+import pytest
+
+from kopt.model import Failure, Measurement, Profile, Reason
+from kopt.store import read_campaign
+from tests.engine.fakes import Given, campaign, kernel, loops, stated_latency, workers
+
+WRONG = Failure(Reason.WRONG_VALUES, "It is wrong on unseen inputs.")
+
+
+def finish(out, sources, audits=None, **options):
+    """`audits` gives an audit's outcome by the latency that the search saw, where the two differ."""
+    audited = []
+
+    def audit(task, text):
+        audited.append(stated_latency(task, text))
+        return (audits or {}).get(audited[-1], audited[-1])
+
+    async def strategy(lab):
+        for source in sources:
+            await lab.attempt(f"given/{lab.next_index('given')}", Given(source))
+
+    pool = workers(audit=audit, baselines_ms={"eager": 2.0, "compile": 1.0})
+    vars(pool).update(options)
+    (task,) = campaign(out, strategy, pool=pool).tasks
+    return task.winner, audited, (out / "double/best_operator.py").read_text()
+
+
+def test_one_audit_is_enough_and_its_figure_is_reported(tmp_path):
+    winner, audited, text = finish(tmp_path, [kernel(0.51, variant=1), kernel(0.5)], {0.5: 0.52})
+    assert (winner.trial, winner.latency_ms, audited) == (2, 0.52, [0.5])
+    assert winner.speedup == pytest.approx({"eager": 2 / 0.52, "strongest": 1 / 0.52})
+    assert stated_latency(None, text) == 0.5
+
+
+def test_a_slow_kernel_is_not_audited_and_the_strongest_baseline_is_exported(tmp_path):
+    winner, audited, text = finish(tmp_path, [kernel(1.5)])
+    assert (winner.trial, winner.origin, winner.strongest, audited) == (None, "baseline", "compile", [])
+    assert "torch.compile" in text
+    assert "LATENCY_MS" not in text
+
+
+def test_a_kernel_must_beat_the_baselines_of_its_own_audit(tmp_path):
+    outrun = Measurement(0.8, baselines_ms={"eager": 0.7, "compile": 0.9})
+    winner, _, text = finish(tmp_path, [kernel(0.8)], {0.8: outrun})
+    assert (winner.origin, winner.strongest, winner.latency_ms) == ("baseline", "eager", 0.7)
+    assert "LATENCY_MS" not in text
+
+
+def test_a_disappointing_audit_brings_in_the_next_structure(tmp_path):
+    sources = [kernel(0.3), kernel(0.3, block=32), kernel(0.5, variant=1), kernel(0.6, variant=2)]
+    winner, audited, _ = finish(tmp_path, sources, {0.3: 0.9})
+    assert (winner.trial, audited) == (3, [0.3, 0.5])
+
+
+def test_a_structure_that_fails_twice_is_given_up(tmp_path):
+    sources = [*(kernel(0.1, block=block) for block in (8, 16, 32, 64)), kernel(0.5, variant=1)]
+    winner, audited, text = finish(tmp_path, sources, {0.1: WRONG})
+    assert (winner.trial, audited, stated_latency(None, text)) == (5, [0.1, 0.1, 0.5], 0.5)
+    with read_campaign(tmp_path) as reader:
+        assert [trial.number for trial in reader.task("double").top(9)] == [5]
+        assert WRONG.detail in reader.task("double").record().notes[0]
+
+
+def test_a_resume_audits_nothing_twice_and_restores_the_file(tmp_path):
+    first, _, text = finish(tmp_path, [kernel(0.5)])
+    (tmp_path / "double/best_operator.py").unlink()
+    assert finish(tmp_path, []) == (first, [], text)
+
+
+def test_a_winner_is_audited_again_under_another_triton(tmp_path):
+    finish(tmp_path, [kernel(0.5)])
+    upgraded = (replace(workers().devices[0], triton_version="9.9"),)
+    winner, audited, text = finish(tmp_path, [], {0.5: WRONG}, devices=upgraded)
+    assert (winner.origin, audited) == ("baseline", [0.5])
+    assert "LATENCY_MS" not in text
+
+
+def test_the_file_is_usable_from_the_start_and_improves_during_a_long_run(tmp_path):
+    texts = []
+
+    async def look(scope):
+        for pause_s in (1, 200):
+            await anyio.sleep(pause_s)
+            texts.append((tmp_path / "double/best_operator.py").read_text())
+        scope.cancel()
+
+    campaign(tmp_path, loops(), pool=workers(device_s=3), alongside=look, time_limit=0)
+    assert "class ModelNew" in texts[0]
+    assert "LATENCY_MS" not in texts[0]
+    assert stated_latency(None, texts[1]) < 1
+
+
+def test_running_out_of_memory_beside_the_search_discredits_nothing(tmp_path):
+    outcomes = iter([Failure(Reason.OUT_OF_MEMORY, "")])
+
+    async def strategy(lab):
+        await lab.attempt("only", Given(kernel(0.5)))
+        await anyio.sleep(90)
+
+    (task,) = campaign(tmp_path, strategy, pool=workers(audit=lambda task, text: next(outcomes, 0.5))).tasks
+    assert (task.winner.trial, list(outcomes)) == (1, [])
+
+
+def test_a_profile_is_taken_once_and_its_flame_graph_is_saved(tmp_path):
+    taken = []
+
+    def profile(task, source):
+        taken.append(source)
+        return Profile("perf", ({"name": "double", "time_ms": 2.0},), flame_graph="<svg/>")
+
+    async def strategy(lab):
+        trial = await lab.attempt("only", Given(kernel(2)))
+        assert (await lab.profile(trial)).kernels == ({"name": "double", "time_ms": 2.0},)
+
+    for _ in range(2):
+        campaign(tmp_path, strategy, pool=workers(profile=profile))
+    assert taken == [kernel(2)]
+    assert (tmp_path / "double/flame_graph.svg").read_text() == "<svg/>"

@@ -1,0 +1,323 @@
+"""The pipeline's promises, on a virtual clock."""
+
+import itertools
+import json
+import random
+from collections import Counter
+
+import anyio
+import pytest
+
+from kopt.engine.seams import Proposal
+from kopt.errors import WorkerFault
+from kopt.model import Failure, Reason, Seed
+from kopt.sources import MAX_SOURCE_BYTES
+from tests.engine.fakes import (
+    Ask,
+    FakeProposer,
+    Given,
+    campaign,
+    kernel,
+    loops,
+    make_task,
+    stated_latency,
+    stored_trials,
+    workers,
+)
+
+
+@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 100))])
+def test_random_campaigns_end_with_every_bound_kept(tmp_path, seed):
+    rng = random.Random(seed)
+    tasks = [make_task(f"task{number}") for number in range(rng.randint(1, 4))]
+    concurrency, limit = rng.choice([1, 2, 8]), rng.choice([None, 1, 7, 30])
+    pool = workers(
+        device_s=lambda task: rng.choice([0, 0.3, 0.3, 4]),
+        compile_s=lambda task: rng.expovariate(2),
+        baselines_s=lambda task: rng.uniform(0, 10),
+        devices=rng.randint(1, 3),
+        compile_slots=rng.randint(1, 4),
+        open_tasks=rng.randint(1, 4),
+        fault_rate=rng.choice([0, 0.05]),
+        seed=seed,
+        judge=lambda task, source: Failure(Reason.CRASH, "") if rng.random() < 0.2 else stated_latency(task, source),
+        audit=stated_latency,
+    )
+    replies = ["Sorry, no.", f"```python\n{kernel()}```", *(f"```\n{kernel(variant=n)}```" for n in range(1, 9))]
+    proposer = FakeProposer(lambda: rng.lognormvariate(1, 1), lambda request, name: rng.choice(replies))
+    in_flight, returned = [], Counter()
+    strategy = loops(knobs=rng.random() < 0.7)
+    windows = {}
+
+    async def watched(lab):
+        attempt = lab.attempt
+        windows[lab.task.name] = lab.window(True) + lab.window(False)
+
+        async def counting(key, operator, shard=None):
+            trial = await attempt(key, operator, shard)
+            if trial:
+                returned[lab.task.name, trial.number, trial.key] += 1
+            return trial
+
+        lab.attempt = counting
+        await strategy(lab)
+
+    result = campaign(
+        tmp_path,
+        watched,
+        tasks=tasks,
+        pool=pool,
+        proposer=proposer,
+        concurrency=concurrency,
+        trials=limit,
+        time_limit=0 if limit else 15,
+        run={"on_progress": lambda progress: in_flight.append(progress.loads)},
+    )
+
+    assert result.exit_code == 0
+    stored = {task.name: stored_trials(tmp_path, task.name) for task in tasks}
+    assert returned == Counter((name, trial.number, trial.key) for name in stored for trial in stored[name])
+    for trials in stored.values():
+        assert [trial.number for trial in trials] == list(range(1, (limit or len(trials)) + 1))
+    bought = {f"{name}/{trial.key}" for name in stored for trial in stored[name] if trial.model}
+    assert sorted(proposer.asked) == sorted(bought)
+    assert proposer.peak <= concurrency
+    for loads in in_flight:
+        assert all(stage.active <= stage.slots for stage in loads.stages.values())
+        assert sum(stage.active + stage.queued for stage in loads.stages.values()) <= sum(windows.values())
+    for device in range(len(pool.devices)):
+        timings = [timing for timing in pool.timings if timing.device == device]
+        assert all(first.end <= second.start for first, second in itertools.pairwise(timings))
+
+
+def test_replies_keep_one_device_busy(tmp_path):
+    rng = random.Random(0)
+    proposer = FakeProposer(lambda: 2 * rng.lognormvariate(0, 0.6))
+    result = campaign(tmp_path, loops(knobs=False), pool=workers(device_s=0.15), proposer=proposer, time_limit=60)
+    in_time = [trial for trial in stored_trials(tmp_path) if 10 < trial.elapsed_s <= 60]
+    assert len(in_time) / 50 > 0.95 / 0.15
+    assert result.loads.max_requests_in_flight == 16
+
+
+def test_a_flood_of_attempts_is_bred_only_as_room_appears(tmp_path):
+    ages = []
+
+    class Watching(Ask):
+        def breed(self, finished, rng):
+            self.finished_then = len(finished)
+            return super().breed(finished, rng)
+
+    async def flood(lab):
+        finished = []
+
+        async def one(number):
+            operator = Watching()
+            finished.append(await lab.attempt(f"ask/{number}", operator, finished))
+            ages.append((len(finished) - operator.finished_then) / lab.window(True))
+
+        async with anyio.create_task_group() as group:
+            for number in range(80):
+                group.start_soon(one, number)
+
+    campaign(tmp_path, flood, pool=workers(device_s=1), proposer=FakeProposer(0.1), concurrency=2)
+    assert len(ages) == 80
+    assert max(ages) <= 1.2
+
+
+def test_knob_moves_fill_the_gaps_between_slow_replies(tmp_path):
+    proposer = FakeProposer(20)
+    result = campaign(tmp_path, loops(), pool=workers(device_s=0.5), proposer=proposer, concurrency=2, time_limit=59)
+    assert result.loads.pools["device"] > 0.95
+    assert result.loads.pools["llm"] > 0.95
+    # The two replies that arrive at 20 s wait for the timing in progress, not for the queue of knob moves.
+    first_replies = [trial.elapsed_s for trial in stored_trials(tmp_path) if trial.model][:2]
+    assert max(first_replies) <= 21.5
+
+
+def test_a_flood_of_replies_leaves_knob_moves_a_share(tmp_path):
+    campaign(tmp_path, loops(), pool=workers(device_s=1), proposer=FakeProposer(0.1), time_limit=100)
+    origins = Counter(trial.origin for trial in stored_trials(tmp_path) if trial.elapsed_s < 100)
+    assert 2.5 < origins["ask"] / origins["tweak"] < 4.5
+
+
+def test_tasks_share_the_device_by_time(tmp_path):
+    pool = workers(device_s=lambda task: 3 if task.name == "slow" else 0.3)
+    campaign(tmp_path, loops(), tasks=[make_task("slow"), make_task("quick")], pool=pool, time_limit=60)
+    seconds = Counter()
+    for timing in pool.timings:
+        seconds[timing.task] += timing.end - timing.start
+    assert 0.7 < seconds["quick"] / seconds["slow"] < 1.4
+
+
+def test_a_slow_task_does_not_take_every_request(tmp_path):
+    pool = workers(device_s=lambda task: 10 if task.name == "slow" else 0, devices=2)
+    tasks = [make_task("slow"), make_task("quick")]
+    result = campaign(
+        tmp_path, loops(knobs=False), tasks=tasks, pool=pool, proposer=FakeProposer(1), concurrency=4, time_limit=60
+    )
+    assert result.tasks[1].trials.total > 3 * result.tasks[0].trials.total
+
+
+def test_the_time_limit_counts_from_the_baselines_and_drops_queued_knob_moves(tmp_path):
+    pool = workers(baselines_s=100, device_s=4, compile_slots=16)
+    (task,) = campaign(tmp_path, loops(), pool=pool, time_limit=10).tasks
+    assert (task.ended_by, task.trials.total, task.elapsed_s) == ("time", 3, pytest.approx(12))
+
+
+def test_a_hung_knob_move_does_not_outlast_the_limit_for_long(tmp_path):
+    times = iter([1, 1000])
+    (task,) = campaign(tmp_path, loops(), pool=workers(device_s=lambda task: next(times, 1)), time_limit=10).tasks
+    assert (task.status, task.trials.total) == ("done", 1)
+    assert task.elapsed_s < 20
+
+
+def test_replies_asked_for_in_time_are_still_judged(tmp_path):
+    result = campaign(tmp_path, loops(knobs=False), proposer=FakeProposer(300), concurrency=3, time_limit=10)
+    assert result.spend.calls == result.tasks[0].trials.accepted == 3
+
+
+def test_seeds_that_arrive_in_time_are_still_judged(tmp_path):
+    async def judge_seeds(lab):
+        async with anyio.create_task_group() as group:
+            async for seed in lab.seeds():
+                group.start_soon(lab.attempt, seed.origin, Given(seed.source))
+
+    seeds = [Seed(f"recipe{n}", kernel(variant=n)) for n in range(10)]
+    result = campaign(tmp_path, judge_seeds, pool=workers(seeds=seeds, compile_s=3, device_s=20), time_limit=10)
+    assert result.tasks[0].trials.accepted == 3
+
+
+def judged(tmp_path, *sources, **options):
+    reached_a_worker = []
+
+    def judge(task, source):
+        reached_a_worker.append(source)
+        return 2.0
+
+    async def strategy(lab):
+        for number, source in enumerate(sources):
+            await lab.attempt(f"given/{number}", Given(source))
+
+    campaign(tmp_path, strategy, pool=workers(judge=judge), **options)
+    return stored_trials(tmp_path), reached_a_worker
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("class ModelNew(:\n", Reason.SYNTAX_ERROR),
+        ("class ModelNew: pass\0", Reason.SYNTAX_ERROR),
+        ("class ModelNew: name = '\ud800'", Reason.SYNTAX_ERROR),
+        ("x = " + "(" * 5000, Reason.SYNTAX_ERROR),
+        ("class Model: pass  # ModelNew", Reason.INTERFACE),
+        ("class ModelNew: pass\n#" + "x" * MAX_SOURCE_BYTES, Reason.TOO_LARGE),
+    ],
+    ids=["syntax", "null", "surrogate", "deep", "interface", "size"],
+)
+def test_what_cannot_run_reaches_no_worker(tmp_path, source, reason):
+    (trial,), reached_a_worker = judged(tmp_path, source)
+    assert (trial.status, trial.failure.reason, reached_a_worker) == ("rejected", reason, [])
+
+
+def test_duplicates_are_found_through_comments_and_format(tmp_path):
+    restyled = '"""Doubles 7 times."""\n# 12 warps\n' + kernel().replace('"BLOCK": 64', "'BLOCK':64,").replace(
+        " * ", "*"
+    )
+    trials, reached_a_worker = judged(tmp_path, kernel(), restyled, kernel(block=32))
+    assert [trial.status for trial in trials] == ["accepted", "duplicate", "accepted"]
+    assert trials[1].measurement == trials[0].measurement
+    assert trials[1].candidate.source == restyled
+    assert reached_a_worker == [kernel(), kernel(block=32)]
+
+
+def test_a_duplicate_of_a_candidate_in_flight_is_not_timed(tmp_path):
+    async def twice(lab):
+        async with anyio.create_task_group() as group:
+            group.start_soon(lab.attempt, "a", Given(kernel(2)))
+            group.start_soon(lab.attempt, "b", Given(kernel(2)))
+            await anyio.sleep(1)
+            assert lab.seen(kernel(2))
+            assert not lab.seen(kernel(3))
+
+    pool = workers(device_s=5)
+    counts = campaign(tmp_path, twice, pool=pool).tasks[0].trials
+    assert (counts.accepted, counts.duplicate, len(pool.timings)) == (1, 1, 1)
+
+
+def test_one_key_attempted_twice_at_once_is_bought_once(tmp_path):
+    async def twice(lab):
+        async with anyio.create_task_group() as group:
+            group.start_soon(lab.attempt, "ask/1", Ask())
+            group.start_soon(lab.attempt, "ask/1", Ask())
+
+    proposer = FakeProposer()
+    assert campaign(tmp_path, twice, proposer=proposer).tasks[0].trials.total == len(proposer.asked) == 1
+
+
+def test_breeding_depends_on_the_seed_and_the_key_alone(tmp_path):
+    class Random:
+        uses_model = False
+
+        def breed(self, shard, rng):
+            return Proposal("random", source=kernel(rng.random() + 1))
+
+    def sources(folder, keys, seed):
+        async def strategy(lab):
+            for key in keys:
+                await lab.attempt(key, Random())
+
+        campaign(tmp_path / folder, strategy, seed=seed)
+        return {trial.key: trial.candidate.source for trial in stored_trials(tmp_path / folder)}
+
+    first = sources("first", "ab", 1)
+    assert first == sources("reversed", "ba", 1) != sources("reseeded", "ab", 2)
+    assert first["a"] != first["b"]
+
+
+def test_worker_faults_are_retried_and_never_count(tmp_path):
+    (task,) = campaign(tmp_path, loops(), pool=workers(fault_rate=0.15), trials=60).tasks
+    assert (task.status, task.trials.accepted) == ("done", 60)
+    events = [json.loads(line)["event"] for line in (tmp_path / "kopt.log").read_text().splitlines()]
+    assert events.count("trial") == 60
+    assert "worker_fault" in events
+
+
+def test_a_candidate_that_always_breaks_the_workers_is_left_out(tmp_path):
+    def judge(task, source):
+        if "out_13" in source:
+            raise WorkerFault("the pipe broke")
+        return 2.0
+
+    async def strategy(lab):
+        assert await lab.attempt("bad", Given(kernel(variant=13))) is None
+        await lab.attempt("good", Given(kernel()))
+
+    (task,) = campaign(tmp_path, strategy, pool=workers(judge=judge)).tasks
+    assert (task.status, task.trials.total) == ("done", 1)
+    assert "the pipe broke" in task.notes[0]
+
+
+def test_workers_that_never_recover_stop_the_task_and_keep_its_replies(tmp_path):
+    proposer = FakeProposer()
+    result = campaign(tmp_path, loops(knobs=False), pool=workers(fault_rate=1), proposer=proposer, concurrency=1)
+    assert (result.exit_code, result.tasks[0].status, result.tasks[0].trials.total) == (4, "stopped", 0)
+
+    async def nothing(lab):
+        pass
+
+    assert campaign(tmp_path, nothing).tasks[0].trials.accepted == len(proposer.answered) > 0
+
+
+@pytest.mark.parametrize("place", ["strategy", "operator", "workers"])
+def test_a_bug_stops_the_run_loudly(tmp_path, place):
+    class Buggy(Given):
+        def breed(self, shard, rng):
+            return super().breed(shard, rng) if place != "operator" else 1 / 0
+
+    async def strategy(lab):
+        await lab.attempt("a", Buggy(kernel()))
+        return 1 / 0 if place == "strategy" else None
+
+    with pytest.raises(ZeroDivisionError):
+        campaign(tmp_path, strategy, pool=workers(judge=lambda task, source: 1 / (place != "workers")))
+    assert "ZeroDivisionError" in (tmp_path / "kopt.log").read_text()
