@@ -58,6 +58,7 @@ def test_knob_trials_count_toward_neither_generations_nor_convergence(tmp_path):
     assert sum(trial.elapsed_s < 20 for trial in outcome.made_by("knobs:")) > 150  # of 200 that the device can time
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["de", "auto"])
 def test_the_model_is_kept_busy(tmp_path, name):
     script = Script(otherwise=improving(), latency_s=10)

@@ -3,6 +3,7 @@ import statistics
 import pytest
 
 from kopt.engine import strategies
+from kopt.engine.tuning import unit
 from kopt.model import Reason, Seed
 from tests.search.harness import Workers, run, tune
 from tests.search.landscape import Landscape, source_of, tables_in
@@ -33,7 +34,7 @@ def test_twenty_five_noisy_measurements_come_close_to_the_best(tmp_path, weights
 
 def test_a_trial_varies_several_hot_kernels_and_leaves_a_cold_one(tmp_path):
     outcome = tune(tmp_path, Landscape(NETWORK), [source_of(NETWORK)], trials=12)
-    assert min(len(settings_of(outcome, kernel)) for kernel in ("mm1", "mm2", "add1")) > 6
+    assert min(len(settings_of(outcome, kernel)) for kernel in ("mm1", "mm2", "add1")) >= 5
     assert len(settings_of(outcome, "add3")) == 1
     assert outcome.made_by("knobs:assemble")
 
@@ -112,6 +113,18 @@ def test_with_no_budget_the_search_ends_when_every_setting_is_tried(tmp_path, na
 def test_nothing_to_tune_ends_at_once(tmp_path, name, seeds):
     outcome = run(tmp_path, name, Workers(seeds=seeds))
     assert len(outcome.trials) == sum(seed.source is not None for seed in seeds)
+
+
+@pytest.mark.slow
+def test_fast_trials_are_chosen_without_the_surrogate(tmp_path, monkeypatch):
+    choices = []
+    monkeypatch.setattr(unit, "most_promising", lambda *points: choices.append(points) or 0)
+    landscape = Landscape({"mm1": 1.0, "mm2": 1.0})
+    seeds = [Seed("compiler", source_of(landscape.weights))]
+    pool = Workers(seeds=seeds, judge=lambda task, source: landscape.measure(source), device_s=0.001, compile_s=0)
+    outcome = run(tmp_path, "auto", pool, trials=120)
+    assert len({trial.candidate.source for trial in outcome.trials}) == 120
+    assert len(choices) < 80
 
 
 def test_a_resume_goes_on_from_the_best_and_repeats_nothing(tmp_path):

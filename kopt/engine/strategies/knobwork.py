@@ -40,6 +40,7 @@ def guided(session: Session, rng: random.Random, tuners: Sequence[Tuner]) -> Pro
     closing = budget is not None and budget - session.trials <= 3
     for tuner in tuners:
         proposal = tuner.assemble(seen, urgent=closing) or session.portfolio.carry_over(tuner, seen)
+        proposal = proposal or (tuner.guess(rng, seen) if session.hurried else None)
         if proposal := proposal or tuner.explore(rng, seen):
             return proposal
     return None
@@ -123,7 +124,8 @@ class KnobWork:
     def _breed(self, number: int, rng: random.Random) -> Proposal | None:
         session, config = self._session, self._session.config
         tuners = candidates(session, number)
-        if tuners and tuners[0].has_moves and tuners[0].started >= config.population and number % 2:
+        is_turn = number % (16 if session.hurried else 2) == 1
+        if is_turn and tuners and tuners[0].has_moves and tuners[0].started >= config.population:
             choice = self._payoff.choose([_GUIDED, *self._methods], rng)
             if choice != _GUIDED:
                 mating = choose(self._methods[choice], tuners[0].shard, config, rng)

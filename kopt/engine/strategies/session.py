@@ -19,6 +19,7 @@ from kopt.model import Profile, Reply, Request, Trial
 
 _RESTORED = 200  # the trials that a resume reads back, however many there were
 _HISTORY = 24
+_HURRIED_RATE = 20  # trials a second
 
 
 class Numbering:
@@ -66,6 +67,7 @@ class Session:
         self.listeners: list[Callable[[Trial], None]] = []
         self.seed_scope = anyio.CancelScope()
         self._history: deque[Trial] = deque(maxlen=_HISTORY)
+        self._finish_times: deque[float] = deque(maxlen=32)
         self._wakeup = anyio.Event()
         self.restored = lab.top(_RESTORED)
         self._known = {trial.number for trial in self.restored}
@@ -75,6 +77,12 @@ class Session:
     @property
     def may_ask(self) -> bool:
         return not (self.over or self.models_gone)
+
+    @property
+    def hurried(self) -> bool:
+        """Whether trials come so fast that choosing each with care would hold them up."""
+        times = self._finish_times
+        return len(times) == times.maxlen and times[-1] - times[0] < len(times) / _HURRIED_RATE
 
     async def attempt(self, key: str, breeding: Breeding) -> Trial | None:
         """None if nothing was bred, or nothing more is admitted."""
@@ -119,6 +127,7 @@ class Session:
 
     def _observe(self, trial: Trial) -> None:
         self.trials = max(self.trials, trial.number)
+        self._finish_times.append(anyio.current_time())
         if trial.number not in self._known:
             self.portfolio.observe(trial)
         if trial.model is not None:

@@ -22,6 +22,7 @@ class Portfolio:
         self._gpu = gpu
         self._tuners: dict[str, Tuner] = {}
         self._twins: dict[tuple[str, ...], list[Unit]] = {}  # one kernel, in each structure that has it
+        self._leading_twins: dict[tuple[str, ...], Unit] = {}
 
     def observe(self, trial: Trial) -> None:
         if trial.candidate is None:
@@ -45,12 +46,13 @@ class Portfolio:
         return tuner.hope_ms(_BOUNDLESS) <= min(each.latency_ms for each in self._tuners.values())
 
     def newcomers(self) -> list[Tuner]:
-        return [tuner for tuner in self.by_prospect() if self.needs_first_tuning(tuner)]
+        return sorted(filter(self.needs_first_tuning, self._tuners.values()), key=lambda tuner: tuner.latency_ms)
 
     def by_prospect(self) -> list[Tuner]:
         """Lowest reachable latency first. Optimism grows slowly, so that a long search returns to the runners-up."""
         trials = sum(tuner.started for tuner in self._tuners.values())
         optimism = 0.8 * math.sqrt(math.log(8 + trials))
+        self._leading_twins = {key: max(twins, key=lambda twin: twin.gain) for key, twins in self._twins.items()}
         return sorted(self._tuners.values(), key=lambda tuner: tuner.hope_ms(optimism) - self._carry_saving_ms(tuner))
 
     def carry_over(self, tuner: Tuner, seen: Seen) -> Proposal | None:
@@ -64,7 +66,7 @@ class Portfolio:
     def _donors(self, tuner: Tuner) -> dict[Unit, Unit]:
         donors = {}
         for unit in tuner.units:
-            donor = max(self._twins[tuner.identities[unit]], key=lambda twin: twin.gain)
+            donor = self._leading_twins.get(tuner.identities[unit], unit)
             if donor.gain > 1.02 * unit.gain and donor.best not in unit.tried and None not in donor.best:
                 donors[unit] = donor
         return donors
@@ -78,6 +80,7 @@ class Portfolio:
             slowest = self._tuners.pop(max(self._tuners, key=lambda key: self._tuners[key].latency_ms))
             for unit, identity in slowest.identities.items():
                 self._twins[identity].remove(unit)
+            self._twins = {identity: twins for identity, twins in self._twins.items() if twins}
         tuner = self._tuners[structure(trial)] = Tuner(space_of(source), trial, self._config, self._gpu)
         for unit, identity in tuner.identities.items():
             self._twins.setdefault(identity, []).append(unit)

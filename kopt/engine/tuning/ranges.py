@@ -12,7 +12,7 @@ Change = dict[int, Value]  # new values, by the knob's index
 
 # Rows, columns, depth, warps and stages of a tiled product.
 _GPU_PRODUCTS = ((128, 128, 32, 8, 3), (64, 64, 64, 4, 3), (128, 64, 32, 4, 4))
-_CPU_PRODUCTS = ((128, 128, 64), (64, 64, 128), (256, 256, 128))
+_CPU_PRODUCTS = ((128, 128, 64), (256, 256, 128), (64, 64, 128))
 
 
 def size(value: Value) -> float:
@@ -36,7 +36,7 @@ def _usual(knob: Knob, gpu: bool) -> list[int]:
     elif knob.kind == "count":
         low, high = 1, 32
     elif knob.feeds_dot:
-        low, high = (16, 256) if gpu else (4, 1024)
+        low, high = (16, 256) if gpu else (16, 1024)
     else:
         low, high = (1, 1 << 14) if gpu else (1, 1 << 17)
     if knob.kind in ("block", "count") and size(knob.initial) > high // 2:

@@ -9,7 +9,7 @@ import numpy as np
 
 Point = Sequence[float]
 
-_NOISE = 0.03  # of a measurement's logarithm
+_NOISES = (0.02, 0.1, 0.4)  # shares of the variance: from a quiet GPU to a busy CPU
 _WORST = math.log(3)  # how much slower a bad setting is says little about where the good ones are
 _erf = np.vectorize(math.erf)
 
@@ -22,20 +22,28 @@ def most_promising(
     logs = np.minimum(logs - logs.min(), _WORST)
     scale = max(float(logs.std()), 0.1)
     prior = float(logs.mean())
-    observed, wanted = np.array(known), np.array(options)
-    noise = (_NOISE / scale) ** 2 + 0.01
-
-    weights = np.linalg.solve(_similarity(observed, observed) + noise * np.eye(len(observed)), logs - prior)
-    mean = prior + _similarity(wanted, observed) @ weights
-
     taken = np.array([*known, *pending])
-    between = _similarity(wanted, taken)
-    explained = np.linalg.solve(_similarity(taken, taken) + noise * np.eye(len(taken)), between.T)
+    among, between = _similarity(taken, taken), _similarity(np.array(options), taken)
+    count = len(known)
+    noise = _likeliest_noise(among[:count, :count], (logs - prior) / scale)
+
+    among += noise * np.eye(len(taken))
+    mean = prior + between[:, :count] @ np.linalg.solve(among[:count, :count], logs - prior)
+    explained = np.linalg.solve(among, between.T)
     deviation = scale * np.sqrt(np.maximum(1 - (between * explained.T).sum(axis=1), 1e-9))
 
     z = -mean / deviation
     improvement = deviation * (z * (1 + _erf(z / math.sqrt(2))) / 2 + np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
     return int(improvement.argmax())
+
+
+def _likeliest_noise(similarity: np.ndarray, values: np.ndarray) -> float:
+    def misfit(noise: float) -> float:
+        covariance = similarity + noise * np.eye(len(values))
+        size = values @ np.linalg.solve(covariance, values)
+        return float(len(values) * math.log(size + 1e-9) + np.linalg.slogdet(covariance)[1])
+
+    return min(_NOISES, key=misfit) if len(values) >= 10 else _NOISES[0]
 
 
 def _similarity(left: np.ndarray, right: np.ndarray) -> np.ndarray:

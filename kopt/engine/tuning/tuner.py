@@ -20,6 +20,7 @@ Changes = Mapping[Unit, Values]
 _TOO_LARGE = re.compile(r"out ?of ?resource|shared memory|too many resources|exceeds triton maximum", re.IGNORECASE)
 _DOMINANT = 0.7  # of the latency; such a kernel is judged by the latency, which is measured far more carefully
 _REBREEDS = 64
+_GUESSES = 8
 
 
 def is_too_large(failure: Failure | None) -> bool:
@@ -46,6 +47,7 @@ class Tuner:
         self.finished = -1  # variants; the first trial is not one
         self._start = self._best_values = space.read(first.candidate.source) or ()
         self._most_changes = self._changes = config.kernels_per_trial
+        self._in_flight: dict[str, Values] = {}  # by source
         self._retry: Changes = {}
         self._assembling: Values | None = None
         self._since_assembly = 0
@@ -80,7 +82,8 @@ class Tuner:
         return reformatted.read(trial.candidate.source) if alike else None
 
     def observe(self, trial: Trial) -> None:
-        if (values := self.values_of(trial)) is None:
+        values = self._in_flight.pop(trial.candidate.source, None) if trial.candidate else None
+        if values is None and (values := self.values_of(trial)) is None:
             return
         self.finished += 1
         self.started = max(self.started, self.finished)
@@ -99,13 +102,15 @@ class Tuner:
 
     def propose(self, origin: str, changes: Changes, seen: Seen, parents: tuple[Trial, ...] = ()) -> Proposal | None:
         """Each kernel's best setting, apart from `changes`. None if that file is known already."""
-        source = self.space.render(self._assembled(changes))
+        values = self._assembled(changes)
+        source = self.space.render(values)
         if seen(source):
             for unit, setting in changes.items():
                 unit.tried.add(setting)
             return None
         for unit, setting in changes.items():
             unit.claim(setting)
+        self._in_flight[source] = values
         self.started += 1
         self._since_assembly += 1
         return Proposal(f"knobs:{origin}", parents or (self.best,), source, structure=self.space.structure)
@@ -141,6 +146,16 @@ class Tuner:
             if proposal := self.propose("tune", changes, seen):
                 return proposal
         return self.assemble(seen, urgent=True)
+
+    def guess(self, rng: random.Random, seen: Seen) -> Proposal | None:
+        """A random step for a kernel or two, for when trials cost less than thinking about them."""
+        units = [unit for unit in self.units if not unit.exhausted]
+        heat = [unit.cost or 1e-9 for unit in units]
+        for attempt in range(_GUESSES if units else 0):
+            changes = {unit: unit.guess(rng) for unit in rng.choices(units, heat, k=2 + attempt // 2)}
+            if proposal := self.propose("tune", changes, seen):
+                return proposal
+        return None
 
     def _identity(self, unit: Unit) -> tuple[str, ...]:
         """The same for the same kernel in another structure."""

@@ -43,7 +43,7 @@ class Unit:
         self.borrowed = 0  # settings that the same kernel has had in another structure
         self.exhausted = not self.free
         self._gpu = gpu
-        self._readings: dict[Values, deque[float]] = {}
+        self._readings: dict[Values, tuple[float, ...]] = {}
         self._leaders: list[Values] = []
         self._recent: deque[Values] = deque(maxlen=_MODELLED // 2)
         self._too_large: list[Values] = []
@@ -89,13 +89,19 @@ class Unit:
     def release(self, setting: Values) -> None:
         self.tried.add(setting)
         self.pending.discard(setting)
+        if len(self.tried) > 2 * _ENUMERABLE:  # the lab still knows them all
+            self.tried = {self.first, setting, *self._leaders, *self.pending}
+            self.costs = {each: cost for each, cost in self.costs.items() if each in self.tried}
+            self._readings = {each: self._readings[each] for each in self.costs}
 
     def credit(self, setting: Values, cost: float) -> None:
         is_new, before = setting not in self.costs, self.cost
-        readings = self._readings.setdefault(setting, deque(maxlen=5))
-        readings.append(cost)
+        readings = self._readings[setting] = (*self._readings.get(setting, ())[-4:], cost)
         self.costs[setting] = statistics.median(readings)
-        self._leaders = sorted(dict.fromkeys([*self._leaders, setting]), key=self.costs.__getitem__)[: _MODELLED // 2]
+        if setting not in self._leaders:
+            self._leaders.append(setting)
+        self._leaders.sort(key=self.costs.__getitem__)
+        del self._leaders[_MODELLED // 2 :]
         self.best = self._leaders[0]
         if is_new and before:
             self.stale = 0 if cost < 0.98 * before else self.stale + 1
@@ -107,7 +113,8 @@ class Unit:
         self.stale += 1
         self._recent.append(setting)
         if too_large:
-            self._too_large.append(self.filled(setting))
+            failed = self.filled(setting)
+            self._too_large = [failed, *(other for other in self._too_large if not self._covers(other, failed))]
         else:
             self._strikes.update(enumerate(setting))
 
@@ -134,6 +141,11 @@ class Unit:
         costs = [self.costs.get(setting, math.inf) for setting in known]
         pending = sorted(self.pending, key=repr)
         return options[most_promising(self._points(known), costs, self._points(pending), self._points(options))]
+
+    def guess(self, rng: random.Random) -> Values:
+        """A neighbour of a good setting, at a hundredth of the cost of `suggest`. It may have been tried."""
+        setting = self.nudged(rng.choice(self._leaders[:4] or [self.best]), rng, radius=rng.choice((1, 1, 2)))
+        return setting if setting in self.costs or self.admits(setting) else self.best
 
     def nudged(self, setting: Values, rng: random.Random, radius: int) -> Values:
         """A setting a few rungs away, in one to three knobs."""
@@ -174,10 +186,11 @@ class Unit:
         return within and not self._outgrows_failure(setting)
 
     def _outgrows_failure(self, setting: Values) -> bool:
+        return any(self._covers(setting, failed) for failed in self._too_large)
+
+    def _covers(self, setting: Values, other: Values) -> bool:
         sized = [index for index in self.free if self.knobs[index].kind in ("block", "stages")]
-        return bool(sized) and any(
-            all(size(setting[index]) >= size(failed[index]) for index in sized) for failed in self._too_large
-        )
+        return bool(sized) and all(size(setting[index]) >= size(other[index]) for index in sized)
 
     def _options(self, centre: Values, rng: random.Random) -> list[Values]:
         """Long steps while gains come easily, then short ones, and longer again once those are used up."""
