@@ -62,7 +62,9 @@ class Draft:
             modes = f"[{graph.norm_modes[0]}] * {len(graph.norm_modes)}" if uniform else repr(graph.norm_modes)
             conditions.append(f"[norm.training for norm in self._norms] == {modes}")
         for node in graph.nodes:
-            if node.meta.get("kind") == "input" or node.meta.get("source") in graph.rebinds:
+            if node.meta.get("source") in graph.unsettled:
+                conditions.append(f"{program.support('_exists')}(lambda: {node.meta['source']})")
+            if node.meta.get("kind") == "input" or node.meta.get("source") in graph.rebinds + graph.unsettled:
                 tensor = value(node)
                 layout = f'{tuple(tensor.shape)}, {tensor.stride()}, {tensor.dtype}, "{tensor.device.type}"'
                 conditions.append(f"{program.support('_fits')}({node.meta['source']}, {layout})")

@@ -7,7 +7,6 @@ level at which recipes match.
 from __future__ import annotations
 
 import inspect
-import keyword
 import operator
 import re
 from collections.abc import Iterator
@@ -21,14 +20,15 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kopt.synth.graph import Graph
+from kopt.synth.launcher import Layout
 from kopt.synth.normalise import normalise, pure_form
 from kopt.synth.shapes import infer
+from kopt.synth.state import PLAIN, attributes, fake, faker, make_state_fake
 
 aten = torch.ops.aten
 
 _DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
 _DROPOUTS_IN_PLACE = (aten.dropout_, aten.feature_dropout_, aten.alpha_dropout_, aten.feature_alpha_dropout_)
-_PLAIN = (bool, int, float, str, type(None))
 _LARGEST_CONSTANT = 4096  # elements; a constant is written out in the candidate's source
 
 
@@ -42,10 +42,19 @@ def new_fake_mode() -> FakeTensorMode:
 
 def capture(module: nn.Module, args: Any, kwargs: Any, fake_mode: FakeTensorMode, device: torch.device) -> Graph:
     """The graph of `module(*args, **kwargs)`, with dropout off. The module is used up: its tensors become fake."""
+    at_first = _layouts(module)
     graph = _record(module, args, kwargs, fake_mode, device)
+    if unsettled := [source for source, layout in _layouts(module).items() if at_first.get(source) != layout]:
+        # The first call builds a cache or a state. Later calls are the ones to speed up.
+        graph = _record(module, args, kwargs, fake_mode, device)
+        graph.unsettled = unsettled
     if graph.norm_modes or _mode_matters(graph, module, args, kwargs):
         graph.conditions.insert(0, "self.training" if module.training else "not self.training")
     return graph
+
+
+def _layouts(module: nn.Module) -> dict[str, Layout]:
+    return {source: Layout.of(item) for source, item in attributes(module) if isinstance(item, torch.Tensor)}
 
 
 def _mode_matters(graph: Graph, module: nn.Module, args: Any, kwargs: Any) -> bool:
@@ -64,24 +73,24 @@ def _record(module: nn.Module, args: Any, kwargs: Any, fake_mode: FakeTensorMode
     graph = Graph(fx.Graph(), fake_mode, device)
     recorder = _Recorder(graph, getattr(module.forward, "__globals__", {}))
     args, kwargs = _declare_inputs(recorder, module, args, kwargs)
-    _make_state_fake(module, fake_mode)
-    before = dict(_attributes(module))
+    make_state_fake(module, fake_mode)
+    before = dict(attributes(module))
     for source, item in before.items():
         if isinstance(item, torch.Tensor):
             recorder.declare(item, source, "state")
     graph.norm_modes = [part.training for part in module.modules() if _has_statistics(part)]
 
     with _without_fused_attention(), fake_mode, torch.inference_mode(), recorder:
-        result = module(*args, **kwargs)
+        result = module.forward(*args, **kwargs)  # its own hooks will run around the seed as well
 
     leaves, graph.result = pytree.tree_flatten(result)
-    for source, item in _attributes(module):
+    for source, item in attributes(module):
         if isinstance(item, torch.Tensor) and item is not before.get(source):
             graph.rebinds.append(source)
             leaves.append(item)
         elif not isinstance(item, torch.Tensor) and (source not in before or repr(item) != repr(before[source])):
             raise NotCapturable(f"forward changes {source}, which is not a tensor")
-    if strange := [leaf for leaf in leaves if not isinstance(leaf, (torch.Tensor, *_PLAIN))]:
+    if strange := [leaf for leaf in leaves if not isinstance(leaf, (torch.Tensor, *PLAIN))]:
         raise NotCapturable(f"forward returns a {type(strange[0]).__name__}")
     graph.fx.output(tuple(recorder.nodes_of(leaves)))
     normalise(graph)
@@ -145,7 +154,7 @@ class _Recorder(TorchDispatchMode):
         if name := self.global_names.get(id(tensor)):
             self.declare(tensor, f'globals()["{name}"]', "state")
             node = self.known[id(tensor)][1]
-            node.meta["val"] = _fake(tensor, self.graph.fake_mode)
+            node.meta["val"] = fake(tensor, self.graph.fake_mode)
             return node
         if isinstance(tensor, FakeTensor) or tensor.numel() > _LARGEST_CONSTANT:
             raise NotCapturable("forward reads a tensor that is neither an argument nor an attribute of the module")
@@ -163,7 +172,7 @@ class _Recorder(TorchDispatchMode):
 def _declare_inputs(recorder: _Recorder, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """Names each input as `forward` does, and notes the value of every argument that is not a tensor."""
     graph = recorder.graph
-    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda each: _fake(each, graph.fake_mode), (args, kwargs))
+    args, kwargs = pytree.tree_map_only(torch.Tensor, faker(graph.fake_mode), (args, kwargs))
     signature = inspect.signature(module.forward)
     bound = signature.bind(*args, **kwargs)
     bound.apply_defaults()
@@ -204,53 +213,7 @@ def _has_statistics(module: nn.Module) -> bool:
 def _is_literal(item: Any) -> bool:
     if type(item) in (list, tuple):
         return all(map(_is_literal, item))
-    return type(item) in _PLAIN and repr(item) not in ("inf", "-inf", "nan")
-
-
-def _fake(tensor: torch.Tensor, fake_mode: FakeTensorMode) -> torch.Tensor:
-    if isinstance(tensor, FakeTensor):
-        return tensor
-    with fake_mode:
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-
-
-def _make_state_fake(module: nn.Module, fake_mode: FakeTensorMode) -> None:
-    fakes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-
-    def swap(tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) not in fakes:
-            fakes[id(tensor)] = (tensor, _fake(tensor, fake_mode))
-        return fakes[id(tensor)][1]
-
-    for part in module.modules():
-        for name, item in list(vars(part).items()):
-            if any(map(torch.is_tensor, pytree.tree_leaves(item))):
-                vars(part)[name] = pytree.tree_map_only(torch.Tensor, swap, item)
-        if isinstance(part, nn.RNNBase):
-            part.flatten_parameters = lambda: None  # it reads addresses
-
-
-def _attributes(module: nn.Module, source: str = "self") -> Iterator[tuple[str, Any]]:
-    """Every tensor and plain value that the module holds, with the expression that reads it."""
-    held = {**module._parameters, **module._buffers, **vars(module)}
-    for name, item in held.items():
-        if name in ("_parameters", "_buffers", "_modules", "_flat_weights", "_flat_weight_refs"):
-            continue
-        for path, leaf in pytree.tree_flatten_with_path(item)[0]:
-            if isinstance(leaf, (torch.Tensor, *_PLAIN)):
-                yield _member(module, source, name) + pytree.keystr(path), leaf
-    for name, child in module._modules.items():
-        if child is not None:
-            yield from _attributes(child, _member(module, source, name))
-
-
-def _member(owner: nn.Module, source: str, name: str) -> str:
-    if name.isidentifier() and not keyword.iskeyword(name):
-        return f"{source}.{name}"
-    for table in ("_modules", "_parameters", "_buffers"):
-        if name in getattr(owner, table):
-            return f'{source}.{table}["{name}"]' if name.isalnum() else f"{source}.{table}[{name!r}]"
-    return f"vars({source})[{name!r}]"
+    return type(item) in PLAIN and repr(item) not in ("inf", "-inf", "nan")
 
 
 @contextmanager

@@ -92,6 +92,7 @@ class Graph:
     device: torch.device
     result: Any = None  # the tree that the result's leaves form
     rebinds: list[str] = field(default_factory=list)
+    unsettled: list[str] = field(default_factory=list)  # attributes that the first call creates or reshapes
     signature: str = "self"  # of `forward`
     forwarded: str = ""  # the same arguments, as a call passes them on
     conditions: list[str] = field(default_factory=list)  # on the mode, and on arguments that are not tensors

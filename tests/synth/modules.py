@@ -44,7 +44,8 @@ TASKS = {
     "nested results": task(
         """
         y = (x * scale).softmax(-1)
-        return {"y": y, "rest": [None, 3, (y.sum(0),)], "pair": Pair(x + 1, y), "max": x.max(1)}, collections.OrderedDict(y=y + 2)
+        ordered = collections.OrderedDict(y=y + 2)
+        return {"y": y, "rest": [None, 3, (y.sum(0),)], "pair": Pair(x + 1, y), "max": x.max(1)}, ordered
         """,
         signature="x, scale=0.5",
         header="import collections\nPair = collections.namedtuple('Pair', 'a b')",

@@ -73,6 +73,25 @@ def test_a_seed_serves_both_modes_where_they_agree(forward, shared):
         assert_agrees(seed, training=False)
 
 
+@pytest.mark.parametrize(
+    ("init", "forward"),
+    [
+        ("self.state = None", "self.state = x if self.state is None else self.state + x\nreturn self.state * 2"),
+        ("", "if not hasattr(self, 'table'):\n    self.table = torch.arange(37.0)\nreturn x * self.table"),
+        ("self.state = torch.ones(37)", "self.state = self.state * x\nreturn self.state + 1"),
+    ],
+)
+def test_state_that_the_first_call_creates_is_used_by_later_ones(init, forward):
+    module = load(seed_of(task(forward, init=init), [])[0])
+    reference, candidate = module.Model(), module.ModelNew()
+    with torch.no_grad():
+        inputs = [torch.randn(5, 37) for _ in range(3)]
+        expected = [reference(x) for x in inputs]
+        first = candidate(inputs[0])
+        module.Model.forward = None
+        assert_close([first, *map(candidate, inputs[1:])], expected)
+
+
 SCALE = Launcher(
     "scale",
     """\

@@ -13,6 +13,15 @@ def _fits(tensor: Any, shape: tuple, stride: tuple, dtype: torch.dtype, device_t
     return tensor.stride() == stride and (tensor.is_cuda if device_type == "cuda" else tensor.is_cpu)
 
 
+def _exists(read: Callable) -> bool:
+    """Whether an attribute that the first call creates is there yet."""
+    try:
+        read()
+    except (AttributeError, LookupError, TypeError):
+        return False
+    return True
+
+
 def _strided(tensor: torch.Tensor, stride: tuple) -> torch.Tensor:
     """The same values with these strides, copied only if they differ."""
     if tensor.stride() == stride:
