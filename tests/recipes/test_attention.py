@@ -12,7 +12,7 @@ H100 = {"device": torch.device("cuda"), "units": 132, "capability": (9, 0), "sha
 QUICK = {
     "causal": Snippet(
         HEADS,
-        f"s = ({SCORES} / math.sqrt(21)).masked_fill(self.a[:133] == 0, -math.inf); (s.softmax(-1) @ z).transpose(1, 2)",
+        f"s = ({SCORES} / 21**0.5).masked_fill(self.a[:133] == 0, -math.inf); (s.softmax(-1) @ z).transpose(1, 2)",
         "torch.ones(150, 150).tril()",
     ),
 }

@@ -18,17 +18,12 @@ from kopt.synth.graph import Graph, arguments, value
 from kopt.synth.launcher import Layout
 from kopt.synth.recipes import Context
 from kopt.synth.recipes._source import Knobs, ceil_div, knob_tables, launcher, power_of_two, widening
+from kopt.synth.recipes._tf32 import IN_KERNEL, ON_HOST
 from kopt.synth.recipes._waiting import PATIENCE, WAITING
 from kopt.synth.shapes import RECURRENT
 
 ORDER = 55
 
-_NEAREST_TF32 = """\
-@triton.jit
-def _nearest_tf32(x):
-    rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-    return tl.where(x == x, rounded, x)
-"""
 # Where each of a unit's gates goes, from the input and from the state. A GRU keeps the two parts of one gate apart.
 _PLACES = {
     "gru": ((0, 1, 2), (0, 1, 3)),
@@ -126,7 +121,13 @@ def _substitute(graph: Graph, node: fx.Node, stack: Stack, settings: list[Knobs]
     returns = [Layout.of(value(node)[position]) for position in wanted]
     with graph.before(node):
         layouts = _packed_layouts(stack, fields, value(x).dtype)
-        packed = graph.once(graph.launch(launcher("pack_recurrent", **fields), weights, returns=layouts))
+        packed = graph.once(
+            graph.launch(
+                launcher("pack_recurrent", shared=[ON_HOST] if fields["precision"] == "tf32" else [], **fields),
+                weights,
+                returns=layouts,
+            )
+        )
         pieces = [graph.once(graph.item(packed, position)) for position in range(len(layouts))]
         if fields["is_gpu"]:
             largest = stack.layers * (stack.steps + 1) * stack.batch * stack.directions * stack.rows
@@ -135,7 +136,7 @@ def _substitute(graph: Graph, node: fx.Node, stack: Stack, settings: list[Knobs]
                 "wide": widening([x], largest),
                 **_wavefront_knobs(stack, settings),
             }
-            shared = (WAITING, _NEAREST_TF32) if fields["precision"] == "tf32" else (WAITING,)
+            shared = (WAITING, IN_KERNEL) if fields["precision"] == "tf32" else (WAITING,)
             kernel = launcher("wavefront", shared=shared, **fields)
             launch = graph.launch(kernel, x, initial, weights, *pieces, returns=returns)
         else:

@@ -20,6 +20,8 @@ from kopt.synth.recipes.reducing.tiling import Kernel
 
 ORDER = 70
 
+_CPU_TILE = 64
+
 
 def rewrite(graph: Graph, context: Context) -> None:
     for node in graph.nodes:
@@ -43,6 +45,13 @@ def _scheduled(region: Region, context: Context) -> tuple[list[Kernel], Target]:
     if any(kernel.team for kernel in kernels) and context.choose("long rows", ("teams", "two passes")) != "teams":
         target = replace(target, teams=False)
         kernels = schedule(stores, target)
+    # A CPU pays for every masked lane of a padded row, and little for reading a row again.
+    rows = [dim for kernel in kernels for dim in kernel.having("whole") if dim.block > max(dim.size, _CPU_TILE)]
+    if not is_gpu and rows:
+        is_wasteful = any(dim.block > 1.2 * dim.size for dim in rows)
+        if context.choose("padded rows", ("looped", "whole") if is_wasteful else ("whole", "looped")) == "looped":
+            target = replace(target, largest_tile=_CPU_TILE)
+            kernels = schedule(stores, target)
     return kernels, target
 
 

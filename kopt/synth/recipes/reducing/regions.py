@@ -11,6 +11,7 @@ from torch import fx
 from kopt.synth.graph import Graph, arguments, is_call, storages, value, written_by
 from kopt.synth.launcher import Layout
 from kopt.synth.recipes._pointwise import is_pointwise
+from kopt.synth.recipes.concatenation import layout_for
 from kopt.synth.recipes.reducing import losses, lowering  # noqa: F401  (importing `losses` adds its rules)
 from kopt.synth.recipes.reducing.fields import Field, address_of, combine
 from kopt.synth.recipes.reducing.terms import Buffer, Unsupported
@@ -64,6 +65,8 @@ def region_around(graph: Graph, anchor: fx.Node, is_converted: bool) -> Region |
 def _layout_for(node: fx.Node, is_converted: bool) -> Layout:
     """The node's own layout, or a dense one if it is a view with gaps or repeats."""
     tensor = value(node)
+    if layout_for(node) != Layout.of(tensor):
+        return layout_for(node)
     if is_converted and all(user.op == "output" for user in node.users):
         return Layout.dense(tensor.shape, tensor.dtype)  # which saves converting it back
     return Layout.of(torch.empty_like(Layout.of(tensor).empty(torch.device("meta"))))

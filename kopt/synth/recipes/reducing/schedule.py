@@ -135,14 +135,19 @@ class _Planner:
         return self._shaped(kernel)
 
     def _shaped(self, kernel: Kernel) -> Kernel:
-        is_gpu = self.target.is_gpu
+        is_strided = kernel.dims[-1].role == "parallel" if kernel.dims else False
+        if not self.target.is_gpu:
+            # Tiles live in the L1 cache there: a few vectors along the memory are enough.
+            tiling.lengthen_runs(kernel, 128 if is_strided else 32, 8192)
+            tiling.fill(kernel, ["long" if kernel.long else "parallel"], 64 if kernel.long or kernel.whole else 1024)
+            return kernel
         tiling.lengthen_runs(kernel, 32, 8192)
         if not kernel.long:
-            tiling.fill(kernel, ["parallel"], 2048 if is_gpu else 1024, self.target.programs // 4)
+            tiling.fill(kernel, ["parallel"], 2048, self.target.programs // 4)
             return kernel
-        if kernel.dims[-1].role == "parallel":
-            tiling.lengthen_runs(kernel, 64 if is_gpu else 256, 2048)
-        tiling.fill(kernel, ["long"], 2048 if is_gpu else 256)
+        if is_strided:
+            tiling.lengthen_runs(kernel, 64, 2048)
+        tiling.fill(kernel, ["long"], 2048)
         return kernel
 
     def _shares(self, kernel: Kernel) -> int:
@@ -151,7 +156,7 @@ class _Planner:
         if rows >= self.target.programs * (4 if self.target.is_gpu else 1):
             return 1
         wanted = ceil_div(self.target.programs * 4, rows)
-        return max(1, min(wanted, kernel.blocks("long") // (4 if self.target.is_gpu else 256)))
+        return max(1, min(wanted, kernel.blocks("long") // (4 if self.target.is_gpu else 1024)))
 
     def _form_team(self, kernel: Kernel) -> bool:
         """Rows that fit in the registers of several programs are read once."""

@@ -153,7 +153,10 @@ class Body:
                 lanes = f"tl.arange(0, {self.knob(dim) or dim.block})" + (f"[{spread}]" if len(self.tiled) > 1 else "")
                 pieces.append(lanes + (".to(tl.int64)" if not pieces and self._is_wide(dim) else ""))
             self._say(f"{letter} = {' + '.join(pieces)}")
-            if self._is_ragged(dim):
+            if self._is_ragged(dim) and self.knob(dim) and dim.size % min(choices(dim)) == 0:
+                # The compiler drops the mask for blocks that divide the size.
+                self._say(f"in_{letter} = ({letter} < {dim.size}) | ({dim.size} % {self.knob(dim)} == 0)")
+            elif self._is_ragged(dim):
                 self._say(f"in_{letter} = {letter} < {dim.size}")
 
     def _is_wide(self, dim: Dim) -> bool:

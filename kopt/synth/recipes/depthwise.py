@@ -1,0 +1,108 @@
+"""Depthwise convolutions, with their bias and the pointwise calls that follow.
+
+They do little arithmetic, so the floor is one read and one write. A thread computes several rows, which share most
+of their inputs, to keep the loads from the L1 cache below that.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from kopt.synth.graph import Graph, value
+from kopt.synth.launcher import Layout
+from kopt.synth.recipes import Context
+from kopt.synth.recipes._convolution.matching import Convolution, convolution_of
+from kopt.synth.recipes._pointwise import Chain, epilogue, offset, strides_over
+from kopt.synth.recipes._source import ceil_div, knob_tables, launcher, load, pointers_for, power_of_two, widening
+from kopt.synth.recipes.concatenation import layout_for
+
+aten = torch.ops.aten
+
+ORDER = 58
+
+_MOST_TAPS = 64  # they are unrolled
+
+
+def rewrite(graph: Graph, context: Context) -> None:
+    for node in graph.find(aten.conv1d, aten.conv2d):
+        convolution = convolution_of(node)
+        if convolution is None or not _is_depthwise(convolution):
+            continue
+        tail = epilogue(graph, node)
+        if graph.can_delay(node, tail.result if tail.nodes else node.next):
+            options = ("own", "library") if context.device.type == "cuda" else ("library", "own")
+            if context.choose("depthwise", options) == "own":
+                _substitute(graph, convolution, tail, context)
+
+
+def _is_depthwise(convolution: Convolution) -> bool:
+    x, weight = value(convolution.input), value(convolution.weight)
+    is_float = x.dtype == weight.dtype and x.dtype in (torch.float32, torch.float16, torch.bfloat16)
+    return is_float and convolution.groups == x.shape[1] > 1 and weight[0].numel() <= _MOST_TAPS
+
+
+def _planar(sizes: tuple[int, ...], filler: int, rank: int) -> tuple[int, ...]:
+    """A 1-D convolution is a 2-D one of a single row."""
+    return tuple(sizes) if rank == 2 else (*sizes[:-1], filler, sizes[-1])
+
+
+def _substitute(graph: Graph, convolution: Convolution, tail: Chain, context: Context) -> None:
+    x, weight, rank = value(convolution.input), value(convolution.weight), convolution.rank
+    layout = layout_for(tail.result)
+    batch, channels, height, width = _planar(layout.shape, 1, rank)
+    kernel = _planar(convolution.kernel, 1, rank)
+    is_large = context.device.type != "cuda" or value(tail.result).numel() >= 2048 * 4 * context.units
+    rows = 4 if is_large and kernel[0] > 1 and height >= 12 else 1
+    pointers = pointers_for([*filter(None, [convolution.bias]), *tail.operands])
+
+    def address(strides: tuple[int, ...]) -> str:
+        return offset(_planar(strides, 0, rank), ["n", "c", "row", "column"])
+
+    def read(operand: torch.fx.Node) -> str:
+        masks = {"c": "in_channels", "row": "in_places", "column": "in_places"}
+        return load(pointers[operand], [address(strides_over(operand, layout.shape))], masks, operand)
+
+    lines = tail.lines("y", read)
+    if convolution.bias:
+        place = offset(value(convolution.bias).stride(), ["c"])
+        lines.insert(0, f"y += {load(pointers[convolution.bias], [place], {'c': 'in_channels'}, convolution.bias)}")
+    tensors = [convolution.input, convolution.weight, *pointers]
+    places = ceil_div(height, rows) * width
+    source = launcher(
+        "depthwise",
+        knobs=_knobs(layout, places, rows, x.stride(1) == 1, context),
+        operands="".join(f", {name}" for name in pointers.values()),
+        epilogue=lines,
+        target=address(layout.stride),
+        layout=layout,
+        batch=batch,
+        channels=channels,
+        multiplier=channels // convolution.groups,
+        height=height,
+        width=width,
+        rows=rows,
+        places=places,
+        size=_planar(x.shape, 1, rank)[2:],
+        strides=_planar(x.stride(), 0, rank),
+        weight_strides=_planar(weight.stride(), 0, rank),
+        kernel=kernel,
+        step=_planar(convolution.stride, 1, rank),
+        padding=_planar(convolution.padding, 0, rank),
+        dilation=_planar(convolution.dilation, 1, rank),
+        wide=widening([*tensors, tail.result]),
+    )
+    with graph.before(tail.result):
+        graph.replace(tail.result, graph.launch(source, *tensors, returns=layout))
+
+
+def _knobs(layout: Layout, places: int, rows: int, is_channels_last: bool, context: Context) -> str:
+    batch, channels = layout.shape[:2]
+
+    def setting(tile: int, warps: int) -> dict[str, int]:
+        across = power_of_two(channels, most=32) if is_channels_last else tile // power_of_two(places, most=tile)
+        return {"BLOCK_C": across, "BLOCK_P": tile // across, "num_warps": warps}
+
+    tile = 512 if is_channels_last or (rows == 1 and batch * channels * places >= 2048 * context.units) else 256
+    settings = [setting(tile, 4), setting(tile * 2, 4), setting(tile // 2, 4), setting(tile, 2)]
+    choices = {"BLOCK_C": (1, 2, 4, 8, 16, 32, 64), "BLOCK_P": (8, 16, 32, 64, 128, 256, 512), "num_warps": (2, 4, 8)}
+    return knob_tables("depthwise_kernel", settings, choices)
