@@ -61,6 +61,8 @@ def _one(record: TaskRecord, out: Path) -> list[str]:
         if record.task and record.task.precision != "reference":
             facts.append(f"at {record.task.precision} precision")
         lines.append(f"Winner: {', '.join(facts)}")
+        if warning := results.noise_warning(winner.audit):
+            lines.append(f"Note:   {warning}")
     return [*lines, f"File:   {out / record.name / 'best_operator.py'}"]
 
 
@@ -73,6 +75,7 @@ def _many(records: Sequence[TaskRecord], totals: results.Document, out: Path) ->
             figures = [wording.latency(winner.latency_ms), *map(wording.ratio, speedups)]
             beaten = wording.baseline(winner.strongest)
             note = f"{winner.origin if winner.trial else 'nothing'} beat {beaten}"
+            note += " (noisy timing)" if results.noise_warning(winner.audit) else ""
         rows.append([record.name, record.status, *figures, f"{record.trials.total:,}", note])
     lines = [table(rows, right=(2, 3, 4, 5)), ""]
     if totals["with_result"]:

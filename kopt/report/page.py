@@ -35,6 +35,7 @@ def render_page(name: str, summary: results.Document, stories: list[Story], runn
         counted=wording.count,
         shortened=wording.shortened,
         inputs=header.describe_inputs,
+        noise_warning=results.noise_warning,
         over_reference=results.over_reference,
         percent=lambda share: f"{share:.0%}" if share == 0 or share >= 0.095 else f"{share:.1%}",
         number="{:,}".format,

@@ -20,6 +20,7 @@ Document = dict[str, Any]
 
 MAX_GENERATIONS = 2000
 MAX_STAGES = 200
+NOISY_SPREAD = 0.25
 FAST_P = (1.0, 1.1, 1.5, 2.0, 5.0)
 UNDER_WAY = ("waiting", "searching", "auditing")
 
@@ -61,7 +62,14 @@ def roofline(info: TaskInfo, latency_ms: float) -> Document | None:
     bound = max(floors, key=floors.__getitem__)
     if not floors[bound]:
         return None
-    return {"bound": bound, "floor_ms": floors[bound], "share": floors[bound] / latency_ms}
+    # The arithmetic inside an operator's own kernels is not counted, so what binds it is unknown.
+    return {"bound": bound if info.flops else None, "floor_ms": floors[bound], "share": floors[bound] / latency_ms}
+
+
+def noise_warning(audit: Measurement | None) -> str | None:
+    if audit is None or audit.spread <= NOISY_SPREAD:
+        return None
+    return f"The timing was noisy (spread {audit.spread:.0%}). Check it with `kopt eval` when the machine is quiet."
 
 
 def _best(winner: Winner) -> Document:
