@@ -60,16 +60,20 @@ def command(argv: Sequence[str], folder: Path) -> list[str]:
 
 @contextlib.contextmanager
 def counting(folder: Path) -> Iterator[None]:
-    """Lets perf count while the block runs. Does nothing in a process that `command` did not start."""
+    """Lets perf count while the block runs. It is harmless in a process that `command` did not start."""
     _tell(folder, b"enable\n")
     try:
         yield
     finally:
         _tell(folder, b"disable\n")
+    with contextlib.suppress(OSError):
+        (folder / "finished").touch()  # perf reports success even for a command that a signal has ended
 
 
 def read(folder: Path, estimate: Profile) -> Profile:
     """Adds what perf saw to an estimate. Symbols are looked up now, so the kernels' cache must still exist."""
+    if not (folder / "finished").exists():
+        return _noted(estimate, "The run under perf ended early.")
     counters = folder / "counters"
     totals = parse_counters(counters.read_text(errors="replace")) if counters.is_file() else {}
     script = _perf("script", "--force", "-i", str(folder / "samples"), "-F", "ip,sym,dso")

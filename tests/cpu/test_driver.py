@@ -134,3 +134,25 @@ def test_launches_follow_their_tensors(kernel):
         kernel[(2,)](out, 2.0, 4)
         tuned(kernel)[(2,)](out, 2.0)
         assert out.tolist() == [0] * 4 + [4] * 4
+
+
+OFFSET = tl.constexpr(0)
+
+
+@triton.jit
+def put_product(out, value, FACTOR: tl.constexpr = 1):
+    tl.store(out, value * FACTOR + OFFSET)
+
+
+def test_repeated_launches_notice_all_that_needs_another_kernel(monkeypatch):
+    out = torch.zeros(1, dtype=torch.float64)
+    for value, factor in [(1, 1), (5, 1), (1 << 40, 1), (2.5, 1), (1 << 30, 4), (1 << 30, 8.0)] * 2:
+        put_product[lambda meta: (meta["FACTOR"] > 0,)](out, value=value, FACTOR=factor)
+        wraps = (value, type(factor)) == (1 << 30, int)
+        assert out.item() == (0 if wraps else value * factor)
+    narrow = torch.zeros(2, dtype=torch.int8)
+    put_product[(1,)](narrow, 5)
+    assert narrow.tolist() == [5, 0]
+    monkeypatch.setitem(globals(), "OFFSET", tl.constexpr(1))
+    with pytest.raises(RuntimeError, match="OFFSET has changed"):
+        put_product[(1,)](narrow, 5)

@@ -101,3 +101,18 @@ def test_descriptors_from_the_host_and_from_the_kernel():
     source, target = torch.randn(20, 24), torch.zeros(20, 32)
     copy_by_descriptors[(2, 2)](TensorDescriptor.from_tensor(source, [16, 16]), target, 20)
     assert torch.equal(target, torch.nn.functional.pad(source, (0, 8)) + 1)
+
+
+@triton.jit
+def scale_channels(values, scales, n, pixels):
+    at = tl.program_id(0) * 64 + tl.arange(0, 64)
+    x = tl.load(values + at, at < n)
+    tl.store(values + at, x * tl.sqrt(tl.load(scales + at // pixels % 3, at < n)), at < n)
+
+
+@pytest.mark.parametrize("pixels", [2, 63, 65, 200])
+def test_a_load_that_is_uniform_in_only_some_programs(pixels):
+    values, scales = torch.randn(2, 3, pixels), torch.rand(3)
+    expected = values * scales.sqrt()[:, None]
+    scale_channels[(triton.cdiv(values.numel(), 64),)](values, scales, values.numel(), pixels)
+    torch.testing.assert_close(values, expected)

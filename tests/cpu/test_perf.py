@@ -89,3 +89,10 @@ def test_a_command_that_hangs_is_ended(tmp_path):
     if reason := perf.unavailable():
         pytest.skip(reason)
     assert "more than 1 s" in perf.profile(["sleep", "100"], tmp_path, ESTIMATE, limit_s=1).note
+
+
+@pytest.mark.slow
+def test_a_command_that_crashes_gives_no_profile(tmp_path):
+    if reason := perf.unavailable():
+        pytest.skip(reason)
+    assert perf.profile([sys.executable, "-c", "import os; os.abort()"], tmp_path, ESTIMATE).tool == "estimate"

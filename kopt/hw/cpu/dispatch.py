@@ -15,6 +15,7 @@ from triton.runtime.jit import JITFunction
 
 from kopt.hw.cpu.compiler import CpuBackend
 from kopt.hw.cpu.driver import CpuDriver
+from kopt.hw.cpu.shortcut import shorten
 
 
 class _Choice(threading.local):
@@ -34,6 +35,8 @@ def is_fork() -> bool:
 def install() -> None:
     # PyTorch looks the backend up by this name.
     backend = triton.backends.backends.setdefault("cpu", triton.backends.Backend(CpuBackend, CpuDriver))
+    if not is_fork():
+        JITFunction.run = shorten(JITFunction.run, CpuDriver)
     if torch.cuda.device_count():  # unlike `is_available`, this leaves the process fit to fork
         _route_by_device(backend.driver())
     else:
@@ -46,7 +49,7 @@ def _route_by_device(cpu_driver: Any) -> None:
 
     def routed(run: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(run)
-        def run_on_own_device(self: Any, *args: Any, **kwargs: Any) -> Any:
+        def run_on_own_device(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             devices = set(_device_types((*args, *kwargs.values())))
             before = _choice.driver
             if devices:

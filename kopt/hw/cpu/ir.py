@@ -13,8 +13,10 @@ Shape = tuple[int, ...]
 
 # Bytes in memory, by element type.
 ELEMENT_BYTES = {
-    **{"i1": 1, "i8": 1, "i16": 2, "i32": 4, "i64": 8, "ptr": 8},
-    **{"f8E4M3FN": 1, "f8E5M2": 1, "f16": 2, "bf16": 2, "f32": 4, "f64": 8},
+    **dict.fromkeys(("i1", "i8", "f8E4M3FN", "f8E5M2"), 1),
+    **dict.fromkeys(("i16", "f16", "bf16"), 2),
+    **dict.fromkeys(("i32", "f32"), 4),
+    **dict.fromkeys(("i64", "f64", "ptr"), 8),
 }
 # These are computed in f32, and rounded after each op.
 NARROW_FLOATS = frozenset({"f8E4M3FN", "f8E5M2", "f16", "bf16"})

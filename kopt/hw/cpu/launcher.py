@@ -44,6 +44,7 @@ def make_launcher(source: Any, metadata: Any) -> Callable[..., None]:
         "pack": struct.Struct(_HEADER_FORMAT + "".join(code for code, _ in slots)).pack,
         "get_num_threads": torch.get_num_threads,
         "address": _address,
+        "Tensor": torch.Tensor,
         "failure": failure,
     }
     text = _LAUNCH.format(
@@ -87,7 +88,8 @@ def _slots(source: Any, parameters: int) -> list[tuple[str, str]]:
 
 def _expand(kind: str, expression: str, descriptor_flags: list[str]) -> list[tuple[str, str]]:
     if kind.startswith("*"):
-        return [("Q", f"address({expression})")]
+        usual = f"{expression}.data_ptr() if type({expression}) is Tensor and {expression}.is_cpu"
+        return [("Q", f"{usual} else address({expression})")]
     if descriptor := re.match(r"tensordesc<[^[]*\[([^]]*)\]", kind):
         axes = range(descriptor[1].count(",") + 1)
         layout = [f"{field}[{axis}]" for field in ("shape", "strides") for axis in axes]

@@ -30,8 +30,12 @@ _COMMON_FLAGS = (
     # Triton's integers wrap, its pointers alias freely, and its floats raise nothing.
     *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math"),
 )
-# Calls to memcpy, and branches around a select's constants, both stand in the vectoriser's way.
-_GCC_FLAGS = ("-ftree-vectorize", "-fno-tree-loop-distribute-patterns", "-fno-thread-jumps", "-fno-tree-pre")
+_GCC_FLAGS = (
+    # Calls to memcpy, and branches around a select's constants, both stand in the vectoriser's way.
+    *("-fno-tree-loop-distribute-patterns", "-fno-thread-jumps", "-fno-tree-pre"),
+    # Unrolling loops of a few vectors keeps a reduction's partial results in registers.
+    *("-fpeel-loops", "--param=max-completely-peel-times=8"),
+)
 _INSTALL_ADVICE = (
     "Install gcc or clang (Debian and Ubuntu: `apt install gcc`; Fedora: `dnf install gcc`; "
     "conda: `conda install -c conda-forge gcc`), or name one in the CC environment variable."

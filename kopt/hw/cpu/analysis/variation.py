@@ -39,7 +39,8 @@ REMAINDER_OPS = frozenset({"arith.remsi", "arith.remui", "arith.andi"})
 
 
 class Variation:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, uniform_loads: frozenset[Op] = frozenset()) -> None:
+        self.uniform_loads = uniform_loads  # assumed, and checked when they run; see speculation.py
         self._trends: dict[Value, tuple[Trend, ...]] = {}
         for op in walk(kernel.body):
             self.visit(op)
@@ -71,7 +72,7 @@ class Variation:
                 # A select's condition may be a scalar.
                 operands = [self[operand][axis] if operand.type.shape else Trend.SAME for operand in op.operands]
                 trends[axis] = _combine(op, operands)
-        elif op.name not in ("arith.constant", "ub.poison"):
+        elif op.name not in ("arith.constant", "ub.poison") and op not in self.uniform_loads:
             return
         self._trends[op.result] = tuple(trends)
 

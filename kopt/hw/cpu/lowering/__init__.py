@@ -5,33 +5,27 @@ from __future__ import annotations
 import re
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 from kopt.hw.cpu import rewrites
-from kopt.hw.cpu.ir import NARROW_FLOATS, Kernel, walk
+from kopt.hw.cpu.analysis.speculation import likely_uniform_loads
+from kopt.hw.cpu.ir import NARROW_FLOATS, Kernel, Op, walk
 
 # Importing a family of ops registers its rules.
 from kopt.hw.cpu.lowering import atomics, control, dots, intrinsics, memory, reductions, shapes  # noqa: F401
 from kopt.hw.cpu.lowering.context import Context
 
-RUNTIME = Path(__file__).parent.parent / "runtime"
 _HEADERS = ("numbers.h", "functions.h", "memory.h", "dot.h", "launch.h")
 # Formulas are expanded recursively, and an unrolled loop can chain thousands of them.
 _RECURSION_LIMIT = 20_000
 _UNKNOWN_WORK = 1 << 30
 
-_SOURCE = """{includes}
-
-{templates}
-
-static NOINLINE int {symbol}(const Launch *launch, char *scratch, int alone, i32 x, i32 y, i32 z) {{
+_PROGRAM = """static NOINLINE int {symbol}(const Launch *launch, char *scratch, int alone, i32 x, i32 y, i32 z) {{
     scratch = __builtin_assume_aligned(scratch, 64);
 {body}
     return 0;
-}}
-
-int kopt_launch(const Launch *launch) {{
-    return run_grid(launch, {symbol}, {scratch}, {work});
+}}"""
+_ENTRY = """int kopt_launch(const Launch *launch) {{
+    return run_grid(launch, {program}, {fallback}, {scratch}, {work});
 }}
 """
 
@@ -47,26 +41,31 @@ def lower(kernel: Kernel) -> Lowered:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))
     rewrites.carry_offsets(kernel)
     rewrites.skip_rounding_before_stores(kernel)
-    context = Context(kernel)
+    # Profilers show these names. The suffixes keep them apart from C's keywords and from the runtime's names.
+    stem = re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
+    program, fallback = f"{stem}_program", f"{stem}_general_program"
+    guesses = likely_uniform_loads(kernel)
+    versions = {program: _lower_program(kernel, guesses)}
+    if guesses:
+        versions[fallback] = _lower_program(kernel, frozenset())
+    scratch = max(context.scratch.size for context in versions.values())
+    parts = [
+        "\n".join(f'#include "{header}"' for header in _HEADERS),
+        *sorted(versions[program].definitions),
+        *(_PROGRAM.format(symbol=symbol, body=context.code.text()) for symbol, context in versions.items()),
+        _ENTRY.format(program=program, fallback=fallback if guesses else 0, scratch=scratch, work=_work(kernel)),
+    ]
+    return Lowered("\n\n".join(parts), len(kernel.parameters), tuple(versions[program].assertions))
+
+
+def _lower_program(kernel: Kernel, uniform_loads: frozenset[Op]) -> Context:
+    context = Context(kernel, uniform_loads)
     for number, parameter in enumerate(kernel.parameters):
         argument = f"launch->arguments[{number}].{'real' if parameter.type.is_float else 'integer'}"
         element = parameter.type.element
         context.bind(parameter, f"round_{element}({argument})" if element in NARROW_FLOATS else argument)
     control.lower_region(context, kernel.body, [])
-    source = _SOURCE.format(
-        includes="\n".join(f'#include "{header}"' for header in _HEADERS),
-        templates="\n".join(f"{macro}({arguments})" for macro, arguments in sorted(context.templates)),
-        symbol=symbol(kernel.name),
-        body=context.code.text(),
-        scratch=context.scratch.size,
-        work=_work(kernel),
-    )
-    return Lowered(source, len(kernel.parameters), tuple(context.assertions))
-
-
-def symbol(name: str) -> str:
-    """What profilers call a kernel. The suffix keeps it apart from C's keywords and the runtime's names."""
-    return re.sub(r"\W", "_", name, flags=re.ASCII) + "_program"
+    return context
 
 
 def _work(kernel: Kernel) -> int:

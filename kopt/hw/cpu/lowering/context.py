@@ -26,14 +26,14 @@ def lowers(*names: str) -> Callable[[Rule], Rule]:
 
 
 class Context:
-    def __init__(self, kernel: Kernel) -> None:
-        self.variation = Variation(kernel)
+    def __init__(self, kernel: Kernel, uniform_loads: frozenset[Op] = frozenset()) -> None:
+        self.variation = Variation(kernel, uniform_loads)
         self.storage = Storage(kernel, self.variation)
         self.code = Code()
         self.scratch = Scratch()
         self.buffers: dict[Value, Buffer] = {}
         self.assertions: list[str] = []  # a program returns 1 + the index of the one that failed
-        self.templates: set[tuple[str, str]] = set()  # the runtime's macros to expand, each with a type
+        self.definitions: set[str] = set()  # uses of the runtime's macros that define functions
         self._now = 0
 
     def lower(self, ops: Sequence[Op]) -> None:

@@ -26,7 +26,7 @@ def dot(context: Context, op: Op) -> None:
     panel = context.temporary(kind, (depth, min(columns, _PANEL_COLUMNS)))
 
     name = f"dot_{kind}_{rows}x{columns}x{depth}"
-    context.templates.add(("DEFINE_DOT", f"{name}, {kind}, {rows}, {columns}, {depth}"))
+    context.definitions.add(f"DEFINE_DOT({name}, {kind}, {rows}, {columns}, {depth})")
     with context.code.loops(tuple(batch), simd=False) as outer:
         corner = (*outer, "0", "0")
         matrices = ", ".join(f"&{factor.at(corner)}, {factor.strides[-2]}, {factor.strides[-1]}" for factor in factors)
@@ -46,9 +46,9 @@ def _existing_buffer(context: Context, value: Value) -> Buffer | None:
     """The value's buffer; for a transpose or another view, its operand's buffer with the strides rearranged."""
     op = value.producer
     if op is None or not context.storage.is_inlined(value):
-        return context.buffers[value]
+        return context.buffers[value] if context.buffers[value].strides else None
     source = _existing_buffer(context, op.operands[0]) if is_view(op) else None
-    if source is None or not source.strides:
+    if source is None:
         return None
     strides = dict(zip(view_axes(op), source.strides, strict=True))
     return Buffer(source.name, tuple(strides.get(axis, "0") for axis in range(len(value.type.shape))))

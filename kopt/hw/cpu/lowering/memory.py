@@ -93,7 +93,7 @@ class _Access:
 
     def move_tile(self, verb: str, tile: _Tile, buffer: Buffer) -> None:
         """Copies between a dense buffer and the tile, two axes at a time."""
-        *outer, rows, columns = (None, *self.axes)
+        *outer, rows = (None, *self.axes[:-1])
         planes = tuple(extent if axis in outer else 1 for axis, extent in enumerate(self.shape))
         with self.code.loops(planes, simd=False) as index:
             offsets = [f"{index[axis]} * {step}" for axis, step in tile.steps.items() if axis in outer]
@@ -128,6 +128,9 @@ def load(context: Context, op: Op) -> None:
     pointer, mask, other = (*op.operands, None, None)[:3]
     assert pointer is not None
     access, code = _Access(context, pointer, mask), context.code
+    if op in context.variation.uniform_loads:
+        _load_uniform(access, op.result)
+        return
     target = context.allocate(op.result)
     volatile = "isVolatile = true" in op.text
     if volatile or not access.has_runs:
@@ -154,6 +157,12 @@ def load(context: Context, op: Op) -> None:
         _load_runs(access, target, other)
     with code.block(f"else if ({copied})"):
         access.move_tile("read", tile, target)
+
+
+def _load_uniform(access: _Access, result: Value) -> None:
+    tile = access.tile()
+    access.code.line(f"if (!{tile.regular} || {tile.steps.get(access.axes[-1], 0)}) return WRONG_GUESS;")
+    access.context.bind(result, f"read_{access.element}({tile.address})")
 
 
 def _load_runs(access: _Access, target: Buffer, other: Value | None) -> None:

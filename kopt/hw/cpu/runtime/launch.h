@@ -21,19 +21,22 @@ typedef struct {
 
 typedef struct {
     const Launch *launch;
-    Program *program;
+    Program *program, *fallback; /* the second runs where the first has guessed wrong */
     i64 scratch_bytes, chunk;
     Share *shares;
     int threads, status;
 } Job;
 
-enum { OUT_OF_MEMORY = -1, LARGEST_ON_STACK = 512 << 10, CHUNKS_PER_SHARE = 16, LEAST_WORK_TO_SHARE = 1 << 17 };
+/* A program returns 0, the number of an assertion that failed, or one of these. */
+enum { OUT_OF_MEMORY = -1, WRONG_GUESS = -2 };
+enum { LARGEST_ON_STACK = 512 << 10, CHUNKS_PER_SHARE = 16, LEAST_WORK_TO_SHARE = 1 << 17 };
 
 static void run_range(Job *job, char *scratch, i64 first, i64 end) {
     const i64 *grid = job->launch->grid;
     i32 x = first % grid[0], y = first / grid[0] % grid[1], z = first / grid[0] / grid[1];
     for (i64 number = first; number < end; number++) {
         int status = job->program(job->launch, scratch, job->threads == 1, x, y, z);
+        if (status == WRONG_GUESS) status = job->fallback(job->launch, scratch, job->threads == 1, x, y, z);
         if (status) __atomic_store_n(&job->status, status, __ATOMIC_RELAXED);
         if (++x < grid[0]) continue;
         x = 0;
@@ -61,8 +64,8 @@ static void run_thread(void *argument) {
     if (!on_stack) __builtin_free(memory);
 }
 
-/* Returns 0, OUT_OF_MEMORY, or the number of an assertion that failed. `work` estimates one program's. */
-static int run_grid(const Launch *launch, Program *program, i64 scratch_bytes, i64 work) {
+/* `work` estimates how much one program does. */
+static int run_grid(const Launch *launch, Program *program, Program *fallback, i64 scratch_bytes, i64 work) {
     if (launch->grid[0] <= 0 || launch->grid[1] <= 0 || launch->grid[2] <= 0) return 0;
     i64 programs = launch->grid[0] * launch->grid[1] * launch->grid[2];
     /* Never fewer threads than asked for, unless one: libgomp ends those that a smaller team leaves idle. */
@@ -70,7 +73,8 @@ static int run_grid(const Launch *launch, Program *program, i64 scratch_bytes, i
     Share shares[threads];
     i64 each = (programs + threads - 1) / threads;
     for (int i = 0; i < threads; i++) shares[i] = (Share){i * each, MIN((i + 1) * each, programs)};
-    Job job = {launch, program, scratch_bytes, threads == 1 ? each : MAX(1, each / CHUNKS_PER_SHARE), shares, threads};
+    i64 chunk = threads == 1 ? each : MAX(1, each / CHUNKS_PER_SHARE);
+    Job job = {launch, program, fallback, scratch_bytes, chunk, shares, threads};
     if (threads == 1)
         run_thread(&job);
     else

@@ -56,8 +56,19 @@ static NOINLINE void transpose_square(char *to, i64 to_step, const char *from, i
     UNROLL for (int i = 0; i < LANES; i++) *(vector_f32 *)(to + i * to_step) = rows[i];
 }
 
+/* Not memcpy, whose string instructions are several times slower at a few kilobytes on some processors. */
+INLINE void move_bytes(char *to, const char *from, i64 size) {
+    if (size < VECTOR_BYTES) {
+        __builtin_memcpy(to, from, size);
+        return;
+    }
+    i64 last = size - VECTOR_BYTES;
+    for (i64 i = 0; i < last; i += VECTOR_BYTES) *(vector_f32 *)(to + i) = *(vector_f32 *)(from + i);
+    *(vector_f32 *)(to + last) = *(vector_f32 *)(from + last);
+}
+
 /* Each returns how many leading elements it has moved. */
-#define MOVE_BYTES(to, from, count) (__builtin_memcpy(to, from, (count) * sizeof *(to)), count)
+#define MOVE_BYTES(to, from, count) (move_bytes((char *)(to), (const char *)(from), (count) * sizeof *(to)), count)
 #define MOVE_NONE(to, from, count) 0
 #ifdef __F16C__
 typedef struct {
