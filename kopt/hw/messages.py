@@ -24,7 +24,7 @@ class Message(Struct, tag=True, frozen=True):
 class Spawn(Message):
     """The first message on a connection to the warm parent, which forks a worker to take the connection over."""
 
-    role: Literal["referee", "player", "compiler", "seeder", "doctor"]
+    role: Literal["referee", "player", "compiler", "seeder", "profiled", "doctor"]
     device: Device
     cuda_selector: str
     cores: tuple[int, ...]
@@ -152,6 +152,7 @@ class Verdict(Message):
     failure: Failure | None = None
     measurement: Measurement | None = None
     reusable: bool = False  # whether the player may serve another knob variant
+    note: str = ""  # for the log
 
 
 class Diagnosis(Message):

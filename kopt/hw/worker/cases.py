@@ -83,7 +83,8 @@ class Dealer:
         def make() -> Inputs:
             inputs = self.oracle.loaded.draw(seed)
             if scale != 1 or signed:
-                inputs = inputs.copy()  # the task may hand out tensors that it keeps
+                if not self.large:
+                    inputs = inputs.copy()  # the task may hand out tensors that it keeps
                 variation.rescale_(inputs.tensors, seed, scale, signed)
             return inputs
 

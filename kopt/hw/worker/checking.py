@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from kopt.hw.worker import compare
 from kopt.hw.worker.compare import Expected, Tally
 from kopt.hw.worker.loading import Rejection
@@ -19,7 +21,8 @@ WRONG_NUMBERS = (Reason.WRONG_VALUES, Reason.NON_FINITE)
 
 
 class Checker:
-    def __init__(self, player: RemotePlayer, source: str | None, own_weights: Weights) -> None:
+    def __init__(self, player: RemotePlayer, source: str | None, own_weights: Weights, *, large: bool) -> None:
+        self._large = large
         self.player = player
         self.worst_error = 0.0
         self._source = source
@@ -50,6 +53,8 @@ class Checker:
             self._loaded_weights = case.weights
         self.player.send_named("take_start_state", case.start_state)
         inputs = case.inputs()
+        if self._large:
+            torch.cuda.empty_cache()  # the player cannot use what this process keeps in its allocator
         self.player.send_inputs(inputs, same_addresses=same_addresses)
         return inputs
 

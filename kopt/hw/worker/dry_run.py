@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,7 +21,7 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from kopt.hw.messages import Compile, Compiling, Spawn
+from kopt.hw.messages import Compile, Compiling, Spawn, Verdict
 from kopt.hw.worker import loading, tasks
 from kopt.hw.worker.channel import Channel
 from kopt.hw.worker.values import Inputs, dtype_of
@@ -30,7 +30,7 @@ from kopt.model import Device, Failure, Reason
 _MOST_THREADS = 8
 
 
-def compile_kernels(spawn: Spawn, job: Compile, engine: Channel) -> Failure | None:
+def compile_kernels(spawn: Spawn, job: Compile, engine: Channel) -> Verdict:
     assert spawn.task is not None
     device = torch.device("cpu")
     if spawn.device.kind == "cuda":
@@ -38,7 +38,8 @@ def compile_kernels(spawn: Spawn, job: Compile, engine: Channel) -> Failure | No
         _pretend_gpu(spawn.device)
     launches = _record_launches()
     FakeTensor.data_ptr = lambda tensor: 2**40 + tensor.storage_offset() * tensor.element_size()
-    with suppress(Exception, SystemExit):
+    note = ""
+    try:
         loaded = tasks.load(spawn.task, torch.device("cpu"))
         loaded.device = device
         build = loaded.candidate(job.source)
@@ -48,6 +49,8 @@ def compile_kernels(spawn: Spawn, job: Compile, engine: Channel) -> Failure | No
             ]
             args, kwargs = Inputs(job.call.frame, tensors).arguments()
             build()(*args, **kwargs)
+    except (Exception, SystemExit) as error:
+        note = f"ended after {len(launches)} kernels: {loading.explain(error, loading.CANDIDATE_MODULE)}"
 
     engine.send(Compiling(True))
     with ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0)))) as threads:
@@ -59,8 +62,9 @@ def compile_kernels(spawn: Spawn, job: Compile, engine: Channel) -> Failure | No
         if error is not None and not launch.autotuned:
             failure = loading.failure_of(error)
             if isinstance(error, CompilationError) or failure.reason == Reason.UNSUPPORTED:
-                return Failure(failure.reason, f"In the kernel `{launch.kernel.__name__}`: {failure.detail}")
-    return None
+                return Verdict(Failure(failure.reason, f"In the kernel `{launch.kernel.__name__}`: {failure.detail}"))
+            note = failure.detail
+    return Verdict(note=note)
 
 
 class _Launch(SimpleNamespace):

@@ -68,16 +68,18 @@ class Guards(TorchDispatchMode):
         if (kind not in _UNSET and kind not in _FILLED) or func._schema.is_mutable or is_capturing():
             return func(*args, **(kwargs or {}))
         self._retire(everything=False)
-        made = func(*args, **(kwargs or {}))
-        plain = type(made) is Tensor and made.layout == torch.strided
-        if not plain or made.device.type != self._device.type or made.numel() == 0:
-            return made
+        kwargs = kwargs or {}
+        device = kwargs.get("device") or (args[0].device if isinstance(args[0], Tensor) else torch.device("cpu"))
+        if device.type != self._device.type or kwargs.get("pin_memory"):
+            return func(*args, **kwargs)
+        # Of an empty buffer only the layout is wanted, and it may be gigabytes.
+        made = func(*args, **(kwargs | {"device": torch.device("meta")} if kind in _UNSET else kwargs))
+        if type(made) is not Tensor or made.layout != torch.strided or made.numel() == 0:
+            return made if kind in _FILLED else func(*args, **kwargs)
         shape, stride, dtype = tuple(made.shape), made.stride(), made.dtype
-        values = made if kind in _FILLED else None
-        del made
         guarded = self.allocate(shape, stride, dtype, f"a buffer of shape {shape} from {kind.__name__}")
-        if values is not None:
-            span(guarded).copy_(span(values))
+        if kind in _FILLED:
+            span(guarded).copy_(span(made))
         else:
             finite_byte = _SMALL_FLOAT_BYTE if dtype.is_floating_point else 0
             span(guarded).view(torch.uint8).fill_(finite_byte if self._finite else NAN_BYTE)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+
+import torch
 
 from kopt.hw.messages import Judge
 from kopt.hw.worker import timing
@@ -54,6 +56,8 @@ class Court:
     def sides(self, names: list[str]) -> dict[str, timing.Side]:
         case = self.cases.timed
         calls = {name: call for name in names if (call := self.baselines.get(name, case)) is not None}
+        if not calls:
+            return {}
         base = case.inputs()
         work = base.copy()
         return {name: _BaselineSide(self, name, call, base, work) for name, call in calls.items()}
@@ -64,9 +68,12 @@ class Court:
         with self.lease.holding("exclusive"):
             yield
 
+    def is_timed_apart(self, name: str) -> bool:
+        """Baselines run in turns with each other, except that a large task has room for only one graph at a time."""
+        return "graph" in name and self.dealer.large
+
     def time_baselines(self, names: list[str], effort: timing.Effort) -> dict[str, float]:
-        """In turns with each other, except that a large task has room for one graph at a time."""
-        apart = [[name] for name in names if "graph" in name and self.dealer.large]
+        apart = [[name] for name in names if self.is_timed_apart(name)]
         times = {}
         for group in ([name for name in names if [name] not in apart], *apart):
             if sides := self.sides(group):
@@ -76,6 +83,7 @@ class Court:
             del sides
             if self.dealer.large:
                 self.baselines.drop_graphs()
+                torch.cuda.empty_cache()
         return times
 
 
@@ -121,7 +129,7 @@ def judge(court: Court, player: RemotePlayer, job: Judge) -> Measurement:
         court.cases = court.dealer.deal()
     court.cases_are_unseen = False
     cases = court.cases
-    checker = Checker(player, job.source, court.oracle.weights)
+    checker = Checker(player, job.source, court.oracle.weights, large=court.dealer.large)
     checker.start()
     computing = 0
     if job.thorough:
@@ -146,9 +154,15 @@ def judge(court: Court, player: RemotePlayer, job: Judge) -> Measurement:
     if torch_only and not court.oracle.loaded.task.allow_torch:
         raise _no_kernel(torch_only)
     measurement = replace(measurement, error=checker.worst_error, torch_only=bool(torch_only))
-    if job.audit:
-        measurement = replace(measurement, modes=_verified_modes(court, checker), other_shapes=len(court.other_shapes))
-    return measurement
+    if not job.audit:
+        return measurement
+    modes = _verified_modes(court, checker, measurement.torch_only)
+    baselines_ms = measurement.baselines_ms
+    if apart := list(filter(court.is_timed_apart, court.baselines.names())):
+        with suppress(Rejection):  # the other mode may have been the end of it
+            player.ask("forget", True)
+        baselines_ms = baselines_ms | court.time_baselines(apart, timing.SEARCH["cuda"])
+    return replace(measurement, modes=modes, other_shapes=len(court.other_shapes), baselines_ms=baselines_ms)
 
 
 def _no_kernel(why: str) -> Rejection:
@@ -179,8 +193,6 @@ def _check_thoroughly(court: Court, checker: Checker) -> int:
                 reason, advice = Reason.STALE_WEIGHTS, "it keeps something from before the weights were loaded again"
             raise Rejection(reason, f"A new instance is right, so {advice}. {rejection.failure.detail}") from None
         previous = case
-    if large:
-        checker.player.ask("drop_held")
     return calls[-1].computing
 
 
@@ -197,9 +209,10 @@ def _why_torch_only(checker: Checker, case: Case, computing: int, usual: Seen) -
 
 def _measure(court: Court, checker: Checker, job: Judge) -> tuple[Measurement, Seen]:
     case, kind = court.cases.timed, court.oracle.loaded.device.type
-    names = court.baselines.names() if job.audit else [job.anchor]
-    apart = [name for name in names if job.audit and "graph" in name and court.dealer.large]
-    sides = court.sides([name for name in names if name not in apart]) or court.sides([court.baselines.reference])
+    names = [name for name in court.baselines.names() if not court.is_timed_apart(name)] if job.audit else [job.anchor]
+    sides = court.sides(names) or court.sides([court.baselines.reference])
+    if court.dealer.large:
+        checker.player.ask("drop_held", True)
     checker.set_up(case)
     candidate = _CandidateSide(court, checker.player)
 
@@ -222,20 +235,18 @@ def _measure(court: Court, checker: Checker, job: Judge) -> tuple[Measurement, S
             Reason.IMPOSSIBLE_TIME,
             f"It takes {latency_ms:.3g} ms, and merely writing the result takes {least_ms:.3g} ms at cache speed.",
         )
-    baselines_ms = {name: timings.median(name) for name in sides}
-    del sides
     measurement = Measurement(
         latency_ms,
         spread=timings.spread(CANDIDATE),
         samples=len(timings.samples[CANDIDATE]),
-        baselines_ms=baselines_ms | (court.time_baselines(apart, timing.SEARCH[kind]) if apart else {}),
+        baselines_ms={name: timings.median(name) for name in sides},
         kernels=watched.kernels,
         cut_short=timings.cut_short,
     )
     return measurement, watched.seen
 
 
-def _verified_modes(court: Court, checker: Checker) -> tuple[Mode, ...]:
+def _verified_modes(court: Court, checker: Checker, torch_only: bool) -> tuple[Mode, ...]:
     if court.oracle.loaded.task.kind == "operator":
         return ("train", "eval")
     other: Mode = "eval" if court.mode == "train" else "train"
@@ -245,7 +256,8 @@ def _verified_modes(court: Court, checker: Checker) -> tuple[Mode, ...]:
         # As a user would: called in one mode, then switched.
         checker.start()
         checker.check(court.cases.first)
-        checker.check(case, weights=True)
+        seen = checker.check(case, weights=True)
     except Rejection:
         return (court.mode,)
-    return (court.mode, other)
+    # A file that falls back to the original is right in that mode too, but it is not what was timed.
+    return (court.mode, other) if seen.launches or seen.replays or torch_only else (court.mode,)

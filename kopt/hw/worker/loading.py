@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 import tempfile
@@ -20,6 +21,9 @@ TASK_MODULE = "kopt_task"
 CANDIDATE_MODULE = "kopt_candidate"
 _DETAIL_LIMIT = 2000
 
+# A worker's scratch folder. @triton.jit reads a function's text from a real file, so every source is saved.
+source_folder: Path | None = None
+
 
 class Rejection(Exception):
     """Ends a judgement with the candidate's failure."""
@@ -31,14 +35,18 @@ class Rejection(Exception):
 
 def import_source(source: str, name: str, seen_as: str | None = None) -> ModuleType:
     """`seen_as` becomes its `__file__`, so that it finds the data files beside it."""
-    # @triton.jit reads its function's text from a real file.
-    path = Path(tempfile.gettempdir(), f"{name}_{digest(source)}.py")
+    path = Path(source_folder or _own_folder().name, f"{name}_{digest(source)}.py")
     path.write_text(source, encoding="utf-8")
     module = ModuleType(name)
     module.__file__ = seen_as or str(path)
     sys.modules[name] = module
     exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
     return module
+
+
+@functools.cache
+def _own_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="kopt-")
 
 
 def open_neighbours(task_path: str) -> None:

@@ -81,7 +81,11 @@ class Player:
         self._referee = Channel(connection)
         _, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
         size, on_gpu = pickle.loads(self._referee.receive_bytes())
-        self._window = Window.attach(self._device, descriptors[0], size, on_gpu=on_gpu)
+        try:
+            self._window = Window.attach(self._device, descriptors[0], size, on_gpu=on_gpu)
+        except (OSError, RuntimeError) as error:
+            self._referee.send(Answer(loading.failure_of(error)))
+            return
         self._referee.send(Answer())
         while True:
             command, arguments = pickle.loads(self._referee.receive_bytes())
@@ -151,7 +155,7 @@ class Player:
         self._inputs = self._work = Inputs(frame, tensors)
 
     def call(self, classify: bool, first: bool, views: Sequence[str] | None) -> Answer:
-        """One watched call. Unless `views` is None, its other results are kept, to see whether later calls touch them."""
+        """One watched call. Its results other than `views` are kept, to see whether later calls touch them."""
         given = [*self._inputs.tensors, *self._model.state_dict().values()]
         addresses = frozenset(address(tensor) for tensor in given if isinstance(tensor, Tensor))
         watch = Watch(self._computing, addresses, classify=classify, delay_elsewhere=True, clock=first)
@@ -170,9 +174,12 @@ class Player:
         with self._watcher.watching(Watch(self._computing, mute=True)) as watch:
             return Answer(seen=self._settle(self._run(Guards(self._device, finite=True)), watch))
 
-    def drop_held(self) -> None:
+    def drop_held(self, free_memory: bool = False) -> None:
         self._check_held()
         self._held.clear()
+        self._results = {}
+        if free_memory:
+            torch.cuda.empty_cache()
 
     def time(self, plan: Round, stateful: bool) -> Answer:
         self._results = {}

@@ -39,7 +39,8 @@ class RemotePlayer:
         self._channel = Channel(connection)
         socket.send_fds(connection, [b"w"], [window.descriptor])
         self._channel.send_bytes(pickle.dumps((len(window.memory), window.memory.is_cuda)))
-        self._channel.receive(Answer, _ATTACH_LIMIT_S)
+        if failure := self._channel.receive(Answer, _ATTACH_LIMIT_S).failure:
+            raise OSError(f"a worker cannot share memory with its referee: {failure.detail}")
 
     @property
     def is_alive(self) -> bool:

@@ -30,7 +30,7 @@ def play(spawn: Spawn, engine: Channel) -> None:
             _player(spawn, engine)
         case "compiler":
             job = engine.receive(messages.Compile)
-            engine.send(Verdict(dry_run.compile_kernels(spawn, job, engine)))
+            engine.send(dry_run.compile_kernels(spawn, job, engine))
         case "seeder":
             job = engine.receive(messages.MakeSeeds)
             engine.send(_answer(lambda: _seed(spawn, job.plan, engine)))

@@ -39,6 +39,12 @@ def confine(writable: Sequence[str], hidden: Sequence[str]) -> Containment:
     return Containment(namespaces, _apply_landlock([*writable, *_ALWAYS_WRITABLE]))
 
 
+def confine_writes(writable: Sequence[str]) -> None:
+    _set_limits()
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+    _apply_landlock([*writable, *_ALWAYS_WRITABLE], only_files=True)
+
+
 def _call(name: str, *arguments: object) -> int:
     widened = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
     if (result := int(getattr(_libc, name)(*widened))) < 0:
@@ -141,14 +147,14 @@ def _drop_capabilities() -> None:
         _call("capset", ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0)), bytes(24))
 
 
-def _apply_landlock(writable: Sequence[str]) -> int:
+def _apply_landlock(writable: Sequence[str], *, only_files: bool = False) -> int:
     try:
         version = _call("syscall", _LANDLOCK_CREATE, None, 0, 1)
     except OSError:
         return 0
     writes = 0x1FF2 | (0x2000 if version >= 2 else 0) | (0x4000 if version >= 3 else 0)  # every way to change a file
-    tcp = 3 if version >= 4 else 0  # bind and connect
-    scopes = 2 if version >= 6 else 0  # signals to processes outside
+    tcp = 3 if version >= 4 and not only_files else 0  # bind and connect
+    scopes = 2 if version >= 6 and not only_files else 0  # signals to processes outside
     rules = struct.pack("3Q", writes, tcp, scopes)
     ruleset = _call("syscall", _LANDLOCK_CREATE, rules, len(rules), 0)
     for path in writable:

@@ -15,22 +15,21 @@ from torch.nn import functional
 from kopt.errors import InputError
 from kopt.hw import cpu
 from kopt.hw.messages import Spawn
-from kopt.hw.worker import precision, sandbox, tasks
+from kopt.hw.worker import loading, precision, sandbox, tasks
 from kopt.hw.worker.tasks import LoadedTask
 
-_RUNS_CANDIDATES = ("player", "compiler", "doctor")
+_RUNS_CANDIDATES = ("player", "compiler", "profiled", "doctor")
 
 
-def become(spawn: Spawn, *, keep_output: bool = False) -> sandbox.Containment:
+def become(spawn: Spawn) -> sandbox.Containment:
     """Call it while the process has one thread, before it touches CUDA."""
     os.sched_setaffinity(0, spawn.cores)
     os.environ["CUDA_VISIBLE_DEVICES"] = "" if spawn.role == "compiler" else spawn.cuda_selector
     os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
-    if not keep_output:
-        log = os.open(Path(spawn.scratch, "output.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        os.dup2(log, 1)
-        os.dup2(log, 2)
-        os.close(log)
+    log = os.open(Path(spawn.scratch, "output.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
     faulthandler.enable(2, all_threads=False)
     containment = sandbox.Containment()
     if spawn.role in _RUNS_CANDIDATES:
@@ -41,8 +40,13 @@ def become(spawn: Spawn, *, keep_output: bool = False) -> sandbox.Containment:
             TRITON_CACHE_DIR=spawn.kernel_cache,
             TORCHINDUCTOR_CACHE_DIR=spawn.scratch,
         )
-        containment = sandbox.confine([spawn.scratch, spawn.kernel_cache], spawn.hidden)
-    os.environ["TMPDIR"] = tempfile.tempdir = spawn.scratch
+        os.environ["TMPDIR"] = tempfile.tempdir = spawn.scratch
+        writable = [spawn.scratch, spawn.kernel_cache]
+        if spawn.role == "profiled" and spawn.device.kind == "cuda":
+            sandbox.confine_writes(writable)  # ncu needs the user's privileges, and a socket to its own front end
+        else:
+            containment = sandbox.confine(writable, spawn.hidden)
+    loading.source_folder = Path(spawn.scratch)
     os.chdir(spawn.scratch)
     torch.set_grad_enabled(False)
     torch.set_num_threads(spawn.device.units if spawn.device.kind == "cpu" else 1)

@@ -115,8 +115,8 @@ class Operations(TorchFunctionMode):
 
 def count_operations(call: Callable[[], Any]) -> tuple[dict[str, int], int]:
     """Calls by torch function, and the floating-point operations of products and convolutions."""
-    with FlopCounterMode(display=False) as counter, Operations() as operations:
-        call()
+    with FlopCounterMode(display=False) as counter, Operations() as operations, suppress(Exception):
+        call()  # these counts only inform reports and prompts, so a module that cannot be watched goes without
     return dict(operations.calls), max(counter.get_total_flops(), operations.recurrent_flops)
 
 

@@ -42,12 +42,9 @@ def _watched() -> Iterator[tuple[str, Any]]:
 
 def _settings() -> dict[str, Any]:
     backends = torch.backends
+    libraries = (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn)
     return {
-        "the precision of float32 products": (
-            backends.cuda.matmul.fp32_precision,
-            backends.mkldnn.matmul.fp32_precision,
-        ),
-        "the precision of cuDNN": (backends.cudnn.conv.fp32_precision, backends.cudnn.rnn.fp32_precision),
+        "the precision of float32 arithmetic": [each.fp32_precision in ("none", "ieee") for each in libraries],
         "autocast": (torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")),
         "the default type": torch.get_default_dtype(),
         "the number of threads": torch.get_num_threads(),

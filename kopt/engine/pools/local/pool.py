@@ -11,6 +11,7 @@ import anyio
 from kopt.config.settings import Settings
 from kopt.engine.pools.local.lease import DeviceLease, DeviceMemory
 from kopt.engine.pools.local.processes import Nursery, Site
+from kopt.engine.pools.local.profiling import Profiler
 from kopt.engine.pools.local.station import LocalStation
 from kopt.hw import devices as hardware
 from kopt.model import Device, Task
@@ -32,10 +33,9 @@ def share_cores(cores: list[int], devices: list[Device]) -> tuple[tuple[int, ...
 
 class LocalWorkers:
     def __init__(self, settings: Settings, devices: list[Device], nursery: Nursery, *, lazy_baselines: bool) -> None:
-        self.settings = settings
         self.nursery = nursery
         self.devices = tuple(devices)
-        self.no_counters = ""  # why the profiler cannot be used, once that is known
+        self.profiler = Profiler(nursery, settings.search.rule_metrics)
         self.compile_cores, timing_cores = share_cores(hardware.allowed_cores(), devices)
         self.sites = [self._site(device, cores) for device, cores in zip(devices, timing_cores, strict=True)]
         self.compile_slots = len(self.compile_cores)

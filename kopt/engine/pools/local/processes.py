@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ from kopt.engine.pools.local.environment import hidden_paths, worker_environment
 from kopt.engine.pools.local.lease import DeviceLease, DeviceMemory
 from kopt.errors import WorkerFault
 from kopt.hw import messages
-from kopt.hw.messages import HEADER, Message, PlayerAddress, Spawn
+from kopt.hw.messages import HEADER, Hold, Message, PlayerAddress, Spawn
 from kopt.model import Device, Seed, Task
 
 T = TypeVar("T")
@@ -62,6 +63,7 @@ class Worker:
         self._reader, self._writer = streams
         self._ended = False
         self.compiling = False
+        self.seconds_holding: defaultdict[Hold, float] = defaultdict(float)  # in its latest job
 
     @property
     def address(self) -> PlayerAddress:
@@ -78,18 +80,21 @@ class Worker:
                 raise msgspec.DecodeError("the message is too long")
             return msgspec.json.decode(await self._reader.readexactly(size), type=messages.Report)
         except (EOFError, ConnectionError, msgspec.MsgspecError):
-            raise WorkerGone(f"a worker ended without an answer: {_tail(self.scratch / 'output.log')}") from None
+            raise WorkerGone(f"a worker ended without an answer: {tail_of(self.scratch / 'output.log')}") from None
 
     async def ask(self, job: Message, limit_s: float, on_seed: Callable[[Seed], None] | None = None) -> Any:
         """Run a job, and grant the device as it asks. The caller releases it. Raises `TimeoutError` or `WorkerGone`."""
         self.send(job)
+        self.seconds_holding.clear()
+        hold: Hold = "none"
         while True:
             start = anyio.current_time()
             with anyio.fail_after(limit_s):
                 message = await self.receive()
             limit_s -= anyio.current_time() - start
+            self.seconds_holding[hold] += anyio.current_time() - start
             if isinstance(message, messages.WantDevice) and not isinstance(job, messages.Compile):
-                await self.site.lease.change(self, message.hold)
+                await self.site.lease.change(self, hold := message.hold)
                 self.send(messages.Granted())
             elif isinstance(message, messages.Compiling) and not self.compiling:
                 limit_s, self.compiling = messages.COMPILE_LIMIT_S, True
@@ -114,7 +119,7 @@ class Worker:
         self.on_end(self)
 
 
-def _tail(path: Path) -> str:
+def tail_of(path: Path) -> str:
     try:
         with path.open("rb") as log:
             log.seek(max(0, log.seek(0, os.SEEK_END) - 1500))
@@ -134,7 +139,7 @@ class Nursery:
         self._hidden = (str(self.folder), *hidden_paths())
         self._numbers = itertools.count(1)
         self._background: set[asyncio.Future[Any]] = set()
-        self._spared: set[Worker | None] | None = None
+        self._spared: set[object] | None = None
         self._start_parent()
 
     def _start_parent(self) -> None:
@@ -190,11 +195,11 @@ class Nursery:
         return worker
 
     def _parent_failed(self) -> WorkerFault:
-        return WorkerFault(f"workers cannot start: {_tail(self.folder / 'parent.log')}")
+        return WorkerFault(f"workers cannot start: {tail_of(self.folder / 'parent.log')}")
 
     def pause_others(self, timing: object | None) -> None:
         """Where a timing needs every core, all other workers stand still for it."""
-        self._spared = {timing, timing.partner} if isinstance(timing, Worker) else None
+        self._spared = None if timing is None else {timing, getattr(timing, "partner", None)}
         for worker in self.workers:
             if self._spared is None:
                 worker.signal(signal.SIGCONT)

@@ -2,24 +2,119 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from pathlib import Path
 
-from kopt.engine.pools.local.processes import Site
-from kopt.hw import roofline
+import anyio
+import msgspec
+from anyio.to_thread import run_sync
+
+from kopt.engine.pools.local.environment import worker_environment
+from kopt.engine.pools.local.processes import Nursery, Site, tail_of
+from kopt.hw import ncu, perf, roofline
+from kopt.hw.messages import Exercise
 from kopt.model import Measurement, Profile, Task, TaskInfo
 
-if TYPE_CHECKING:
-    from kopt.engine.pools.local.pool import LocalWorkers
-
 _LIMIT_S = 180.0
-_READY = b"kopt: ready\n"
+_POLL_S = 0.02
+_HOT_KERNELS = 8
+_PR_SET_PDEATHSIG = 1
 
 
-async def profile(
-    pool: LocalWorkers, site: Site, task: Task, info: TaskInfo, source: str, measured: Measurement | None
-) -> Profile:
-    estimate = roofline.estimate(info, measured)
-    if pool.no_counters:
-        return replace(estimate, note=f"{pool.no_counters} {estimate.note}")
-    return estimate
+class _Failed(Exception):
+    pass
+
+
+class Profiler:
+    def __init__(self, nursery: Nursery, extra_metrics: Sequence[str]) -> None:
+        self._nursery = nursery
+        self._extra_metrics = extra_metrics
+        self._no_counters = ""  # why the tool cannot be used here, once that is known
+
+    async def profile(
+        self, site: Site, task: Task, info: TaskInfo, source: str, measured: Measurement | None
+    ) -> Profile:
+        estimate = roofline.estimate(info, measured)
+        if self._no_counters:
+            return _noted(estimate, self._no_counters)
+        spawn = self._nursery.describe("profiled", site, site.cores, task, tuple(info.ops))
+        folder = Path(spawn.scratch)
+        (folder / "job").write_bytes(msgspec.json.encode(Exercise(spawn, source)))
+        argv = [sys.executable, "-P", "-m", "kopt.hw.worker.exercise", str(folder)]
+        try:
+            if site.device.kind == "cuda":
+                return await self._with_ncu(site, argv, folder, estimate)
+            return await self._with_perf(site, argv, folder, estimate)
+        except _Failed as error:
+            return _noted(estimate, str(error))
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    async def _with_ncu(self, site: Site, argv: list[str], folder: Path, estimate: Profile) -> Profile:
+        if (program := ncu.find()) is None:
+            raise _Failed("ncu is not installed, so there are no counters.")
+        hottest = [str(row["name"]) for row in estimate.kernels[:_HOT_KERNELS]]
+        await _run(site, ncu.command(argv, hottest, program=program, extra=self._extra_metrics), folder)
+        try:
+            profile = await run_sync(ncu.parse, (folder / "tool.log").read_text(errors="replace"))
+        except ncu.NoCounters as error:
+            if "ERR_NVGPUCTRPERM" in tail_of(folder / "tool.log"):
+                self._no_counters = str(error)
+            raise _Failed(str(error)) from None
+        return replace(profile, totals=estimate.totals | profile.totals)
+
+    async def _with_perf(self, site: Site, argv: list[str], folder: Path, estimate: Profile) -> Profile:
+        if reason := await run_sync(perf.unavailable):
+            self._no_counters = reason
+            raise _Failed(reason)
+        (folder / "perf").mkdir()
+        if await _run(site, perf.command(argv, folder / "perf"), folder):
+            raise _Failed(f"The run under perf failed: {tail_of(folder / 'output.log')[-300:]}")
+        return await run_sync(perf.read, folder / "perf", estimate)
+
+
+async def _run(site: Site, command: list[str], folder: Path) -> int:
+    """Start the tool, and hold the device from when the candidate is loaded until the tool ends."""
+    prctl = ctypes.CDLL(None).prctl
+    with (folder / "tool.log").open("wb") as log:
+        process = subprocess.Popen(
+            command,
+            env=worker_environment()
+            | {"HOME": str(folder), "TMPDIR": str(folder), "CUDA_VISIBLE_DEVICES": site.cuda_selector},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        )
+
+    async def wait(until: str = "never") -> None:
+        with anyio.fail_after(_LIMIT_S):
+            while process.poll() is None and not (folder / until).exists():
+                await anyio.sleep(_POLL_S)
+
+    try:
+        await wait(until="ready")
+        await site.lease.change(process, "exclusive")
+        (folder / "go").touch()
+        await wait()
+    except TimeoutError:
+        raise _Failed(f"Profiling took more than {_LIMIT_S:g} s.") from None
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        site.lease.release(process)
+    return process.returncode
+
+
+def _noted(estimate: Profile, cause: str) -> Profile:
+    return replace(estimate, note=f"{cause} {estimate.note}")

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from kopt.engine.log import log
-from kopt.engine.pools.local import profiling
 from kopt.engine.pools.local.desk import Desk, Terms, answer_of
 from kopt.engine.pools.local.processes import Site, WorkerGone
 from kopt.errors import KoptError
@@ -121,11 +120,15 @@ class LocalStation:
                     detail = f"Compiling took more than {messages.COMPILE_LIMIT_S:g} s; use smaller blocks."
                     return Failure(Reason.TIMEOUT, detail)
                 return None
-            except WorkerGone:  # with real tensors it may do better, and the judge will say more
-                return None
+            except WorkerGone as error:  # with real tensors it may do better, and the judge will say more
+                verdict = messages.Verdict(note=str(error))
             finally:
                 worker.end()
-        return verdict.failure if isinstance(verdict, messages.Verdict) else None
+        if not isinstance(verdict, messages.Verdict):
+            return None
+        if verdict.note:
+            log.info("dry run incomplete", task=self._task.name, note=verdict.note)
+        return verdict.failure
 
     @property
     def _deadline_s(self) -> float:
@@ -157,7 +160,7 @@ class LocalStation:
         desk = self._desks[0]
         measured = self._last.get(candidate.structure)
         async with desk.site.memory.borrow(desk.footprint.judging):
-            return await profiling.profile(self._pool, desk.site, self._task, self.info, candidate.source, measured)
+            return await self._pool.profiler.profile(desk.site, self._task, self.info, candidate.source, measured)
 
     def _free_desk(self) -> Desk:
         """The least busy one. While all are busy, a device that no task uses gets a desk too."""

@@ -1,0 +1,50 @@
+"""One pool of real workers for a whole test session, on the GPU if there is one."""
+
+import itertools
+import textwrap
+from contextlib import ExitStack
+
+from anyio.from_thread import start_blocking_portal
+
+from kopt.config.settings import Settings
+from kopt.engine.pools.local import open_local_workers
+from kopt.model import Candidate, digest
+from kopt.sources import load_task
+
+IMPORTS = "import torch\nimport triton\nimport triton.language as tl\nfrom torch import nn\n"
+
+
+def python(*parts):
+    return IMPORTS + "\n".join(map(textwrap.dedent, parts))
+
+
+class Bench(ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+        self.numbers = itertools.count()
+        self.stations = {}
+        self.portal = self.enter_context(start_blocking_portal())
+        self.pool = self.enter(open_local_workers(Settings(threads=1), lazy_baselines=True))
+        self.on_gpu = self.pool.devices[0].kind == "cuda"
+        self.open_station = ExitStack()
+        self.callback(self.open_station.close)
+
+    def enter(self, manager, stack=None):
+        return (stack or self).enter_context(self.portal.wrap_async_context_manager(manager))
+
+    def station(self, source, **settings):
+        """The task's station. It stays open until another task is asked for, so neighbouring tests share it."""
+        key = (source, repr(settings))
+        if key not in self.stations:
+            self.open_station.close()
+            self.stations.clear()
+            path = self.folder / f"task_{next(self.numbers)}.py"
+            path.write_text(source)
+            task = load_task(path, Settings(**settings))
+            self.stations[key] = self.enter(self.pool.open(task, seeds=False), self.open_station)
+        return self.stations[key]
+
+    def judge(self, task, candidate, *, structure=None, **settings):
+        station = self.station(task, **settings)
+        return self.portal.call(station.measure, Candidate(candidate, structure or digest(candidate)))
