@@ -33,6 +33,23 @@ LARGE = {
     "half precision": Snippet("randn(20, 3, 30).half()", "self.a(x)", "nn.GRU(30, 90, 2).half()"),
 }
 CASES = QUICK | THOROUGH | LARGE
+LOOPS = {
+    "joined": Snippet(
+        "randn(6, 3, 5), randn(3, 9)",
+        "torch.stack([self.b(y := self.a(torch.cat((x[t], y), 1)).tanh()).relu() for t in range(6)])",
+        "nn.Linear(14, 9); nn.Linear(9, 2)",
+    ),
+    "summed": Snippet(
+        "randn(3, 5, 4), randn(3, 9)",
+        "torch.stack([y := (self.a(y) + self.b(each)).relu() for each in x.unbind(1)], 1), y",
+        "nn.Linear(9, 9); nn.Linear(4, 9, bias=False)",
+    ),
+    "two cells": Snippet(
+        "randn(5, 3, 4)",
+        "[y := self.b((z := self.a(self.c(x[t]), z))[0], y) for t in range(5)]; y, z",
+        "nn.LSTMCell(6, 7); nn.GRUCell(7, 8); nn.Linear(4, 6)",
+    ),
+}
 
 
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in THOROUGH)])
@@ -81,3 +98,27 @@ def test_plans_a_wavefront_for_a_gpu(name):
 @pytest.mark.parametrize("layer", ["nn.LSTM(4, 8, proj_size=3)", "nn.LSTM(4, 3000)"])
 def test_leaves_projections_and_huge_layers_to_the_library(layer):
     assert not rewritten(Snippet("randn(5, 2, 4)", "self.a(x)[0]", layer), "recurrent", **H100).launches()
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_loop_over_steps_becomes_one_layer_at_the_precision_of_products(name):
+    graph = rewritten(LOOPS[name], "recurrent_loops recurrent", **H100)
+    assert leftovers(graph).count("linear") <= 1
+    assert not {"stack", "cat", "gru_cell", "lstm_cell"} & set(leftovers(graph))
+    assert '"tf32x3"' in graph.launches()[-1].target.launcher.source
+
+
+@pytest.mark.parametrize(
+    "on", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_rolled_loop_agrees_with_float64(name, on):
+    if on == "cpu":
+        kopt.hw.cpu.activate()
+    assert_accurate(seed_for(LOOPS[name], "recurrent_loops recurrent", on), on)
+
+
+@pytest.mark.parametrize("step", ["self.a(y, y)", "self.a(x[4 - t], y)", "self.a(x[t] + y, y)", "self.a(x[t], y * 2)"])
+def test_other_loops_stay_as_they_are(step):
+    snippet = Snippet("randn(5, 3, 4), randn(3, 4)", f"[y := {step} for t in range(5)]", "nn.GRUCell(4, 4)")
+    assert leftovers(rewritten(snippet, "recurrent_loops")).count("gru_cell") == 5

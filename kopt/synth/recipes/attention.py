@@ -85,7 +85,9 @@ def _substitute(graph: Graph, found: Attention, context: Context) -> None:
         ends = _ends(graph, found)
         kernel = launcher(
             "attention",
-            **described,
+            q=described["q"],
+            k=described["k"],
+            v=described["v"],
             out=_described(out, tiles["v"]),
             layout=layout,
             heads=heads,
@@ -156,7 +158,8 @@ def _score_lines(found: Attention) -> list[str]:
     batch = [axis for dim in dims[:-2] for axis in dim]
     index = dict(zip(batch, digits("head", [axis.size for axis in batch]), strict=True))
     index |= {axis: name for name, dim in zip(("query", "key"), dims[-2:], strict=True) for axis in dim}
-    names, lines = {}, []
+    names = {}
+    lines: list[str] = []
     for term in terms.walk([found.scores.term]):
         names[term] = "scores" if term.detail is SCORES else f"changed_{len(lines)}"
         if term.op == "map":

@@ -52,7 +52,7 @@ def _can_write_in_place(part: fx.Node, whole: fx.Node) -> bool:
     if not isinstance(launch, Launch) or part.meta.get("once") or only_user(part) is not whole:
         return False
     is_laid_out = launch.returns == layout_for(part) and value(part).stride() == value(whole).stride()
-    is_single = whole.args[0].count(part) == 1 and len(_ALLOCATION.findall(launch.launcher.source)) == 1
+    is_single = arguments(whole)["tensors"].count(part) == 1 and len(_ALLOCATION.findall(launch.launcher.source)) == 1
     return is_laid_out and is_single and value(part).dtype == value(whole).dtype
 
 

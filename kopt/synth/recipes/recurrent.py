@@ -23,6 +23,7 @@ from kopt.synth.recipes._waiting import PATIENCE, WAITING
 from kopt.synth.shapes import RECURRENT
 
 ORDER = 55
+FROM_PRODUCTS = "from_products"  # in a node's meta: its reference has the precision of products, not of the RNN library
 
 # Where each of a unit's gates goes, from the input and from the state. A GRU keeps the two parts of one gate apart.
 _PLACES = {
@@ -43,7 +44,8 @@ class Stack:
     hidden: int
     layers: int
     directions: int
-    element_bytes: int
+    dtype: torch.dtype
+    is_from_products: bool = False
 
     @property
     def gates(self) -> int:
@@ -58,26 +60,40 @@ class Stack:
     def rows(self) -> int:
         return self.width * self.gates
 
+    def precision(self, context: Context) -> str:
+        """What to ask of `tl.dot` on a GPU."""
+        if context.device.type != "cuda" or self.dtype != torch.float32:
+            return ""
+        if context.matmul_tf32 if self.is_from_products else context.cudnn_tf32:
+            return "tf32"
+        return "tf32x3" if context.capability >= (8, 0) else "ieee"
+
 
 def rewrite(graph: Graph, context: Context) -> None:
     for node in graph.find(*RECURRENT):
         stack = _stack_of(node)
-        is_gpu = context.device.type == "cuda"
-        settings = stack and (_wavefront_settings(stack, context) if is_gpu else _cpu_settings(stack, context))
-        if stack and settings:
+        if stack and (settings := settings_for(stack, context)):
             _substitute(graph, node, stack, settings, context)
+
+
+def settings_for(stack: Stack, context: Context) -> list[Knobs]:
+    """Empty if there is no kernel for this stack."""
+    if stack.dtype not in (torch.float32, torch.float16, torch.bfloat16) or not stack.steps * stack.batch:
+        return []
+    return _wavefront_settings(stack, context) if context.device.type == "cuda" else _cpu_settings(stack, context)
 
 
 def _stack_of(node: fx.Node) -> Stack | None:
     named = arguments(node)
     x, weights = value(named["input"]), value(named["params"])
-    directions = 2 if named["bidirectional"] else 1
-    is_projected = len(weights) != named["num_layers"] * directions * (4 if named["has_biases"] else 2)
-    if is_projected or not x.numel() or x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+    layers, directions = named["num_layers"], 2 if named["bidirectional"] else 1
+    if len(weights) != layers * directions * (4 if named["has_biases"] else 2):
+        return None  # an LSTM with projections
+    if any(each.dtype != x.dtype for each in weights):
         return None
     steps, batch = x.shape[1::-1] if named["batch_first"] else x.shape[:2]
     cell, hidden = node.target.overloadpacket.__name__, weights[1].shape[1]
-    return Stack(cell, steps, batch, x.shape[2], hidden, named["num_layers"], directions, x.element_size())
+    return Stack(cell, steps, batch, x.shape[2], hidden, layers, directions, x.dtype, FROM_PRODUCTS in node.meta)
 
 
 def _wavefront_settings(stack: Stack, context: Context) -> list[Knobs]:
@@ -90,7 +106,7 @@ def _wavefront_settings(stack: Stack, context: Context) -> list[Knobs]:
     ):
         rows, parts = units * stack.gates, stack.width // units
         lanes = min(stack.layers, context.units // parts) if stacked else stack.directions
-        weight_bytes = rows * depth * stack.element_bytes
+        weight_bytes = rows * depth * stack.dtype.itemsize * (2 if stack.precision(context) == "tf32x3" else 1)
         registers = (weight_bytes // 4 + sequences * depth) // (32 * warps) + rows * sequences // 32
         shared = weight_bytes * (1 + stacked) + 4 * sequences * max(depth, rows * warps)
         fits = registers <= 200 and shared <= context.shared_bytes and 1 + stacked <= lanes <= context.units // parts
@@ -152,9 +168,6 @@ def _substitute(graph: Graph, node: fx.Node, stack: Stack, settings: list[Knobs]
 
 def _fields(stack: Stack, named: dict[str, Any], wanted: tuple[int, ...], context: Context) -> dict[str, Any]:
     is_gpu = context.device.type == "cuda"
-    precision = ""
-    if is_gpu and stack.element_bytes == 4:
-        precision = "tf32" if context.cudnn_tf32 else "tf32x3" if context.capability >= (8, 0) else "ieee"
     depth = power_of_two(stack.width) if is_gpu else stack.width
     return {
         **vars(stack),
@@ -169,7 +182,7 @@ def _fields(stack: Stack, named: dict[str, Any], wanted: tuple[int, ...], contex
         "batch_first": named["batch_first"],
         "wanted": wanted,
         "results": ", ".join(("out", "last_h", "last_c")[position] for position in wanted),
-        "precision": precision,
+        "precision": stack.precision(context),
         "is_gpu": is_gpu,
         "patience": PATIENCE,
     }

@@ -51,7 +51,8 @@ class Call:
 
     def formula(self, template: str, *names: str) -> Field:
         """A formula of arguments that may each be a tensor or a number."""
-        fields, spelled = [], []
+        fields: list[Field] = []
+        spelled = []
         for name in names:
             number = constant_of(self.named[name])
             spelled.append(f"{{{len(fields)}}}" if number is None else literal(number))

@@ -10,6 +10,7 @@ from torch import fx
 
 from kopt.synth.graph import Graph, arguments, is_call, storages, value, written_by
 from kopt.synth.launcher import Layout
+from kopt.synth.recipes._convolution.matching import FORWARD, TRANSPOSED
 from kopt.synth.recipes._pointwise import is_pointwise
 from kopt.synth.recipes.concatenation import layout_for
 from kopt.synth.recipes.reducing import losses, lowering  # noqa: F401  (importing `losses` adds its rules)
@@ -21,8 +22,6 @@ aten = torch.ops.aten
 
 _MOST_CALLS = 64
 _READABLE = {*lowering.FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-_CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.conv_transpose1d, aten.conv_transpose2d)
-_CONVOLUTIONS += (aten.conv_transpose3d, aten.convolution)
 
 
 @dataclass
@@ -155,7 +154,11 @@ def _read(region: Region, node: fx.Node) -> Field:
         region.inputs[node] = Buffer(_name_for(node, region), tensor.dtype)
     stored = Field.stored(region.inputs[node], tensor.shape, tensor.stride())
     # On a GPU the library adds a convolution's bias in a pass of its own.
-    if tensor.is_cuda and is_call(node, *_CONVOLUTIONS) and all(user in region.nodes for user in node.users):
+    if (
+        tensor.is_cuda
+        and is_call(node, *FORWARD, *TRANSPOSED, aten.convolution)
+        and all(user in region.nodes for user in node.users)
+    ):
         named = arguments(node)
         if named["bias"] is not None and node not in region.biased:
             region.biased.append(node)
