@@ -6,6 +6,7 @@ python benchmarks/cpu_kernels.py [CASE ...] [--threads N] [--verbose]
 from __future__ import annotations
 
 import argparse
+import ctypes
 import functools
 import os
 import statistics
@@ -76,13 +77,15 @@ def add(x: torch.Tensor, y: torch.Tensor, block: int) -> torch.Tensor:
 
 def softmax(x: torch.Tensor, rows: int) -> torch.Tensor:
     out = torch.empty_like(x)
-    softmax_kernel[(len(x) // rows,)](x, out, x.shape[1], rows, triton.next_power_of_2(x.shape[1]))
+    m, n = x.shape
+    softmax_kernel[(m // rows,)](x, out, n, rows, 1 << (n - 1).bit_length())
     return out
 
 
 def rmsnorm(x: torch.Tensor, weight: torch.Tensor, rows: int) -> torch.Tensor:
     out = torch.empty_like(x)
-    rmsnorm_kernel[(len(x) // rows,)](x, weight, out, x.shape[1], rows, triton.next_power_of_2(x.shape[1]))
+    m, n = x.shape
+    rmsnorm_kernel[(m // rows,)](x, weight, out, n, rows, 1 << (n - 1).bit_length())
     return out
 
 
@@ -113,7 +116,8 @@ def cases() -> dict[str, Case]:
     vectors = (torch.randn(1 << 20), torch.randn(1 << 20))
     a, b = torch.randn(1024, 1024), torch.randn(1024, 1024)
     return {
-        "add": Case(torch.add, add, vectors, (256, 1024, 4096, 16384), 1.1),
+        "add-1M": Case(torch.add, add, vectors, (256, 1024, 4096, 16384), 1.1),
+        "add-16M": Case(torch.add, add, tuple(vector.repeat(16) for vector in vectors), (1024, 16384), 1.1),
         "add-fp16": Case(torch.add, add, tuple(vector.half() for vector in vectors), (256, 1024, 4096)),
         "softmax": Case(lambda x: x.softmax(-1), softmax, (torch.randn(1024, 1000),), (1, 2, 4), 1.1),
         "rmsnorm": Case(eager_rmsnorm, rmsnorm, (torch.randn(256, 4096), torch.randn(4096)), (1, 2, 4), 0.4),
@@ -170,7 +174,16 @@ def measure_overheads() -> bool:
     return report("compile", f"{seconds:.2f} s", f"< {COMPILE_TARGET_S}", seconds < COMPILE_TARGET_S)
 
 
+def keep_freed_memory() -> None:
+    """Else glibc returns large tensors to the system at times, and page faults swamp either side's work."""
+    trim_threshold, mmap_max = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 1 << 30)
+    libc.mallopt(mmap_max, 0)
+
+
 def main() -> int:
+    keep_freed_memory()
     available = cases()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="CASE", help=", ".join(available))

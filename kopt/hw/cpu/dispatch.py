@@ -13,9 +13,9 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.driver import DriverConfig
 from triton.runtime.jit import JITFunction
 
+from kopt.hw.cpu import shortcut
 from kopt.hw.cpu.compiler import CpuBackend
 from kopt.hw.cpu.driver import CpuDriver
-from kopt.hw.cpu.shortcut import shorten
 
 
 class _Choice(threading.local):
@@ -35,12 +35,12 @@ def is_fork() -> bool:
 def install() -> None:
     # PyTorch looks the backend up by this name.
     backend = triton.backends.backends.setdefault("cpu", triton.backends.Backend(CpuBackend, CpuDriver))
-    if not is_fork():
-        JITFunction.run = shorten(JITFunction.run, CpuDriver)
     if torch.cuda.device_count():  # unlike `is_available`, this leaves the process fit to fork
         _route_by_device(backend.driver())
     else:
         triton.runtime.driver.set_active(backend.driver())
+    if not is_fork():
+        shortcut.install()
 
 
 def _route_by_device(cpu_driver: Any) -> None:

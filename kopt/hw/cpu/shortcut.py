@@ -1,4 +1,4 @@
-"""Launches a kernel again without most of `JITFunction.run`.
+"""Launches a kernel again without `JITFunction.run`.
 
 That method does work for GPUs on every call, such as testing each pointer's alignment. A CPU kernel has usually just
 emptied the caches, which makes the interpreter several times slower, so there it costs tens of microseconds. A launch
@@ -7,9 +7,9 @@ that looks like an earlier one goes straight to that one's compiled kernel; any 
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -20,13 +20,24 @@ from triton.runtime.jit import JITFunction
 _TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 _CONSTANTS = frozenset({int, float, bool, str, type(None), tl.dtype, JITFunction})
 
-# Takes the kernel's own parameters, so that Python binds the arguments. Its other names avoid theirs by a prefix.
-_BINDER = """
-def bind({parameters}, **_kopt_options):
-    return ({key}, *_kopt_options.items()), ({names},)
+# It takes the kernel's own parameters, so that Python binds the arguments. A prefix keeps its other names apart.
+_LAUNCH = """
+def launch(_k_grid, /, {parameters}, **_k_options):
+    try:
+        _k_key = ({key}, *_k_options.items())
+        _k_kernel = _k_compiled.get(_k_known.get(_k_key))
+    except _k_unusual:
+        _k_key = _k_kernel = None
+    if _k_kernel is None or _k_needs_triton():
+        return _k_through_triton(_k_key, _k_grid, ({names},), _k_options)
+    if _k_callable(_k_grid):
+        _k_grid = _k_grid({{{by_name}}})
+    _k_grid = (*_k_grid, 1, 1)
+    _k_kernel.run(_k_grid[0], _k_grid[1], _k_grid[2], 0, _k_kernel.function, (), None, None, None, {names})
+    return _k_kernel
 """
-_RUN_TIME_KEY = "({0}.dtype if _kopt_type({0}) in _kopt_tensors and {0}.is_cpu else _kopt_kind({0}))"
-_CONSTANT_KEY = "({0} if _kopt_type({0}) is _kopt_int else _kopt_constant({0}))"
+_RUN_TIME_KEY = "({0}.dtype if _k_type({0}) in _k_tensors and {0}.is_cpu else _k_kind({0}))"
+_CONSTANT_KEY = "({0} if _k_type({0}) is _k_int else _k_constant({0}))"
 
 
 class _Unusual(Exception):
@@ -49,58 +60,75 @@ def _constant(value: Any) -> Any:
     return type(value), value.hex() if type(value) is float else value  # 1.0 is not True, and -0.0 is not 0.0
 
 
-def _make_binder(function: Any) -> Callable[..., Any]:
-    namespace = {"type": type, "int": int, "tensors": _TENSORS, "kind": _kind, "constant": _constant}
-    parameters, key = [], []
-    for parameter in function.params:
-        name = parameter.name
-        namespace[f"default_{name}"] = parameter.default
-        parameters.append(name if parameter.default is inspect.Parameter.empty else f"{name}=_kopt_default_{name}")
-        key.append((_CONSTANT_KEY if parameter.is_constexpr else _RUN_TIME_KEY).format(name))
-    scope: dict[str, Any] = {f"_kopt_{name}": value for name, value in namespace.items()}
-    text = _BINDER.format(parameters=", ".join(parameters), key=", ".join(key), names=", ".join(function.arg_names))
-    exec(text, scope)
-    return scope["bind"]
+class _Shortcut:
+    def __init__(self, function: Any, compiled: dict[str, Any], plain_run: Any) -> None:
+        self.function = function
+        self.compiled = compiled  # Triton's own cache, by its own keys
+        self.plain_run = plain_run
+        self.known: dict[Any, str] = {}  # Triton's key for each of ours
 
+    def needs_triton(self) -> bool:
+        """Whether someone watches launches, or a global that was compiled in has changed."""
+        function, settings = self.function, triton.knobs.runtime
+        on_enter, on_exit = settings.launch_enter_hook, settings.launch_exit_hook
+        if JITFunction.run is not self.plain_run or function.pre_run_hooks or settings.debug:
+            return True
+        if getattr(on_enter, "calls", on_enter) or getattr(on_exit, "calls", on_exit):
+            return True
+        for (name, _), (value, scope) in function.used_global_vals.items():
+            if scope.get(name, _Unusual) != value:
+                return True
+        return False
 
-def shorten(run: Callable[..., Any], cpu_driver: type) -> Callable[..., Any]:
-    """Wraps `JITFunction.run`."""
-    settings, drivers = triton.knobs.runtime, triton.runtime.driver
-
-    @functools.wraps(run)
-    def run_again(self: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        if warmup or type(drivers.active) is not cpu_driver or _is_watched(self, settings) or not self.params:
-            return run(self, *args, grid=grid, warmup=warmup, **kwargs)
-        compiled, notes = self.device_caches["cpu"][:2]
-        # Kept among Triton's own notes on the kernel, so that both are cleared together.
-        bind, known = notes.get(__name__) or notes.setdefault(__name__, (_make_binder(self), {}))
-        try:
-            key, values = bind(*args, **kwargs)
-            kernel = compiled.get(known.get(key))
-        except (_Unusual, TypeError):
-            return run(self, *args, grid=grid, warmup=False, **kwargs)
-        if kernel is None or (self.used_global_vals and _globals_changed(self)):
-            kernel = run(self, *args, grid=grid, warmup=False, **kwargs)
-            known[key] = next((name for name, candidate in list(compiled.items()) if candidate is kernel), None)
-            return kernel
-        if callable(grid):
-            grid = grid(dict(zip(self.arg_names, values, strict=True)))
-        x, y, z = (*grid, 1, 1)[:3]
-        kernel.run(x, y, z, 0, kernel.function, (), None, None, None, *values)
+    def through_triton(self, key: Any, grid: Any, values: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        kernel = self.function.run(*values, grid=grid, warmup=False, **options)
+        if key is not None and not self.needs_triton():
+            self.known.update((key, name) for name, known in list(self.compiled.items()) if known is kernel)
         return kernel
 
-    return run_again
+    def make_launch(self) -> Callable[..., Any]:
+        helpers = {
+            "type": type,
+            "int": int,
+            "callable": callable,
+            "tensors": _TENSORS,
+            "kind": _kind,
+            "constant": _constant,
+            "unusual": (_Unusual, TypeError),
+            "compiled": self.compiled,
+            "known": self.known,
+            "needs_triton": self.needs_triton,
+            "through_triton": self.through_triton,
+        }
+        parameters, key, names = [], [], self.function.arg_names
+        for name, parameter in zip(names, self.function.params, strict=True):
+            helpers[f"default_{name}"] = parameter.default
+            parameters.append(name if parameter.default is inspect.Parameter.empty else f"{name}=_k_default_{name}")
+            key.append((_CONSTANT_KEY if parameter.is_constexpr else _RUN_TIME_KEY).format(name))
+        scope: dict[str, Any] = {f"_k_{name}": value for name, value in helpers.items()}
+        text = _LAUNCH.format(
+            parameters=", ".join(parameters),
+            key=", ".join(key),
+            names=", ".join(names),
+            by_name=", ".join(f"{name!r}: {name}" for name in names),
+        )
+        exec(text, scope)
+        scope["launch"].__qualname__ = self.function.__name__  # for Python's complaints about arguments
+        return scope["launch"]
 
 
-def _is_watched(function: Any, settings: Any) -> bool:
-    on_enter, on_exit = settings.launch_enter_hook, settings.launch_exit_hook
-    return bool(
-        function.pre_run_hooks
-        or settings.debug
-        or getattr(on_enter, "calls", on_enter)
-        or getattr(on_exit, "calls", on_exit)
-    )
+def install() -> None:
+    """Takes over `kernel[grid]`, for kernels that have been compiled for the CPU."""
+    plain_subscript, plain_run = JITFunction.__getitem__, JITFunction.run
 
+    def subscript(function: Any, grid: Any) -> Any:
+        caches = function.device_caches.get("cpu")
+        if caches is None or grid is None or not function.params:
+            return plain_subscript(function, grid)
+        # Kept among Triton's own notes on the kernel, so that both are cleared together.
+        notes = caches[1]
+        if __name__ not in notes:
+            notes[__name__] = _Shortcut(function, caches[0], plain_run).make_launch()
+        return MethodType(notes[__name__], grid)
 
-def _globals_changed(function: Any) -> bool:
-    return any(scope.get(name, _Unusual) != value for (name, _), (value, scope) in function.used_global_vals.items())
+    JITFunction.__getitem__ = subscript

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from kopt.hw.cpu.analysis.storage import Storage
 from kopt.hw.cpu.analysis.variation import Variation
@@ -11,7 +12,8 @@ from kopt.hw.cpu.errors import UnsupportedOp
 from kopt.hw.cpu.ir import Kernel, Op, Shape, Value, is_formula, is_view, view_axes
 from kopt.hw.cpu.lowering import arithmetic
 from kopt.hw.cpu.lowering.buffers import Buffer, Scratch, c_bytes, c_type, dense_strides
-from kopt.hw.cpu.lowering.code import Code, Index
+from kopt.hw.cpu.lowering.code import Code, Index, with_entry
+from kopt.hw.cpu.lowering.prefetch import STRIP, Prefetcher
 
 Rule = Callable[["Context", Op], None]
 _RULES: dict[str, Rule] = {}
@@ -34,7 +36,8 @@ class Context:
         self.buffers: dict[Value, Buffer] = {}
         self.assertions: list[str] = []  # a program returns 1 + the index of the one that failed
         self.definitions: set[str] = set()  # uses of the runtime's macros that define functions
-        self._now = 0
+        self.prefetcher = Prefetcher(self.code, self.scratch, self.storage, self.variation)
+        self._current = kernel.body[0].ops[0]
 
     def lower(self, ops: Sequence[Op]) -> None:
         for op in ops:
@@ -50,7 +53,7 @@ class Context:
 
     def advance_to(self, op: Op) -> None:
         """Frees the scratch memory of values that are dead when `op` runs."""
-        self._now = self.storage.start[op]
+        self._current = op
 
     def at(self, value: Value, index: Index) -> str:
         """The name of a C variable that holds one element of a value."""
@@ -74,7 +77,7 @@ class Context:
         kind = c_type(element)
         if not shape:
             return Buffer(self.code.let(kind, "0"))
-        offset = self.scratch.reserve(math.prod(shape) * c_bytes(element), self._now, until)
+        offset = self.scratch.reserve(math.prod(shape) * c_bytes(element), self.storage.start[self._current], until)
         return Buffer(self.code.let(f"{kind} *", f"({kind} *)(scratch + {offset})", "block"), dense_strides(shape))
 
     def allocate(self, value: Value, until: int = 0) -> Buffer:
@@ -83,8 +86,22 @@ class Context:
         self.buffers[value] = self.temporary(value.type.element, value.type.shape, until)
         return self.buffers[value]
 
+    @contextmanager
+    def sweep(self, shape: Shape) -> Iterator[Index]:
+        """A vectorised pass over a shape. Long rows go strip by strip, with prefetching in between."""
+        code = self.code
+        axis = max((axis for axis, extent in enumerate(shape) if extent > 1), default=None)
+        if axis is None or shape[axis] <= STRIP or not self.prefetcher.has_streams(self._current):
+            with code.loops(shape) as index:
+                yield index
+            return
+        with code.loops(with_entry(shape, axis, shape[axis] // STRIP), simd=False) as strip:
+            self.prefetcher.advance(self._current)
+            with code.loop(0, STRIP, simd=True) as lane:
+                yield with_entry(strip, axis, f"{strip[axis]} * {STRIP} + {lane}")
+
     def fill(self, target: Buffer, value: Value) -> Buffer:
-        with self.code.loops(value.type.shape) as index:
+        with self.sweep(value.type.shape) as index:
             self.code.line(f"{target.at(index)} = {self.at(value, index)};")
         return target
 
@@ -96,7 +113,7 @@ class Context:
         trends = self.variation[value]
         shape = tuple(extent if trend else 1 for extent, trend in zip(value.type.shape, trends, strict=True))
         target = self.buffers[value] = self.temporary(value.type.element, shape, self.storage.last_use(value))
-        with self.code.loops(shape) as index:
+        with self.sweep(shape) as index:
             self.code.line(f"{target.at(index)} = {self._formula(op, index)};")
 
     def _formula(self, op: Op, index: Index) -> str:

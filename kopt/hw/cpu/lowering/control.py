@@ -21,7 +21,7 @@ def assign(context: Context, cells: Sequence[Buffer], values: Sequence[Value]) -
         clashes = any(context.buffers[source].name in overwritten for source in sources if not sources[source])
         groups[value.type.shape].append((cell, value, context.copy_of(value) if clashes else None))
     for shape, group in groups.items():
-        with context.code.loops(shape) as index:
+        with context.sweep(shape) as index:
             elements = [aside.at(index) if aside else context.at(value, index) for _, value, aside in group]
             for (cell, _, _), element in zip(group, elements, strict=True):
                 context.code.line(f"{cell.at(index)} = {element};")

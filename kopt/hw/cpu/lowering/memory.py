@@ -146,6 +146,7 @@ def load(context: Context, op: Op) -> None:
         return
 
     tile = access.tile()
+    context.prefetcher.observe(op, tile.address)
     copied = "1"
     if not access.converts and context.storage.can_stay_in_place(op):
         # A dot packs its factors itself, from any strides.
@@ -204,6 +205,7 @@ def store(context: Context, op: Op) -> None:
         direct = code.let("i32", " && ".join(conditions), "in_place")
         target = access.window(tile, direct, staged)
     context.fill(target, value)
+    context.prefetcher.observe(op, tile.address)
     with code.block(f"if (!{tile.regular})"):
         _store_runs(access, staged)
     with code.block(f"else if (!{direct})"):

@@ -73,9 +73,11 @@ def _reduce_rows(context: Context, op: Op, results: list[Buffer]) -> None:
         with code.loops((width,)) as lane:
             _write(context, partials, lane, _elements(context, op, with_entry(row, axis, lane[0])))
         if shape[axis] > width:
-            with code.loop(1, shape[axis] // width) as chunk, code.loops((width,)) as lane:
-                elements = _elements(context, op, with_entry(row, axis, f"{chunk} * {width} + {lane[0]}"))
-                _write(context, partials, lane, _combine(context, op, _read(partials, lane), elements))
+            with code.loop(1, shape[axis] // width) as strip:
+                context.prefetcher.advance(op)
+                with code.loops((width,)) as lane:
+                    elements = _elements(context, op, with_entry(row, axis, f"{strip} * {width} + {lane[0]}"))
+                    _write(context, partials, lane, _combine(context, op, _read(partials, lane), elements))
         while width := width // 2:
             with code.loops((width,)) as lane:
                 upper = _read(partials, (f"{lane[0]} + {width}",))

@@ -15,6 +15,25 @@ INLINE int run_within(int length, i64 start, i64 slope, i64 low, i64 high) {
     return step * (length - 1) <= room ? length : room / step + 1;
 }
 
+/* What lowering/prefetch.py knows of one access. It starts as garbage, which a prefetch can bear. */
+typedef struct {
+    i64 latest, cursor, end;
+} Stream;
+
+/* Expects the access to move by as much again. One that stands still has nothing to fetch. */
+INLINE void observe(Stream *stream, i64 address, i64 block_bytes) {
+    i64 step = address - stream->latest;
+    *stream = (Stream){address, address + step, address + step + MIN(step, block_bytes)};
+}
+
+/* Two lines a strip spread a block of floats over two passes. */
+INLINE void prefetch(Stream *stream) {
+    if (stream->cursor >= stream->end) return;
+    __builtin_prefetch((char *)stream->cursor);
+    __builtin_prefetch((char *)stream->cursor + 64);
+    stream->cursor += 128;
+}
+
 #define DEFINE_FILL(T)                                                  \
     static NOINLINE void fill_##T(T *block, T value, int count) {       \
         SIMD for (int i = 0; i < count; i++) block[i] = value;          \
