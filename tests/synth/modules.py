@@ -72,6 +72,9 @@ TASKS = {
         inputs="torch.randint(11, (3, 6))",
         init="self.table = nn.Embedding(11, 7)",
     ),
+    "helpers of the compiler": task(
+        "return x.sort(-1)[0], (x * 9).long() // 2 % 3, (x > 2).any(1), x.prod(1), x.var(1), x.logcumsumexp(1)"
+    ),
     "library rnn": task(
         "return self.rnn(x * 2)[0][:, -1].tanh()",
         inputs="torch.randn(2, 4, 5)",

@@ -48,6 +48,10 @@ class _Resolver(ast.NodeTransformer):
     def _installed(self, name: str, item: Any) -> ast.AST:
         if isinstance(item, tl.constexpr):
             return ast.Constant(item.value)
+        function = getattr(item, "fn", item)
+        if getattr(function, "__module__", "").startswith("triton."):
+            self.program.share(f"from {function.__module__} import {function.__name__}")
+            return ast.Name(function.__name__)
         if not isinstance(item, triton.JITFunction):
             raise NotLiftable(f"a kernel calls {name}, which is part of Inductor")
         used = {key: each for key, each in item.fn.__globals__.items() if key in item.fn.__code__.co_names}
