@@ -32,7 +32,10 @@ def read_candidate(reply: Reply, task: Task, parent_source: str | None = None) -
     base = parent_source or (task.source if task.kind == "operator" else None)
     try:
         source = _whole_file(text, task, base)
-        return source if isinstance(source, Failure) else _screen(borrow(source, task.source), task, base)
+        if isinstance(source, Failure):
+            return source
+        outline(source)  # raises for a file that does not compile
+        return _screen(borrow(source, task.source), task, base)
     except EditMisfit as error:
         return Failure(Reason.NO_CODE, str(error))
     except SyntaxError as error:
@@ -73,9 +76,9 @@ def _whole_file(text: str, task: Task, base: str | None) -> str | Failure:
     if not parts:
         return (base or task.source) if len(fresh) < len(pieces) else _NO_CODE
     answer = _combine(parts)
-    if base is None or _stands_alone(answer, entries, base):
+    if base is None or _stands_alone(answer, entries, base) or not _touches(answer, base):
         return answer
-    if not _touches(answer, base):
+    if task.kind == "module" and _misnames_module(answer, base):
         return answer
     return splice(base, answer, entries)
 
@@ -136,6 +139,12 @@ def _touches(answer: str, base: str) -> bool:
     }
     changed = bound_by(outline(answer))
     return bool(known & changed) or any(name.endswith(("_CHOICES", "_PRESETS")) for name in changed)
+
+
+def _misnames_module(answer: str, base: str) -> bool:
+    """Spliced in, a module under another name would be ignored, and the old one judged in its place."""
+    classes = bound_by(each for each in outline(answer) if isinstance(each.node, ast.ClassDef))
+    return "ModelNew" not in classes and bool(classes - (bound_by(outline(base)) - {"Model"}))
 
 
 def _ends_properly(block: Block, entries: frozenset[str]) -> bool:
