@@ -57,6 +57,11 @@ class Job:
     _scope: anyio.CancelScope | None = None
 
     @property
+    def name(self) -> str:
+        """Unique in the campaign, and the same after a resume."""
+        return f"{self.search.task.name}/{self.key}"
+
+    @property
     def is_filler(self) -> bool:
         """A knob move: it costs nothing to breed again, so it yields to replies and seeds."""
         return not self.uses_model and (self.proposal is None or bool(self.proposal.parents))

@@ -6,7 +6,7 @@ import random
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from kopt.config.settings import Settings
 from kopt.model import (
@@ -86,6 +86,14 @@ class Proposer(Protocol):
 
         `name` is the same after a resume, and unique in the campaign.
         """
+
+
+@runtime_checkable
+class Withdrawing(Protocol):
+    """A proposer in which requests may wait, for a key or for the end of an outage."""
+
+    def withdraw(self, name: str) -> None:
+        """Let the request finish if it is on the wire. Otherwise its `complete` raises `SearchOver`."""
 
 
 @dataclass(frozen=True)

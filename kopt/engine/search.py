@@ -13,7 +13,7 @@ from kopt.engine.artifacts import TaskFolder
 from kopt.engine.budget import TrialBudget
 from kopt.engine.job import Job, Step
 from kopt.engine.log import log
-from kopt.engine.seams import SearchOver, Station
+from kopt.engine.seams import SearchOver, Station, Withdrawing
 from kopt.engine.shared import Shared
 from kopt.engine.waiting import Changes
 from kopt.errors import KoptError, WorkerFault
@@ -40,6 +40,8 @@ class Search:
         self.info = replace(station.info, baselines_ms=(record.info or station.info).baselines_ms)
         self.counts = record.trials
         self.spend = record.spend
+        self.replies = 0  # in this run
+        self.requests_withdrawn = 0
         self.best: Trial | None = None
         self.find_best()
 
@@ -105,9 +107,14 @@ class Search:
         self.ended_by = ended_by
         log.info("search_closed", task=self.task.name, ended_by=ended_by, in_flight=len(self.jobs))
         self._abandon(_has_cost_nothing)
-        awaited = sum(job.is_paid_for and job.reply is None for job in self.jobs.values())
+        awaited = [job for job in self.jobs.values() if job.is_paid_for and job.reply is None]
+        if isinstance(self.shared.proposer, Withdrawing):
+            for job in awaited:
+                self.shared.proposer.withdraw(job.name)
         if awaited and ended_by == "time":
-            self.shared.notify(f"{self.task.name}: Time is up. Replies still to come, and to be judged: {awaited}.")
+            self.shared.notify(
+                f"{self.task.name}: Time is up. Replies still to come, and to be judged: {len(awaited)}."
+            )
         self.changes.announce()
 
     def fail(self, error: KoptError) -> None:

@@ -18,7 +18,7 @@ from kopt.engine.retry import retrying
 from kopt.engine.seams import SearchOver, Station, Strategy
 from kopt.engine.search import Search
 from kopt.engine.shared import Shared
-from kopt.errors import InputError, KoptError, UnfitTask, WorkerFault
+from kopt.errors import InputError, KoptError, Stopped, UnfitTask, WorkerFault
 from kopt.model import Task
 from kopt.store import TaskRecord, TaskStatus
 from kopt.store.files import writing
@@ -179,9 +179,7 @@ class TaskRun:
             audits.start_soon(auditor.keep_current)
             with pipeline.serving(search):
                 await _explore(search, TaskLab(search, pipeline), strategy)
-            if unfinished := len(self.store.unfinished()):
-                advice = "The same command takes them up again."
-                self._shared.notify(f"{self.task.name}: Requests left unfinished: {unfinished}. {advice}")
+            _account_for_requests(search)
             self._set_status("auditing")
         await auditor.settle(is_final=True)
 
@@ -214,3 +212,15 @@ async def _explore(search: Search, lab: TaskLab, strategy: Strategy) -> None:
     finally:
         # No job may outlive its task's place in the pipeline.
         search.abandon_all()
+
+
+def _account_for_requests(search: Search) -> None:
+    if unfinished := len(search.store.unfinished()):
+        advice = "The same command takes them up again."
+        search.shared.notify(f"{search.task.name}: Requests left unfinished: {unfinished}. {advice}")
+    if search.ended_by == "time" and search.requests_withdrawn and not search.replies:
+        silence = "No model could be reached within the time limit; kopt.log has the errors."
+        if search.shared.builtin:
+            search.note(silence)
+        else:
+            search.fail(Stopped(silence))

@@ -1,7 +1,7 @@
 import anyio
 import pytest
 
-from kopt.engine.seams import ModelsGone
+from kopt.engine.seams import ModelsGone, SearchOver
 from kopt.errors import InputError
 from kopt.model import Request
 from tests.engine.fakes import FakeProposer, Given, campaign, kernel, loops, make_task, workers
@@ -100,3 +100,18 @@ def test_the_built_in_proposer_sends_nothing(tmp_path):
     proposer = FakeProposer()
     assert campaign(tmp_path, loops(), proposer=proposer, kind="builtin", trials=5).tasks[0].trials.total == 5
     assert proposer.asked == []
+
+
+def test_a_dead_server_does_not_hold_the_run_past_its_limit_or_pass_for_success(tmp_path):
+    class InAnOutage(FakeProposer):
+        async def complete(self, request, name):
+            while name not in self.asked:
+                await anyio.sleep(1)
+            raise SearchOver
+
+        def withdraw(self, name):
+            self.asked.append(name)
+
+    result = campaign(tmp_path, loops(knobs=False), proposer=InAnOutage(), kind="llm", time_limit=10)
+    assert (result.exit_code, result.tasks[0].status) == (4, "stopped")
+    assert result.elapsed_s < 12

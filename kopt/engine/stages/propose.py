@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kopt.engine.job import Job, Step
 from kopt.engine.log import log
-from kopt.engine.seams import ModelsGone
+from kopt.engine.seams import ModelsGone, SearchOver
 from kopt.errors import Stopped
 from kopt.model import Reply, Request
 from kopt.store import Spend
@@ -20,8 +20,8 @@ async def propose(job: Job) -> Step | None:
     if shared.proposer is None:
         raise ModelsGone(shared.models_gone)
     request = job.proposal.request
-    if request.model not in shared.proposer.models:  # an earlier run may have had other models
-        request = replace(request, model=shared.proposer.models[0])
+    if request.model not in shared.proposer.models:  # it may have been lost, or be that of an earlier run
+        request = replace(request, model=next(iter(shared.proposer.models), None))
     try:
         async with shared.wallet.reserve(request, shared.proposer.worst_case) as affordable:
             if shared.models_gone:
@@ -49,7 +49,10 @@ async def _ask(job: Job, request: Request) -> Reply:
     assert shared.proposer is not None
     shared.requests.add(1)
     try:
-        return await shared.proposer.complete(request, f"{job.search.task.name}/{job.key}")
+        return await shared.proposer.complete(request, job.name)
+    except SearchOver:
+        job.search.requests_withdrawn += 1
+        raise
     except Stopped as stopped:
         if shared.builtin:
             raise ModelsGone(str(stopped)) from stopped
@@ -68,6 +71,7 @@ def _store(job: Job, reply: Reply) -> None:
     job.is_paid_for = True
     search.shared.wallet.charge(reply.usage)
     search.spend += Spend.of(reply.usage)
+    search.replies += 1
     search.folder.write_reply(job.key, reply)
     log.info(
         "reply",

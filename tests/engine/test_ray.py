@@ -1,0 +1,100 @@
+import socket
+
+import pytest
+
+from kopt.config.settings import Settings
+from kopt.engine.pools.ray import open_ray_workers
+from kopt.engine.pools.ray.agent import unpack
+from kopt.errors import InputError
+from kopt.model import Reason
+from kopt.store import read_campaign
+from tests.engine.fakes import make_task
+from tests.engine.processes import PATIENCE_S, ROOT, events, running, wait_for
+
+TASK = """\
+import torch
+import triton
+import triton.language as tl
+from sizes import COUNT
+
+
+@triton.jit
+def scale_kernel(x, out, count, BLOCK: tl.constexpr, STEPS: tl.constexpr):
+    for step in range(STEPS):
+        offsets = (tl.program_id(0) * STEPS + step) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + offsets, 3 * tl.load(x + offsets, offsets < count), offsets < count)
+
+
+def scale(x):
+    out = torch.empty_like(x)
+    grid = lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"] * meta["STEPS"]),)
+    scale_kernel[grid](x, out, x.numel(), BLOCK=4, STEPS=1)
+    return out
+
+
+def get_inputs():
+    return [torch.randn(COUNT)]
+"""
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    """Two real nodes that talk only to 127.0.0.1."""
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray on loopback
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    utilities = pytest.importorskip("ray.cluster_utils")
+    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+    # That process asks cloud metadata servers where it is, even with the dashboard and usage statistics off.
+    monkeypatch.setattr("ray._private.node.Node.start_api_server", lambda *arguments, **options: None)
+
+    node = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}, "node_ip_address": "127.0.0.1"}
+    cluster = utilities.Cluster()
+    try:
+        cluster.add_node(**node, include_dashboard=False, no_monitor=True, ray_client_server_port=None)
+        cluster.add_node(**node)
+        yield cluster
+    finally:
+        cluster.shutdown()
+
+
+@pytest.mark.slow
+def test_a_campaign_outlives_a_node(cluster, tmp_path):
+    (tmp_path / "scale.py").write_text(TASK)
+    (tmp_path / "sizes.py").write_text("COUNT = 100_000\n")
+    out, trials = tmp_path / "out", 24
+    (doomed,) = cluster.worker_nodes
+    flags = ["--ray", cluster.address, "--threads", 1, "--trials", trials, "--time-limit", 0]
+    with running(tmp_path / "scale.py", "--out", out, *flags) as process:
+        wait_for(lambda: any(doomed.node_id[:8] in entry["node"] for entry in events(out, "measured")), process)
+        cluster.remove_node(doomed, allow_graceful=False)
+        assert process.wait(PATIENCE_S) == 0
+
+    assert len({entry["node"] for entry in events(out, "branch_opened")}) == 2
+    assert events(out, "node_lost")
+    assert events(out, "worker_fault")
+    assert not events(out, "job_lost")
+    with read_campaign(out) as reader:
+        record = reader.task("scale").record()
+        assert (record.status, record.trials.total) == ("done", trials)
+        assert Reason.CRASH not in reader.task("scale").failures()
+    assert "def scale" in (out / "scale/best_operator.py").read_text()
+
+
+def test_a_node_without_the_task_gets_it_and_its_neighbours(tmp_path):
+    here = unpack(make_task(), {"parts/sizes.py": b"COUNT = 1\n"}, tmp_path)
+    assert here.path == str(tmp_path / "double.py")
+    assert (tmp_path / "parts/sizes.py").read_text() == "COUNT = 1\n"
+    assert unpack(here, {"parts/sizes.py": b"COUNT = 1\n"}, tmp_path / "unused") == here
+    assert unpack(here, {"parts/sizes.py": b"COUNT = 2\n"}, tmp_path / "newer").path != here.path
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("address", "message"), [("local", "not an address"), ("127.0.0.1:{}", "No Ray cluster")])
+async def test_a_wrong_address_is_refused_at_once(address, message, monkeypatch):
+    monkeypatch.setattr("kopt.engine.pools.ray.find_spec", lambda name: True)
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        with pytest.raises(InputError, match=message):
+            async with open_ray_workers(Settings(ray=address.format(silent.getsockname()[1]))):
+                pass
