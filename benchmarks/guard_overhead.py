@@ -7,6 +7,7 @@ import runpy
 import tempfile
 import timeit
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ class Model(nn.Module):
         raise RuntimeError("the guard chose the original")
 """
 WINNER = "\nclass ModelNew(Model):\n    def forward(self, x):\n        return x\n"
-CALLS = 20_000
+CALLS = 500
 
 
 def exported(task: Task, winner: str, folder: Path) -> dict[str, Any]:
@@ -42,9 +43,11 @@ def exported(task: Task, winner: str, folder: Path) -> dict[str, Any]:
     return runpy.run_path(str(path))
 
 
-def microseconds(function: Callable, x: torch.Tensor) -> float:
-    function(x)
-    return min(timeit.repeat(lambda: function(x), number=CALLS, repeat=7)) / CALLS * 1e6
+def added_us(guarded: Callable, bare: Callable, x: torch.Tensor) -> float:
+    """The two are timed in turns, and each is given its best burst."""
+    bursts = [[timeit.timeit(partial(call, x), number=CALLS) for call in (guarded, bare)] for _ in range(200)]
+    with_guard, without = map(min, zip(*bursts, strict=True))
+    return (with_guard - without) / CALLS * 1e6
 
 
 @torch.no_grad()
@@ -52,12 +55,12 @@ def main(folder: Path) -> None:
     x = torch.ones(4, 8, device="cuda" if torch.cuda.is_available() else "cpu")
     operator = Task("entry", "entry.py", "def entry(x):\n    raise RuntimeError\n", "operator", "entry")
     file = exported(operator, "def entry(x):\n    return x\n", folder)
-    print(f"operator: {microseconds(file['entry'], x) - microseconds(file['entry_fast'], x):.1f} us")
+    print(f"operator: {added_us(file['entry'], file['entry_fast'], x):.1f} us")
     for layers in (1, 10, 100):
         source = MODULE.format(layers=layers)
         file = exported(Task("module", "module.py", source), source + WINNER, folder)
         guarded, bare = (file[name]().to(x.device) for name in ("ModelNew", "FastModel"))
-        print(f"module of {layers} layers: {microseconds(guarded, x) - microseconds(bare, x):.1f} us")
+        print(f"module of {layers} layers: {added_us(guarded, bare, x):.1f} us")
 
 
 if __name__ == "__main__":

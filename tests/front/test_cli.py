@@ -140,5 +140,5 @@ def test_doctor_reports_bad_settings_beside_the_machine(kopt, workspace):
     assert code == 0
     assert not checks["settings"]["ok"]
     assert "'seed'" in checks["settings"]["detail"]
-    assert checks["torch"]["ok"]
+    assert checks["libraries"]["ok"]
     assert all(check["remedy"] for check in checks.values() if not check["ok"])
