@@ -97,11 +97,12 @@ def counters(trial: Trial, profile: Profile | None) -> list[str]:
         lines.append(
             f"{len(rest)} more kernels: {number(sum(float(rows[name].get('time_ms', 0)) for name in rest))} ms"
         )
-    if profile and profile.totals:
-        lines.append(f"The whole call: {_metrics(dict(profile.totals))}")
+    # A zero here is a figure that could not be known, such as an operator's FLOPs.
+    if profile and any(profile.totals.values()):
+        lines.append(f"The whole call: {_metrics({name: total for name, total in profile.totals.items() if total})}")
     if profile and profile.hot_spots:
         lines.append(
-            "Hot spots, by share: " + ", ".join(f"{name} {number(share)}" for name, share in profile.hot_spots[:5])
+            "Hot spots: " + ", ".join(f"{clip(name, 60)} {share:.0%}" for name, share in profile.hot_spots[:4])
         )
     if profile and profile.note:
         lines.append(clip(profile.note, 300))
@@ -122,11 +123,13 @@ def _label(metric: str) -> str:
 
 def failures(history: Sequence[Trial], apart_from: Sequence[Trial]) -> list[str]:
     """The latest distinct reasons for which the judge turned candidates down."""
-    shown = {trial.number for trial in apart_from}
+    # A parent's own failure is shown in full, and one that a parent has repaired is no warning any more.
+    shown = {number for trial in apart_from for number in (trial.number, *trial.parents)}
     lines: dict[str, None] = {}
     for trial in sorted(history, key=lambda trial: trial.number, reverse=True):
         if trial.failure and trial.candidate and trial.number not in shown:
-            lines[f"{trial.failure.reason}: {clip(' '.join(trial.failure.detail.split()), 240)}"] = None
+            design = f" (in: {_idea(trial)})" if _idea(trial) else ""
+            lines[f"{trial.failure.reason}: {clip(' '.join(trial.failure.detail.split()), 240)}{design}"] = None
     return list(lines)[:_FAILURES_SHOWN]
 
 
