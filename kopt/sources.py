@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import codecs
-import io
 import re
 import tokenize
 import warnings
@@ -58,8 +57,9 @@ def _decode(raw: bytes, path: str | Path) -> str:
             encoding = "utf-16"
         else:
             # Only the coding line is wanted here; the full decoding below reports bad bytes with their line.
-            head = raw[:3] + re.sub(rb"[\x80-\xff]", b"?", raw[3:4096]).replace(b"\r", b"\n").replace(b"\n\n", b"\n")
-            encoding = tokenize.detect_encoding(io.BytesIO(head).readline)[0]
+            lines = iter(re.sub(rb"[\x80-\xff]", b"?", raw[:4096]).splitlines(keepends=True))
+            marked = raw.startswith(codecs.BOM_UTF8)
+            encoding = "utf-8-sig" if marked else tokenize.detect_encoding(lambda: next(lines, b""))[0]
         return raw.decode(encoding)
     except SyntaxError as error:
         raise InputError(f"{path}, line 1: {error.msg}") from None

@@ -21,6 +21,16 @@ def allowed_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0))
 
 
+def siblings_of(core: int) -> set[int]:
+    """The hardware threads that share a physical core with this one, itself included."""
+    try:
+        listed = Path(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list").read_text()
+    except OSError:
+        return {core}
+    ranges = [[int(end) for end in part.split("-")] for part in listed.split(",")]
+    return {sibling for ends in ranges for sibling in range(ends[0], ends[-1] + 1)}
+
+
 def discover(wanted: Sequence[str] = ("auto",), threads: int | None = None) -> list[Device]:
     """The devices that `--device` names: GPUs of one model, or the CPU."""
     names = [part.strip().lower() for name in wanted for part in name.split(",")] or ["auto"]

@@ -25,7 +25,12 @@ from kopt.hw.worker import roles, sandbox
 from kopt.hw.worker.channel import Channel
 
 _PR_SET_PDEATHSIG = 1
-_EVERY_WORKER_NEEDS = ("torch._dynamo", "torch._subclasses.fake_tensor", "torch._inductor.compile_fx")
+_EVERY_WORKER_NEEDS = (
+    "torch._dynamo",
+    "torch._subclasses.fake_tensor",
+    "torch._inductor.compile_fx",
+    "kopt.synth.planner",
+)
 
 
 def main(listener_descriptor: int, folder: str) -> None:

@@ -27,7 +27,10 @@ def share_cores(cores: list[int], devices: list[Device]) -> tuple[tuple[int, ...
         timing = [tuple(cores[-devices[0].units :])]
     else:
         timing = [(cores[-1 - index % len(cores)],) for index in range(len(devices))]
-    rest = tuple(core for core in cores if not any(core in group for group in timing))
+    timed = {core for group in timing for core in group}
+    # A compiler on the other half of a timing's core would slow its launches down.
+    beside = {sibling for core in timed for sibling in hardware.siblings_of(core)}
+    rest = tuple(core for core in cores if core not in beside) or tuple(core for core in cores if core not in timed)
     return rest or tuple(cores), timing
 
 

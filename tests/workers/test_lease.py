@@ -1,0 +1,92 @@
+import random
+
+import anyio
+import pytest
+
+from kopt.engine.pools.local.lease import DeviceLease, DeviceMemory
+
+pytestmark = pytest.mark.anyio
+
+
+async def dawdle(rng):
+    for _ in range(rng.randrange(4)):
+        await anyio.lowlevel.checkpoint()
+
+
+@pytest.mark.parametrize("seed", range(25))
+async def test_a_timing_is_always_alone_and_nobody_starves(seed):
+    rng, lease, holding, served = random.Random(seed), DeviceLease(), {}, []
+
+    async def worker(name):
+        for hold in rng.choices(["shared", "exclusive", "none"], k=20):
+            holding.pop(name, None)
+            await lease.change(name, hold)
+            if hold != "none":
+                holding[name] = hold
+            assert "exclusive" not in holding.values() or len(holding) == 1
+            await dawdle(rng)
+        holding.pop(name, None)
+        lease.release(name)
+        served.append(name)
+
+    async def quitter():
+        with anyio.CancelScope() as scope:
+            await dawdle(rng)
+            scope.cancel()
+            await lease.change("quitter", "exclusive")
+        lease.release("quitter")
+
+    with anyio.fail_after(60):
+        async with anyio.create_task_group() as group:
+            group.start_soon(quitter)
+            for name in range(6):
+                group.start_soon(worker, name)
+    assert sorted(served) == list(range(6))
+
+
+async def test_a_waiting_timing_is_not_passed_by_later_checks():
+    lease, order = DeviceLease(), []
+
+    async def take(name, hold):
+        await lease.change(name, hold)
+        order.append(name)
+        lease.release(name)
+
+    await lease.change("first", "shared")
+    async with anyio.create_task_group() as group:
+        group.start_soon(take, "timing", "exclusive")
+        group.start_soon(take, "check", "shared")
+        await anyio.wait_all_tasks_blocked()
+        assert order == []
+        lease.release("first")
+    assert order == ["timing", "check"]
+
+
+async def test_tasks_are_admitted_by_memory_and_one_that_is_alone_always_is():
+    memory, entered = DeviceMemory(100), []
+
+    async def task(name, resident, peak):
+        async with memory.admit(resident, peak):
+            entered.append((name, memory.tasks))
+
+    async with anyio.create_task_group() as group, memory.admit(30, 40):
+        group.start_soon(task, "huge", 200, 200)
+        group.start_soon(task, "small", 20, 10)
+        await anyio.wait_all_tasks_blocked()
+        assert entered == [("small", 2)]
+    assert entered == [("small", 2), ("huge", 1)]
+
+
+async def test_a_large_job_is_not_passed_by_small_ones():
+    memory, order = DeviceMemory(100), []
+
+    async def job(size):
+        async with memory.borrow(size):
+            order.append(size)
+
+    async with anyio.create_task_group() as group, memory.borrow(50):
+        group.start_soon(job, 90)
+        group.start_soon(job, 10)
+        await anyio.wait_all_tasks_blocked()
+        assert order == []
+    assert order == [90, 10]

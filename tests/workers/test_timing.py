@@ -1,0 +1,52 @@
+import pytest
+
+from kopt.hw.worker import timing
+from kopt.hw.worker.stopwatch import Round
+from kopt.hw.worker.timing import CANDIDATE, Effort, take_turns
+
+PLAN, EFFORT = Round(1, (), 0, ()), Effort(6, 6, 10.0, 100.0)
+
+
+class Scripted:
+    """A side on a clock of the test's own, which takes one time and reports another."""
+
+    now_ms = 0.0
+
+    def __init__(self, log, name, takes_ms, reports_ms=None):
+        self.log, self.name, self.takes_ms, self.reports_ms = log, name, takes_ms, reports_ms or takes_ms
+
+    def run(self, plan):
+        self.log.append(self.name)
+        Scripted.now_ms += plan.calls * (self.takes_ms + 0.1)
+        return [self.reports_ms] * plan.calls
+
+
+@pytest.fixture
+def log(monkeypatch):
+    monkeypatch.setattr(timing, "time", type("Clock", (), {"perf_counter": lambda: Scripted.now_ms / 1e3}))
+    return []
+
+
+def sides(log, *candidate):
+    return {CANDIDATE: Scripted(log, "c", *candidate), "eager": Scripted(log, "e", 4.0)}
+
+
+def test_sides_alternate_and_take_turns_going_first(log):
+    timings = take_turns(sides(log, 3.0), PLAN, EFFORT)
+    assert "".join(log) == "ce" + "ceec" * 3
+    assert (timings.median(CANDIDATE), timings.median("eager"), timings.cut_short) == (3.0, 4.0, False)
+
+
+def test_time_that_is_not_reported_is_charged(log):
+    assert take_turns(sides(log, 8.0, 0.5), PLAN, EFFORT).median(CANDIDATE) == pytest.approx(8.0, rel=0.05)
+
+
+def test_a_clear_loser_stops_early_but_has_a_timed_call_checked(log):
+    checks = []
+    timings = take_turns(sides(log, 8.0), PLAN, EFFORT, check_last=lambda: checks.append(1), give_up_above=1.0)
+    assert timings.cut_short and checks == [1] and log.count("c") <= 3
+
+
+def test_outliers_do_not_reach_the_spread():
+    timings = timing.Timings({"side": [1.0, 1.01, 0.99, 1.0, 1.02, 0.98, 50.0]})
+    assert timings.median("side") == 1.0 and timings.spread("side") < 0.03
