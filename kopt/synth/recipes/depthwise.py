@@ -102,7 +102,7 @@ def _knobs(layout: Layout, places: int, rows: int, is_channels_last: bool, conte
         across = power_of_two(channels, most=32) if is_channels_last else tile // power_of_two(places, most=tile)
         return {"BLOCK_C": across, "BLOCK_P": tile // across, "num_warps": warps}
 
-    tile = 512 if is_channels_last or (rows == 1 and batch * channels * places >= 2048 * context.units) else 256
+    tile = 512 if is_channels_last or batch * channels * places >= 2048 * context.units else 256
     settings = [setting(tile, 4), setting(tile * 2, 4), setting(tile // 2, 4), setting(tile, 2)]
     choices = {"BLOCK_C": (1, 2, 4, 8, 16, 32, 64), "BLOCK_P": (8, 16, 32, 64, 128, 256, 512), "num_warps": (2, 4, 8)}
     return knob_tables("depthwise_kernel", settings, choices)

@@ -55,6 +55,11 @@ def _merge_moments(count, mean, squares, axis: tl.constexpr):
     return total, centre, tl.sum(squares + count * gap * gap, axis, keep_dims=True)
 
 
+@triton.jit
+def _prefetch(pointers):
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+
+
 @triton.constexpr_function
 def _power_of_two(count, least):
     return max(least, 1 << (count - 1).bit_length())
@@ -101,7 +106,7 @@ def launcher_for(
 
 def _definition(title: str, body: Body, pointers: Sequence[str]) -> str:
     knobs = [f"{body.knob(dim)}: tl.constexpr" for dim in body.tiled if body.knob(dim)]
-    knobs += ["THREADS: tl.constexpr"] if body.kernel.team else []
+    knobs += ["PREFETCH: tl.constexpr", "THREADS: tl.constexpr"] if body.kernel.team else []
     return "\n".join(["@triton.jit", f"def {title}({', '.join([*pointers, *knobs])}):", *body.lines])
 
 
@@ -109,10 +114,14 @@ def _knobs(title: str, body: Body, target: Target) -> str:
     allowed = {str(body.knob(dim)): choices(dim) for dim in body.tiled if body.knob(dim)}
     default: Knobs = {str(body.knob(dim)): dim.block for dim in body.tiled if body.knob(dim)}
     settings = [default]
+    if body.kernel.team:
+        default["PREFETCH"], allowed["PREFETCH"] = 1, [0, 1]
     if target.is_gpu:
         default["num_warps"] = warps = warps_for(body.kernel)
         allowed["num_warps"] = [1, 2, 4, 8, 16, 32]
         settings.append({**default, "num_warps": max(1, warps // 2)})
+    if body.kernel.team:
+        settings.insert(1, {**default, "PREFETCH": 0})
     for knob in list(allowed)[:2]:
         settings += [
             {**default, knob: block} for block in (default[knob] * 2, default[knob] // 2) if block in allowed[knob]

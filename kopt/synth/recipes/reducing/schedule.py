@@ -13,7 +13,6 @@ from kopt.synth.recipes.reducing.tiling import Kernel, Store
 
 _LARGEST_TILE = 16384  # elements that one program can hold
 _SMALL = 1024  # reductions up to this size stay inside the tile of a longer one
-_TEAM_TILE = 8192
 
 
 @dataclass(frozen=True)
@@ -143,10 +142,10 @@ class _Planner:
             return kernel
         tiling.lengthen_runs(kernel, 32, 8192)
         if not kernel.long:
-            tiling.fill(kernel, ["parallel"], 2048, self.target.programs // 4)
+            tiling.fill(kernel, ["parallel"], 4096 if is_strided and kernel.whole else 2048, self.target.programs // 4)
             return kernel
         if is_strided:
-            tiling.lengthen_runs(kernel, 64, 2048)
+            tiling.lengthen_runs(kernel, 128, 2048)
         tiling.fill(kernel, ["long"], 2048)
         return kernel
 
@@ -164,12 +163,13 @@ class _Planner:
         if not self.target.teams or _passes(kernel) == 1 or any(term.free & kernel.whole for term in long):
             return False
         team = Kernel(kernel.stores, kernel.whole, kernel.long, team=True)
-        tiling.start_tile(team, 32, _TEAM_TILE)
+        tiling.start_tile(team, 32, _LARGEST_TILE)
         if any(dim.block > 1 for dim in team.having("parallel")):
             return False
-        tiling.fill(team, ["long"], _TEAM_TILE)
-        if team.blocks("long") > 2 * self.target.units:
-            tiling.fill(team, ["long"], 2 * _TEAM_TILE)
+        tiling.fill(team, ["long"], _LARGEST_TILE // 2)
+        members = team.blocks("long")
+        if members > 2 * self.target.units or members * team.blocks("parallel") > self.target.programs:
+            tiling.fill(team, ["long"], _LARGEST_TILE)  # fewer exchanges, now that there are programs enough
         if team.blocks("long") > 2 * self.target.units:
             return False
         kernel.dims, kernel.team = team.dims, True
@@ -269,5 +269,5 @@ def _check_scans(kernel: Kernel, target: Target) -> None:
 
 def warps_for(kernel: Kernel) -> int:
     if kernel.team:
-        return 8
+        return 8 if kernel.tile > 4096 else 4
     return power_of_two(kernel.tile // (256 if kernel.long else 512), most=16)

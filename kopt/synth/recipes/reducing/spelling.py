@@ -113,10 +113,28 @@ class Body:
         self._locate(kernel.having("long", "whole"), "member")
         rows = kernel.blocks("parallel")
         with self._block(f"for row in range(tl.program_id(0) // members, {rows}, tl.num_programs(0) // members):"):
+            self._prefetch(rows)
             self._locate(kernel.having("parallel"), "row")
             for store in kernel.stores:
                 self._store(store)
         self._say(f"tl.store(mailboxes + {rows * len(self.exchanges) * 4} * members, 0, mask=patience == 0)")
+
+    def _prefetch(self, rows: int) -> None:
+        """Memory would stand idle while the team waits, so the next row is started on its way to L2."""
+        parallel = self.kernel.having("parallel")
+        everything = self.kernel.long.union(*(dim.axes for dim in parallel))
+        loads = [term for term in self.kernel.terms if term.op == "load" and everything <= term.free]
+        if not parallel or not loads:
+            return
+        self._say("ahead = row + tl.num_programs(0) // members")
+        with self._block(f"if PREFETCH and ahead < {rows}:"):
+            self._locate(parallel, "ahead")
+            for term in loads:
+                pointer = " + ".join([term.detail.name, *self._offsets(term.address)])
+                mask = self._mask(term.free)
+                self._say(
+                    f"_prefetch(tl.where({mask}, {pointer}, {term.detail.name}))" if mask else f"_prefetch({pointer})"
+                )
 
     def _say(self, line: str) -> None:
         self.lines.append("    " * self.depth + line)
