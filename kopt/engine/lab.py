@@ -166,8 +166,8 @@ class TaskLab:
         source_digest = digest(source)
         return source_digest in self._search.digests_in_flight or self._store.has_source(source_digest)
 
-    def top(self, count: int) -> list[Trial]:
-        return self._store.top(count)
+    def top(self, count: int, *, distinct: bool = False) -> list[Trial]:
+        return self._store.top(count, distinct=distinct)
 
     def next_index(self, prefix: str) -> int:
         if prefix not in self._highest_indexes:

@@ -17,6 +17,7 @@ class LogFile:
 
     def __init__(self) -> None:
         self._file: BinaryIO | None = None
+        self._early: list[str] = []
 
     def open(self, path: Path) -> None:
         with writing(path):
@@ -25,12 +26,16 @@ class LogFile:
                 file.seek(-1, os.SEEK_END)
                 if file.read(1) != b"\n":  # a power cut or a full disk tore the last line
                     file.write(b"\n")
+        for line in self._early:
+            self.write(line)
 
     def write(self, line: str) -> None:
-        if self._file:
-            # The store reports a full disk. The log must not hide that behind an error of its own.
-            with suppress(OSError, ValueError):
-                self._file.write(f"{line}\n".encode())
+        if self._file is None:
+            self._early.append(line)
+            return
+        # The store reports a full disk. The log must not hide that behind an error of its own.
+        with suppress(OSError, ValueError):
+            self._file.write(f"{line}\n".encode())
 
     def close(self) -> None:
         if self._file:

@@ -168,8 +168,8 @@ class Lab(Protocol):
     def seen(self, source: str) -> bool:
         """Whether this exact source is finished or in flight."""
 
-    def top(self, count: int) -> list[Trial]:
-        """The fastest accepted trials, for rebuilding a population after a resume."""
+    def top(self, count: int, *, distinct: bool = False) -> list[Trial]:
+        """The fastest accepted trials that no audit has ruled out; with `distinct`, one a structure."""
 
     def next_index(self, prefix: str) -> int:
         """One more than the highest N of any stored key `prefix/N...`, or 1."""

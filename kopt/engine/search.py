@@ -72,6 +72,12 @@ class Search:
 
     def find_best(self) -> None:
         self.best = next(iter(self.store.top(1)), None)
+        self._discredited = self.store.discredited()
+
+    def is_new_best(self, trial: Trial) -> bool:
+        if trial.status != "accepted" or trial.candidate is None or trial.candidate.structure in self._discredited:
+            return False
+        return self.best is None or trial.score > self.best.score
 
     def note(self, text: str) -> None:
         if self.store.add_note(text):

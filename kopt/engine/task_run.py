@@ -111,6 +111,7 @@ class TaskRun:
         self.store.set_status(status, ended_by=ended_by, error=self._error, exit_code=self.exit_code)
         # A batch may be long, and a search holds sources.
         self._stored, self._search, self._auditor = self.store.record(), None, None
+        self.store.drop_cache()
 
     def record(self) -> TaskRecord:
         """How it ended, even where a full disk kept that out of the store."""
@@ -179,7 +180,7 @@ class TaskRun:
             audits.start_soon(auditor.keep_current)
             with pipeline.serving(search):
                 await _explore(search, TaskLab(search, pipeline), strategy)
-            _account_for_requests(search)
+            _report_loose_ends(search)
             self._set_status("auditing")
         await auditor.settle(is_final=True)
 
@@ -214,7 +215,10 @@ async def _explore(search: Search, lab: TaskLab, strategy: Strategy) -> None:
         search.abandon_all()
 
 
-def _account_for_requests(search: Search) -> None:
+def _report_loose_ends(search: Search) -> None:
+    if search.ended_by == "time" and search.shared.builtin and not search.store.has_all_seeds():
+        advice = "The same command makes the rest; a longer --time-limit helps."
+        search.shared.notify(f"{search.task.name}: Time ran out before every seed was made. {advice}")
     if unfinished := len(search.store.unfinished()):
         advice = "The same command takes them up again."
         search.shared.notify(f"{search.task.name}: Requests left unfinished: {unfinished}. {advice}")

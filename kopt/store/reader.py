@@ -100,6 +100,10 @@ class TaskReader:
             chosen.setdefault(structure if distinct else number, number)
         return [self.trial(number) for number in chosen.values()]
 
+    def discredited(self) -> set[str]:
+        """The structures that audits have ruled out."""
+        return {digest for (digest,) in self._query(f"SELECT digest FROM structures WHERE id IN ({_DISCREDITED})")}
+
     def generations(self) -> list[Generation]:
         rows = self._query(
             """SELECT generation, min(latency_ms) FILTER (WHERE status = 'accepted'), max(elapsed_s), count(*)

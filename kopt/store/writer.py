@@ -136,13 +136,16 @@ class TaskStore(TaskReader):
             for table in ("trials", "unfinished", "replies")
         )
 
+    def drop_cache(self) -> None:
+        self._first_source.cache_clear()
+
     def _store_source(self, candidate: Candidate) -> tuple[int, bytes]:
         row = self._query("SELECT id FROM structures WHERE task = ?1 AND digest = ?2", candidate.structure).fetchone()
         if row:
             structure = row["id"]
         else:
             # A rolled-back transaction may have used this id for another source.
-            self._first_source.cache_clear()
+            self.drop_cache()
             inserted = self._query("INSERT INTO structures (task, digest) VALUES (?1, ?2)", candidate.structure)
             structure = inserted.lastrowid
             self._connection.execute("INSERT INTO first_sources VALUES (?, ?)", (structure, compress(candidate.source)))

@@ -4,6 +4,7 @@ import itertools
 import random
 import re
 from dataclasses import dataclass
+from unittest import mock
 
 import anyio
 
@@ -178,7 +179,9 @@ def campaign(out, strategy=None, *, tasks=None, pool=None, proposer=None, alongs
         return result
 
     try:
-        return run_virtually(main())
+        # Flushing is most of these tests' time, and none of them can cut the power.
+        with mock.patch("os.fsync"):
+            return run_virtually(main())
     except ExceptionGroup as group:
         raise group.exceptions[0] from None
 

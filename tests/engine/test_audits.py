@@ -65,6 +65,12 @@ def test_a_structure_that_fails_twice_is_given_up(tmp_path):
         assert [trial.number for trial in reader.task("double").top(9)] == [5]
         assert WRONG.detail in reader.task("double").record().notes[0]
 
+    async def another_variant(lab):
+        await lab.attempt("again", Given(kernel(0.1, block=4)))
+        assert lab.best.number == 5
+
+    campaign(tmp_path, another_variant)
+
 
 def test_a_resume_audits_nothing_twice_and_restores_the_file(tmp_path):
     first, _, text = finish(tmp_path, [kernel(0.5)])

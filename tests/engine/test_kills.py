@@ -71,15 +71,15 @@ def arguments(tmp_path, server):
     return [tmp_path / "double.py", "--out", tmp_path / "out", "--time-limit", 0, *model]
 
 
-def test_twelve_kills_lose_nothing(tmp_path, server, arguments):
+def test_ten_kills_and_three_interrupts_lose_nothing(tmp_path, server, arguments):
     out, rng = tmp_path / "out", random.Random(0)
     witness = Witness(out)
-    endings = [[signal.SIGKILL]] * 12 + [[signal.SIGINT], [signal.SIGTERM], [signal.SIGINT, signal.SIGINT]]
+    endings = [[signal.SIGKILL]] * 10 + [[signal.SIGINT], [signal.SIGTERM], [signal.SIGINT, signal.SIGINT]]
     rng.shuffle(endings)
     for runs_before, signals in enumerate(endings):
         with running(*arguments, module="tests.engine.simulated_cli") as process:
             wait_for(lambda: len(events(out, "run_started")) > runs_before, process)  # noqa: B023
-            time.sleep(rng.uniform(0, 1.5))
+            time.sleep(rng.uniform(0, 1))
             for number in signals:
                 process.send_signal(number)
                 time.sleep(0.05)

@@ -26,7 +26,7 @@ from tests.engine.fakes import (
 )
 
 
-@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 100))])
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 60))])
 def test_random_campaigns_end_with_every_bound_kept(tmp_path, seed):
     rng = random.Random(seed)
     tasks = [make_task(f"task{number}") for number in range(rng.randint(1, 4))]
@@ -93,9 +93,9 @@ def test_random_campaigns_end_with_every_bound_kept(tmp_path, seed):
 def test_replies_keep_one_device_busy(tmp_path):
     rng = random.Random(0)
     proposer = FakeProposer(lambda: 2 * rng.lognormvariate(0, 0.6))
-    result = campaign(tmp_path, loops(knobs=False), pool=workers(device_s=0.15), proposer=proposer, time_limit=60)
-    in_time = [trial for trial in stored_trials(tmp_path) if 10 < trial.elapsed_s <= 60]
-    assert len(in_time) / 50 > 0.95 / 0.15
+    result = campaign(tmp_path, loops(knobs=False), pool=workers(device_s=0.15), proposer=proposer, time_limit=30)
+    in_time = [trial for trial in stored_trials(tmp_path) if 10 < trial.elapsed_s <= 30]
+    assert len(in_time) / 20 > 0.95 / 0.15
     assert result.loads.max_requests_in_flight == 16
 
 

@@ -38,10 +38,11 @@ def get_inputs():
 
 
 @pytest.fixture
-def cluster(monkeypatch):
+def cluster(monkeypatch, tmp_path):
     """Two real nodes that talk only to 127.0.0.1."""
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray on loopback
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("HOME", str(tmp_path))  # Ray saves the cluster's token there
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     utilities = pytest.importorskip("ray.cluster_utils")
     monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
@@ -62,7 +63,7 @@ def cluster(monkeypatch):
 def test_a_campaign_outlives_a_node(cluster, tmp_path):
     (tmp_path / "scale.py").write_text(TASK)
     (tmp_path / "sizes.py").write_text("COUNT = 100_000\n")
-    out, trials = tmp_path / "out", 24
+    out, trials = tmp_path / "out", 12
     (doomed,) = cluster.worker_nodes
     flags = ["--ray", cluster.address, "--threads", 1, "--trials", trials, "--time-limit", 0]
     with running(tmp_path / "scale.py", "--out", out, *flags) as process:

@@ -11,7 +11,7 @@ from kopt.model import Failure, Measurement, Trial
 async def select(job: Job) -> None:
     search = job.search
     trial = _trial_of(job)
-    improved = trial.status == "accepted" and (search.best is None or trial.score > search.best.score)
+    improved = search.is_new_best(trial)
     search.store.add_trial(trial, fingerprint=job.fingerprint, improved=improved)
 
     job.trial = trial

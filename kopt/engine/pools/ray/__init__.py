@@ -37,7 +37,7 @@ async def open_ray_workers(settings: Settings) -> AsyncIterator[Cluster]:
         try:
             # Off the main thread, Ray also leaves the signal handlers alone.
             await asyncio.to_thread(ray.init, address, log_to_driver=False, logging_level=logging.ERROR)
-        except (ConnectionError, RuntimeError, ValueError) as error:
+        except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
             raise InputError(f"Cannot join the Ray cluster at {address}: {error}") from None
     try:
         async with anyio.create_task_group() as background:
