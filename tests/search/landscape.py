@@ -11,6 +11,7 @@ KERNEL = """
 @triton.jit
 def {name}(x, n, {parameters}):
     {body}
+    tl.static_print("{name}")
 
 
 {upper}_KNOBS = {knobs}

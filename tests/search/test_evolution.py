@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 
 from kopt.engine.prompts import ROLES
+from kopt.engine.strategies import session
 from kopt.model import Seed
 from tests.engine.fakes import kernel
 from tests.search.harness import Script, Workers, code, run, scripted, tune
@@ -86,6 +87,7 @@ def test_without_maco_there_are_no_roles_and_no_advice(tmp_path):
     assert not any(role.instruction in prompt for role in ROLES.values() for prompt in prompts_of(script))
 
 
+@pytest.mark.slow
 def test_auto_mixes_every_kind_of_operator(tmp_path):
     script = Script({"seed/1": 0.5, "seed/2": 1.0}, otherwise=lambda request, key: 1 + len(script.asked) // 20 / 10)
     outcome = scripted(tmp_path, "auto", script, trials=70, concurrency=1)
@@ -115,6 +117,16 @@ def test_auto_favours_the_model_and_the_operator_that_pay(tmp_path):
 def test_auto_stops_when_the_model_has_nothing_new(tmp_path):
     outcome = scripted(tmp_path, "auto", Script(otherwise=code(2, 1)), search={"population": 8}, concurrency=1)
     assert len(outcome.trials) < 60
+
+
+def test_a_resume_keeps_structures_that_knob_variants_outrank(tmp_path, monkeypatch):
+    monkeypatch.setattr(session, "_RESTORED", 4)
+    options = {"seeds": [Seed("compiler", kernel(0.1))], "kind": "both", "concurrency": 1}
+    first = scripted(tmp_path, "ga", Script(otherwise=improving()), trials=16, **options)
+    written = {trial.number for trial in first.made_by("llm:")}
+    assert sum(trial.score == 10 for trial in first.trials) > 4
+    second = scripted(tmp_path, "ga", Script(otherwise=0.5), trials=19, **options | {"kind": "llm"})
+    assert any(written & set(trial.parents) for trial in second.trials[16:])
 
 
 def test_auto_goes_on_with_knobs_when_the_keys_run_out(tmp_path):

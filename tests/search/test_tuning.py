@@ -2,9 +2,10 @@ import statistics
 
 import pytest
 
+from kopt.config.search import SearchSettings
 from kopt.engine import strategies
-from kopt.engine.tuning import unit
-from kopt.model import Reason, Seed
+from kopt.engine.tuning import Portfolio, unit
+from kopt.model import Candidate, Failure, KernelUse, Measurement, Reason, Seed, Trial
 from tests.search.harness import Workers, run, tune
 from tests.search.landscape import Landscape, source_of, tables_in
 
@@ -125,6 +126,32 @@ def test_fast_trials_are_chosen_without_the_surrogate(tmp_path, monkeypatch):
     outcome = run(tmp_path, "auto", pool, trials=120)
     assert len({trial.candidate.source for trial in outcome.trials}) == 120
     assert len(choices) < 80
+
+
+def test_a_structure_that_fails_its_audits_stops_leading_the_search(tmp_path):
+    landscape = Landscape({"mm": 1.0}, overheads={"right": 20.0})
+    pool = Workers(
+        seeds=[Seed(tag, source_of(["mm"], tag)) for tag in ("right", "wrong")],
+        judge=lambda task, source: landscape.measure(source),
+        audit=lambda task, source: Failure(Reason.WRONG_VALUES, "on new inputs") if "'wrong'" in source else 0.5,
+        baselines_ms={"eager": 100.0},
+        device_s=6,
+    )
+    outcome = run(tmp_path, "auto", pool, trials=45)
+    assert all("'right'" in trial.candidate.source for trial in outcome.trials[-5:])
+
+
+def test_a_busy_cpu_does_not_make_a_better_setting_look_worse():
+    def measured(number, block, kernel_ms, baseline_ms):
+        source = source_of(["add"]).replace("128", str(block))
+        figures = Measurement(10, baselines_ms={"eager": baseline_ms}, kernels=(KernelUse("add", time_ms=kernel_ms),))
+        return Trial(number, "", "accepted", "", candidate=Candidate(source, "s"), measurement=figures, score=1)
+
+    portfolio = Portfolio(SearchSettings(), gpu=False)
+    portfolio.observe(measured(1, 128, 1.0, 10))
+    portfolio.observe(measured(2, 512, 1.5, 20))
+    (kernel,) = portfolio.by_prospect()[0].units
+    assert kernel.best[0] == 512
 
 
 def test_a_resume_goes_on_from_the_best_and_repeats_nothing(tmp_path):

@@ -10,7 +10,7 @@ from kopt.engine.strategies.session import Session
 
 
 async def advise(session: Session, written: Callable[[], int], wanted: Callable[[], bool]) -> None:
-    """A profile holds the device for seconds, so a new one waits for `advice_every` more `written` trials."""
+    """A profile holds the device for seconds, so the gaps between them grow with the `written` trials."""
     lab = session.lab
     advised, due = lab.recall("advised"), 0
     while session.may_ask and wanted():
@@ -18,7 +18,7 @@ async def advise(session: Session, written: Callable[[], int], wanted: Callable[
         if best is None or written() < due or structure(best) in session.profiles:
             await session.wait()
             continue
-        due = written() + session.config.advice_every
+        due = written() + max(session.config.advice_every, written())
         profile = await session.profile(best)
         if session.config.maco is False or structure(best) == advised:
             continue

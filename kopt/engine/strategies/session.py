@@ -69,7 +69,7 @@ class Session:
         self._history: deque[Trial] = deque(maxlen=_HISTORY)
         self._finish_times: deque[float] = deque(maxlen=32)
         self._wakeup = anyio.Event()
-        self.restored = lab.top(_RESTORED)
+        self.restored = self._leaders()
         self._known = {trial.number for trial in self.restored}
         for trial in sorted(self.restored, key=lambda trial: trial.number):
             self.portfolio.observe(trial)
@@ -125,16 +125,27 @@ class Session:
     async def wait(self) -> None:
         await self._wakeup.wait()
 
+    def _leaders(self) -> list[Trial]:
+        """The fastest trials, and the best of the other structures, which knob variants would crowd out."""
+        trials = [*self.lab.top(_RESTORED), *self.lab.top(min(self.config.population, _RESTORED), distinct=True)]
+        return list({trial.number: trial for trial in trials}.values())
+
     def _observe(self, trial: Trial) -> None:
         self.trials = max(self.trials, trial.number)
         self._finish_times.append(anyio.current_time())
         if trial.number not in self._known:
             self.portfolio.observe(trial)
+        self._forget_discredited()
         if trial.model is not None:
             self._history.append(trial)
         for listener in self.listeners:
             listener(trial)
         self.wake()
+
+    def _forget_discredited(self) -> None:
+        """A trial faster than the lab's best has failed its audit, and must not lead the search."""
+        best = self.lab.best
+        self.portfolio.forget_above(best.score * (1 + 1e-9) if best else 0.0, self._leaders)
 
     @contextmanager
     def _refusals(self) -> Iterator[None]:

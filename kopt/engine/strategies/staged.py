@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
+from typing import Any
 
 from kopt.engine.population import ranked, structure
 from kopt.engine.seams import Lab
@@ -66,7 +67,7 @@ async def _adaptive(session: Session) -> None:
     )
 
 
-async def _run(lab: Lab, steps: Callable[[Session], Awaitable[None]]) -> None:
+async def _run(lab: Lab, steps: Callable[[Session], Coroutine[Any, Any, None]]) -> None:
     """With no model there is nobody to ask, and what remains is to tune the built-in seeds until they converge."""
     session = Session(lab)
     await loops.run(session, with_model=partial(steps, session), with_knobs=KnobWork(session).run)

@@ -48,6 +48,7 @@ class Tuner:
         self._start = self._best_values = space.read(first.candidate.source) or ()
         self._most_changes = self._changes = config.kernels_per_trial
         self._in_flight: dict[str, Values] = {}  # by source
+        self._first_baselines_ms = {} if gpu else first.measurement.baselines_ms
         self._retry: Changes = {}
         self._assembling: Values | None = None
         self._since_assembly = 0
@@ -197,9 +198,14 @@ class Tuner:
     def _own_time(unit: Unit, times: Mapping[str, float]) -> float:
         return sum(times.get(kernel, 0.0) for kernel in unit.kernels)
 
+    def _drift(self, measurement: Measurement) -> float:
+        """How much slower the machine was than at first. Kernel times are raw, and a CPU is shared with others."""
+        then, now = self._first_baselines_ms, measurement.baselines_ms
+        return next((now[name] / then[name] for name in now if then.get(name) and now[name]), 1.0)
+
     def _credit(self, values: Values, measurement: Measurement) -> None:
-        times = _kernel_times(measurement)
-        own = {unit: self._own_time(unit, times) for unit in self.units}
+        times, drift = _kernel_times(measurement), self._drift(measurement)
+        own = {unit: self._own_time(unit, times) / drift for unit in self.units}
         if self._dominant is not None:
             others = sum(own.values()) - own[self._dominant]
             own[self._dominant] = max(measurement.latency_ms - others, measurement.latency_ms / 20)

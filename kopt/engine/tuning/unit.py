@@ -41,6 +41,7 @@ class Unit:
         self.pending: set[Values] = set()
         self.stale = 0  # settings since the last gain
         self.borrowed = 0  # settings that the same kernel has had in another structure
+        self.hint = start  # the best of those
         self.exhausted = not self.free
         self._gpu = gpu
         self._readings: dict[Values, tuple[float, ...]] = {}
@@ -127,6 +128,8 @@ class Unit:
         """The untried setting most worth a measurement, or None when there is none left."""
         if self.exhausted:
             return None
+        if self.hint not in self.tried and not self._outgrows_failure(self.filled(self.hint)):
+            return self.hint
         centre = self.filled(next((each for each in self._leaders if None not in each), self.best))
         while self._openers and (len(self.tried) <= _FIRST_PRESETS or len(self.tried) % 2):
             change = self._openers.popleft()
