@@ -84,4 +84,5 @@ def network(kernels=80):
     )
     launches = "".join(f"        step{n}[(1,)](x, **STEP{n}_KNOBS)  # one of a great many\n" for n in range(kernels))
     helper = "@triton.jit\ndef twice(value):\n    return value * 2\n"
-    return f"{IMPORTS}\n\n{helper}\n\n{definitions}class ModelNew(nn.Module):\n    def forward(self, x):\n{launches}        return x\n"
+    module = f"class ModelNew(nn.Module):\n    def forward(self, x):\n{launches}        return x\n"
+    return f"{IMPORTS}\n\n{helper}\n\n{definitions}{module}"

@@ -8,7 +8,7 @@ from tests.llm.samples import CANDIDATE, CPU, INFO, OPERATOR, REFERENCE, TASK, n
 
 CONTEXT = prompts.Context(TASK, INFO)
 PROFILE = Profile("ncu", ({"name": "relu", "time_ms": 0.9, "lts__t_sector_hit_rate.pct": 41.5},))
-FAILED = trial(failure=Failure(Reason.WRONG_VALUES, "the error is 0.3"), measurement=None)
+FAILED = trial(failure=Failure(Reason.WRONG_VALUES, "the error is 0.3"), measurement=None, score=0.0)
 REQUESTS = {
     "seed": lambda context: prompts.seed(context, 2),
     "repair": lambda context: prompts.repair(context, FAILED),
@@ -67,7 +67,7 @@ def test_an_operator_is_asked_for_by_its_entry_and_shown_once():
 
 
 def test_counters_failures_roles_advice_and_examples_reach_the_prompt():
-    tried = trial(f"# Idea: two passes\n{CANDIDATE}", number=3, latency_ms=5.0, model="openai/a")
+    tried = trial(f"# Idea: two passes\n{CANDIDATE}", number=3, latency_ms=5.0, model="openai/a", parents=(1,))
     context = replace(
         CONTEXT,
         role=prompts.Role("poet", "Rhyme {{ 7 * 7 }}."),
@@ -84,6 +84,12 @@ def test_counters_failures_roles_advice_and_examples_reach_the_prompt():
         "Fuse more.",
     ]
     assert [text for text in [*wanted, "worked_example"] if text not in prompt] == []
+
+
+def test_a_repaired_failure_and_a_slower_ancestor_are_not_held_against_their_ideas():
+    repaired = trial(f"# Idea: panels\n{CANDIDATE}", number=2, latency_ms=5.0, model="openai/a", parents=(1,))
+    best = trial(number=4, parents=(3,))
+    assert "Already" not in prompts.mutate(replace(CONTEXT, history=(FAILED, repaired)), best).prompt
 
 
 def test_a_large_candidate_shows_only_its_hot_kernels():

@@ -33,7 +33,7 @@ WRITINGS = {
     "fence closed on the last line": f"```python\n{CANDIDATE.rstrip()}```\nDone.",
     "fence never closed": f"Sure.\n```python\n{CANDIDATE}",
     "indented in a list": "1. The file:\n" + textwrap.indent(fenced(CANDIDATE), "   "),
-    "prose and no fence": f"Here's the kernel, which I import below:\n\n{CANDIDATE}\nIt fuses both steps (relu, scale).",
+    "prose and no fence": f"Here's the kernel, which I import below:\n\n{CANDIDATE}\nIt fuses (relu, scale).",
     "crlf and a byte order mark": "\ufeff" + fenced(CANDIDATE).replace("\n", "\r\n"),
     "think tags": f"<think>\nPerhaps\n{fenced(OTHER)}</think>\n{fenced(CANDIDATE)}",
     "a closing think tag alone": f"Perhaps\n```python\n{OTHER}\n</think>\n\n{CANDIDATE}",

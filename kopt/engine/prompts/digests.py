@@ -123,8 +123,9 @@ def _label(metric: str) -> str:
 
 def failures(history: Sequence[Trial], apart_from: Sequence[Trial]) -> list[str]:
     """The latest distinct reasons for which the judge turned candidates down."""
-    # A parent's own failure is shown in full, and one that a parent has repaired is no warning any more.
-    shown = {number for trial in apart_from for number in (trial.number, *trial.parents)}
+    # A parent's own failure is shown in full, and one that was repaired is no warning against its design.
+    shown = {trial.number for trial in apart_from}
+    shown |= {number for trial in (*history, *apart_from) if trial.measurement for number in trial.parents[:1]}
     lines: dict[str, None] = {}
     for trial in sorted(history, key=lambda trial: trial.number, reverse=True):
         if trial.failure and trial.candidate and trial.number not in shown:
@@ -134,14 +135,14 @@ def failures(history: Sequence[Trial], apart_from: Sequence[Trial]) -> list[str]
 
 
 def slower(history: Sequence[Trial], parents: Sequence[Trial]) -> list[str]:
-    """What models said they were trying, in the latest candidates that did not beat the first parent."""
-    if not parents or parents[0].measurement is None:
-        return []
+    """What models said they were trying, in the latest candidates that did not beat their own parents."""
+    scores = {trial.number: trial.score for trial in (*history, *parents)}
     shown = {_idea(trial) for trial in parents}
     lines: dict[str, str] = {}
     for trial in sorted(history, key=lambda trial: trial.number, reverse=True):
         idea = _idea(trial)
-        if trial.model and trial.measurement and trial.score <= parents[0].score and idea and idea not in shown:
+        to_beat = scores.get(trial.parents[0], 0.0) if trial.parents else 0.0
+        if trial.model and trial.measurement and trial.score <= to_beat and idea and idea not in shown:
             lines.setdefault(idea, f"{idea} ({number(trial.measurement.latency_ms)} ms)")
     return list(lines.values())[:_FAILURES_SHOWN]
 

@@ -134,7 +134,7 @@ def _source(trial: Trial) -> str:
 
 def _excerpts(parents: Sequence[Trial], wanted: Sequence[str], budget: int) -> list[Excerpt]:
     """The first parent's hot kernels, and of the others the hot ones in which they differ from it."""
-    shown = []
+    shown: list[Excerpt] = []
     for parent in parents:
         source = _source(parent)
         if shown and len(source) > budget:
