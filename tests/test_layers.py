@@ -25,8 +25,16 @@ LAYERS = [
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
 
 
+def running(node):
+    """Its nodes, less those that only a type checker reads."""
+    yield node
+    if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from running(child)
+
+
 def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in running(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module:
@@ -50,7 +58,7 @@ import importlib, pkgutil, sys
 import kopt.cli, kopt.engine, kopt.report, kopt.store
 for package in (kopt.engine, kopt.report, kopt.store):
     for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
-        if "ray" not in module.name:
+        if "ray" not in module.name and ".runtime" not in module.name:  # the latter is text for exported files
             importlib.import_module(module.name)
 print(sorted({"torch", "triton"} & set(sys.modules)))
 """

@@ -21,7 +21,7 @@ class Message(Struct, tag=True, frozen=True):
     pass
 
 
-class Spawn(Message):
+class Spawn(Message, frozen=True):
     """The first message on a connection to the warm parent, which forks a worker to take the connection over."""
 
     role: Literal["referee", "player", "compiler", "seeder", "profiled", "doctor"]
@@ -36,7 +36,7 @@ class Spawn(Message):
     ops: tuple[str, ...] = ()  # the torch functions of the reference, so that a player can load their libraries
 
 
-class Started(Message):
+class Started(Message, frozen=True):
     pid: int
 
 
@@ -56,26 +56,26 @@ class CallShape(Struct, frozen=True):
 # Jobs
 
 
-class Survey(Message):
+class Survey(Message, frozen=True):
     pass
 
 
-class Prepare(Message):
+class Prepare(Message, frozen=True):
     vary_inputs: bool = True
 
 
-class TimeBaselines(Message):
+class TimeBaselines(Message, frozen=True):
     only_reference: bool = False
 
 
-class TryShape(Message):
+class TryShape(Message, frozen=True):
     """Run an operator's original at the `number`th other shape, in a player: it may well crash there."""
 
     player: PlayerAddress
     number: int
 
 
-class Judge(Message):
+class Judge(Message, frozen=True):
     player: PlayerAddress
     source: str
     timeout_s: float
@@ -85,23 +85,23 @@ class Judge(Message):
     audit: bool = False
 
 
-class Compile(Message):
+class Compile(Message, frozen=True):
     source: str
     call: CallShape
 
 
-class MakeSeeds(Message):
+class MakeSeeds(Message, frozen=True):
     plan: str
 
 
-class Exercise(Message):
+class Exercise(Message, frozen=True):
     """Run a candidate for a profiler. This job is a file, read by a process that the profiler starts."""
 
     spawn: Spawn
     source: str
 
 
-class Diagnose(Message):
+class Diagnose(Message, frozen=True):
     pass
 
 
@@ -111,30 +111,30 @@ Job = Survey | Prepare | TimeBaselines | TryShape | Judge | Compile | MakeSeeds 
 # While a job runs
 
 
-class WantDevice(Message):
+class WantDevice(Message, frozen=True):
     """Change the worker's hold on its device. The engine answers with `Granted`."""
 
     hold: Hold
 
 
-class Granted(Message):
+class Granted(Message, frozen=True):
     pass
 
 
-class Compiling(Message):
+class Compiling(Message, frozen=True):
     """A compiler starts or stops. Its time does not count against the candidate's deadline."""
 
     active: bool
 
 
-class Seeded(Message):
+class Seeded(Message, frozen=True):
     seed: Seed
 
 
 # Results
 
 
-class Footprint(Message):
+class Footprint(Message, frozen=True):
     """Device memory that a task needs, in bytes."""
 
     resident: int = 2**28
@@ -142,24 +142,24 @@ class Footprint(Message):
     judging: int = 2**29
 
 
-class Prepared(Message):
+class Prepared(Message, frozen=True):
     info: TaskInfo
     call: CallShape
     plans: tuple[str, ...] = ()
 
 
-class Verdict(Message):
+class Verdict(Message, frozen=True):
     failure: Failure | None = None
     measurement: Measurement | None = None
     reusable: bool = False  # whether the player may serve another knob variant
     note: str = ""  # for the log
 
 
-class Diagnosis(Message):
+class Diagnosis(Message, frozen=True):
     checks: tuple[Check, ...]
 
 
-class Refused(Message):
+class Refused(Message, frozen=True):
     """The task is at fault, or its surroundings are."""
 
     kind: Literal["input", "unfit", "memory", "device", "bug"]

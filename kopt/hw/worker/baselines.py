@@ -95,6 +95,12 @@ class Baselines:
                 error = Tally.of(expected, leaf).error
                 if error > _BROKEN_FACTOR * expected.tolerance:
                     raise RuntimeError(f"its result is off by {error:.2g}")
+                if error > expected.tolerance and name == "compile":
+                    self.warnings.append(
+                        f"torch.compile is less exact here ({error:.1g}) than candidates may be "
+                        f"({expected.tolerance:.1g}), and still counts as a baseline. --precision evens that out."
+                    )
+                    return
 
 
 class _Replay:

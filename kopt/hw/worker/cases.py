@@ -6,6 +6,7 @@ import copy
 import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -102,7 +103,7 @@ class Dealer:
         for boldly in (True, False) if own and self.vary_inputs else ():
             weights = variation.perturb(own, parameters, _secret(), boldly=boldly)
             description = "on its first call, with other weights loaded by load_state_dict"
-            if (case := _attempt(lambda d=description, w=weights: self._plain(d, w))) and _as_sound(case, plain):
+            if (case := _attempt(partial(self._plain, description, weights))) and _as_sound(case, plain):
                 return case
         return self._plain("on its first call", own)
 
@@ -111,7 +112,7 @@ class Dealer:
         for signed in _sign_choices(floats, scale) if floats and self.vary_inputs else ():
             how = " and ".join(["given random signs"] * bool(signed) + [f"scaled by {scale:g}"] * (scale != 1))
             description = f"on inputs {how}, which the reference handles"
-            case = _attempt(lambda d=description, s=signed: self.oracle.case(d, self._inputs(scale, s), weights))
+            case = _attempt(partial(self.oracle.case, description, self._inputs(scale, signed), weights))
             if case and _as_sound(case, plain):
                 return case
         return None
@@ -124,7 +125,7 @@ class Dealer:
             stirs = stopwatch.plan_stirs(inputs.tensors, changed, roll=roll, scale=scale)
             work = inputs.copy()
             stopwatch.stir(inputs.tensors, work.tensors, stirs, 12345)
-            outcome = _attempt(lambda stirred=work: self.oracle.run(stirred, self.oracle.weights))
+            outcome = _attempt(partial(self.oracle.run, work, self.oracle.weights))
             if outcome and (not finite or all(_finite_share(t) == 1 for t in outcome.tensors().values())):
                 return stirs
         return stopwatch.plan_stirs(inputs.tensors, changed, roll=False, scale=False)

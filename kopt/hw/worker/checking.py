@@ -48,7 +48,8 @@ class Checker:
     def set_up(self, case: Case, *, same_addresses: bool = False) -> Inputs:
         if case.mode is not None:
             self.player.ask("set_mode", case.mode)
-        if case.weights and case.weights is not self._loaded_weights:
+        # In another mode, buffers that the last call moved may be read.
+        if case.weights and (case.mode is not None or case.weights is not self._loaded_weights):
             self.player.send_named("take_weights", case.weights)
             self._loaded_weights = case.weights
         self.player.send_named("take_start_state", case.start_state)
@@ -72,7 +73,7 @@ class Checker:
             inputs = self.set_up(case, same_addresses=same_addresses)
             self._calls += 1
             seen = self.player.ask("call", classify, self._calls == 1, case.views if hold else None).seen
-            untouched = {
+            untouched: dict[Any, Expected] = {
                 ("input", index): compare.expect_unchanged(label, tensor)
                 for index, (label, tensor) in enumerate(zip(inputs.labels(), inputs.tensors, strict=True))
             }

@@ -58,10 +58,10 @@ def compile_kernels(spawn: Spawn, job: Compile, engine: Channel) -> Verdict:
             (launch, threads.submit(launch.compile)) for launch in launches.values()
         ]
     for launch, result in results:
-        error = result.exception()
-        if error is not None and not launch.autotuned:
-            failure = loading.failure_of(error)
-            if isinstance(error, CompilationError) or failure.reason == Reason.UNSUPPORTED:
+        raised = result.exception()
+        if raised is not None and not launch.autotuned:
+            failure = loading.failure_of(raised)
+            if isinstance(raised, CompilationError) or failure.reason == Reason.UNSUPPORTED:
                 return Verdict(Failure(failure.reason, f"In the kernel `{launch.kernel.__name__}`: {failure.detail}"))
             note = failure.detail
     return Verdict(note=note)

@@ -74,7 +74,7 @@ class Court:
 
     def time_baselines(self, names: list[str], effort: timing.Effort) -> dict[str, float]:
         apart = [[name] for name in names if self.is_timed_apart(name)]
-        times = {}
+        times: dict[str, float] = {}
         for group in ([name for name in names if [name] not in apart], *apart):
             if sides := self.sides(group):
                 with self.alone():
@@ -180,7 +180,8 @@ def _check_thoroughly(court: Court, checker: Checker) -> int:
             advice = "It is right with the initial weights, so it ignores a weight or reads a copy made too early."
             raise Rejection(Reason.STALE_WEIGHTS, f"{advice} {rejection.failure.detail}") from None
         raise
-    previous, calls = cases.first, []
+    previous = cases.first
+    calls: list[Seen] = []
     for case in filter(None, (cases.signed, cases.scaled)):
         try:
             calls.append(checker.check(case, same_addresses=not calls, classify=True, hold=not large))

@@ -125,7 +125,7 @@ class Watch:
 
 def _tensors_among(args: Sequence[Any]) -> list[Tensor]:
     # Descriptors and reinterpreted tensors keep their memory in `base`.
-    found = [arg if isinstance(arg, Tensor) else getattr(arg, "base", None) for arg in tree_leaves(args)]
+    found: list[Any] = [arg if isinstance(arg, Tensor) else getattr(arg, "base", None) for arg in tree_leaves(args)]
     return [tensor for tensor in found if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.numel()]
 
 

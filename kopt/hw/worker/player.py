@@ -52,7 +52,7 @@ class Seen(Struct, frozen=True):
     computing: int = 0  # kernels seen, in any call, to do more than copy
 
 
-class Answer(Message):
+class Answer(Message, frozen=True):
     failure: Failure | None = None
     specs: tuple[ValueSpec, ...] = ()
     seen: Seen = Seen()
@@ -60,7 +60,7 @@ class Answer(Message):
     kernels: tuple[KernelUse, ...] = ()
 
 
-class WindowTurn(Message):
+class WindowTurn(Message, frozen=True):
     """The player is done with the window's present contents."""
 
 

@@ -12,6 +12,7 @@ from kopt.hw.worker import compare
 from kopt.hw.worker.oracle import Case, Oracle
 from kopt.hw.worker.remote import RemotePlayer
 from kopt.hw.worker.values import Inputs, dtype_of, same_bits, spec_of
+from kopt.model import ValueSpec
 
 COUNT = 2
 _KEPT_UP_TO = 8  # small sizes tend to be structure, such as colour channels, and not amounts
@@ -51,7 +52,7 @@ def case_at(oracle: Oracle, player: RemotePlayer, usual: Case, number: int) -> C
     for _ in range(2):
         player.send_inputs(inputs)
         seen = player.ask("call", False, False, None).seen
-        specs = {("output", spec.path): spec for spec in seen.structure if spec.dtype}
+        specs: dict[Any, ValueSpec] = {("output", spec.path): spec for spec in seen.structure if spec.dtype}
         specs |= {("input", index): spec_of("", tensor) for index, tensor in enumerate(inputs.tensors)}
         tensors = [torch.empty(s.shape, dtype=dtype_of(s), device=oracle.loaded.device) for s in specs.values()]
         player.fetch(

@@ -168,12 +168,8 @@ class Desk:
             self._referee = await self._nursery.spawn("referee", self.site, self.site.cores, self._task)
         referee = self._referee
         referee.partner = player
-        start = anyio.current_time()
         try:
             answer = await referee.ask(job, limit_s)
-            seconds = round(anyio.current_time() - start, 3)
-            held = {f"{hold}_s": round(length, 3) for hold, length in referee.seconds_holding.items()}
-            log.info("job", task=self._task.name, kind=type(job).__name__, seconds=seconds, **held)
             if player is not None and not getattr(answer, "reusable", False):
                 player.end()  # before the device is released: its kernel may still be running
             return answer_of(answer)

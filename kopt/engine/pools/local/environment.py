@@ -48,4 +48,4 @@ def worker_environment() -> dict[str, str]:
 
 def hidden_paths() -> list[str]:
     paths = [*(Path.home() / name for name in _SECRETS_AT_HOME), *(Path.cwd() / name for name in _SECRETS_HERE)]
-    return [str(path) for path in (*paths, *_SOCKETS_AND_SECRETS) if os.path.exists(path)]
+    return [path for path in (*map(str, paths), *_SOCKETS_AND_SECRETS) if os.path.exists(path)]

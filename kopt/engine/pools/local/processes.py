@@ -21,11 +21,12 @@ from typing import Any, TypeVar
 import anyio
 import msgspec
 
+from kopt.engine.log import log
 from kopt.engine.pools.local.environment import hidden_paths, worker_environment
 from kopt.engine.pools.local.lease import DeviceLease, DeviceMemory
 from kopt.errors import WorkerFault
 from kopt.hw import messages
-from kopt.hw.messages import HEADER, Hold, Message, PlayerAddress, Spawn
+from kopt.hw.messages import HEADER, Message, PlayerAddress, Spawn
 from kopt.model import Device, Seed, Task
 
 T = TypeVar("T")
@@ -63,7 +64,7 @@ class Worker:
         self._reader, self._writer = streams
         self._ended = False
         self.compiling = False
-        self.seconds_holding: defaultdict[Hold, float] = defaultdict(float)  # in its latest job
+        self.task_name = ""
 
     @property
     def address(self) -> PlayerAddress:
@@ -85,22 +86,25 @@ class Worker:
     async def ask(self, job: Message, limit_s: float, on_seed: Callable[[Seed], None] | None = None) -> Any:
         """Run a job, and grant the device as it asks. The caller releases it. Raises `TimeoutError` or `WorkerGone`."""
         self.send(job)
-        self.seconds_holding.clear()
-        hold: Hold = "none"
+        began, hold, seconds = anyio.current_time(), "none", defaultdict[str, float](float)
         while True:
             start = anyio.current_time()
             with anyio.fail_after(limit_s):
                 message = await self.receive()
             limit_s -= anyio.current_time() - start
-            self.seconds_holding[hold] += anyio.current_time() - start
+            seconds[f"{hold}_s"] += anyio.current_time() - start
             if isinstance(message, messages.WantDevice) and not isinstance(job, messages.Compile):
-                await self.site.lease.change(self, hold := message.hold)
+                await self.site.lease.change(self, message.hold)
+                hold = message.hold
                 self.send(messages.Granted())
             elif isinstance(message, messages.Compiling) and not self.compiling:
                 limit_s, self.compiling = messages.COMPILE_LIMIT_S, True
             elif isinstance(message, messages.Seeded) and on_seed is not None:
                 on_seed(message.seed)
             else:
+                seconds["total_s"] = anyio.current_time() - began
+                spent = {name: round(length, 3) for name, length in seconds.items()}
+                log.info("job", task=self.task_name, kind=type(job).__name__, **spent)
                 return message
 
     def signal(self, number: int) -> None:
@@ -121,9 +125,9 @@ class Worker:
 
 def tail_of(path: Path) -> str:
     try:
-        with path.open("rb") as log:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - 1500))
-            return log.read().decode(errors="replace").strip() or "it left no message"
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 1500))
+            return file.read().decode(errors="replace").strip() or "it left no message"
     except OSError:
         return "it left no message"
 
@@ -145,14 +149,14 @@ class Nursery:
     def _start_parent(self) -> None:
         self._kernel_cache.mkdir(parents=True, exist_ok=True)
         (self.folder / "parent").unlink(missing_ok=True)
-        with socket.socket(socket.AF_UNIX) as listener, (self.folder / "parent.log").open("wb") as log:
+        with socket.socket(socket.AF_UNIX) as listener, (self.folder / "parent.log").open("wb") as output:
             listener.bind(str(self.folder / "parent"))
             listener.listen(1024)
             self._parent = subprocess.Popen(
                 [sys.executable, "-P", "-m", "kopt.hw.worker.parent", str(listener.fileno()), str(self.folder)],
                 stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
+                stdout=output,
+                stderr=output,
                 env=worker_environment(),
                 pass_fds=[listener.fileno()],
                 start_new_session=True,  # Ctrl-C is for the engine alone
@@ -187,6 +191,7 @@ class Nursery:
             if isinstance(error, WorkerGone):
                 raise self._parent_failed() from None
             raise
+        worker.task_name = task.name if task else ""
         worker.on_end = self.workers.discard
         self.workers.add(worker)
         if self._spared is not None:
