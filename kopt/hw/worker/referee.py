@@ -57,6 +57,7 @@ class Referee:
     def prepare(self, job: Prepare) -> Prepared:
         loaded = setup.load_on_device(self._spawn)
         device = loaded.device
+        setup.load_libraries(device, ("conv", "matmul") if self._task.kind == "module" else ())
         if self._task.kind == "operator":
             self._give_way_while_compiling()
         self._lease.change("shared")

@@ -17,6 +17,7 @@ from kopt.hw import cpu
 from kopt.hw.messages import Spawn
 from kopt.hw.worker import loading, precision, sandbox, tasks
 from kopt.hw.worker.tasks import LoadedTask
+from kopt.hw.worker.values import checksum
 
 _RUNS_CANDIDATES = ("player", "compiler", "profiled", "doctor")
 
@@ -77,4 +78,10 @@ def load_libraries(device: torch.device, ops: Collection[str]) -> None:
         functional.linear(tiny, tiny[0, 0], tiny[0, 0, 0])
     if any(op.startswith("conv") for op in ops):
         functional.conv2d(tiny, torch.ones(8, 8, 3, 3, device=device))
+    # CUDA loads each of torch's kernels at its first use, and every check needs these.
+    raw = tiny.view(torch.uint8).fill_(1)
+    torch.stack([(raw != 0).any(), checksum(tiny) != checksum(raw), (tiny * 2).sum() > 0]).tolist()
+    for values in (tiny.uniform_(), raw):
+        torch.equal(values, values.transpose(2, 3).contiguous())
+    torch.cuda._sleep(1)
     torch.cuda.synchronize()
