@@ -62,6 +62,14 @@ def test_late_seeds_are_left_their_part_of_the_budget(tmp_path):
     assert outcome.best.origin.startswith("knobs:")
 
 
+def test_many_seeds_leave_some_of_the_budget_to_tuning(tmp_path):
+    sources = [source_of(["mm"], str(number)) for number in range(20)]
+    seeds = [Seed(f"recipe:{number}", source) for number, source in enumerate(sources)]
+    pool = Workers(seeds=seeds, judge=lambda task, source: Landscape({"mm": 1.0}).measure(source), device_s=5)
+    outcome = run(tmp_path, "auto", pool, trials=18)
+    assert 4 <= len(outcome.made_by("knobs:")) <= 6
+
+
 def test_a_structure_that_cannot_win_gets_next_to_nothing(tmp_path):
     landscape = Landscape({"mm": 1.0}, overheads={"slow": 20.0})
     outcome = tune(tmp_path, landscape, [source_of(["mm"], "fast"), source_of(["mm"], "slow")], trials=30)

@@ -87,6 +87,15 @@ async def finish_unfinished(session: Session, prefix: str, *, uses_model: bool) 
 
 
 async def _measure_seeds(session: Session) -> None:
+    """A few at a time: a long list queued at once would leave no trial, and no time, to tune the best of it."""
+    budget = session.lab.settings.trials
+    window = session.lab.window(False)
+    turns = anyio.Semaphore(window if budget is None else min(window, max(2, budget // 4)))
+
+    async def measure(seed: Seed) -> None:
+        await _measure_seed(session, seed)
+        turns.release()
+
     async with anyio.create_task_group() as group:
         with session.seed_scope:
             try:
@@ -94,7 +103,8 @@ async def _measure_seeds(session: Session) -> None:
                     if seed.example:
                         session.examples.append(seed.example)
                     if seed.source is not None:
-                        group.start_soon(partial(_measure_seed, session, seed))
+                        await turns.acquire()
+                        group.start_soon(measure, seed)
             except SearchOver:
                 pass  # the next attempt is refused as well
     session.seeding = False
