@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
 import textwrap
 from collections.abc import Sequence
@@ -41,6 +42,9 @@ class Launcher:
     name: str  # the function in `source` to call
     source: str
     shared: tuple[str, ...] = ()  # imports and helpers
+
+    def __post_init__(self) -> None:
+        ast.parse(self.source)  # a mistake in a template then counts against its recipe alone
 
 
 @dataclass(frozen=True, eq=False)

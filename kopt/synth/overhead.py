@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 
 import torch
@@ -10,8 +11,14 @@ from torch.utils import _pytree as pytree
 
 from kopt.synth.assemble import Draft
 from kopt.synth.emit import is_given
-from kopt.synth.graph import Graph, storages, written_by
+from kopt.synth.graph import Graph, is_call, storages, value, written_by
 
+aten = torch.ops.aten
+
+_CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d)
+_TRANSPOSED = (aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
+_CONVOLUTION_FLOPS = 3e14
+_PRODUCT_FLOPS = 1.5e14
 _LAUNCH_S = 15e-6
 _BYTES_PER_S = 2.5e12
 _FUSED_SHARE = 0.5  # of the traffic of separate calls, that which is left after fusion
@@ -28,7 +35,7 @@ def device_calls(graph: Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if node.op == "call_function" and not is_given(node) and not is_view(node)]
 
 
-def ways_to_launch(draft: Draft) -> list[bool]:
+def ways_to_launch(draft: Draft, arithmetic_s: float) -> list[bool]:
     """Whether to replay, for each form of the draft that is worth judging; the likelier winner first."""
     graph = draft.emitter.graph
     if not _can_replay(graph):
@@ -39,14 +46,23 @@ def ways_to_launch(draft: Draft) -> list[bool]:
     launchers = sum(node.target.launcher.source.count("_KNOBS)") for node in graph.launches() if node in calls)
     launches = max(launchers, sum(not _LAUNCHES_NOTHING.search(line) for line in draft.lines))
     host_s = launches * _LAUNCH_S
-    device_s = _FUSED_SHARE * sum(_bytes([node, *node.all_input_nodes]) for node in calls) / _BYTES_PER_S
+    device_s = arithmetic_s + _FUSED_SHARE * sum(_bytes([node, *node.all_input_nodes]) for node in calls) / _BYTES_PER_S
     copied = [node for node in graph.nodes if node.meta.get("kind") == "input"] + graph.output.all_input_nodes
     copies_s = 2 * _bytes(copied) / _BYTES_PER_S
-    if launches < 2 or host_s < copies_s or host_s < 0.1 * device_s:
+    if launches < 2 or host_s < copies_s or host_s < 0.15 * device_s:
         return [False]
-    if launches >= 30 and host_s > 3 * device_s:
-        return [True]
-    return [True, False] if launches > 3 and host_s > device_s else [False, True]
+    return [True, False] if launches > 3 and host_s > 0.3 * device_s + 2 * copies_s else [False, True]
+
+
+def arithmetic_s(graph: Graph) -> float:
+    """The least time that a fast GPU needs for the graph's products and convolutions."""
+    total = 0.0
+    for node in graph.find(*_CONVOLUTIONS, *_TRANSPOSED):
+        spread_over = node.args[0] if is_call(node, *_TRANSPOSED) else node
+        total += 2 * value(spread_over).numel() * math.prod(value(node.args[1]).shape[1:]) / _CONVOLUTION_FLOPS
+    for node in graph.find(aten.linear, aten.matmul, aten.mm, aten.bmm):
+        total += 2 * value(node).numel() * value(node.args[0]).shape[-1] / _PRODUCT_FLOPS
+    return total
 
 
 def _can_replay(graph: Graph) -> bool:

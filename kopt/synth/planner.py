@@ -18,8 +18,9 @@ import torch
 from kopt.model import Seed
 from kopt.synth import DeviceTurn, layout, overhead
 from kopt.synth.assemble import Draft
-from kopt.synth.capture import capture, new_fake_mode
-from kopt.synth.graph import Graph, is_call
+from kopt.synth.capture import NotCapturable, capture, new_fake_mode
+from kopt.synth.graph import Graph, arguments, is_call
+from kopt.synth.launcher import Launch
 from kopt.synth.lift import Lifted, lift
 from kopt.synth.lift.tuning import Tuner, kernels_ms
 from kopt.synth.precision import LOWER_PRECISIONS, adopt_dtypes
@@ -27,12 +28,13 @@ from kopt.synth.recipes import Context, discover
 from kopt.synth.rewriting import Rewritten, Variant, variants
 from kopt.synth.shapes import RECURRENT
 
-_LIBRARY = (*layout.CONVOLUTIONS, *RECURRENT, torch.ops.aten.conv1d, torch.ops.aten.linear, torch.ops.aten.matmul)
+_LIBRARY = (*RECURRENT, torch.ops.aten.linear, torch.ops.aten.matmul)
 _PLAIN_CALLS = 12  # with more left than this, library calls aside, the compiler's fusion decides the outcome
+_LATER = 2  # added to the rank of a seed that is unlikely to win
 _VARIANTS = 5  # of one plan
 _VARIANTS_S = 45.0  # no further variant is begun after this long
 _SUGGESTIONS_S = 10.0
-_DESCENT_S = 4.0
+_DESCENT_S = 6.0
 
 # Left on, Inductor would convert weights in every call, and activations around each recipe.
 _OWN_LAYOUT = {"layout_optimization": False}
@@ -51,6 +53,7 @@ class Planner:
         self.context = Context.of(loaded.device, loaded.task.precision)
         self.started = time.monotonic()
         self.tuner = Tuner(self._import, device_turn)
+        self.arithmetic_s = 0.0
         self.faults: set[str] = set()
 
     def seeds(self) -> Iterator[Seed]:
@@ -60,6 +63,7 @@ class Planner:
             if self.plan == "compiler":
                 yield Seed("compiler", None, f"The forward pass cannot be traced: {_first_line(error)}")
             return
+        self.arithmetic_s = overhead.arithmetic_s(graph)
         has_convolutions = bool(layout.convolutions(graph))
         if self.plan == "recipes":
             yield from self._plain(graph, channels_last=False)
@@ -97,44 +101,46 @@ class Planner:
         return next(variants(graph, [], replace(self.context, channels_last=channels_last, compiled=True)))
 
     def _plain(self, graph: Graph, *, channels_last: bool) -> Iterator[Seed]:
-        for variant in self._variants(graph, channels_last=channels_last, compiled=False):
+        for rank, variant in enumerate(self._variants(graph, channels_last=channels_last, compiled=False)):
             yield from self._fault_notes(variant.rewritten)
-            if _suits_plain_calls(variant.rewritten.graph):
-                yield from self._offer(variant.origin(), Draft.plain(variant.rewritten.graph, self.loaded.task.source))
+            rewritten = variant.rewritten.graph
+            left = _left_to_fuse(rewritten)
+            # Where calls are left to fuse, this is only a stopgap until the compiler has done so.
+            if rewritten.launches() and (left == 0 or (left <= _PLAIN_CALLS and rank == 0)):
+                draft = Draft.plain(rewritten, self.loaded.task.source)
+                yield from self._offer(variant.origin(), draft, rank + _LATER * bool(left))
 
     def _composed(self, graph: Graph, *, channels_last: bool) -> Iterator[Seed]:
-        for variant in self._variants(graph, channels_last=channels_last, compiled=True):
-            if variant.rewritten.applied:
-                yield from self._compiled(variant, _OWN_LAYOUT)
+        for rank, variant in enumerate(self._variants(graph, channels_last=channels_last, compiled=True)):
+            rewritten = variant.rewritten
+            if rewritten.applied and (_left_to_fuse(rewritten.graph) or not rewritten.graph.launches()):
+                yield from self._compiled(variant, _OWN_LAYOUT, rank)
 
     def _compiler_alone(self, graph: Graph, has_convolutions: bool) -> Iterator[Seed]:
         settings: Mapping[str, Any] = {}
         variant = self._without_recipes(graph, channels_last=False)
-        lifted = yield from self._compiled(variant, settings)
+        lifted = yield from self._compiled(variant, settings, rank=0)
         if has_convolutions:
             variant, settings = self._without_recipes(graph, channels_last=True), _OWN_LAYOUT
-            lifted = yield from self._compiled(variant, settings)
+            lifted = yield from self._compiled(variant, settings, rank=1)
         if lifted and lifted.kernels:
             yield from self._other_schedules(variant, settings, lifted)
 
-    def _compiled(self, variant: Variant, settings: Mapping[str, Any]) -> Generator[Seed, None, Lifted | None]:
+    def _compiled(
+        self, variant: Variant, settings: Mapping[str, Any], rank: int
+    ) -> Generator[Seed, None, Lifted | None]:
         graph, origin = variant.rewritten.graph, variant.origin()
         try:
             lifted = lift(graph, self.loaded.task.source, settings)
         except Exception as error:  # Inductor fails in many ways, and the search goes on without it
             note = f"Inductor's output cannot be used: {_first_line(error)}"
-            if graph.launches() and not _suits_plain_calls(graph):
-                yield from self._offer(origin, Draft.plain(graph, self.loaded.task.source), note)
+            if graph.launches():
+                yield from self._offer(origin, Draft.plain(graph, self.loaded.task.source), rank, note)
             else:
                 yield Seed(origin, None, note)
             return None
-        if lifted.kernels:
-            yield from self._offer(origin, lifted.draft, self._tune(lifted))
-        elif graph.launches():
-            if not _suits_plain_calls(graph):  # or else the plan of plain calls has made the same
-                yield from self._offer(origin, lifted.draft)
-        elif self.loaded.task.allow_torch:
-            yield from self._offer(origin, lifted.draft)
+        if lifted.kernels or graph.launches() or self.loaded.task.allow_torch:
+            yield from self._offer(origin, lifted.draft, rank, self._tune(lifted))
         elif origin == "compiler":
             yield Seed(origin, None, "Inductor writes no Triton kernel for this task: it only calls libraries.")
         return lifted
@@ -156,7 +162,7 @@ class Planner:
             note, time_ms = self._tune(lifted), kernels_ms(lifted)
             if best_ms is None or time_ms is None or time_ms < 0.97 * best_ms:
                 best_ms = time_ms or best_ms
-                yield from self._offer(f"{variant.origin()}+{name}", lifted.draft, note)
+                yield from self._offer(f"{variant.origin()}+{name}", lifted.draft, _LATER, note)
 
     def _tune(self, lifted: Lifted) -> str:
         """Returns a note if the kernels had to keep their first settings."""
@@ -174,15 +180,17 @@ class Planner:
         with self.device_turn():  # the task's top-level code may make tensors
             return vars(import_source(source, "kopt_seed"))
 
-    def _offer(self, origin: str, draft: Draft, note: str = "") -> Iterator[Seed]:
+    def _offer(self, origin: str, draft: Draft, rank: int, note: str = "") -> Iterator[Seed]:
+        """Only a leading seed comes both replayed and not; the others come in the likelier form."""
         example = "\n\n".join(draft.emitter.program.examples.values())
+        ways = overhead.ways_to_launch(draft, self.arithmetic_s)[: 2 if rank == 0 else 1]
         try:
-            sources = [(replayed, draft.source(replayed=replayed)) for replayed in overhead.ways_to_launch(draft)]
-        except Exception as error:
-            yield Seed(origin, None, f"The seed cannot be written out: {_first_line(error)}")
+            sources = {f"{origin}+graph" if replayed else origin: draft.source(replayed=replayed) for replayed in ways}
+        except NotCapturable as error:
+            yield Seed(origin, None, f"The forward pass cannot be traced: {error}")
             return
-        for replayed, source in sources:
-            yield Seed(f"{origin}+graph" if replayed else origin, source, note, example)
+        for position, (name, source) in enumerate(sources.items()):
+            yield _ranked(Seed(name, source, note, example), rank + _LATER * position)
 
     def _fault_notes(self, rewritten: Rewritten) -> Iterator[Seed]:
         for name, error in rewritten.faults:
@@ -191,10 +199,16 @@ class Planner:
                 yield Seed(f"recipe:{name}+failed", None, f"The recipe failed on this graph: {_first_line(error)}")
 
 
-def _suits_plain_calls(graph: Graph) -> bool:
-    launches = graph.launches()
-    fusable = [node for node in overhead.device_calls(graph) if node not in launches and not is_call(node, *_LIBRARY)]
-    return bool(launches) and len(fusable) <= _PLAIN_CALLS
+def _ranked(seed: Seed, rank: int) -> Seed:
+    return replace(seed, rank=rank) if hasattr(seed, "rank") else seed
+
+
+def _left_to_fuse(graph: Graph) -> int:
+    """How many torch calls Inductor could improve on. PyTorch adds a convolution's bias in a pass of its own."""
+    calls = [node for node in overhead.device_calls(graph) if not isinstance(node.target, Launch)]
+    convolutions = [node for node in calls if is_call(node, *layout.CONVOLUTIONS, torch.ops.aten.conv1d)]
+    unbiased = sum(arguments(node)["bias"] is None for node in convolutions)
+    return sum(not is_call(node, *_LIBRARY) for node in calls) - unbiased
 
 
 def _first_line(error: Exception) -> str:
