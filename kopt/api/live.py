@@ -7,9 +7,11 @@ import copy
 import hashlib
 import importlib.util
 import inspect
+import secrets
 import sys
 import textwrap
 import types
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from kopt.errors import InputError
 from kopt.model import digest
 from kopt.report.wording import printable, shortened
+from kopt.store import write_atomically
 
 MAX_QUOTED = 40_000  # characters of the module's code shown in its task file
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -95,8 +98,10 @@ class LiveTask:
         return devices.pop()
 
     def write(self, folder: Path) -> Path:
-        """Save the module and its inputs in `folder`, and return the task file."""
-        folder = folder.absolute()
+        """Save the module and its inputs under `folder`, and return the task file."""
+        description = "\n".join(f"# {printable(line)}".rstrip() for line in self._description().splitlines())
+        # Another module must not overwrite what an earlier campaign in this folder still reads.
+        self.folder = folder = folder.absolute() / f"saved-{digest(description)[:8]}"
         self.registry = f"kopt_live_{digest(str(folder))}"
         try:
             self.template = self._skeleton()
@@ -108,7 +113,6 @@ class LiveTask:
         except Exception as error:
             raise InputError(f"cannot save {self.name} and its inputs for the workers in {folder}: {error}") from error
         search_path = list(dict.fromkeys(str(Path(entry).absolute()) for entry in sys.path))
-        description = "\n".join(f"# {printable(line)}".rstrip() for line in self._description().splitlines())
         path = folder / f"{self.name}.py"
         text = TASK.format(description=description, folder=str(folder), registry=self.registry, search_path=search_path)
         path.write_text(text, encoding="utf-8")
@@ -141,16 +145,23 @@ class LiveTask:
         text = "\n\n".join([repr(self.module), "\n".join(settings), f"Called with {inputs}", *_quotes(own)])
         return text if len(text) <= MAX_QUOTED else f"{shortened(text, MAX_QUOTED)} {digest(text)}"
 
-    def adopt(self, exported: Path) -> torch.nn.Module:
+    def adopt(self, source: str) -> torch.nn.Module:
         """The exported `ModelNew`, holding the caller's own submodules, weights and hooks."""
         live = sys.modules[self.registry] = types.ModuleType(self.registry)
         vars(live)["template"] = self.template
-        name = f"{self.registry}_{digest(exported.read_text(encoding='utf-8'))}"
-        spec = importlib.util.spec_from_file_location(name, exported)
+        name = f"{self.registry}_{secrets.token_hex(4)}"
+        # Triton reads kernels from their file, which a later run of the campaign would replace.
+        kept = self.folder / f"best_{digest(source)[:8]}.py"
+        write_atomically(kept, source)
+        spec = importlib.util.spec_from_file_location(name, kept)
         assert spec is not None and spec.loader is not None
         file = sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(file)
+        try:
+            spec.loader.exec_module(file)
+        finally:
+            del sys.modules[self.registry]
         fast = file.ModelNew()
+        weakref.finalize(fast, sys.modules.pop, name, None)  # or the file would keep the weights alive for ever
         guard = vars(fast).get("_kopt_guard")
         if guard is None:  # the strongest baseline is the module as it stands
             return self.module

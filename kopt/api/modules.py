@@ -66,7 +66,7 @@ def optimize(
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     out = Path(settings.get("out") or RUNS / f"{live.name}-{stamp}").expanduser()
 
-    task = replace(load_task(live.write(out / live.name / "saved"), chosen), name=live.name)
+    task = replace(load_task(live.write(out / live.name), chosen), name=live.name)
     source, report = run_one(task, chosen, out, progress)
-    fast = live.adopt(out / task.name / "best_operator.py")
+    fast = live.adopt(source)
     return Result(fast, report["speedup"]["strongest"], report["speedup"]["eager"], out, source, report)

@@ -7,6 +7,7 @@ import contextlib
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 from pathlib import Path
 
 import anyio
@@ -14,7 +15,7 @@ import anyio
 from kopt.config.settings import Settings
 from kopt.engine.campaign import run_campaign
 from kopt.engine.interrupt import Interrupt
-from kopt.engine.progress import CampaignResult
+from kopt.engine.progress import CampaignResult, Progress
 from kopt.model import Task, digest
 from kopt.report.progress import show_progress
 from kopt.sources import BrokenTask
@@ -34,10 +35,22 @@ def default_folder(settings: Settings) -> Path:
 
 
 def run_tasks(
-    tasks: Sequence[Task | BrokenTask], settings: Settings, out: Path, *, progress: bool = True
+    tasks: Sequence[Task | BrokenTask],
+    settings: Settings,
+    out: Path,
+    *,
+    progress: bool = True,
+    notices: Sequence[str] = (),
 ) -> CampaignResult:
+    """`notices` are shown once it has started, so that they do not stand before an error."""
     interrupt = Interrupt()
-    with show_progress() if progress else contextlib.nullcontext() as on_progress:
+    unsaid = list(notices)
+    with show_progress() if progress else contextlib.nullcontext() as show:
+
+        def on_progress(snapshot: Progress) -> None:
+            if show:
+                show(replace(snapshot, notices=(*unsaid, *snapshot.notices)))
+            unsaid.clear()
 
         def run() -> CampaignResult:
             return anyio.run(lambda: run_campaign(tasks, settings, out, on_progress=on_progress, interrupt=interrupt))

@@ -20,6 +20,7 @@ from kopt.cli.run import run
 from kopt.errors import InputError, KoptError, Stopped
 
 INTERRUPTED = 130
+BROKEN_PIPE = 141
 BUG = 70
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
@@ -44,14 +45,12 @@ def _root(
 def execute(arguments: Sequence[str]) -> int:
     """Run one command, and return its exit code."""
     try:
-        code = typer.main.get_command(app).main(list(arguments), "kopt", standalone_mode=False) or 0
-        if code == INTERRUPTED and not output.Document.printed:
-            raise KeyboardInterrupt  # Typer turned it into a bare exit code
+        code = _invoke(arguments)
         sys.stdout.flush()
         return code
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return BROKEN_PIPE
     except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
         code, message = _explain(error)
         output.warn(f"kopt: {message}")
@@ -60,6 +59,17 @@ def execute(arguments: Sequence[str]) -> int:
         return code
     finally:
         output.Document.printed = False
+
+
+def _invoke(arguments: Sequence[str]) -> int:
+    # Typer's own `main` would swallow interrupts and print usage errors past --json.
+    group = typer.main.get_command(app)
+    try:
+        with group.make_context("kopt", list(arguments)) as context:
+            group.invoke(context)
+    except typer.Exit as ending:
+        return ending.exit_code
+    return 0
 
 
 def _explain(error: BaseException) -> tuple[int, str]:

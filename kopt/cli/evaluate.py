@@ -58,7 +58,7 @@ async def _judge(task: "Task", source: str, settings: "Settings") -> dict[str, A
     from kopt.cli.outcome import gains
     from kopt.engine.pools.local import open_local_workers
     from kopt.model import Failure
-    from kopt.report.results import evaluation
+    from kopt.report.results import evaluation, noise_warning
 
     try:
         async with (
@@ -83,6 +83,7 @@ async def _judge(task: "Task", source: str, settings: "Settings") -> dict[str, A
     if isinstance(outcome, Failure):
         return {"verdict": "rejected", "reason": str(outcome.reason), "detail": outcome.detail} | terms
     figures = evaluation(outcome)
+    terms["warnings"] = (*info.warnings, *filter(None, [noise_warning(outcome)]))
     detail = (
         f"It runs at {gains(figures['speedup'], outcome.baselines_ms)}. "
         f"Its relative error is {outcome.error:.1e}, of {info.tolerance:.1e} allowed."

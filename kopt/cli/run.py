@@ -7,6 +7,8 @@ import typer
 from kopt.cli import options, output
 from kopt.cli.options import flag
 
+NO_MODEL = "No model is set. To add an LLM, pass --model PROVIDER/NAME."
+
 Whole = int | None
 Number = float | None
 Text = str | None
@@ -63,9 +65,7 @@ def run(
     loaded = load_tasks(settings.tasks, settings)
     if len(loaded) == 1 and isinstance(loaded[0], BrokenTask):
         raise loaded[0].error
-    if not settings.model and settings.proposer != "llm":
-        output.warn("No model is set, so no request is sent. To add an LLM, pass --model PROVIDER/NAME.")
-    result = run_tasks(loaded, settings, default_folder(settings))
+    result = run_tasks(loaded, settings, default_folder(settings), notices=() if settings.model else (NO_MODEL,))
     if as_json:
         ending = {"out": str(result.out), "exit_code": result.exit_code, "message": result.message or None}
         figures = {"elapsed_s": result.elapsed_s, "loads": results.pool_loads(result.loads)}

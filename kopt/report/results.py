@@ -69,7 +69,7 @@ def roofline(info: TaskInfo, latency_ms: float) -> Document | None:
 def noise_warning(audit: Measurement | None) -> str | None:
     if audit is None or audit.spread <= NOISY_SPREAD:
         return None
-    return f"The timing was noisy (spread {audit.spread:.0%}). Check it with `kopt eval` when the machine is quiet."
+    return f"The timing was noisy (spread {audit.spread:.0%}). Run `kopt eval` when the machine is quiet."
 
 
 def _best(winner: Winner) -> Document:

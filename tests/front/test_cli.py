@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -109,6 +110,13 @@ def test_eval_gives_each_verdict_its_code(kopt, simulate):
     assert kopt(*command[:-1])[1] == "rejected (wrong_values): It differs\\x1b[2J.\n"
     simulate(baselines_s=unfit)
     assert kopt(*command)[:2] == (3, {"verdict": "unfit", "reason": "constant", "detail": "Its output is constant."})
+
+
+def test_an_interrupt_and_a_bug_have_codes_of_their_own(workspace, monkeypatch, capsys):
+    for error, code in ((KeyboardInterrupt(), 130), (KeyError("oops"), 70)):
+        monkeypatch.setattr("kopt.report.write_reports", Mock(side_effect=error))
+        assert execute(["report", "out", "--json"]) == code
+        assert json.loads(capsys.readouterr().out)["exit_code"] == code
 
 
 def test_status_report_and_compare_read_a_campaign(kopt, simulate, workspace):
