@@ -1,3 +1,4 @@
+import ast
 import json
 import random
 import textwrap
@@ -5,7 +6,7 @@ import textwrap
 import pytest
 
 from kopt.engine.replies import read_candidate
-from kopt.engine.replies.outline import bound_by, meaning, outline, undefined_names
+from kopt.engine.replies.outline import bound_by, outline, undefined_names
 from kopt.model import Failure, Reason, Reply
 from kopt.sources import MAX_SOURCE_BYTES
 from tests.llm.samples import CANDIDATE, IMPORTS, KERNEL, LAUNCHER, MODULE, OPERATOR, REFERENCE, TASK, network
@@ -16,6 +17,10 @@ NEW_KERNEL = KERNEL.split("\n\n\n")[1].replace("* 2", "+ 7")
 
 def fenced(code, language="python"):
     return f"```{language}\n{code}```\n"
+
+
+def meaning(source):
+    return ast.dump(ast.parse(source))
 
 
 def read(text, parent=None, task=TASK, finish="stop"):

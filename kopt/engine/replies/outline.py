@@ -102,6 +102,7 @@ def join(statements: Iterable[Statement]) -> str:
     return "".join(pieces).lstrip("\n")
 
 
+@lru_cache(maxsize=2)
 def undefined_names(source: str) -> frozenset[str]:
     """Globals that the file reads and never binds."""
     with warnings.catch_warnings():
@@ -137,11 +138,21 @@ def knob_tables(name: str) -> set[str]:
     return {f"{stem}_KNOBS", f"{stem}_CHOICES", f"{stem}_PRESETS"}
 
 
-@lru_cache(maxsize=8)
-def meaning(source: str) -> str:
-    """Equal for sources that differ only in comments, docstrings and layout."""
-    tree = parse(source)
+def same_code(one: str, other: str) -> bool:
+    """Whether two files differ only in comments, docstrings and layout."""
+    ours, theirs = ([each for each in outline(source) if not _is_docstring(each.node)] for source in (one, other))
+    if [(each.binds, each.uses) for each in ours] != [(each.binds, each.uses) for each in theirs]:
+        return False
+    return all(a.text == b.text or _meaning(a.text) == _meaning(b.text) for a, b in zip(ours, theirs, strict=True))
+
+
+def _is_docstring(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def _meaning(text: str) -> str:
+    tree = parse(text)
     for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | Function) and ast.get_docstring(node) is not None:
+        if isinstance(node, ast.ClassDef | Function) and _is_docstring(node.body[0]):
             del node.body[0]
     return ast.dump(tree)

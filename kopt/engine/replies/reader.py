@@ -7,7 +7,7 @@ import re
 
 from kopt.engine.replies.edits import EditMisfit, apply_edits, find_edits
 from kopt.engine.replies.fences import Block, answer_of, code_blocks
-from kopt.engine.replies.outline import Function, bound_by, is_main_guard, meaning, outline, undefined_names
+from kopt.engine.replies.outline import Function, bound_by, is_main_guard, outline, same_code, undefined_names
 from kopt.engine.replies.splice import borrow, is_placeholder, splice
 from kopt.model import Failure, Reason, Reply, Task
 from kopt.sources import MAX_SOURCE_BYTES
@@ -66,8 +66,7 @@ def _whole_file(text: str, task: Task, base: str | None) -> str | Failure:
     edits = find_edits(text) if base else []
     pieces = [block.code for block in blocks if not (edits and find_edits(block.code))]
     # Models quote the file that they were given, before or after their own.
-    quoted = {meaning(each) for each in (base, task.source) if each}
-    fresh = [code for code in pieces if not _parses(code) or meaning(code) not in quoted]
+    fresh = [code for code in pieces if not _parses(code) or not _was_given(code, task, base)]
     if whole := _last_whole_file(fresh, entries, base):
         return whole
     if base and edits:
@@ -81,6 +80,10 @@ def _whole_file(text: str, task: Task, base: str | None) -> str | Failure:
     if task.kind == "module" and _misnames_module(answer, base):
         return answer
     return splice(base, answer, entries)
+
+
+def _was_given(code: str, task: Task, base: str | None) -> bool:
+    return any(same_code(code, given) for given in (base, task.source) if given)
 
 
 def _last_whole_file(pieces: list[str], entries: frozenset[str], base: str | None) -> str | None:
@@ -171,7 +174,7 @@ def _parses(code: str) -> bool:
 def _screen(source: str, task: Task, base: str | None) -> str | Failure:
     if len(source.encode()) > MAX_SOURCE_BYTES:
         return _TOO_LARGE
-    if meaning(source) in {meaning(each) for each in (base, task.source) if each}:
+    if _was_given(source, task, base):
         return Failure(Reason.UNCHANGED, "The reply repeats the file that it was given, with no change to its code.")
     entries = entry_names(task)
     statements = outline(source)

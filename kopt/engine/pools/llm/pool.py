@@ -100,16 +100,19 @@ async def open_proposer(settings: Settings, environ: Mapping[str, str] | None = 
             elif model.provider == "mailbox":
                 backend = MailboxModel(model, settings.llm)
             else:
-                from kopt.engine.pools.llm.remote import RemoteModel, open_client
+                from kopt.engine.pools.llm.connections import Connections
+                from kopt.engine.pools.llm.remote import RemoteModel
 
+                assert model.url is not None
                 sources = find_keys(model, models, settings, environ)
                 server = servers.setdefault((model.address, *sources), Server(model.address, sources, settings.llm))
                 try:
-                    client = await stack.enter_async_context(open_client(model, settings))
+                    connections = Connections(model.url, settings.llm.silence_s)
                 except (ImportError, ValueError, OSError) as error:
                     problem = redactor.message(str(error))
                     raise InputError(f"The proxy or certificate variables cannot be used: {problem}") from None
-                backend = RemoteModel(model, server, client, settings, redactor)
+                stack.push_async_callback(connections.aclose)
+                backend = RemoteModel(model, server, connections, settings, redactor)
             backends[model.spec] = model, backend
         yield ModelPool(backends, settings, redactor)
 

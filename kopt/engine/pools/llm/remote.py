@@ -15,6 +15,7 @@ from kopt.config.settings import Settings
 from kopt.engine.log import log
 from kopt.engine.pools.llm import prices
 from kopt.engine.pools.llm.backend import Ticket
+from kopt.engine.pools.llm.connections import Connections
 from kopt.engine.pools.llm.events import documents
 from kopt.engine.pools.llm.faults import Fault, Kind, from_event, from_response
 from kopt.engine.pools.llm.keys import Key, Sending, Unusable, backoff
@@ -26,22 +27,13 @@ from kopt.engine.seams import SearchOver
 from kopt.model import Reply, Request, Usage
 from kopt.sources import MAX_SOURCE_BYTES
 
-_CONNECT_S = 20.0
+_ERROR_BODY_S = 20.0
 _LINGER_S = 2.0  # for the end of a stream whose reply is complete
 _ERROR_BYTES = 2**16
 _FEWEST_TOKENS = 256
 _ROOMY_TOKENS = 8000
 _REJECTIONS_TO_GIVE_UP = 8
 _LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
-
-
-def open_client(model: Model, settings: Settings) -> httpx.AsyncClient:
-    is_local = model.url is not None and model.url.hostname in ("localhost", "127.0.0.1", "::1")
-    return httpx.AsyncClient(
-        timeout=httpx.Timeout(settings.llm.silence_s, connect=min(_CONNECT_S, settings.llm.silence_s), pool=None),
-        limits=httpx.Limits(max_connections=None, max_keepalive_connections=settings.concurrency),
-        trust_env=not is_local,  # a proxy would take this machine's address for its own
-    )
 
 
 @dataclass(frozen=True)
@@ -68,11 +60,11 @@ class Errand:
 
 class RemoteModel:
     def __init__(
-        self, model: Model, server: Server, client: httpx.AsyncClient, settings: Settings, redactor: Redactor
+        self, model: Model, server: Server, connections: Connections, settings: Settings, redactor: Redactor
     ) -> None:
         self._model = model
         self._server = server
-        self._client = client
+        self._connections = connections
         self._settings = settings.llm
         self._has_budget = settings.token_budget is not None or settings.max_cost is not None
         self._redactor = redactor
@@ -138,7 +130,7 @@ class RemoteModel:
         headers = {"content-type": "application/json", **self._wire.headers(sending.key.secret)}
         content = json.dumps(self._body(errand, dialect)).encode()
         try:
-            async with self._client.stream("POST", url, content=content, headers=headers) as response:
+            async with self._connections.post(url, content, headers) as response:
                 if not response.is_success:
                     raise from_response(response.status_code, response.headers, await _beginning(response))
                 await self._read(response, sending, draft)
@@ -249,7 +241,7 @@ def _shorten(errand: Errand, message: str) -> bool:
 async def _beginning(response: httpx.Response) -> bytes:
     """As much of an error's body as comes. Its status counts even if the rest is lost."""
     body = b""
-    with anyio.move_on_after(_CONNECT_S):
+    with anyio.move_on_after(_ERROR_BODY_S):
         try:
             async for chunk in response.aiter_bytes():
                 body += chunk
