@@ -108,8 +108,13 @@ class Auditor:
     async def _audit(self, trial: Trial, is_final: bool) -> Measurement | Failure | None:
         search = self._search
         assert trial.candidate is not None
-        text = export.render(search.task, search.station.info, trial.candidate.source, None)
-        outcome = await retrying(lambda: search.station.audit(text), search.task.name, "audit")
+        outcome: Measurement | Failure
+        try:
+            text = export.render(search.task, search.station.info, trial.candidate.source, None)
+        except RecursionError:
+            outcome = Failure(Reason.TOO_LARGE, "The code nests too deeply to be exported.")
+        else:
+            outcome = await retrying(lambda: search.station.audit(text), search.task.name, "audit")
         if isinstance(outcome, Failure):
             log.warning("audit_failed", task=search.task.name, trial=trial.number, **vars(outcome))
             if not is_final and outcome.reason in _CROWDED_OUT:

@@ -184,6 +184,7 @@ class Campaign:
                 raise
         self._close_books()
         if not self._at_once.cancel_called:
+            self._publish()
             with anyio.CancelScope() as self._at_once:
                 try:
                     await self._reporter.write()

@@ -219,6 +219,16 @@ def test_what_cannot_run_reaches_no_worker(tmp_path, source, reason):
     assert (trial.status, trial.failure.reason, reached_a_worker) == ("rejected", reason, [])
 
 
+@pytest.mark.parametrize("line", ["X = 0x" + "f" * 6000, "X = torch" + ".a" * 1500], ids=["number", "nesting"])
+@pytest.mark.parametrize("is_reply", [False, True])
+def test_code_beyond_the_limits_of_python_costs_only_its_trial(tmp_path, line, is_reply):
+    source = f"{kernel()}\n{line}\n"
+    proposer = FakeProposer(respond=lambda request, name: f"```python\n{source}```")
+    operator = Ask() if is_reply else Given(source)
+    (task,) = campaign(tmp_path, lambda lab: lab.attempt("odd", operator), proposer=proposer).tasks
+    assert (task.status, task.trials.total) == ("done", 1)
+
+
 def test_duplicates_are_found_through_comments_and_format(tmp_path):
     restyled = '"""Doubles 7 times."""\n# 12 warps\n' + kernel().replace('"BLOCK": 64', "'BLOCK':64,").replace(
         " * ", "*"

@@ -16,11 +16,24 @@ _LAYOUT = b" \t\r\n\f\\;"
 
 
 async def screen(job: Job) -> Step:
+    await job.search.shared.make_durable(job.reply_stored_at)
+    try:
+        return _screen(job)
+    except (RecursionError, ValueError) as error:
+        # A stored reply is read again by every resume, so one that meets Python's own limits must not pass for a bug.
+        if isinstance(error, ValueError) and "integer string conversion" not in str(error):
+            raise
+        job.outcome = Failure(
+            Reason.TOO_LARGE, "The code nests too deeply, or holds a number thousands of digits long."
+        )
+        return Step.SELECT
+
+
+def _screen(job: Job) -> Step:
     search, proposal = job.search, job.proposal
     assert proposal is not None
     source: str | Failure
     if job.reply is not None:
-        await search.shared.make_durable(job.reply_stored_at)
         edited = proposal.parents[0].candidate if proposal.parents else None
         source = read_candidate(job.reply, search.task, edited.source if edited else None)
     else:
