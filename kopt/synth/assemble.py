@@ -31,17 +31,23 @@ class Draft:
         return cls(emitter, *emitter.plain_body())
 
     def source(self, *, replayed: bool = False) -> str:
-        methods = [self._constructor(replayed), self._forward(replayed), self._compute()]
-        body = "\n\n".join("\n".join(f"    {line}" for line in method) for method in methods if method)
+        start = ["def __init__(self, *args, **kwargs):", "    super().__init__(*args, **kwargs)"]
+        set_up = _indent(self._set_up(replayed))
+        body = _class_body(start + set_up if set_up else [], self._forward(replayed), self._compute())
         # Below the kernels, which then keep their line numbers and so their entries in Triton's cache.
         replay = f"{runtime.inline('graph', 'GraphReplay')}\n\n" if replayed else ""
         return self.emitter.program.render(f"{replay}class ModelNew(Model):\n{body}")
+
+    def as_mixin(self, name: str) -> str:
+        """The same methods in a class with no base, for a submodule that has been built already."""
+        set_up = ["def _set_up(self):", *_indent(self._set_up(replayed=False) or ["pass"])]
+        return f"class {name}:\n{_class_body(set_up, self._forward(replayed=False), self._compute())}"
 
     @property
     def _inputs(self) -> list[fx.Node]:
         return [node for node in self.emitter.graph.nodes if node.meta.get("kind") == "input"]
 
-    def _constructor(self, replayed: bool) -> list[str]:
+    def _set_up(self, replayed: bool) -> list[str]:
         program, lines = self.emitter.program, []
         if self.emitter.uses_prepared:
             lines.append(f"self._prepared = {program.support('_Prepared')}()")
@@ -51,8 +57,7 @@ class Draft:
             lines.append(
                 'self._norms = [part for part in self.modules() if getattr(part, "running_mean", None) is not None]'
             )
-        start = ["def __init__(self, *args, **kwargs):", "    super().__init__(*args, **kwargs)"]
-        return start + _indent(lines) if lines else []
+        return lines
 
     def _forward(self, replayed: bool) -> list[str]:
         graph, program = self.emitter.graph, self.emitter.program
@@ -121,6 +126,10 @@ class Draft:
         if outermost not in top_level_names(self.emitter.program.task_source):
             self.emitter.program.share(f"from {kind.__module__} import {outermost}")
         return kind.__qualname__
+
+
+def _class_body(*methods: list[str]) -> str:
+    return "\n\n".join("\n".join(_indent(method)) for method in methods if method)
 
 
 def _indent(lines: list[str]) -> list[str]:

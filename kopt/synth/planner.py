@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from kopt.model import Seed
-from kopt.synth import DeviceTurn, layout, overhead
+from kopt.synth import DeviceTurn, layout, overhead, pieces
 from kopt.synth.assemble import Draft
 from kopt.synth.capture import NotCapturable, capture, new_fake_mode
 from kopt.synth.graph import Graph, arguments, is_call
@@ -24,8 +24,9 @@ from kopt.synth.launcher import Launch
 from kopt.synth.lift import Lifted, lift
 from kopt.synth.lift.tuning import Tuner, kernels_ms
 from kopt.synth.precision import LOWER_PRECISIONS, adopt_dtypes
-from kopt.synth.recipes import Context, discover
-from kopt.synth.rewriting import Rewritten, Variant, variants
+from kopt.synth.program import Program
+from kopt.synth.recipes import Context, Recipe, discover
+from kopt.synth.rewriting import Rewritten, Variant, rewrite, variants
 from kopt.synth.shapes import RECURRENT
 
 _LIBRARY = (*RECURRENT, torch.ops.aten.linear, torch.ops.aten.matmul)
@@ -51,6 +52,7 @@ class Planner:
         self.plan = plan
         self.device_turn = device_turn
         self.context = Context.of(loaded.device, loaded.task.precision)
+        self.fake_mode = new_fake_mode()
         self.started = time.monotonic()
         self.tuner = Tuner(self._import, device_turn)
         self.arithmetic_s = 0.0
@@ -61,7 +63,9 @@ class Planner:
             graph = self._capture()
         except Exception as error:  # the task's own code runs here, on fake tensors, and may do anything
             if self.plan == "compiler":
-                yield Seed("compiler", None, f"The forward pass cannot be traced: {_first_line(error)}")
+                yield Seed("compiler", None, f"The forward pass cannot be traced whole: {_first_line(error)}")
+            if self.plan in ("compiler", "composed"):
+                yield from self._by_submodules(discover() if self.plan == "composed" else [])
             return
         self.arithmetic_s = overhead.arithmetic_s(graph)
         has_convolutions = bool(layout.convolutions(graph))
@@ -77,18 +81,44 @@ class Planner:
             yield from self._compiler_alone(graph, has_convolutions)
 
     def _capture(self) -> Graph:
-        fake_mode, device = new_fake_mode(), self.loaded.device
         with self.device_turn():
             module = self.loaded.reference()
-            args, kwargs = self.loaded.fake_inputs(fake_mode)
-        graph = capture(module, args, kwargs, fake_mode, device)
+            args, kwargs = self.loaded.fake_inputs(self.fake_mode)
+        graph = self._trace(module, args, kwargs)
+        torch.cuda.empty_cache()  # the weights are fake now
+        return graph
+
+    def _trace(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Graph:
+        device = self.loaded.device
+        graph = capture(module, args, kwargs, self.fake_mode, device)
         if dtype := LOWER_PRECISIONS.get(self.loaded.task.precision):
             with torch.autocast(device.type, dtype, cache_enabled=False):
-                lowered = capture(module, args, kwargs, fake_mode, device)
-            graph = adopt_dtypes(lowered, graph)
-        if device.type == "cuda":
-            torch.cuda.empty_cache()
+                graph = adopt_dtypes(capture(module, args, kwargs, self.fake_mode, device), graph)
         return graph
+
+    def _by_submodules(self, recipes: list[Recipe]) -> Iterator[Seed]:
+        with self.device_turn():
+            module = self.loaded.reference()
+            args, kwargs = self.loaded.inputs(0)
+            calls = pieces.observe_calls(module, args, kwargs, self.fake_mode)
+        del args, kwargs
+        program = Program(self.loaded.task.source)
+        drafts, applied = [], set()
+        for piece in pieces.find_pieces(module, calls, self._trace):
+            rewritten = rewrite(piece.graph, recipes, replace(self.context, compiled=True))
+            if len(overhead.device_calls(piece.graph)) < 2 and not rewritten.applied:
+                continue  # nothing to fuse
+            try:
+                lifted = lift(rewritten.graph, program, _OWN_LAYOUT)
+            except Exception:  # this submodule stays as it is
+                continue
+            if lifted.kernels or rewritten.applied:
+                self._tune(lifted)
+                drafts.append((lifted.draft, piece.paths))
+                applied.update(rewritten.applied)
+        if drafts and (applied or not recipes):
+            prefix = f"recipe:{','.join(sorted(applied))}+" if applied else ""
+            yield Seed(f"{prefix}compiler+submodules", pieces.assemble_pieces(program, drafts))
 
     def _variants(self, graph: Graph, *, channels_last: bool, compiled: bool) -> Iterator[Variant]:
         context = replace(self.context, channels_last=channels_last, compiled=compiled)

@@ -1,4 +1,5 @@
 import ast
+import copy
 import random
 from contextlib import nullcontext
 from pathlib import Path
@@ -17,7 +18,7 @@ from kopt.synth.lift.blocks import set_blocks
 from kopt.synth.lift.kernel import Axis, Kernel
 from kopt.synth.recipes import Context, Recipe
 from kopt.synth.rewriting import rewrite
-from tests.synth.helpers import assert_agrees, assert_close, graph_of, load, seed_of
+from tests.synth.helpers import assert_agrees, assert_close, build, graph_of, load, seed_of
 from tests.synth.modules import CONVOLUTION_BLOCK, TASKS, task
 
 QUICK = ("changed input", "names of ours in the task")
@@ -111,6 +112,23 @@ def test_where_the_compiler_gives_nothing_a_note_says_so(forward, reason, seeds)
     (seed,) = seeds(task(forward))[1]
     assert seed.source is None
     assert reason in seed.note
+
+
+def test_submodules_get_kernels_where_the_whole_cannot_be_traced(seeds):
+    source = task(
+        "for layer in self.layers:\n    x = layer(x if x.sum() > 0 else -x)\nreturn x",
+        init="self.layers = nn.ModuleList(nn.Sequential(nn.Linear(37, 37), nn.ReLU(), nn.Tanh()) for _ in range(2))",
+    )
+    note, seed = seeds(source)[1]
+    assert "cannot be traced whole" in note.note
+    assert seed.source.count("class Fused") == 1
+    reference, candidate = build(source), copy.deepcopy(build(seed.source, "ModelNew"))
+    assert list(candidate.state_dict()) == list(reference.state_dict())
+    for layer in candidate.layers:
+        layer[2].forward = None
+    with torch.no_grad():
+        for x in (torch.rand(5, 37), -torch.rand(5, 37)):
+            assert_close(candidate(x), reference(x))
 
 
 def test_half_precision_is_used_where_allowed_and_the_result_keeps_its_dtype(seeds):

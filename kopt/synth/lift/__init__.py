@@ -26,11 +26,11 @@ class Lifted:
     kernels: list[Kernel]  # the draft's source follows changes to their knobs
 
 
-def lift(graph: Graph, task_source: str, settings: Mapping[str, Any] | None = None) -> Lifted:
-    """`settings` are entries of `torch._inductor.config`."""
+def lift(graph: Graph, task_source: str | Program, settings: Mapping[str, Any] | None = None) -> Lifted:
+    """`settings` are entries of `torch._inductor.config`. Graphs that go into one file are given its `Program`."""
     graph = graph.copy()
     _keep_recurrent_calls_whole(graph)
-    emitter = Emitter(graph, Program(task_source))
+    emitter = Emitter(graph, Program(task_source) if isinstance(task_source, str) else task_source)
     lifter = WrapperLifter(generate(graph, settings or {}), emitter)
     return Lifted(Draft(emitter, *lifter.lift()), list(lifter.kernels.values()))
 

@@ -47,6 +47,12 @@ def _folded(x_blocks: int, y_blocks: int) -> tuple:
     return x_blocks, (y_blocks + layers - 1) // layers, layers
 
 
+def _specialise(module: torch.nn.Module, mixin: type) -> None:
+    """Give a submodule a new forward pass, in front of its own."""
+    module.__class__ = type(type(module).__name__, (mixin, type(module)), {})
+    module._set_up()
+
+
 class _Prepared:
     """Values that depend only on weights. Each is computed again when one of its weights is replaced or updated."""
 

@@ -1,0 +1,77 @@
+"""Seeds for a module whose forward pass cannot be traced whole: its traceable submodules are replaced one by one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from kopt.synth.assemble import Draft
+from kopt.synth.graph import Graph, value
+from kopt.synth.launcher import Layout
+from kopt.synth.program import Program
+from kopt.synth.state import faker
+
+Call = tuple[Any, Any]  # positional and keyword arguments
+
+
+@dataclass
+class Piece:
+    graph: Graph
+    paths: list[str] = field(default_factory=list)  # of the submodules that compute the same
+
+
+def observe_calls(module: nn.Module, args: Any, kwargs: Any, fake_mode: Any) -> dict[nn.Module, Call]:
+    """Runs the module for real, and keeps each submodule's first arguments as fake tensors."""
+    calls: dict[nn.Module, Call] = {}
+
+    def note(part: nn.Module, *call: Any) -> None:
+        if part not in calls:
+            calls[part] = pytree.tree_map_only(torch.Tensor, faker(fake_mode), call)
+
+    hooks = [part.register_forward_pre_hook(note, with_kwargs=True) for part in module.modules()]
+    with torch.no_grad():
+        module(*args, **kwargs)
+    for hook in hooks:
+        hook.remove()
+    return calls
+
+
+def find_pieces(module: nn.Module, calls: dict[nn.Module, Call], trace: Callable[..., Graph]) -> list[Piece]:
+    """The outermost submodules that can be traced. Repeated layers become one piece."""
+    unvisited = dict(calls)
+
+    def below(parent: nn.Module, prefix: str) -> Iterator[tuple[str, Graph]]:
+        for name, child in parent.named_children():
+            try:
+                graph = trace(child, *unvisited.pop(child))
+            except Exception:  # it is never called, as a ModuleList, or cannot be traced either
+                yield from below(child, f"{prefix}{name}.")
+            else:
+                yield prefix + name, graph
+
+    pieces: dict[str, Piece] = {}
+    for path, graph in below(module, ""):
+        layouts = [Layout.of(value(node)) for node in graph.nodes if node.op == "placeholder"]
+        key = repr((graph.fingerprint(), layouts, graph.signature, graph.conditions, graph.norm_modes, graph.result))
+        pieces.setdefault(key, Piece(graph)).paths.append(path)
+    return list(pieces.values())
+
+
+def assemble_pieces(program: Program, drafts: list[tuple[Draft, list[str]]]) -> str:
+    """A candidate that puts each draft's methods in front of those of its submodules."""
+    classes, lines = [], []
+    for draft, paths in drafts:
+        name = program.name("Fused")
+        classes.append(draft.as_mixin(name))
+        lines += [f"        {program.support('_specialise')}(self.get_submodule({path!r}), {name})" for path in paths]
+    start = [
+        "class ModelNew(Model):",
+        "    def __init__(self, *args, **kwargs):",
+        "        super().__init__(*args, **kwargs)",
+    ]
+    return program.render("\n\n\n".join([*classes, "\n".join(start + lines)]))
