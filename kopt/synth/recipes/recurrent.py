@@ -114,7 +114,7 @@ def _wavefront_settings(stack: Stack, context: Context) -> list[Knobs]:
             continue
         launches = ceil_div(ceil_div(stack.batch, sequences), context.units // (parts * lanes))
         launches *= ceil_div(stack.layers, lanes) if stacked else stack.layers
-        # A step's cost, in trips to L2: the exchange and its barriers, then a thread's loads, products and partial sums.
+        # A step's cost, in trips to L2: the exchange, the barriers, then a thread's loads, products and sums.
         step = 2 + warps / 10 + sequences * (depth / warps * (1 + rows / 32) + rows * warps / 4) / 1024
         knobs = {"UNITS": units, "BLOCK_B": sequences, "STACKED": stacked, "num_warps": warps, "num_stages": 1}
         ranked.append((launches * step * (1.4 if stacked else 1), knobs))
