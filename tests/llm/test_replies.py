@@ -142,6 +142,13 @@ def test_a_method_replaces_the_parents():
     assert meaning(read(fenced(method), CANDIDATE)) == meaning(CANDIDATE.replace("return out", "return out + 1"))
 
 
+def test_definitions_and_edits_can_come_together():
+    edit = "<<<<<<< SEARCH\nreturn out\n=======\nout += 1\nreturn out\n>>>>>>> REPLACE\n"
+    expected = OTHER.replace("return out", "out += 1\n        return out")
+    assert meaning(read(fenced(NEW_KERNEL) + edit, CANDIDATE)) == meaning(expected)
+    assert read(edit + edit[:30], CANDIDATE).reason == Reason.TRUNCATED
+
+
 def test_an_edit_that_does_not_fit_says_so():
     failure = read("<<<<<<< SEARCH\nnot there\n=======\nx\n>>>>>>> REPLACE\n", CANDIDATE)
     assert "are not in the file" in failure.detail

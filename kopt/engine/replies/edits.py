@@ -29,6 +29,10 @@ def find_edits(text: str) -> list[Edit]:
     return replacements or [_hunk(match["body"]) for match in _HUNK.finditer(text + "\n")]
 
 
+def without_edits(text: str) -> str:
+    return _REPLACEMENT.sub("", text) if _REPLACEMENT.search(text) else _HUNK.sub("", text + "\n")
+
+
 def _hunk(body: str) -> Edit:
     lines = body.rstrip("\n").split("\n")
     return Edit(
@@ -38,13 +42,23 @@ def _hunk(body: str) -> Edit:
 
 
 def apply_edits(source: str, edits: list[Edit]) -> str:
-    lines = source.split("\n")
     for edit in edits:
-        old = [line.rstrip() for line in edit.old]
-        bare = [line.rstrip() for line in lines]
-        places = [start for start in range(len(lines)) if bare[start : start + len(old)] == old]
-        if len(places) != 1:
-            problem = f"occur {len(places)} times in" if places else "are not in"
-            raise EditMisfit(f"The lines that an edit replaces {problem} the file:\n" + "\n".join(edit.old[:4]))
-        lines[places[0] : places[0] + len(old)] = edit.new
-    return "\n".join(lines)
+        source = _apply(source, edit)
+    return source
+
+
+def _apply(source: str, edit: Edit) -> str:
+    lines = source.split("\n")
+    old = [line.rstrip() for line in edit.old]
+    bare = [line.rstrip() for line in lines]
+    places = [start for start in range(len(lines)) if bare[start : start + len(old)] == old]
+    if len(places) == 1:
+        return "\n".join([*lines[: places[0]], *edit.new, *lines[places[0] + len(old) :]])
+    fragment = "\n".join(old)
+    count = len(places) or source.count(fragment)
+    if count == 1:  # a part of a line, or a line without its indentation
+        start = source.index(fragment)
+        before = source[source.rfind("\n", 0, start) + 1 : start]
+        return source.replace(fragment, ("\n" + (before if before.isspace() else "")).join(edit.new))
+    problem = f"occur {count} times in" if count else "are not in"
+    raise EditMisfit(f"The lines that an edit replaces {problem} the file:\n" + "\n".join(edit.old[:4]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 
-from kopt.engine.replies.edits import EditMisfit, apply_edits, find_edits
+from kopt.engine.replies.edits import EditMisfit, apply_edits, find_edits, without_edits
 from kopt.engine.replies.fences import Block, answer_of, code_blocks
 from kopt.engine.replies.outline import Function, bound_by, is_main_guard, outline, same_code, undefined_names
 from kopt.engine.replies.splice import borrow, is_placeholder, splice
@@ -60,22 +60,23 @@ def entry_names(task: Task) -> frozenset[str]:
 
 def _whole_file(text: str, task: Task, base: str | None) -> str | Failure:
     entries = entry_names(task)
-    blocks = code_blocks(text)
-    if blocks and not blocks[-1].closed and not _ends_properly(blocks[-1], entries):
+    if text.count("<<<<<<< SEARCH") > text.count(">>>>>>> REPLACE"):
         return _CUT_OFF
     edits = find_edits(text) if base else []
-    pieces = [block.code for block in blocks if not (edits and find_edits(block.code))]
+    blocks = code_blocks(without_edits(text) if edits else text)
+    if blocks and not blocks[-1].closed and not _ends_properly(blocks[-1], entries):
+        return _CUT_OFF
     # Models quote the file that they were given, before or after their own.
-    fresh = [code for code in pieces if not _parses(code) or not _was_given(code, task, base)]
+    fresh = [block.code for block in blocks if not _parses(block.code) or not _was_given(block.code, task, base)]
     if whole := _last_whole_file(fresh, entries, base):
         return whole
     if base and edits:
-        return apply_edits(base, edits)
+        base = apply_edits(base, edits)
     parts = [code for code in fresh if _is_part(code)]
     if not parts:
-        return (base or task.source) if len(fresh) < len(pieces) else _NO_CODE
+        return (base or task.source) if edits or len(fresh) < len(blocks) else _NO_CODE
     answer = _combine(parts)
-    if base is None or _stands_alone(answer, entries, base) or not _touches(answer, base):
+    if base is None or _stands_alone(answer, entries, base) or not (edits or _touches(answer, base)):
         return answer
     if task.kind == "module" and _misnames_module(answer, base):
         return answer
