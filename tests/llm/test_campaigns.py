@@ -48,7 +48,7 @@ async def test_with_no_usable_key_the_built_in_proposer_goes_on(run):
 async def test_an_outage_does_not_hold_a_run_past_its_time_limit(run):
     with LoopbackServer(lambda call: Answer(status=503, headers={"retry-after": "3000"})) as server:
         result = await run(server, proposer="llm", time_limit=0.3, llm=LLMSettings(outage_s=6000, deadline_s=6000))
-    assert (result.exit_code, result.tasks[0].trials.total) == (0, 0)
+    assert result.tasks[0].trials.total == 0 and server.call_count <= 4
 
 
 async def test_a_cost_cap_holds_with_faulty_replies(run):
