@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from anyio.abc import TaskGroup
 
@@ -35,6 +36,15 @@ class Stage:
         self.active = Gauge()
         self.jobs = 0
 
+    def fill_slots(self) -> list[Turn]:
+        turns = []
+        while self.active.value < self.slots and (taken := self.inbox.take()):
+            lane, job = taken
+            lane.active += 1
+            self.active.add(1)
+            turns.append(Turn(self, lane, job))
+        return turns
+
     def load(self, seconds: float) -> StageLoad:
         queued = self.inbox.queued
         return StageLoad(
@@ -46,6 +56,33 @@ class Stage:
             active=self.active.value,
             queued=queued.value,
         )
+
+
+class Turn(NamedTuple):
+    """A job that holds one of a stage's slots."""
+
+    stage: Stage
+    lane: Lane
+    job: Job
+
+    async def take(self) -> Step | None:
+        """Do the work and give the slot back."""
+        stage, lane, job = self
+        started = now()
+        step = None
+        if not job.ended.is_set():
+            stage.jobs += 1
+            with job.being_worked_on():
+                try:
+                    step = await stage.work(job)
+                except WorkerFault as fault:
+                    job.search.lose(job, fault)
+                except (InputError, UnfitTask) as error:
+                    job.search.fail(error)
+        lane.served_s += now() - started
+        lane.active -= 1
+        stage.active.add(-1)
+        return step
 
 
 class Pipeline:
@@ -85,7 +122,7 @@ class Pipeline:
                 with job.being_worked_on():
                     step = await admit(job)
         finally:
-            self._forward(job, step)
+            self._start(self._forward(job, step))
 
     def loads(self) -> Loads:
         self._count_searches(0)
@@ -113,40 +150,29 @@ class Pipeline:
         self._readings = readings
         self._searches += change
 
-    def _forward(self, job: Job, step: Step | None) -> None:
+    def _forward(self, job: Job, step: Step | None) -> list[Turn]:
         if step is None or job.ended.is_set():
             job.end()
-            return
+            return []
         assert step > job.step, "a stream that points backwards can deadlock"
         job.step = step
         stage = self._stages[step]
         stage.inbox.put(stage.lanes[job.search], job)
-        self._dispatch(stage)
+        return stage.fill_slots()
 
-    def _dispatch(self, stage: Stage) -> None:
-        while stage.active.value < stage.slots and (taken := stage.inbox.take()):
-            lane, job = taken
-            lane.active += 1
-            stage.active.add(1)
-            self._tasks.start_soon(self._work, stage, lane, job)
+    def _start(self, turns: list[Turn]) -> None:
+        for turn in turns:
+            self._tasks.start_soon(self._work, turn)
 
-    async def _work(self, stage: Stage, lane: Lane, job: Job) -> None:
-        started = now()
-        step = None
-        if not job.ended.is_set():
-            stage.jobs += 1
-            with job.being_worked_on():
-                try:
-                    step = await stage.work(job)
-                except WorkerFault as fault:
-                    job.search.lose(job, fault)
-                except (InputError, UnfitTask) as error:
-                    job.search.fail(error)
-        lane.served_s += now() - started
-        lane.active -= 1
-        stage.active.add(-1)
-        self._forward(job, step)
-        self._dispatch(stage)
+    async def _work(self, turn: Turn) -> None:
+        while True:
+            step = await turn.take()
+            following = self._forward(turn.job, step)
+            self._start(following[1:] + turn.stage.fill_slots())
+            if not following:
+                return
+            # Carrying on in this task saves starting one, which costs more than most stages do.
+            turn = following[0]
 
 
 async def _breed_and_propose(job: Job) -> Step | None:

@@ -24,6 +24,8 @@ from kopt.store.reader import CampaignReader, TaskReader, read_campaign
 from kopt.store.records import Audit, Loads, Spend, StageRecord, TaskStatus, Winner
 
 _BUSY_TIMEOUT_S = 60
+# Folding the log into the file waits for the disk twice. This does it every few hundred trials, at 16 MB.
+_LOG_PAGES = 4000
 
 
 @dataclass(frozen=True)
@@ -268,6 +270,7 @@ def open_store(folder: Path) -> Iterator[Store]:
             stack.callback(_fold_log, connection)
             (journal,) = connection.execute("PRAGMA journal_mode = WAL").fetchone()
             connection.execute(f"PRAGMA synchronous = {'NORMAL' if journal == 'wal' else 'FULL'}")
+            connection.execute(f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}")
             schema.migrate(connection, path)
             sync_folder(folder)
             for pattern in ("*", "*/*"):
