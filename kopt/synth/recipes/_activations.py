@@ -88,6 +88,12 @@ def _halves(x):
     # in the high one, it would meet low halves of either sign and give NaN.
     high = tl.where(tl.abs(x) < float("inf"), x, tl.where(x > 0, 1.0, -1.0)).to(tl.float16)
     return high, (x - high.to(tl.float32)).to(tl.float16)
+
+
+@triton.jit
+def _multiply(x, w, total, TURNED: tl.constexpr):
+    # Tensor cores want 64 rows, and many columns.
+    return tl.dot(w, x.T, total) if TURNED else tl.dot(x, w.T, total)
 """
 
 _FUNCTIONS = {re.findall(r"def (\w+)", text)[0]: text + "\n" for text in _SOURCES.strip().split("\n\n\n")}

@@ -90,8 +90,8 @@ def _average_of_places(graph: Graph, convolution: Convolution, pool: Pool) -> fx
         margins = ([*later_axes, at * stride, (width - 1 - at) * stride] for at in range(width))
         placed = [graph.call(aten.constant_pad_nd.default, weight, each) for each in margins]
         weight = graph.call(aten.mean.dim, graph.call(aten.stack.default, placed), [0])
-    stride = tuple(step * width for step, width in zip(convolution.stride, pool.window, strict=True))
-    return convolve(graph, convolution, weight=weight, stride=stride)
+    strides = tuple(step * width for step, width in zip(convolution.stride, pool.window, strict=True))
+    return convolve(graph, convolution, weight=weight, stride=strides)
 
 
 def _average_of_outputs(graph: Graph, node: fx.Node, pool: Pool) -> fx.Node | None:

@@ -10,6 +10,7 @@ import itertools
 import math
 from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import fx
@@ -77,10 +78,10 @@ def _sum(graph: Graph, node: fx.Node, dims: Dims) -> fx.Node:
     return graph.once(graph.call(aten.sum.dim_IntList, node, list(dims), True)) if dims else node
 
 
-def _summed_shift(graph: Graph, shift: object, like: fx.Node, dims: Dims) -> object:
+def _summed_shift(graph: Graph, shift: Any, like: fx.Node, dims: Dims) -> object:
     """The sum of `shift` once it is broadcast to the shape of `like`."""
     if not isinstance(shift, fx.Node):
-        return shift * _count(like, dims)  # type: ignore[operator]
+        return shift * _count(like, dims)
     varying = tuple(dim for dim in dims if _varies(shift, like, (dim,)))
     total = _sum(graph, shift, tuple(dim - value(like).dim() for dim in varying))
     return graph.once(graph.call(aten.mul.Tensor, total, float(_count(like, dims) // _count(like, varying))))
@@ -144,12 +145,15 @@ def _without_axis(graph: Graph, convolution: Convolution, dim: int) -> Convoluti
         inputs.append(_sum_of_places(graph, convolution.input, dim, places))
         weights.append(_sum_of_places(graph, convolution.weight, dim, list(taps)))
     neutral = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
-    settings = {name: getattr(convolution, name) for name in neutral}
+    settings: dict[str, Any] = {}
+    for name, setting in neutral.items():
+        old = getattr(convolution, name)
+        settings[name] = (*old[:axis], setting, *old[axis + 1 :])
     return replace(
         convolution,
         input=graph.call(aten.cat.default, inputs, 1),
         weight=graph.call(aten.cat.default, weights, 0 if convolution.transposed else 1),
-        **{name: (*each[:axis], neutral[name], *each[axis + 1 :]) for name, each in settings.items()},
+        **settings,
     )
 
 

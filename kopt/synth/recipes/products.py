@@ -9,12 +9,12 @@ from __future__ import annotations
 
 from torch import fx
 
-from kopt.synth.graph import Graph, value
-from kopt.synth.launcher import Layout
+from kopt.synth.graph import Graph
 from kopt.synth.recipes import Context
 from kopt.synth.recipes._pointwise import Chain, epilogue
 from kopt.synth.recipes._product import kernels
 from kopt.synth.recipes._product.matching import TARGETS, Product, match
+from kopt.synth.recipes.concatenation import layout_for
 
 ORDER = 62
 
@@ -52,7 +52,7 @@ def _method(graph: Graph, product: Product, tail: Chain, context: Context) -> st
 
 
 def _launch(graph: Graph, product: Product, tail: Chain, method: str, context: Context) -> fx.Node:
-    layout = Layout.of(value(tail.result))
+    layout = layout_for(tail.result)
     with graph.before(tail.result):
         if method == "split":
             return kernels.split_product(graph, product, tail, layout, context)

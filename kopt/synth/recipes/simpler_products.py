@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import fx
@@ -42,7 +44,8 @@ def rewrite(graph: Graph, context: Context) -> None:
 def _diagonal_as_scale(graph: Graph, node: fx.Node) -> fx.Node | None:
     if min(each.dim() for each in value(node.args)) < 2:
         return None
-    for factor, other, axis in ((*node.args, -1), (*node.args[::-1], -2)):
+    left, right = node.args
+    for factor, other, axis in ((left, right, -1), (right, left, -2)):
         is_diagonal = is_call(factor, aten.diag, aten.diag_embed) and len(factor.args) == 1 and not factor.kwargs
         if is_diagonal and graph.can_delay(factor, node) and not _is_changed(graph, factor):
             return graph.call(aten.mul.Tensor, graph.call(aten.unsqueeze.default, factor.args[0], axis), other)
@@ -80,7 +83,7 @@ def _merged_layers(graph: Graph, node: fx.Node) -> fx.Node | None:
     if inputs * outputs >= middle * (inputs + outputs) or not all(map(graph.is_weight, state)):
         return None
 
-    def exactly(target: object, *tensors: fx.Node | None) -> fx.Node:
+    def exactly(target: Callable[..., Any], *tensors: fx.Node | None) -> fx.Node:
         """In float64, as it is done once and its error would stay."""
         widened = (each and graph.call(aten.to.dtype, each, torch.float64) for each in tensors)
         return graph.once(graph.call(aten.to.dtype, graph.call(target, *widened), value(node).dtype))

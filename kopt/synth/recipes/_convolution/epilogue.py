@@ -63,13 +63,12 @@ class Epilogue:
             if self.tail.pool.kind == "mean":
                 lines.append(f"y *= {literal(1 / math.prod(self.tail.pool.window))}")
             lines += self._steps(self.tail.late)
-        if not self.keeps_channels:
-            lines += ["c = tl.arange(0, 1)[:, None]", "in_channels = c < 1"]
         return lines
 
     def target(self, strides: Sequence[int]) -> str:
         sample, channel, place = self._address(strides, self.tail.axes)
-        return " + ".join(filter(None, [sample, channel or "c * 0", place or "place * 0"]))
+        channel = (channel or "c * 0") if self.keeps_channels else ""
+        return " + ".join(filter(None, [sample, channel, place or "place * 0"]))
 
     @property
     def _height(self) -> str:

@@ -18,9 +18,9 @@ from kopt.synth.recipes._convolution.matching import Convolution
 from kopt.synth.recipes._convolution.tail import Tail
 from kopt.synth.recipes._pointwise import offset
 from kopt.synth.recipes._source import digits, launcher, pointers_for, widening
+from kopt.synth.recipes.concatenation import layout_for
 
 _CHUNK = 256  # terms that are summed before they join the total
-_MANY_CELLS = 4096  # a sample's last tile is then a small waste
 
 
 @dataclass
@@ -45,10 +45,11 @@ class Builder:
         tensors.update({name: node for node, name in operands.items()})
 
         batch = value(convolution.node).shape[0]
-        per_sample = gather is not None or batch == 1 or geometry.cells >= _MANY_CELLS or geometry.cells % 256 == 0
+        per_sample = gather is not None or batch == 1 or -geometry.cells % 128 <= geometry.cells // 10
         epilogue = Epilogue(geometry, tail, batch, per_sample, operands)
         channels = geometry.outputs if epilogue.keeps_channels else 1
-        layout = Layout.of(value(tail.result)) if stores else None
+        own = Layout.of(value(tail.result)) if gather else layout_for(tail.result)
+        layout = own if stores else None
         outputs = [*(["out"] * stores), *{None: [], "sum": ["partials"], "moments": ["partials", "counts"]}[gather]]
         kernel = launcher(
             "convolve",
@@ -66,6 +67,8 @@ class Builder:
             layout=layout,
             target=epilogue.target(layout.stride) if layout else "",
             result_channels=channels,
+            keeps_channels=epilogue.keeps_channels,
+            pieces=tiling.pieces_of(geometry, self.planes),
             places=math.prod(axis.outputs for axis in geometry.axes),
             wide=widening([*tensors.values(), tail.result]),
             **_product_fields(geometry, image, self.planes, batch, per_sample),
@@ -122,8 +125,6 @@ def _product_fields(geometry: Geometry, image: packing.Image, planes: int, batch
         math.prod(axis.kinds for axis in axes[number + 1 :]) * columns * depth for number in range(len(axes))
     ]
     matrix = offset([stride * bool(kind) for stride, kind in zip(kind_strides, kinds, strict=True)], kinds)
-    down = "(start + tl.arange(0, BLOCK_K)[:, None])"
-    within = f"column * {depth} + {down}" if planes else f"{down} * {columns} + column"
     return {
         "planes": planes,
         "channels": channels,
@@ -133,7 +134,9 @@ def _product_fields(geometry: Geometry, image: packing.Image, planes: int, batch
         "corner": offset([sample, *cell_strides], indices),
         "pass_lines": lines,
         "reach": f"origin + {offset(tap_strides, taps)} + k % {channels}",
-        "filter_offset": f"({' + '.join(filter(None, [matrix, within]))})",
+        "matrix": f"{matrix} + " if matrix else "",
+        "filter_depth": depth,
+        "least_depth": min(geometry.depths),
         "is_even": all(each % tiling.deepest_step(geometry) == 0 for each in geometry.depths),
         "image_plane": batch * sample,
         "filter_plane": len(geometry.depths) * columns * depth,

@@ -59,24 +59,23 @@ def pack_image(
 ) -> Image:
     shape = value(head.chain.source).shape
     batch, places = shape[0], math.prod(map(len, extents))
+    # A window's last axis is read whole, in vectors, and summed within the tile.
+    fold = head.window[-1] if head.window[-1] in (2, 4, 8) else 1
     names = [f"at_{axis}" for axis in range(len(extents))]
-    starts = [f" - {-each.start}" if each.start < 0 else f" + {each.start}" * bool(each.start) for each in extents]
-    spelled = digits("place", [len(each) for each in extents])
-    bounds = [
-        f"({at} >= 0) & ({at} < {size // width})" for at, size, width in zip(names, shape[2:], head.window, strict=True)
-    ]
+    coordinates, bounds = _coordinates(head, extents, names, fold)
     pointers = pointers_for([head.chain.source, *head.chain.operands])
     block_c = power_of_two(geometry.channels, 4, 64)
-    block = min(2048 // block_c if block_c < 64 else 64, 512) // (2 if math.prod(head.window) > 1 else 1)
+    block = min(2048 // block_c if block_c < 64 else 64, 512)
     tiles = ceil_div(places, block) * ceil_div(geometry.channels, block_c)
     parts = min(tiles, ceil_div(units * _PROGRAMS, batch))
     count = max(planes, 1) * batch * places * geometry.channels
     packer = launcher(
         "pack_image",
         pointers=", ".join(pointers.values()),
-        coordinates=[f"{at} = {digit}{start}" for at, digit, start in zip(names, spelled, starts, strict=True)],
+        coordinates=coordinates,
+        fold=fold,
         in_image=" & ".join(bounds),
-        tile=_head_lines(head, names, pointers),
+        tile=_head_lines(head, names, fold, pointers),
         planes=planes,
         batch=batch,
         places=places,
@@ -129,12 +128,27 @@ def _layouts(count: int, scales: int, planes: int) -> list[Layout]:
     return [Layout.dense((count,), torch.float16), Layout.dense((scales,), torch.float32)]
 
 
-def _head_lines(head: Head, names: list[str], pointers: dict[fx.Node, str]) -> list[str]:
+def _coordinates(head: Head, extents: tuple[range, ...], names: list[str], fold: int) -> tuple[list[str], list[str]]:
+    """Statements that find a place in the input, and the conditions for it to be there."""
+    sizes = [size // width for size, width in zip(value(head.chain.source).shape[2:], head.window, strict=True)]
+    sizes[-1] *= fold
+    extents = (*extents[:-1], range(extents[-1].start * fold, extents[-1].stop * fold))
+    spelled = digits("place", [len(each) for each in extents])
+    statements, bounds = [], [f"(place < {math.prod(map(len, extents))})"]
+    for at, digit, extent, size in zip(names, spelled, extents, sizes, strict=True):
+        start = f" {'-' if extent.start < 0 else '+'} {abs(extent.start)}" if extent.start else ""
+        statements.append(f"{at} = {digit}{start}")
+        bounds += [f"({at} >= 0)"] * (extent.start < 0) + [f"({at} < {size})"] * (extent.stop > size)
+    return statements, bounds
+
+
+def _head_lines(head: Head, names: list[str], fold: int, pointers: dict[fx.Node, str]) -> list[str]:
+    window = (*head.window[:-1], head.window[-1] // fold)
     shape = value(head.chain.source).shape
     masks = {"c": "in_channels", **dict.fromkeys(names, "in_image")}
 
     def member(variable: str, within: tuple[int, ...]) -> list[str]:
-        triples = zip(names, head.window, within, strict=True)
+        triples = zip(names, window, within, strict=True)
         indices = [at if width == 1 else f"({at} * {width} + {step})" for at, width, step in triples]
 
         def read(tensor: fx.Node) -> str:
@@ -142,8 +156,8 @@ def _head_lines(head: Head, names: list[str], pointers: dict[fx.Node, str]) -> l
 
         return [f"{variable} = {read(head.chain.source)}", *head.chain.lines(variable, read)]
 
-    first, *others = itertools.product(*map(range, head.window))
+    first, *others = itertools.product(*map(range, window))
     lines = member("x", first)
     for within in others:
         lines += [*member("other", within), "x += other"]
-    return [*lines, f"x *= {literal(1 / (1 + len(others)))}"] if others else lines
+    return [*lines, f"x *= {literal(1 / math.prod(head.window))}"] if max(head.window) > 1 else lines
