@@ -99,11 +99,12 @@ class Writer:
         return f"tl.load(memory + {offsets}, ({offsets} >= 0) & ({offsets} < {SIZE}){mask}, other={other})"
 
     def expression(self):
+        if self.random.random() < 0.25:
+            return self.load()
         a, b = self.pick(*self.values), self.pick(*self.values)
         axis = self.pick(0, 1)
         narrow = self.pick("tl.float32", "tl.float16", "tl.float64", "tl.int8", "tl.int64")
         choices = [
-            self.load(),
             f"{a} {self.pick('+', '-', '*', '^')} {b}",
             f"{a} + {self.index(1)}",
             f"tl.where({self.pick(self.mask(), f'{a} > {b}')}, {a}, {b})",
@@ -124,7 +125,8 @@ class Writer:
 
     def nested(self):
         """A loop or a branch that replaces two values, and moves a block of pointers."""
-        carried = [self.define(self.pick(*self.values)) for _ in range(2)]
+        # Distinct values: Triton's front end does not carry a name that seems to be assigned what it already holds.
+        carried = [self.define(f"{self.pick(*self.values)} + {extra}") for extra in (1, 2)]
         pointers = self.define(f"memory + {self.layout()}")
         outside = [*self.values, *carried]
         self.emit(self.pick("for k in range(n % 4):", "for k in range(3, 0, -1):", "if p > q:"))

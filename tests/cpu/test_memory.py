@@ -116,3 +116,18 @@ def test_a_load_that_is_uniform_in_only_some_programs(pixels):
     expected = values * scales.sqrt()[:, None]
     scale_channels[(triton.cdiv(values.numel(), 64),)](values, scales, values.numel(), pixels)
     torch.testing.assert_close(values, expected)
+
+
+@triton.jit
+def hand_over(flags, out):
+    at = tl.arange(0, 4)
+    tl.atomic_store(flags + at, tl.atomic_load(flags + at, at < 4) + 1, at < 3)
+    tl.store(out, tl.atomic_poll(flags, 1) + 2 * tl.atomic_poll(flags, 9, timeout_ns=1000))
+    tl.store(out + 1, tl.fdiv(1.0, 4.0 * tl.load(out), approx=True))
+
+
+@pytest.mark.skipif(not hasattr(tl, "atomic_poll"), reason="needs Triton 3.9")
+def test_atomic_loads_stores_and_polls():
+    flags, out = torch.arange(4, dtype=torch.int32), torch.zeros(2)
+    hand_over[(1,)](flags, out)
+    assert (flags.tolist(), out.tolist()) == ([1, 2, 3, 3], [1, 0.25])

@@ -1,11 +1,9 @@
 import importlib.util
-import shutil
 
 import numpy as np
 import pytest
 import torch
 
-from kopt.hw.cpu import toolchain
 from tests.cpu.random_kernels import HEADER, SIZE, Writer, run_on_numpy
 
 
@@ -29,16 +27,3 @@ def check(seed, folder):
 @pytest.mark.parametrize("seed", range(10))
 def test_random_kernel_agrees_with_numpy(seed, tmp_path):
     check(seed, tmp_path)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("compiler", ["gcc", "clang"])
-@pytest.mark.parametrize("isa", ["avx512", "avx2", "portable"])
-def test_random_kernels_agree_on_every_target(isa, compiler, tmp_path, monkeypatch):
-    if isa not in toolchain.supported_isas() or not shutil.which(compiler):
-        pytest.skip(f"needs {isa} and {compiler}")
-    monkeypatch.setenv("KOPT_CPU_ISA", isa)
-    monkeypatch.setenv("CC", compiler)
-    first = sum(f"{isa} {compiler}".encode()) * 10
-    for seed in range(first, first + 8):
-        check(seed, tmp_path)

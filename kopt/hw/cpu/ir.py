@@ -165,6 +165,7 @@ def view_axes(op: Op) -> tuple[int | None, ...]:
 _TRITON_ELEMENTWISE = frozenset(
     {
         "tt.addptr",
+        "tt.approx_divf",
         "tt.bitcast",
         "tt.clampf",
         "tt.extern_elementwise",

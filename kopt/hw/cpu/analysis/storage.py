@@ -18,7 +18,7 @@ _WORTH_STORING_IF_SHARED = 6
 _WORTH_STORING_IF_REPEATED = 2
 _LONGEST_CHAIN = 48
 _COSTLY_OPS = ("math.", "arith.div", "arith.rem", "tt.extern_elementwise", "tt.precise_")
-_WRITES = frozenset({"tt.store", "tt.atomic_rmw", "tt.atomic_cas", "gpu.barrier", "ttg.barrier"})
+_WRITES = ("tt.store", "tt.atomic_", "gpu.barrier", "ttg.barrier")  # or ways to wait for another's
 _LOOPS = frozenset({"scf.for", "scf.while"})
 
 
@@ -33,7 +33,7 @@ class Storage:
         self._stored: set[Value] = set()
         self._consumers: dict[Value, set[Op]] = {}
         self._number(kernel.body, ())
-        self._writes = [position for op, position in self.start.items() if op.name in _WRITES]
+        self._writes = [position for op, position in self.start.items() if op.name.startswith(_WRITES)]
         self._choose()
 
     def is_inlined(self, value: Value) -> bool:
@@ -87,6 +87,17 @@ class Storage:
             else:
                 found[current] = found.get(current, True) and aligned
         return found
+
+    def formulas(self, values: list[Value]) -> list[Op]:
+        """The inlined ops that these values consist of."""
+        found: dict[Op, None] = {}
+        pending = list(values)
+        while pending:
+            value = pending.pop()
+            if value.producer and value.producer not in found and self.is_inlined(value):
+                found[value.producer] = None
+                pending += value.producer.operands
+        return list(found)
 
     def _number(self, region: Region, loops: tuple[Op, ...]) -> None:
         for block in region:

@@ -49,6 +49,7 @@ _ROUNDED = {
     "arith.truncf": "{0}",
     "arith.sitofp": "{0}",
     "arith.uitofp": "({U}){0}",
+    "tt.approx_divf": "{0} / {1}",
     "tt.precise_divf": "{0} / {1}",
 }
 _MATH_NAMES = {"math.absf": "fabs", "math.powf": "pow", "arith.remf": "fmod", "tt.precise_sqrt": "sqrt"}

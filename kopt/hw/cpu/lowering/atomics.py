@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from kopt.hw.cpu.errors import UnsupportedOp
 from kopt.hw.cpu.ir import Op
+from kopt.hw.cpu.lowering.access import memory_element
 from kopt.hw.cpu.lowering.buffers import c_type
 from kopt.hw.cpu.lowering.context import Context, lowers
-from kopt.hw.cpu.lowering.memory import memory_element
 
 _UPDATES = {
     "add": "{old} + {new}",
@@ -47,3 +47,32 @@ def compare_and_swap(context: Context, op: Op) -> None:
     with context.code.loops(op.result.type.shape, simd=False) as index:
         arguments = ", ".join(context.at(operand, index) for operand in op.operands)
         context.code.line(f"{previous.at(index)} = swap_{element}({arguments});")
+
+
+@lowers("tt.atomic_load")
+def atomic_load(context: Context, op: Op) -> None:
+    pointer, *masks = op.operands
+    target = context.allocate(op.result)
+    with context.code.loops(pointer.type.shape, simd=False) as index:
+        fetched = f"acquire_{memory_element(pointer)}({context.at(pointer, index)})"
+        context.code.line(f"{target.at(index)} = {context.at(masks[0], index) if masks else 1} ? {fetched} : 0;")
+
+
+@lowers("tt.atomic_store")
+def atomic_store(context: Context, op: Op) -> None:
+    pointer, value, *masks = op.operands
+    with context.code.loops(pointer.type.shape, simd=False) as index:
+        write = f"release_{memory_element(pointer)}({context.at(pointer, index)}, {context.at(value, index)});"
+        context.code.line(f"if ({context.at(masks[0], index) if masks else 1}) {write}")
+
+
+@lowers("tt.atomic_poll")
+def poll(context: Context, op: Op) -> None:
+    pointer, expected, *timeouts = op.operands
+    code, seen = context.code, context.allocate(op.result)
+    in_time = "1"
+    if timeouts:
+        in_time = f"nanoseconds() - {code.let('i64', 'nanoseconds()', 'start')} < (u64){context.at(timeouts[0], ())}"
+    with code.loops(pointer.type.shape, simd=False) as index:
+        found = f"acquire_{memory_element(pointer)}({context.at(pointer, index)}) == {context.at(expected, index)}"
+        code.line(f"do {seen.at(index)} = {found}; while (!{seen.at(index)} && {in_time});")

@@ -60,7 +60,7 @@ class Context:
         if not value.type.shape:
             return self.buffers[value].name
         index = tuple(entry if trend else "0" for entry, trend in zip(index, self.variation[value], strict=True))
-        op = value.producer if self.storage.is_inlined(value) else None
+        op = value.producer if value not in self.buffers else None
         if op and is_view(op):
             return self._formula(op, index)
 
@@ -107,6 +107,16 @@ class Context:
 
     def copy_of(self, value: Value) -> Buffer:
         return self.fill(self.temporary(value.type.element, value.type.shape), value)
+
+    @contextmanager
+    def tabulated(self, values: Sequence[Value]) -> Iterator[None]:
+        """Keeps inlined values in memory for a part of the current op."""
+        tables = [value for value in dict.fromkeys(values) if value not in self.buffers and any(self.variation[value])]
+        for value in tables:
+            self.buffers[value] = self.copy_of(value)
+        yield
+        for value in tables:
+            del self.buffers[value]
 
     def _store_formula(self, op: Op) -> None:
         value = op.result

@@ -18,9 +18,11 @@ def num_programs(context: Context, op: Op) -> None:
     context.bind(op.result, f"launch->grid[{'xyz'.index(op.keyword)}]")
 
 
-@lowers("gpu.barrier", "ttg.barrier", "llvm.intr.assume")
+@lowers(
+    "gpu.barrier", "ttg.barrier", "tt.grid_dependency_wait", "tt.grid_dependency_launch_dependents", "llvm.intr.assume"
+)
 def nothing(context: Context, op: Op) -> None:
-    """One thread runs a whole program, so a barrier has nothing to wait for; and hints are optional."""
+    """One thread runs a whole program and launches never overlap, so there is nothing to wait for."""
 
 
 @lowers("tt.assert")

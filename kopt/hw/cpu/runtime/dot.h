@@ -9,6 +9,13 @@
 #endif
 #define TILE_ROWS 6
 
+/* Asks for strips first..end of a matrix. The rows of a large one lie too far apart for the processor to foresee. */
+INLINE void prefetch_strips(const void *matrix, i64 step, i64 strip_bytes, i64 first, i64 end) {
+    for (i64 strip = first; strip < end; strip++)
+        for (i64 byte = 0; byte < strip_bytes; byte += 64)
+            __builtin_prefetch((const char *)matrix + strip * step + byte, 0, 2);
+}
+
 #define DEFINE_DOT(NAME, T, M, N, K)                                                                            \
     enum {                                                                                                      \
         NAME##_lanes = VECTOR_BYTES / sizeof(T),                                                                \
@@ -52,9 +59,16 @@
                 read_tile_##T(panel, (i64)(b + j * b_column), b_row * sizeof(T), b_column * sizeof(T), K,       \
                               NAME##_width);                                                                    \
             }                                                                                                   \
+            /* After the last panel, a loop over K most likely comes back for the block below. */               \
+            const T *next = j + NAME##_width < N ? b + (j + NAME##_width) * b_column : b + K * b_row;           \
+            i64 strips = b_column == 1 ? K : NAME##_width, strip_bytes = K * NAME##_width / strips * sizeof(T); \
             i64 i = 0;                                                                                          \
-            for (; i + TILE_ROWS <= M; i += TILE_ROWS)                                                          \
+            for (; i + TILE_ROWS <= M; i += TILE_ROWS) {                                                        \
+                prefetch_strips(next, MAX(b_row, b_column) * sizeof(T), strip_bytes, i * strips / M,            \
+                                (i + TILE_ROWS) * strips / M);                                                  \
+                if (j == 0) prefetch_strips(a, a_row * sizeof(T), K * sizeof(T), i + TILE_ROWS, i + 2 * TILE_ROWS);\
                 NAME##_tile(c + i * N + j, a + i * a_row, a_row, panel, TILE_ROWS);                             \
+            }                                                                                                   \
             if (M % TILE_ROWS) NAME##_tile(c + i * N + j, a + i * a_row, a_row, panel, M % TILE_ROWS);          \
         }                                                                                                       \
     }

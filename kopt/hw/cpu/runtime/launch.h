@@ -11,6 +11,15 @@ typedef struct {
     } arguments[];
 } Launch;
 
+int clock_gettime(int clock, void *time);
+
+INLINE i64 nanoseconds(void) {
+    enum { MONOTONIC = 1 };
+    i64 time[2];
+    clock_gettime(MONOTONIC, time);
+    return time[0] * 1000000000 + time[1];
+}
+
 typedef int Program(const Launch *, char *scratch, int alone, i32 x, i32 y, i32 z);
 
 /* A thread starts on its own share, the same part of the data that PyTorch's ops give it, and then helps the others. */

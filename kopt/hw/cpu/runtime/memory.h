@@ -114,6 +114,8 @@ INLINE int narrow_halves(u16 *to, const f32 *from, int count) {
 #define narrow_halves MOVE_NONE
 #endif
 
+#define MASKED_OFF -1 /* in place of an address */
+
 /* E is the element's name, M its type in memory, and T the type that it is computed in. */
 #define DEFINE_ACCESS(E, M, T, DECODE, ENCODE, READ_BULK, WRITE_BULK)                                           \
     typedef M memory_##E;                                                                                       \
@@ -137,6 +139,15 @@ INLINE int narrow_halves(u16 *to, const f32 *from, int count) {
         } else {                                                                                                \
             for (i64 i = 0; i < count; i++) write_##E(address + i * step, block[i]);                            \
         }                                                                                                       \
+    }                                                                                                           \
+                                                                                                                \
+    static NOINLINE void read_each_##E(T *block, const i64 *addresses, int count) {                             \
+        for (i64 i = 0; i < count; i++)                                                                         \
+            if (addresses[i] != MASKED_OFF) block[i] = read_##E(addresses[i]);                                  \
+    }                                                                                                           \
+    static NOINLINE void write_each_##E(const T *block, const i64 *addresses, int count) {                      \
+        for (i64 i = 0; i < count; i++)                                                                         \
+            if (addresses[i] != MASKED_OFF) write_##E(addresses[i], block[i]);                                  \
     }                                                                                                           \
                                                                                                                 \
     INLINE int is_transposed_##E(i64 row_step, i64 step, int rows, int columns) {                               \
@@ -163,6 +174,15 @@ INLINE int narrow_halves(u16 *to, const f32 *from, int count) {
         }                                                                                                       \
     }                                                                                                           \
                                                                                                                 \
+    INLINE T acquire_##E(i64 address) {                                                                         \
+        M seen;                                                                                                 \
+        __atomic_load((M *)address, &seen, __ATOMIC_SEQ_CST);                                                   \
+        return DECODE(seen);                                                                                    \
+    }                                                                                                           \
+    INLINE void release_##E(i64 address, T value) {                                                             \
+        M wanted = ENCODE(value);                                                                               \
+        __atomic_store((M *)address, &wanted, __ATOMIC_SEQ_CST);                                                \
+    }                                                                                                           \
     /* Stores `next` if the element has the bits of `expected`. Returns what it held. */                        \
     INLINE T swap_##E(i64 address, T expected, T next) {                                                        \
         M seen = ENCODE(expected), wanted = ENCODE(next);                                                       \
