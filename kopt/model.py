@@ -95,6 +95,7 @@ class Seed:
     source: str | None
     note: str = ""
     example: str = ""  # a recipe's kernels and launcher, as a worked example for prompts
+    rank: int = 0  # among seeds that are waiting, the lowest goes first
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ class LocalStation:
     async def start(self, site: Site, *, seeds: bool, lazy_baselines: bool) -> None:
         desk = await self._admit(site)
         prepared = await desk.prepare()
-        self._call = prepared.call
+        self._call, self._compile_site = prepared.call, replace(site, device=prepared.info.device)
         if seeds:
             self._start_seeds(site, prepared.plans)
         self.info = (await desk.time_baselines(only_reference=lazy_baselines)).info
@@ -80,6 +80,8 @@ class LocalStation:
 
     def _add_seed(self, seed: Seed | None) -> None:
         self._seeds += [seed] if seed else []
+        if seed and seed.source and seed.rank == 0 and not self._desks:  # the baselines are not ready yet
+            self._jobs.append(self._pool.nursery.in_background(self.compile(Candidate(seed.source, ""))))
         self._seed_arrived.set()
         self._seed_arrived = anyio.Event()
 
@@ -100,21 +102,21 @@ class LocalStation:
             self._add_seed(None)
 
     async def seeds(self) -> AsyncIterator[Seed]:
-        given = 0
-        while given < len(self._seeds) or self._seeders:
-            if given == len(self._seeds):
+        while self._seeds or self._seeders:
+            if not self._seeds:
                 await self._seed_arrived.wait()
                 continue
-            given += 1
-            yield self._seeds[given - 1]
+            self._seeds.sort(key=lambda seed: seed.rank)
+            yield self._seeds.pop(0)
 
     async def compile(self, candidate: Candidate) -> Failure | None:
-        site = replace(self._desks[0].site, device=self.info.device)
         async with self._pool.compile_slot():
-            worker = await self._pool.nursery.spawn("compiler", site, self._pool.compile_cores, self._task)
+            worker = await self._pool.nursery.spawn(
+                "compiler", self._compile_site, self._pool.compile_cores, self._task
+            )
             try:
                 job = messages.Compile(candidate.source, self._call)
-                verdict = await worker.ask(job, min(_DRY_RUN_LIMIT_S, self._deadline_s))
+                verdict = await worker.ask(job, min(_DRY_RUN_LIMIT_S, self._task.timeout_s or _DRY_RUN_LIMIT_S))
             except TimeoutError:
                 if worker.compiling:
                     detail = f"Compiling took more than {messages.COMPILE_LIMIT_S:g} s; use smaller blocks."
