@@ -7,7 +7,7 @@ import re
 import textwrap
 from dataclasses import dataclass
 
-from kopt.engine.replies.outline import parse
+from kopt.engine.replies.outline import parses
 
 _THINK = "think|thinking|reasoning|thought"
 # A tag that a quote follows is part of some code.
@@ -44,7 +44,7 @@ def _in_comment(text: str, position: int) -> bool:
 
 
 def code_blocks(text: str) -> list[Block]:
-    if not text.lstrip().startswith("{") and _is_python(text):
+    if not text.lstrip().startswith("{") and parses(text):
         return [Block(text)]  # a bare file, whatever fences its docstrings hold
     if wrapped := _in_json(text):
         return code_blocks(wrapped)
@@ -54,14 +54,6 @@ def code_blocks(text: str) -> list[Block]:
         return [Block(_dedent(code)) for _, code in tagged]
     bare = _without_prose(_dedent(text))
     return [Block(bare)] if bare.strip() else []
-
-
-def _is_python(text: str) -> bool:
-    try:
-        parse(text)
-    except SyntaxError:
-        return False
-    return True
 
 
 def _dedent(code: str) -> str:

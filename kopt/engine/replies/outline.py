@@ -71,6 +71,14 @@ def outline(source: str) -> tuple[Statement, ...]:
     return tuple(statements)
 
 
+def parses(source: str) -> bool:
+    try:
+        outline(source)
+    except SyntaxError:
+        return False
+    return True
+
+
 def _bound_names(node: ast.AST) -> frozenset[str]:
     if isinstance(node, Function | ast.ClassDef):
         return frozenset({node.name})

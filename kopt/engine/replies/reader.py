@@ -7,7 +7,7 @@ import re
 
 from kopt.engine.replies.edits import EditMisfit, apply_edits, find_edits, without_edits
 from kopt.engine.replies.fences import Block, answer_of, code_blocks
-from kopt.engine.replies.outline import Function, bound_by, is_main_guard, outline, same_code, undefined_names
+from kopt.engine.replies.outline import Function, bound_by, is_main_guard, outline, parses, same_code, undefined_names
 from kopt.engine.replies.splice import borrow, is_placeholder, splice
 from kopt.model import Failure, Reason, Reply, Task
 from kopt.sources import MAX_SOURCE_BYTES
@@ -67,7 +67,7 @@ def _whole_file(text: str, task: Task, base: str | None) -> str | Failure:
     if blocks and not blocks[-1].closed and not _ends_properly(blocks[-1], entries):
         return _CUT_OFF
     # Models quote the file that they were given, before or after their own.
-    fresh = [block.code for block in blocks if not _parses(block.code) or not _was_given(block.code, task, base)]
+    fresh = [block.code for block in blocks if not parses(block.code) or not _was_given(block.code, task, base)]
     if whole := _last_whole_file(fresh, entries, base):
         return whole
     if base and edits:
@@ -92,7 +92,7 @@ def _last_whole_file(pieces: list[str], entries: frozenset[str], base: str | Non
     with_entry = [code for code in pieces if entries & set(_DEFINES.findall(code))]
     others = "\n".join(pieces)
     for code in reversed(with_entry):
-        if not _parses(code):
+        if not parses(code):
             if 2 * len(code) >= max(map(len, with_entry)):
                 return code
         elif _stands_alone(code, entries, base) and not any(
@@ -112,7 +112,7 @@ def _stands_alone(code: str, entries: frozenset[str], base: str | None) -> bool:
 
 def _is_part(code: str) -> bool:
     """Whether a block adds to the file, as against showing a call, an output or a line under discussion."""
-    if not _parses(code):
+    if not parses(code):
         return bool(_DEFINES.search(code))
     statements = [each for each in outline(code) if not is_main_guard(each.node)]
     if any(each.is_definition for each in statements):
@@ -124,8 +124,8 @@ def _combine(parts: list[str]) -> str:
     """Joins the blocks. Of two that define the same name, the later one counts."""
     longest = max(parts, key=len)
     outline(longest)  # a broken sketch is passed over, but a broken answer is reported
-    defined = {name for code in parts if _parses(code) for name in _DEFINES.findall(code)}
-    parts = [code for code in parts if _parses(code) or not set(_DEFINES.findall(code)) <= defined]
+    defined = {name for code in parts if parses(code) for name in _DEFINES.findall(code)}
+    parts = [code for code in parts if parses(code) or not set(_DEFINES.findall(code)) <= defined]
     kept: list[str] = []
     later: set[str] = set()
     for code in reversed(parts):
@@ -153,7 +153,7 @@ def _misnames_module(answer: str, base: str) -> bool:
 
 def _ends_properly(block: Block, entries: frozenset[str]) -> bool:
     """Whether a block with no closing fence is still whole: its entry comes to a `return`."""
-    if not _parses(block.code):
+    if not parses(block.code):
         return False
     statements = outline(block.code)
     for statement in statements:
@@ -162,14 +162,6 @@ def _ends_properly(block: Block, entries: frozenset[str]) -> bool:
             calls = [each for each in members if isinstance(each, Function) and each.name in entries | {"forward"}]
             return any(isinstance(each.body[-1], ast.Return) for each in calls)
     return False
-
-
-def _parses(code: str) -> bool:
-    try:
-        outline(code)
-    except SyntaxError:
-        return False
-    return True
 
 
 def _screen(source: str, task: Task, base: str | None) -> str | Failure:
