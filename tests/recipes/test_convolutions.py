@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 
@@ -22,6 +24,7 @@ CASES = [
     ),
     case("1-D", "self.conv(torch.sigmoid(x))", (3, 3, 41), "Conv1d(3, 70, 4, 3, 2, 2)"),
     case("same", "self.conv(x)", (1, 9, 6, 7), "Conv2d(9, 7, (2, 4), padding='same', bias=False)"),
+    case("long sum", "self.conv(x)", (1, 130, 9), "Conv1d(130, 33, 5)"),
     case("channels-last input", "self.conv(x.permute(0, 3, 1, 2))", (2, 7, 6, 70), "Conv2d(70, 35, 3, 2, 1)"),
     case(
         "transposed", "self.conv(x).tanh() * y", (2, 5, 4, 7), "ConvTranspose2d(5, 6, 3, 2, 1, 1)", (8, 14), quick=True
@@ -95,7 +98,7 @@ def test_split_planes_are_as_accurate_as_fp32(source, on_planes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", [CASES[0], CASES[4], CASES[15]])
+@pytest.mark.parametrize("source", [CASES[0], CASES[5], CASES[16]])
 def test_fp32_kernel(source):
     assert_exact(built(source, ["convolutions"], chosen={"convolutions": "fp32"}))
 
@@ -114,3 +117,44 @@ def test_one_plane_has_the_error_of_tf32_at_any_magnitude(on_planes):
 def test_a_grouped_convolution_is_left_alone(on_planes):
     with pytest.raises(AssertionError):
         on_planes(task("self.conv(x)", (2, 4, 9), conv="nn.Conv1d(4, 6, 3, groups=2)"))
+
+
+def random_task(rng):
+    rank, is_transposed = rng.randint(1, 3), rng.random() < 0.5
+
+    def each(*options):
+        return tuple(rng.choice(options) for _ in range(rank))
+
+    inputs, outputs = rng.choice((1, 3, 8, 21)), rng.choice((1, 2, 16, 37, 65))
+    stride = each(1, 2, 2, 3, 4) if is_transposed else each(1, 1, 2)
+    conv = f"nn.Conv{'Transpose' * is_transposed}{rank}d({inputs}, {outputs}, {each(1, 2, 3)}, {stride}, {each(0, 1)}, "
+    conv += f"dilation={each(1, 1, 2)})"
+    window = stride if is_transposed else each(1, 2, 3)
+    steps = ["h = h * self.gain", "h = h.softmax(1)", f"h = F.max_pool{rank}d(h, {window})", "h = self.norm(h)"]
+    steps = [*rng.sample(steps, rng.randint(0, 3)), rng.choice(("h", "h", "h.amin(1)", "h.mean(-1)", "h.abs().sum()"))]
+    return task(
+        "; ".join(["h = self.conv(x)", *steps]),
+        (rng.choice((1, 2, 3)), inputs, *(each(4, 5, 6) if is_transposed else each(9, 10, 13))),
+        conv=conv,
+        gain=f"parameter({outputs}{', 1' * rank})",
+        norm=f"nn.BatchNorm{rank}d({outputs})",
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(6))
+def test_random_shapes_and_knobs(number, on_planes):
+    rng = random.Random(number)
+    seed = on_planes(random_task(rng))
+    for name, knobs in vars(seed).items():
+        if name.endswith("_KNOBS"):
+            choices = vars(seed)[name.replace("_KNOBS", "_CHOICES")]
+            knobs.update({knob: rng.choice(allowed) for knob, allowed in choices.items()})
+    assert_exact(seed, tolerance=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("source", CASES)
+def test_on_a_gpu(source, monkeypatch):
+    monkeypatch.setattr(convolutions, "_LEAST_ELEMENTS", 0)
+    assert_exact(built(source, ["convolutions"], device="cuda", cudnn_tf32=False), tolerance=5e-6, device="cuda")

@@ -58,6 +58,14 @@ def test_every_preset_and_a_split_sum_agree(split):
 
 
 @slow
+def test_a_few_long_rows_are_shared_out(split, monkeypatch):
+    monkeypatch.setitem(TENSOR_CORES, "units", 32)
+    seed = split(task("x @ y", (129, 2601), (2601, 130), unused="None"))
+    assert "peaks_kernel" in seed.source
+    assert_exact(seed, tolerance=6e-7)
+
+
+@slow
 def test_one_plane_has_the_error_of_tf32(split):
     seed = split(LINEAR, matmul_tf32=True)
     assert "a_low" not in seed.source
@@ -74,3 +82,17 @@ def test_rows_of_any_magnitude_and_infinities_survive(split):
     for row in (0, 1, 2, 3, 7):
         assert (got[row] - wanted[row]).double().norm() <= 2e-6 * wanted[row].double().norm()
     torch.testing.assert_close(got[[4, 5, 6, 8]], wanted[[4, 5, 6, 8]], equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("source", CASES)
+@pytest.mark.parametrize("least_flops", [0, 2**60], ids=["split", "fused"])
+def test_on_a_gpu(source, least_flops, monkeypatch):
+    monkeypatch.setattr(products, "_SPLIT_FLOPS", least_flops)
+    assert_exact(built(source, ["products"], device="cuda", chosen={"small products": "fused"}), device="cuda")
+
+
+@pytest.mark.gpu
+def test_a_long_positive_sum_is_not_biased():
+    source = task("x @ y", "torch.rand(257, 20001)", "torch.rand(20001, 259)", unused="None")
+    assert_exact(built(source, ["products"], device="cuda"), tolerance=3e-6, device="cuda")

@@ -20,8 +20,6 @@ from kopt.synth.recipes._pointwise import offset
 from kopt.synth.recipes._source import digits, launcher, pointers_for, widening
 from kopt.synth.recipes.concatenation import layout_for
 
-_CHUNK = 256  # terms that are summed before they join the total
-
 
 @dataclass
 class Builder:
@@ -140,7 +138,7 @@ def _product_fields(geometry: Geometry, image: packing.Image, planes: int, batch
         "is_even": all(each % tiling.deepest_step(geometry) == 0 for each in geometry.depths),
         "image_plane": batch * sample,
         "filter_plane": len(geometry.depths) * columns * depth,
-        "chunk": _CHUNK if planes == 2 and max(geometry.depths) > 2 * _CHUNK else 0,
+        "chunk": tiling.CHUNK if tiling.is_chunked(geometry, planes) else 0,
     }
 
 

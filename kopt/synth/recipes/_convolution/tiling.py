@@ -7,11 +7,16 @@ from kopt.synth.recipes._convolution.geometry import Geometry
 from kopt.synth.recipes._convolution.tail import Tail
 from kopt.synth.recipes._source import Knobs, ceil_div, knob_tables, power_of_two
 
+CHUNK = 256  # terms that are summed before they join the total
 _SHALLOW = 256  # terms, over all planes, up to which the filters stay on chip
 
 
 def deepest_step(geometry: Geometry) -> int:
     return power_of_two(max(geometry.depths), 16, 64)
+
+
+def is_chunked(geometry: Geometry, planes: int) -> bool:
+    return planes == 2 and max(geometry.depths) > 2 * CHUNK
 
 
 def pieces_of(geometry: Geometry, planes: int) -> list[tuple[int, int]]:
@@ -61,7 +66,10 @@ def knobs_for(geometry: Geometry, tail: Tail, batch: int, planes: int, context: 
     shapes = [(128, 4), (64, 4), (128, 8), (256, 8)]
     if is_shallow or batch * geometry.cells * ceil_div(geometry.outputs, block_c) < 128 * context.units:
         shapes.insert(0, (64, 4))
-    settings = [setting(rows, warps) for rows, warps in shapes if rows * columns <= 4096 * warps]
+    # Registers hold the sums, and beside them a pool's best so far or the total of a long split sum.
+    held = columns + (block_c if tail.pool and geometry.passes > 1 else 0) + columns * is_chunked(geometry, planes)
+    fitting = [(rows, warps) for rows, warps in shapes if rows * held <= 4096 * warps]
+    settings = [setting(rows, warps) for rows, warps in fitting or [(64, 8)]]
     choices.update(
         TILES=(1, 2, 4, 8, 16, 32), TURNED=(0, int(columns >= 64)), num_warps=(4, 8), num_stages=(2, 3, 4, 5)
     )

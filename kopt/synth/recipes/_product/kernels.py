@@ -19,14 +19,15 @@ from kopt.synth.recipes._source import ceil_div, flat_offset, launcher, load, po
 aten = torch.ops.aten
 
 _SLAB = 64
+_FEW_STEPS = 8
 _CHUNK = 256  # terms that are summed before they join the total
 _DESCRIPTORS = "from triton.tools.tensor_descriptor import TensorDescriptor\n"
 
 
 def split_product(graph: Graph, product: Product, tail: Chain, layout: Layout, context: Context) -> fx.Node:
     planes = 1 if context.matmul_tf32 else 2  # one fp16 plane has the 11 bits of TF32
-    a, a_scales = _split_rows(graph, product.a, planes)
-    b, b_scales = _split_rows(graph, product.b, planes)
+    a, a_scales = _split_rows(graph, product.a, planes, context.units)
+    b, b_scales = _split_rows(graph, product.b, planes, context.units)
     descriptors = context.capability >= (9, 0)
     return _launch(
         graph,
@@ -80,11 +81,14 @@ def _whole_tile(
     return lines
 
 
-def _split_rows(graph: Graph, factor: Factor, planes: int) -> tuple[fx.Node, fx.Node]:
+def _split_rows(graph: Graph, factor: Factor, planes: int, units: int) -> tuple[fx.Node, fx.Node]:
     pointers = pointers_for(factor.tensors)
     slabs = ceil_div(factor.depth, _SLAB)
     block_k = power_of_two(factor.depth, _SLAB, 4096 if factor.is_along_rows else 256)
     block_rows = max(1, 2048 // block_k) if factor.is_along_rows else 16
+    programs, steps = ceil_div(factor.rows, block_rows), ceil_div(factor.depth, block_k)
+    # A few long rows would leave most of the device idle.
+    is_starved = programs < 4 * units and steps > _FEW_STEPS
     split = launcher(
         "split_rows",
         pointers=", ".join(pointers.values()),
@@ -95,7 +99,8 @@ def _split_rows(graph: Graph, factor: Factor, planes: int) -> tuple[fx.Node, fx.
         planes=planes,
         block_rows=block_rows,
         block_k=block_k,
-        programs=ceil_div(factor.rows, block_rows),
+        programs=programs,
+        parts=power_of_two(min(steps // 2, 8 * units // programs), 1, 128) if is_starved else 1,
         wide=widening(pointers, slabs * planes * factor.rows * _SLAB),
     )
     returns = (

@@ -6,7 +6,7 @@ from kopt.synth.recipes import Context
 from kopt.synth.recipes._product.matching import Product
 from kopt.synth.recipes._source import Knobs, ceil_div, knob_tables, power_of_two
 
-_SPLITS = (1, 2, 4, 8, 16)
+_SPLITS = (1, 2, 4, 8, 16, 32)
 _LEAST_SHARE = 512  # of the summed axis, for one program
 _SPARE_SHARED = 2048
 
