@@ -67,11 +67,13 @@ def compare(
         return
     labels = list(document["strategies"])
     rows = [[name, *(_cell(row.get(label)) for label in labels)] for name, row in document["tasks"].items()]
-    if len(rows) > 1:
+    if len(rows) > 1 and document["common_tasks"]:
         means = (wording.ratio(document["geomean_speedup"][label]) for label in labels)
         rows.append([f"geometric mean of {document['common_tasks']}", *means])
     output.say("Speed-up over the strongest baseline; with several runs, their mean, range and relative deviation.\n")
     output.say(output.table([["task", *labels], *rows]))
+    if usual := document["usual_settings"]:
+        output.say("\nUnless a column says otherwise: " + " ".join(f"{name}={value}" for name, value in usual.items()))
 
 
 def _cell(cell: dict[str, Any] | None) -> str:

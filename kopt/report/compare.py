@@ -30,7 +30,8 @@ class _Campaign:
 def compare(folders: Sequence[Path]) -> results.Document:
     campaigns = [_read(folder) for folder in _campaign_folders(folders)]
     names = dict.fromkeys(name for campaign in campaigns for name in campaign.terms)
-    varying = [name for name in names if len({campaign.terms.get(name) for campaign in campaigns}) > 1]
+    values = {name: [campaign.terms.get(name) for campaign in campaigns] for name in names}
+    usual = {name: statistics.mode(found) for name, found in values.items() if len(set(found)) > 1}
     versions = defaultdict(set)
     for record in (record for campaign in campaigns for record in campaign.records if record.task):
         versions[record.name].add(_version(record))
@@ -38,7 +39,8 @@ def compare(folders: Sequence[Path]) -> results.Document:
     columns: dict[str, list[str]] = defaultdict(list)
     cells: dict[str, dict[str, list[results.Document]]] = defaultdict(lambda: defaultdict(list))
     for campaign in campaigns:
-        label = " ".join([campaign.strategy, *(f"{name}={campaign.terms.get(name)}" for name in varying)])
+        unusual = [f"{name}={campaign.terms.get(name)}" for name in usual if campaign.terms.get(name) != usual[name]]
+        label = " ".join([campaign.strategy, *unusual])
         columns[label].append(str(campaign.folder))
         for record in campaign.records:
             name = f"{record.name}@{_version(record)}" if len(versions[record.name]) > 1 else record.name
@@ -48,7 +50,13 @@ def compare(folders: Sequence[Path]) -> results.Document:
     # Means over different sets of tasks would not compare.
     common = [row for row in tasks.values() if all(row.get(label, {}).get("speedup") for label in columns)]
     means = {label: _mean([row[label]["speedup"]["strongest"] for row in common]) for label in columns}
-    return {"strategies": dict(columns), "tasks": tasks, "geomean_speedup": means, "common_tasks": len(common)}
+    return {
+        "strategies": dict(columns),
+        "usual_settings": usual,
+        "tasks": tasks,
+        "geomean_speedup": means,
+        "common_tasks": len(common),
+    }
 
 
 def _campaign_folders(folders: Sequence[Path]) -> list[Path]:
