@@ -75,3 +75,21 @@ def with_assembly(values):
 def test_an_unsupported_op_is_named():
     with pytest.raises(UnsupportedOp, match="elementwise_inline_asm"):
         with_assembly[(1,)](torch.zeros(1, dtype=torch.int32))
+
+
+@triton.jit
+def unrolled(values, STEPS: tl.constexpr):
+    at = tl.arange(0, 16)
+    x, offsets = tl.load(values + at), at
+    for _ in tl.static_range(STEPS):
+        x, offsets = x * 3 + 1, offsets + at
+    tl.store(values + offsets % 16, x)
+
+
+def test_long_unrolled_chains():
+    values = torch.arange(16, dtype=torch.int32)
+    expected = values
+    for _ in range(400):
+        expected = expected * 3 + 1
+    unrolled[(1,)](values, 400)
+    assert torch.equal(values, expected)

@@ -86,7 +86,10 @@ class _Shortcut:
             self.known.update((key, name) for name, known in list(self.compiled.items()) if known is kernel)
         return kernel
 
-    def make_launch(self) -> Callable[..., Any]:
+    def make_launch(self) -> Callable[..., Any] | None:
+        kinds = {parameter.kind for parameter in self.function.signature.parameters.values()}
+        if kinds != {inspect.Parameter.POSITIONAL_OR_KEYWORD}:
+            return None
         helpers = {
             "type": type,
             "int": int,
@@ -123,12 +126,13 @@ def install() -> None:
 
     def subscript(function: Any, grid: Any) -> Any:
         caches = function.device_caches.get("cpu")
-        if caches is None or grid is None or not function.params:
+        if caches is None or grid is None:
             return plain_subscript(function, grid)
         # Kept among Triton's own notes on the kernel, so that both are cleared together.
         notes = caches[1]
         if __name__ not in notes:
             notes[__name__] = _Shortcut(function, caches[0], plain_run).make_launch()
-        return MethodType(notes[__name__], grid)
+        launch = notes[__name__]
+        return MethodType(launch, grid) if launch else plain_subscript(function, grid)
 
     JITFunction.__getitem__ = subscript

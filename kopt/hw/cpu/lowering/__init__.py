@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import re
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from kopt.hw.cpu import rewrites
@@ -17,6 +20,7 @@ from kopt.hw.cpu.lowering.context import Context
 _HEADERS = ("numbers.h", "functions.h", "memory.h", "dot.h", "launch.h")
 # Formulas are expanded recursively, and an unrolled loop can chain thousands of them.
 _RECURSION_LIMIT = 20_000
+_LIMIT_LOCK = threading.Lock()
 _UNKNOWN_WORK = 1 << 30
 
 _PROGRAM = """static NOINLINE int {symbol}(const Launch *launch, char *scratch, int alone, i32 x, i32 y, i32 z) {{
@@ -37,8 +41,19 @@ class Lowered:
     assertions: tuple[str, ...]
 
 
+@contextmanager
+def _deep_recursion() -> Iterator[None]:
+    with _LIMIT_LOCK:
+        before = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(before, _RECURSION_LIMIT))
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(before)
+
+
+@_deep_recursion()
 def lower(kernel: Kernel) -> Lowered:
-    sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))
     rewrites.carry_offsets(kernel)
     rewrites.skip_rounding_before_stores(kernel)
     # Profilers show these names. The suffixes keep them apart from C's keywords and from the runtime's names.
