@@ -176,7 +176,9 @@ class Oracle:
             rows = slice(start, start + step)
             part = inputs.holding([t[rows] if t.shape[:1] == (batch,) else t for t in inputs.tensors])
             try:
-                if start == 0 and not self._agrees(self.run(part, case.weights, case.mode), results, rows):
+                # The first part of a scan over the batch agrees by itself, and so does the last of a reversed one.
+                at_an_end = start == 0 or start + step >= batch
+                if at_an_end and not self._agrees(self.run(part, case.weights, case.mode), results, rows):
                     return None
                 for key, tensor in self.run(part, case.weights, case.mode, wide=True).tensors().items():
                     answers[key][rows] = tensor

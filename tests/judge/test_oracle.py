@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from kopt.hw.worker import compare, oracle
+from kopt.hw.worker.compare import Floors, Tally
+from kopt.hw.worker.values import Inputs
+from kopt.model import Task
+
+FLOORS = Floors(compare.MODULE_FLOORS)
+
+
+class Loaded:
+    task, device = Task("task", "task.py", ""), torch.device("cpu")
+
+    def __init__(self, forward):
+        self.reference = type("Model", (torch.nn.Module,), {"forward": staticmethod(forward)})
+
+
+def answer_and_error(forward, x):
+    case = oracle.Oracle(Loaded(forward)).case("", lambda: Inputs.of(((x,), {})), {})
+    [expected] = case.results()
+    return expected.answer.view(expected.spec.shape), expected.own_error
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [lambda x: x.softmax(1), lambda x: x.cumsum(0), lambda x: x.flip(0).cumsum(0).flip(0), lambda x: x - x.mean(0)],
+    ids=["rows", "scan", "reversed scan", "batch statistics"],
+)
+def test_a_large_task_is_split_only_where_its_rows_are_independent(monkeypatch, forward):
+    monkeypatch.setattr(oracle, "LARGE_BYTES", 0)
+    x = torch.randn(64, 40, generator=torch.Generator().manual_seed(0))
+    answer, error = answer_and_error(forward, x)
+    torch.testing.assert_close(answer, forward(x.double()), rtol=1e-6, atol=1e-7)
+    assert 0 < error < 1e-6
+
+
+def test_a_cast_in_the_reference_does_not_narrow_the_answer():
+    x = torch.randn(64, 40, generator=torch.Generator().manual_seed(0))
+    answer, error = answer_and_error(lambda x: x.half().exp().float(), x)
+    torch.testing.assert_close(answer, x.double().exp(), rtol=1e-12, atol=0)
+    assert 1e-4 < error < 1e-2
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1.0, 1e30])
+def test_errors_are_relative_at_any_scale_and_in_any_chunks(monkeypatch, scale):
+    monkeypatch.setattr(compare, "_CHUNK", {"cpu": 100})
+    monkeypatch.setattr(compare, "_KEEP_FLOAT64_BELOW", 0)
+    right = torch.randn(1234, generator=torch.Generator().manual_seed(0)) * scale
+    expected = compare.expect("output", right, right.double(), FLOORS)
+    assert Tally.of(expected, right * (1 + 2e-6)).failure() is None
+    assert Tally.of(expected, right * 1.001).error == pytest.approx(1e-3, rel=0.01)
