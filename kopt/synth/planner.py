@@ -3,7 +3,7 @@
 recipes        recipes, with the rest of a small graph as plain torch calls; ready in seconds
 composed       recipes, with the rest through Inductor
 channels_last  the same, with channels-last convolutions
-compiler       Inductor alone: as it comes, then channels-last, then with other schedules
+compiler       Inductor alone: as it comes, in each layout, and with other schedules
 """
 
 from __future__ import annotations
@@ -103,7 +103,8 @@ class Planner:
             calls = pieces.observe_calls(module, args, kwargs, self.fake_mode)
         del args, kwargs
         program = Program(self.loaded.task.source)
-        drafts, applied = [], set()
+        drafts = []
+        applied: set[str] = set()
         for piece in pieces.find_pieces(module, calls, self._trace):
             rewritten = rewrite(piece.graph, recipes, replace(self.context, compiled=True))
             if len(overhead.device_calls(piece.graph)) < 2 and not rewritten.applied:
@@ -147,19 +148,20 @@ class Planner:
                 yield from self._compiled(variant, _OWN_LAYOUT, rank)
 
     def _compiler_alone(self, graph: Graph, has_convolutions: bool) -> Iterator[Seed]:
-        settings: Mapping[str, Any] = {}
         variant = self._without_recipes(graph, channels_last=False)
-        lifted = yield from self._compiled(variant, settings, rank=0)
+        lifted = yield from self._compiled(variant, {}, rank=0)
+        if lifted and lifted.changed_layout:
+            # cuDNN may round to TF32 in one layout and not in the other, so only this one is sure to be as accurate.
+            lifted = yield from self._compiled(variant, _OWN_LAYOUT, rank=1, suffix="+same_layout")
         if has_convolutions:
-            variant, settings = self._without_recipes(graph, channels_last=True), _OWN_LAYOUT
-            lifted = yield from self._compiled(variant, settings, rank=1)
+            yield from self._compiled(self._without_recipes(graph, channels_last=True), _OWN_LAYOUT, rank=1)
         if lifted and lifted.kernels:
-            yield from self._other_schedules(variant, settings, lifted)
+            yield from self._other_schedules(variant, lifted)
 
     def _compiled(
-        self, variant: Variant, settings: Mapping[str, Any], rank: int
+        self, variant: Variant, settings: Mapping[str, Any], rank: int, suffix: str = ""
     ) -> Generator[Seed, None, Lifted | None]:
-        graph, origin = variant.rewritten.graph, variant.origin()
+        graph, origin = variant.rewritten.graph, variant.origin() + suffix
         try:
             lifted = lift(graph, self.loaded.task.source, settings)
         except Exception as error:  # Inductor fails in many ways, and the search goes on without it
@@ -175,7 +177,7 @@ class Planner:
             yield Seed(origin, None, "Inductor writes no Triton kernel for this task: it only calls libraries.")
         return lifted
 
-    def _other_schedules(self, variant: Variant, settings: Mapping[str, Any], first: Lifted) -> Iterator[Seed]:
+    def _other_schedules(self, variant: Variant, first: Lifted) -> Iterator[Seed]:
         """Offers those that give other kernels, unless these were timed and are no faster."""
         seen = [{kernel.body for kernel in first.kernels}]
         best_ms = kernels_ms(first)
@@ -183,7 +185,7 @@ class Planner:
             if time.monotonic() - self.started > _VARIANTS_S:
                 return
             try:
-                lifted = lift(variant.rewritten.graph, self.loaded.task.source, {**settings, **schedule})
+                lifted = lift(variant.rewritten.graph, self.loaded.task.source, {**_OWN_LAYOUT, **schedule})
             except Exception:  # the first schedule stands
                 continue
             if (bodies := {kernel.body for kernel in lifted.kernels}) in seen:
@@ -220,17 +222,13 @@ class Planner:
             yield Seed(origin, None, f"The forward pass cannot be traced: {error}")
             return
         for position, (name, source) in enumerate(sources.items()):
-            yield _ranked(Seed(name, source, note, example), rank + _LATER * position)
+            yield Seed(name, source, note, example, rank + _LATER * position)
 
     def _fault_notes(self, rewritten: Rewritten) -> Iterator[Seed]:
         for name, error in rewritten.faults:
             if name not in self.faults:
                 self.faults.add(name)
                 yield Seed(f"recipe:{name}+failed", None, f"The recipe failed on this graph: {_first_line(error)}")
-
-
-def _ranked(seed: Seed, rank: int) -> Seed:
-    return replace(seed, rank=rank) if hasattr(seed, "rank") else seed
 
 
 def _left_to_fuse(graph: Graph) -> int:

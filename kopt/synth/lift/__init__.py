@@ -24,6 +24,7 @@ __all__ = ["Lifted", "NotLiftable", "lift"]
 class Lifted:
     draft: Draft
     kernels: list[Kernel]  # the draft's source follows changes to their knobs
+    changed_layout: bool  # whether Inductor chose channels-last by itself
 
 
 def lift(graph: Graph, task_source: str | Program, settings: Mapping[str, Any] | None = None) -> Lifted:
@@ -32,7 +33,7 @@ def lift(graph: Graph, task_source: str | Program, settings: Mapping[str, Any] |
     _keep_recurrent_calls_whole(graph)
     emitter = Emitter(graph, Program(task_source) if isinstance(task_source, str) else task_source)
     lifter = WrapperLifter(generate(graph, settings or {}), emitter)
-    return Lifted(Draft(emitter, *lifter.lift()), list(lifter.kernels.values()))
+    return Lifted(Draft(emitter, *lifter.lift()), list(lifter.kernels.values()), lifter.generated.changed_layout)
 
 
 def _keep_recurrent_calls_whole(graph: Graph) -> None:

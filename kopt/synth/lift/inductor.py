@@ -62,6 +62,7 @@ class Generated:
     constants: dict[str, torch.Tensor]
     extents: dict[str, tuple[int, torch.dtype]]  # the elements that each buffer spans, and their type
     launches: dict[str, fx.Node]  # by the name of the opaque operator that stood for each
+    changed_layout: bool
 
 
 class _Finished(BaseException):
@@ -70,7 +71,7 @@ class _Finished(BaseException):
 
 def generate(graph: Graph, settings: Mapping[str, Any]) -> Generated:
     def stop_at_code(lowered: GraphLowering) -> None:
-        raise _Finished(lowered.codegen()[0].value, dict(lowered.constants), _extents(lowered))
+        raise _Finished(lowered.codegen()[0].value, dict(lowered.constants), _extents(lowered), lowered.layout_opt)
 
     known = config.get_config_copy()
     chosen = {key: each for key, each in {**_SETTINGS, **settings}.items() if key in known}
@@ -89,9 +90,9 @@ def generate(graph: Graph, settings: Mapping[str, Any]) -> Generated:
             ):
                 compile_fx.compile_fx(module, examples)
         except _Finished as finished:
-            code, constants, extents = finished.args
+            code, constants, extents, changed_layout = finished.args
             launches = {each._opname: node for node, each in operators.items()}
-            return Generated(code, inputs, constants, extents, launches)
+            return Generated(code, inputs, constants, extents, launches, changed_layout)
     raise NotLiftable("the forward pass has nothing to compute")
 
 

@@ -50,8 +50,9 @@ class GraphReplay:
         self.graph = self.result = None
         self._watch(module)
         result = function(*args, **kwargs)
-        # A module that rebinds its attributes, or works on the host's tensors, cannot be replayed.
-        self.replayable = self._same_objects() and all(tensor.is_cuda for tensor in inputs)
+        # A module that rebinds its attributes, or works on the host's tensors or on subclasses, cannot be replayed.
+        plain = (torch.Tensor, torch.nn.Parameter)
+        self.replayable = self._same_objects() and all(tensor.is_cuda and type(tensor) in plain for tensor in inputs)
         if not self.replayable:
             return result
         device = next((tensor.device for tensor in inputs + self.tensors if tensor.is_cuda), None)
