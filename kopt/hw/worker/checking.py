@@ -10,6 +10,7 @@ import torch
 
 from kopt.hw.worker import compare
 from kopt.hw.worker.compare import Expected, Tally
+from kopt.hw.worker.fitness import NOISE
 from kopt.hw.worker.loading import Rejection
 from kopt.hw.worker.oracle import Case, Weights
 from kopt.hw.worker.player import Seen
@@ -106,7 +107,7 @@ class Checker:
                     Reason.INPUT_CHANGED, f"It writes to an input that the reference leaves alone: {failure.detail}"
                 )
             raise Rejection(failure.reason, failure.detail)
-        errors = [tally.error for key, tally in judged if key[0] != "state" and tally.expected.own_error < 0.3]
+        errors = [tally.error for key, tally in judged if key[0] != "state" and tally.expected.own_error < NOISE]
         self.worst_error = max([self.worst_error, *errors])
 
     def _state_that_it_has(self, expected: dict[Any, Expected]) -> dict[Any, Expected]:

@@ -13,8 +13,8 @@ from kopt.hw.worker.oracle import Case, Oracle
 from kopt.hw.worker.placement import seed_everything
 from kopt.hw.worker.values import Inputs, checksum, sample
 
-# An output that is off by this much at the reference's own precision holds no digit of the true value.
-_NOISE = 0.3
+# An output that is off by this much at the reference's own precision holds not one digit of the true value.
+NOISE = 0.1
 # A change that float32 cannot hold.
 _NO_CHANGE = 3e-8
 _FURTHER_DRAWS = 4
@@ -74,7 +74,7 @@ def _all_special(expected: Expected) -> bool:
 
 
 def _is_noise(expected: Expected) -> bool:
-    return expected.own_error > (_NOISE if expected.norm else 0)
+    return expected.own_error > (NOISE if expected.norm else 0)
 
 
 def _differ(one: Expected, other: Expected) -> bool:

@@ -39,6 +39,7 @@ from kopt.hw.worker.window import Window
 from kopt.model import Reason, Task, TaskInfo
 
 _FREE_MEMORY_ABOVE = 2**28
+_LOOSE_TOLERANCE = 0.05
 # After these the player is as sound as before, and may serve another variant.
 _HARMLESS = (Reason.COMPILE_ERROR, Reason.UNSUPPORTED, Reason.WRONG_SHAPE, Reason.WRONG_VALUES)
 
@@ -186,6 +187,8 @@ class Referee:
             warnings.append(
                 "Batch norm runs in training mode, as the constructor leaves it. For inference, pass --mode eval."
             )
+        if (tolerance := max(result.tolerance for result in results)) > _LOOSE_TOLERANCE:
+            warnings.append(f"The reference is so inexact that a candidate may be off by {tolerance:.0%}.")
         if not court.dealer.vary_inputs:
             warnings.append("The reference crashes on signed or rescaled inputs, so only its own kind is checked.")
         info = TaskInfo(
@@ -197,7 +200,7 @@ class Referee:
             mode=court.mode,
             dropout=dropout,  # type: ignore[arg-type]
             ops=ops,
-            tolerance=max(result.tolerance for result in results),
+            tolerance=tolerance,
             reference_error=max(result.own_error for result in results),
             flops=flops,
             bytes_moved=self._bytes_moved,
