@@ -5,6 +5,8 @@ from __future__ import annotations
 import random
 from collections.abc import Sequence
 
+import anyio
+
 from kopt.engine.operators import Breeding, numeric
 from kopt.engine.operators.selection import Method, choose
 from kopt.engine.seams import Proposal
@@ -41,7 +43,11 @@ def guided(session: Session, rng: random.Random, tuners: Sequence[Tuner]) -> Pro
     for tuner in tuners:
         proposal = tuner.assemble(seen, urgent=closing) or session.portfolio.carry_over(tuner, seen)
         proposal = proposal or (tuner.guess(rng, seen) if session.hurried else None)
-        if proposal := proposal or tuner.explore(rng, seen):
+        if proposal is None:
+            started = anyio.current_time()
+            proposal = tuner.explore(rng, seen)
+            session.thinking_s += anyio.current_time() - started
+        if proposal:
             return proposal
     return None
 

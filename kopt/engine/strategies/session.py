@@ -20,6 +20,7 @@ from kopt.model import Profile, Reply, Request, Trial
 _RESTORED = 200  # the trials that a resume reads back, however many there were
 _HISTORY = 24
 _HURRIED_RATE = 20  # trials a second
+_MOST_TIME_THINKING = 0.8
 
 
 class Numbering:
@@ -67,7 +68,8 @@ class Session:
         self.listeners: list[Callable[[Trial], None]] = []
         self.seed_scope = anyio.CancelScope()
         self._history: deque[Trial] = deque(maxlen=_HISTORY)
-        self._finish_times: deque[float] = deque(maxlen=32)
+        self.thinking_s = 0.0  # spent choosing knob moves with care
+        self._finishes: deque[tuple[float, float]] = deque(maxlen=32)  # the time, and `thinking_s` then
         self._wakeup = anyio.Event()
         self.restored = self._leaders()
         self._known = {trial.number for trial in self.restored}
@@ -81,8 +83,12 @@ class Session:
     @property
     def hurried(self) -> bool:
         """Whether trials come so fast that choosing each with care would hold them up."""
-        times = self._finish_times
-        return len(times) == times.maxlen and times[-1] - times[0] < len(times) / _HURRIED_RATE
+        if len(self._finishes) != self._finishes.maxlen:
+            return False
+        (start, thought_before), (end, thought) = self._finishes[0], self._finishes[-1]
+        # The care itself may be all that keeps the rate down.
+        is_held_up = thought - thought_before > _MOST_TIME_THINKING * (end - start)
+        return is_held_up or end - start < len(self._finishes) / _HURRIED_RATE
 
     async def attempt(self, key: str, breeding: Breeding) -> Trial | None:
         """None if nothing was bred, or nothing more is admitted."""
@@ -132,7 +138,7 @@ class Session:
 
     def _observe(self, trial: Trial) -> None:
         self.trials = max(self.trials, trial.number)
-        self._finish_times.append(anyio.current_time())
+        self._finishes.append((anyio.current_time(), self.thinking_s))
         if trial.number not in self._known:
             self.portfolio.observe(trial)
         self._forget_discredited()

@@ -19,6 +19,7 @@ Changes = Mapping[Unit, Values]
 
 _TOO_LARGE = re.compile(r"out ?of ?resource|shared memory|too many resources|exceeds triton maximum", re.IGNORECASE)
 _DOMINANT = 0.7  # of the latency; such a kernel is judged by the latency, which is measured far more carefully
+_MISSES_BEFORE_GUESSING = 2
 _REBREEDS = 64
 _GUESSES = 8
 
@@ -132,7 +133,10 @@ class Tuner:
         retry, self._retry = self._retry, {}
         if retry and (proposal := self.propose("tune", retry, seen)):
             return proposal
-        for _ in range(_REBREEDS):
+        for misses in range(_REBREEDS):
+            # A resumed or very long search has forgotten what it tried, and relearning that by suggestions is slow.
+            if misses == _MISSES_BEFORE_GUESSING and (proposal := self.guess(rng, seen)):
+                return proposal
             changes: dict[Unit, Values] = {}
             floor = 0.0
             for unit in sorted(self.units, key=lambda unit: -unit.cost * unit.promise):
@@ -153,7 +157,8 @@ class Tuner:
         units = [unit for unit in self.units if not unit.exhausted]
         heat = [unit.cost or 1e-9 for unit in units]
         for attempt in range(_GUESSES if units else 0):
-            changes = {unit: unit.guess(rng) for unit in rng.choices(units, heat, k=2 + attempt // 2)}
+            # Each miss goes further afield: a long search uses up the neighbourhood of its best settings.
+            changes = {unit: unit.guess(rng, 1 + attempt) for unit in rng.choices(units, heat, k=2 + attempt // 2)}
             if proposal := self.propose("tune", changes, seen):
                 return proposal
         return None

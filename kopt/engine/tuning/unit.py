@@ -145,9 +145,11 @@ class Unit:
         pending = sorted(self.pending, key=repr)
         return options[most_promising(self._points(known), costs, self._points(pending), self._points(options))]
 
-    def guess(self, rng: random.Random) -> Values:
+    def guess(self, rng: random.Random, steps: int) -> Values:
         """A neighbour of a good setting, at a hundredth of the cost of `suggest`. It may have been tried."""
-        setting = self.nudged(rng.choice(self._leaders[:4] or [self.best]), rng, radius=rng.choice((1, 1, 2)))
+        setting = rng.choice(self._leaders[:4] or [self.best])
+        for _ in range(steps):
+            setting = self.nudged(setting, rng, radius=rng.choice((1, 1, 2)))
         return setting if setting in self.costs or self.admits(setting) else self.best
 
     def nudged(self, setting: Values, rng: random.Random, radius: int) -> Values:
