@@ -87,21 +87,29 @@ class Context:
         return self.buffers[value]
 
     @contextmanager
-    def sweep(self, shape: Shape) -> Iterator[Index]:
-        """A vectorised pass over a shape. Long rows go strip by strip, with prefetching in between."""
-        code = self.code
+    def sweep(self, shape: Shape, tensors: Sequence[Buffer] = ()) -> Iterator[Index]:
+        """A vectorised pass over a shape. Long rows go strip by strip, with prefetching in between.
+
+        `tensors` are buffers of this shape that the pass reads or writes in place.
+        """
+        code, between_passes = self.code, self.prefetcher.has_streams(self._current)
         axis = max((axis for axis, extent in enumerate(shape) if extent > 1), default=None)
-        if axis is None or shape[axis] <= STRIP or not self.prefetcher.has_streams(self._current):
+        if axis is None or shape[axis] <= STRIP or not (between_passes or tensors):
             with code.loops(shape) as index:
                 yield index
             return
+        element_bytes = " + ".join(f"sizeof *{tensor.name}" for tensor in tensors)
+        large = not between_passes and code.let("i32", f"exceeds_caches(launch, {shape[axis]} * ({element_bytes}))")
         with code.loops(with_entry(shape, axis, shape[axis] // STRIP), simd=False) as strip:
             self.prefetcher.advance(self._current)
+            for tensor in tensors if large else ():
+                first = tensor.at(with_entry(strip, axis, f"{strip[axis]} * {STRIP}"))
+                code.line(f"if ({large}) prefetch_ahead(&{first}, {STRIP} * sizeof *{tensor.name});")
             with code.loop(0, STRIP, simd=True) as lane:
                 yield with_entry(strip, axis, f"{strip[axis]} * {STRIP} + {lane}")
 
-    def fill(self, target: Buffer, value: Value) -> Buffer:
-        with self.sweep(value.type.shape) as index:
+    def fill(self, target: Buffer, value: Value, tensors: Sequence[Buffer] = ()) -> Buffer:
+        with self.sweep(value.type.shape, tensors) as index:
             self.code.line(f"{target.at(index)} = {self.at(value, index)};")
         return target
 

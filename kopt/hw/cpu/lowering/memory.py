@@ -16,6 +16,9 @@ from kopt.hw.cpu.lowering.buffers import Buffer
 from kopt.hw.cpu.lowering.code import origin, with_entry
 from kopt.hw.cpu.lowering.context import Context, lowers
 
+# With more, they are a stencil's windows on one tensor, and prefetching each would be waste.
+_MOST_STREAMED = 5
+
 
 @lowers("tt.load")
 def load(context: Context, op: Op) -> None:
@@ -113,7 +116,7 @@ def store(context: Context, op: Op) -> None:
         conditions = [access.is_contiguous(tile), *_spares_sources(access, tile, value)]
         direct = code.let("i32", " && ".join(conditions), "in_place")
         target = access.window(tile, direct, staged)
-    context.fill(target, value)
+    context.fill(target, value, _streamed(context, target, value))
     context.prefetcher.observe(op, tile.address)
     with code.block(f"if (!{tile.regular})"):
         _store_pieces(access, staged)
@@ -132,6 +135,15 @@ def _store_pieces(access: Access, staged: Buffer) -> None:
             return
     with code.block(f"if ({budget} < 0)" if budget else ""):
         access.move_elements("write", staged)
+
+
+def _streamed(context: Context, target: Buffer, value: Value) -> list[Buffer]:
+    """The tensors that a store of one row walks through, which the next programs most likely continue."""
+    if len(value.type.long_axes) != 1:
+        return []
+    sources = [context.buffers[source] for source, aligned in context.storage.sources(value).items() if aligned]
+    borrowed = [buffer for buffer in (target, *sources) if buffer.borrowed]
+    return borrowed if len(borrowed) <= _MOST_STREAMED else []
 
 
 def _release_tensors(context: Context, value: Value) -> None:

@@ -34,6 +34,11 @@ INLINE void prefetch(Stream *stream) {
     stream->cursor += 128;
 }
 
+/* Into the second cache, one page ahead: the processor's own prefetcher stops at the end of each. */
+INLINE void prefetch_ahead(const void *strip, const int size) {
+    UNROLL for (int byte = 0; byte < size; byte += 64) __builtin_prefetch((const char *)strip + 4096 + byte, 0, 2);
+}
+
 #define DEFINE_FILL(T)                                                  \
     static NOINLINE void fill_##T(T *block, T value, int count) {       \
         SIMD for (int i = 0; i < count; i++) block[i] = value;          \
