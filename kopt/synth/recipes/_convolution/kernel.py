@@ -11,11 +11,12 @@ from torch import fx
 from kopt.synth.graph import Graph, value
 from kopt.synth.launcher import Layout
 from kopt.synth.recipes import Context
-from kopt.synth.recipes._convolution import packing, tiling
+from kopt.synth.recipes._convolution import packing
 from kopt.synth.recipes._convolution.epilogue import Epilogue
 from kopt.synth.recipes._convolution.geometry import Geometry, geometry_of, plain_axes
 from kopt.synth.recipes._convolution.matching import Convolution
 from kopt.synth.recipes._convolution.tail import Tail
+from kopt.synth.recipes._convolution.tiling import Tiling
 from kopt.synth.recipes._pointwise import offset
 from kopt.synth.recipes._source import digits, launcher, pointers_for, widening
 from kopt.synth.recipes.concatenation import layout_for
@@ -49,9 +50,12 @@ class Builder:
         own = Layout.of(value(tail.result)) if gather else layout_for(tail.result)
         layout = own if stores else None
         outputs = [*(["out"] * stores), *{None: [], "sum": ["partials"], "moments": ["partials", "counts"]}[gather]]
+        tiling = Tiling(geometry, batch, self.planes, tail.needs_all_channels, self.context)
         kernel = launcher(
             "convolve",
-            knobs=tiling.knobs_for(geometry, tail, batch, self.planes, self.context),
+            knobs=tiling.knobs(),
+            chunk=tiling.chunk,
+            is_even=all(each % tiling.deepest_step == 0 for each in geometry.depths),
             pointers=", ".join(tensors),
             outputs=", ".join(outputs),
             batch=batch,
@@ -66,7 +70,7 @@ class Builder:
             target=epilogue.target(layout.stride) if layout else "",
             result_channels=channels,
             keeps_channels=epilogue.keeps_channels,
-            pieces=tiling.pieces_of(geometry, self.planes),
+            pieces=tiling.pieces,
             places=math.prod(axis.outputs for axis in geometry.axes),
             wide=widening([*tensors.values(), tail.result]),
             **_product_fields(geometry, image, self.planes, batch, per_sample),
@@ -135,10 +139,8 @@ def _product_fields(geometry: Geometry, image: packing.Image, planes: int, batch
         "matrix": f"{matrix} + " if matrix else "",
         "filter_depth": depth,
         "least_depth": min(geometry.depths),
-        "is_even": all(each % tiling.deepest_step(geometry) == 0 for each in geometry.depths),
         "image_plane": batch * sample,
         "filter_plane": len(geometry.depths) * columns * depth,
-        "chunk": tiling.CHUNK if tiling.is_chunked(geometry, planes) else 0,
     }
 
 

@@ -15,7 +15,9 @@ aten = ops.aten
 
 CHANNEL = 1
 _MOST_CHANNELS = 256  # that one tile can hold
-_LEAST_TILES = 2  # for each multiprocessor: a wide window leaves few cells to share out
+_LEAST_CELLS = 256  # for each multiprocessor
+_LEAST_OUTPUTS = 4096  # likewise
+_DEEP = 1024  # terms of one output
 _SOFTMAXES = {aten.softmax.int: "softmax", aten.log_softmax.int: "log_softmax"}
 
 
@@ -109,7 +111,11 @@ def _take_pool(tail: Tail, user: fx.Node, convolution: Convolution, units: int) 
         pool = Pool(pool.kind, tuple(a * b for a, b in zip(tail.pool.window, pool.window, strict=True)))
     if convolution.transposed and any(a % b for a, b in zip(pool.window, convolution.stride, strict=True)):
         return False
-    if math.prod(pool.window) > 8 and cells < units * _LEAST_TILES * 128:
+    # One program does a whole window, so much work in few cells would leave the device idle.
+    if math.prod(pool.window) > 8 and cells < units * _LEAST_CELLS:
+        return False
+    is_deep = value(convolution.input).shape[CHANNEL] * math.prod(convolution.kernel) >= _DEEP
+    if is_deep and cells * shape[CHANNEL] < units * _LEAST_OUTPUTS:
         return False
     for step in tail.early:
         if isinstance(step.action, Chain):
