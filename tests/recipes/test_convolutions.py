@@ -81,6 +81,9 @@ CASES = [
         "Conv2d(5, 6, 1)",
         norm="nn.BatchNorm2d(5)",
     ),
+    case(
+        "pool before a wide kernel", "self.conv(F.avg_pool2d(x.relu(), (3, 2)))", (2, 5, 13, 9), "Conv2d(5, 6, 3, 1, 1)"
+    ),
 ]
 
 

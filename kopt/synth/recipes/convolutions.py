@@ -14,9 +14,10 @@ from torch import fx
 
 from kopt.synth.graph import Graph, only_user, storages, value
 from kopt.synth.recipes import Context
-from kopt.synth.recipes._convolution import norms
+from kopt.synth.recipes._convolution import norms, pooled_input
 from kopt.synth.recipes._convolution.kernel import Builder
 from kopt.synth.recipes._convolution.matching import FORWARD, TRANSPOSED, Convolution, convolution_of, pool_of
+from kopt.synth.recipes._convolution.packing import head_of
 from kopt.synth.recipes._convolution.tail import Tail, tail_of
 from kopt.synth.recipes._pointwise import prologue
 
@@ -84,6 +85,11 @@ def _open_norm_before(graph: Graph, convolution: Convolution) -> None:
 
 def _replace(builder: Builder) -> None:
     graph, convolution = builder.graph, builder.convolution
+    head = head_of(graph, convolution)
+    if pooled_input.suits(convolution, head) and builder.context.choose("pooled 1x1", ("direct", "packed")) == "direct":
+        with graph.before(convolution.node):
+            graph.replace(convolution.node, pooled_input.launch(graph, convolution, head, builder.planes))
+        return
     tail = tail_of(graph, convolution, builder.context.units)
     norm = _norm_after(graph, tail)
     if norm is not None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -22,7 +23,7 @@ from kopt.synth.recipes._source import ceil_div, digits, launcher, load, pointer
 
 DEEPEST_STEP = 128  # filters are padded, so that no step along the summed axis needs a mask
 _WIDEST_WINDOW = 9
-_PROGRAMS = 16  # for each multiprocessor
+_PROGRAMS = 48  # for each multiprocessor
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,6 @@ def pack_image(
 ) -> Image:
     shape = value(head.chain.source).shape
     batch, places = shape[0], math.prod(map(len, extents))
-    # A window's last axis is read whole, in vectors, and summed within the tile.
-    fold = head.window[-1] if head.window[-1] in (2, 4, 8) else 1
-    names = [f"at_{axis}" for axis in range(len(extents))]
-    coordinates, bounds = _coordinates(head, extents, names, fold)
     pointers = pointers_for([head.chain.source, *head.chain.operands])
     block_c = power_of_two(geometry.channels, 4, 64)
     block = min(2048 // block_c if block_c < 64 else 64, 512)
@@ -72,10 +69,6 @@ def pack_image(
     packer = launcher(
         "pack_image",
         pointers=", ".join(pointers.values()),
-        coordinates=coordinates,
-        fold=fold,
-        in_image=" & ".join(bounds),
-        tile=_head_lines(head, names, fold, pointers),
         planes=planes,
         batch=batch,
         places=places,
@@ -88,9 +81,20 @@ def pack_image(
         parts=parts,
         parts_block=power_of_two(parts, 2),
         wide=widening(pointers, count),
+        **head_fields(head, extents, pointers),
     )
     packed = graph.launch(packer, *pointers, returns=_layouts(count, batch, planes))
     return Image([graph.item(packed, index) for index in range(len(value(packed)))], extents)
+
+
+def head_fields(head: Head, extents: tuple[range, ...], pointers: dict[fx.Node, str]) -> dict[str, Any]:
+    """What a template needs to compute the head at each `place` of these extents."""
+    # A window's last axis is read whole, in vectors, and summed within the tile.
+    fold = head.window[-1] if head.window[-1] in (2, 4, 8) else 1
+    names = [f"at_{axis}" for axis in range(len(extents))]
+    coordinates, bounds = _coordinates(head, extents, names, fold)
+    tile = _head_lines(head, names, fold, pointers)
+    return {"fold": fold, "coordinates": coordinates, "in_image": " & ".join(bounds), "tile": tile}
 
 
 def filter_depth(geometry: Geometry) -> int:
