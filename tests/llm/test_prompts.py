@@ -92,6 +92,11 @@ def test_a_repaired_failure_and_a_slower_ancestor_are_not_held_against_their_ide
     assert "Already" not in prompts.mutate(replace(CONTEXT, history=(FAILED, repaired)), best).prompt
 
 
+def test_a_call_that_is_mostly_host_time_is_pointed_out():
+    assert "only 15% of the call" in prompts.advice(CONTEXT, trial(latency_ms=6.0), PROFILE).prompt
+    assert "of the call. The rest" not in prompts.advice(CONTEXT, trial(latency_ms=1.0), PROFILE).prompt
+
+
 def test_a_large_candidate_shows_only_its_hot_kernels():
     parent = trial(network(), kernels=[(f"step{n}", 100.0 if n == 57 else n / 100) for n in range(80)])
     request = prompts.mutate(CONTEXT, parent)

@@ -10,6 +10,7 @@ from kopt.model import Profile, TaskInfo, Trial, ValueSpec
 _KERNELS_SHOWN = 4
 _METRICS_SHOWN = 24
 _FAILURES_SHOWN = 4
+_MOST_OF_A_CALL = 0.7
 _LABELS = {
     "launch__grid_size": "programs",
     "launch__block_size": "threads a program",
@@ -21,6 +22,14 @@ _LABELS = {
     "dram__throughput.avg.pct_of_peak_sustained_elapsed": "DRAM throughput %",
     "lts__t_sector_hit_rate.pct": "L2 hits %",
     "l1tex__t_sector_hit_rate.pct": "L1 hits %",
+    "lts__throughput.avg.pct_of_peak_sustained_elapsed": "L2 throughput %",
+    "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_active": "tensor cores busy %",
+    "smsp__sass_average_data_bytes_per_sector_mem_global_op_ld.pct": "load coalescing %",
+    "dram__bytes_read.sum": "DRAM bytes read",
+    "dram__bytes_write.sum": "DRAM bytes written",
+    "launch__occupancy_limit_registers": "programs an SM that registers allow",
+    "launch__occupancy_limit_shared_mem": "programs an SM that shared memory allows",
+    "launch__shared_mem_per_block_dynamic": "shared bytes",
     "ipc": "instructions a cycle",
     "cache_miss_pct": "cache misses %",
     "bandwidth_pct": "% of peak bandwidth",
@@ -86,7 +95,7 @@ def counters(trial: Trial, profile: Profile | None) -> list[str]:
             "launch__grid_size": use.programs,
             "launch__registers_per_thread": use.registers,
             "spills": use.spills,
-            "shared bytes": use.shared_bytes,
+            "launch__shared_mem_per_block_dynamic": use.shared_bytes,
         }
         rows[use.name] = {name: figure for name, figure in figures.items() if figure}
     for row in profile.kernels if profile else ():
@@ -97,6 +106,10 @@ def counters(trial: Trial, profile: Profile | None) -> list[str]:
         lines.append(
             f"{len(rest)} more kernels: {number(sum(float(rows[name].get('time_ms', 0)) for name in rest))} ms"
         )
+    in_kernels = sum(float(row.get("time_ms", 0)) for row in rows.values())
+    if trial.measurement and 0 < in_kernels < _MOST_OF_A_CALL * trial.measurement.latency_ms:
+        share = in_kernels / trial.measurement.latency_ms
+        lines.append(f"These kernels take only {share:.0%} of the call. The rest is host code, launches and PyTorch.")
     # A zero here is a figure that could not be known, such as an operator's FLOPs.
     if profile and any(profile.totals.values()):
         lines.append(f"The whole call: {_metrics({name: total for name, total in profile.totals.items() if total})}")
