@@ -107,7 +107,11 @@ def test_fp32_kernel(source):
 
 
 def test_one_plane_has_the_error_of_tf32_at_any_magnitude(on_planes):
-    seed = on_planes(task("self.conv(x)", (6, 5, 9, 8), conv="nn.Conv2d(5, 70, 3, bias=False)"), cudnn_tf32=True)
+    seed = on_planes(
+        task("self.conv(x)", (6, 5, 9, 8), conv="nn.Conv2d(5, 70, 3, bias=False)"),
+        cudnn_tf32=True,
+        chosen={"convolutions": "rounded"},
+    )
     candidate, reference = pair(seed)
     x = torch.randn(6, 5, 9, 8) * torch.tensor([1e-25, 1e-3, 1, 300, 1e25, 1]).view(6, 1, 1, 1)
     x[5, 2, 4, 4], x[5, 0, 0, 0] = float("inf"), float("nan")

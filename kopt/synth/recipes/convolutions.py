@@ -28,17 +28,19 @@ ORDER = 60
 _PLANES = {"fp32": 0, "rounded": 1, "split": 2}
 _LEAST_ELEMENTS = 2**21  # of an output, or else...
 _LEAST_FLOPS = 2**31  # ...this much work, to repay the launches that pack the input
+_FEW_CHANNELS = 8
 _CHEAP_TERMS = 256  # for each output: computing it again then costs less than writing and reading it
 
 
 def rewrite(graph: Graph, context: Context) -> None:
     if context.channels_last:  # that layout serves the library's kernels
         return
+    methods = _methods(graph, context)
     for node in graph.find(*FORWARD, *TRANSPOSED):
         convolution = convolution_of(node)
         if convolution is None or not _is_supported(graph, convolution):
             continue
-        method = _method(convolution, context)
+        method = context.choose("convolutions", methods) if _is_worthwhile(convolution, context) else "library"
         if method != "library":
             _open_norm_before(graph, convolution)
             _replace(Builder(graph, context, convolution_of(node) or convolution, _PLANES[method]))
@@ -51,16 +53,23 @@ def _is_supported(graph: Graph, convolution: Convolution) -> bool:
     return is_fp32 and is_packable and convolution.groups == 1 and phases <= 64
 
 
-def _method(convolution: Convolution, context: Context) -> str:
+def _methods(graph: Graph, context: Context) -> tuple[str, ...]:
+    """The likeliest to win comes first."""
     if context.capability < (8, 0):
-        return context.choose("convolutions", ("library", "fp32"))
+        return "library", "fp32"
+    if not context.cudnn_tf32:
+        return "split", "library"
+    # cuDNN seldom takes up its leave to use TF32 on a few channels, and then a candidate may not either.
+    found = filter(None, map(convolution_of, graph.find(*FORWARD, *TRANSPOSED)))
+    if all(not each.transposed and value(each.input).shape[1] <= _FEW_CHANNELS for each in found):
+        return "split", "rounded", "library"
+    return "rounded", "split", "library"
+
+
+def _is_worthwhile(convolution: Convolution, context: Context) -> bool:
     elements = value(convolution.node).numel()
-    if elements < _LEAST_ELEMENTS and 2 * elements * _terms(convolution) < _LEAST_FLOPS:
-        return "library"
-    # Where TF32 is allowed the library may still not use it, and then neither may a candidate.
-    return context.choose(
-        "convolutions", ("rounded", "split", "library") if context.cudnn_tf32 else ("split", "library")
-    )
+    is_large = elements >= _LEAST_ELEMENTS or 2 * elements * _terms(convolution) >= _LEAST_FLOPS
+    return is_large or context.capability < (8, 0)
 
 
 def _terms(convolution: Convolution) -> float:

@@ -50,7 +50,7 @@ class Builder:
         own = Layout.of(value(tail.result)) if gather else layout_for(tail.result)
         layout = own if stores else None
         outputs = [*(["out"] * stores), *{None: [], "sum": ["partials"], "moments": ["partials", "counts"]}[gather]]
-        tiling = Tiling(geometry, batch, self.planes, tail.needs_all_channels, self.context)
+        tiling = Tiling(geometry, batch, self.planes, tail.needs_all_channels, gather is not None, self.context)
         kernel = launcher(
             "convolve",
             knobs=tiling.knobs(),

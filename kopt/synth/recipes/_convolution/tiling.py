@@ -11,6 +11,7 @@ from kopt.synth.recipes._source import Knobs, ceil_div, knob_tables, power_of_tw
 _CHUNK = 256  # terms that are summed before they join the total
 _SHALLOW = 256  # terms, over all planes, up to which the filters may stay on chip...
 _RESIDENT_BYTES = 40 * 1024  # ...if they leave room there for other programs
+_DEEP = 1024
 _SUMS_A_WARP = 4096  # 128 registers of each thread
 
 
@@ -20,6 +21,7 @@ class Tiling:
     batch: int
     planes: int
     needs_all_channels: bool
+    gathers: bool  # whether the epilogue sums over space
     context: Context
 
     @property
@@ -81,7 +83,9 @@ class Tiling:
     def _shapes(self) -> list[tuple[int, int]]:
         """Rows and warps, the likeliest first."""
         shapes = [(128, 4), (64, 4), (128, 8), (256, 8)]
-        if self._depth <= _SHALLOW or self._tiles(128) < self.context.units:
+        # A tile that fills the registers with sums makes a long epilogue spill; only a deep product repays that.
+        is_crowded = self._columns >= 128 and (self._depth < _DEEP or self.gathers)
+        if is_crowded or self._depth <= _SHALLOW or self._tiles(128) < self.context.units:
             shapes.insert(0, (64, 4))
         # Beside the sums, registers hold a pool's best so far, or the total of a long split sum.
         held = self._columns * (2 if self.chunk else 1)
