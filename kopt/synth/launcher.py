@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ast
-import inspect
-import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -65,9 +63,3 @@ class Launch:
         if isinstance(self.returns, tuple):
             return tuple(layout.empty(self.device) for layout in self.returns)
         return self.returns.empty(self.device) if self.returns else None
-
-
-def source_of(*definitions: Any) -> str:
-    """The text of functions, classes or `@triton.jit` kernels, decorators included."""
-    texts = (inspect.getsource(getattr(definition, "fn", definition)) for definition in definitions)
-    return "\n\n".join(textwrap.dedent(text) for text in texts)

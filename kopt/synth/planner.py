@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from kopt.hw.worker.loading import import_source
 from kopt.model import Seed
 from kopt.synth import DeviceTurn, layout, overhead, pieces
 from kopt.synth.assemble import Draft
@@ -33,7 +34,7 @@ _LIBRARY = (*RECURRENT, torch.ops.aten.linear, torch.ops.aten.matmul)
 _PLAIN_CALLS = 12  # with more left than this, library calls aside, the compiler's fusion decides the outcome
 _LATER = 2  # added to the rank of a seed that is unlikely to win
 _VARIANTS = 5  # of one plan
-_VARIANTS_S = 45.0  # no further variant is begun after this long
+_VARIANTS_S = 30.0  # no further variant is begun after this long
 _SUGGESTIONS_S = 10.0
 _DESCENT_S = 6.0
 
@@ -54,7 +55,7 @@ class Planner:
         self.context = Context.of(loaded.device, loaded.task.precision)
         self.fake_mode = new_fake_mode()
         self.started = time.monotonic()
-        self.tuner = Tuner(self._import, device_turn)
+        self.tuner = Tuner(lambda source: vars(import_source(source, "kopt_seed")), device_turn)
         self.arithmetic_s = 0.0
         self.faults: set[str] = set()
 
@@ -205,12 +206,6 @@ class Planner:
         except RuntimeError as error:  # mostly a device that other tasks have filled
             return f"Its block sizes are not tuned: {_first_line(error)}"
         return ""
-
-    def _import(self, source: str) -> dict[str, Any]:
-        from kopt.hw.worker.loading import import_source
-
-        with self.device_turn():  # the task's top-level code may make tensors
-            return vars(import_source(source, "kopt_seed"))
 
     def _offer(self, origin: str, draft: Draft, rank: int, note: str = "") -> Iterator[Seed]:
         """Only a leading seed comes both replayed and not; the others come in the likelier form."""

@@ -71,7 +71,9 @@ class _Finished(BaseException):
 
 def generate(graph: Graph, settings: Mapping[str, Any]) -> Generated:
     def stop_at_code(lowered: GraphLowering) -> None:
-        raise _Finished(lowered.codegen()[0].value, dict(lowered.constants), _extents(lowered), lowered.layout_opt)
+        raise _Finished(
+            lowered.codegen()[0].value, dict(lowered.constants), _extents(lowered), lowered.num_channels_last_conv > 0
+        )
 
     known = config.get_config_copy()
     chosen = {key: each for key, each in {**_SETTINGS, **settings}.items() if key in known}
