@@ -140,6 +140,10 @@ class Search:
             await self.changes.until(lambda: self.ended_by)
         self.close("time")
         with self._patience:
+            if self.ended_by == "time":
+                # Seeds that still queue are stored for the next run, and are judged late only for want of any result.
+                await self.changes.until(lambda: self.best or not self.jobs)
+                self._abandon(lambda job: not job.uses_model and not _is_being_measured(job))
             with anyio.move_on_after(GRACE_S):
                 await self.changes.until(lambda: not self.jobs)
             self._abandon(lambda job: job.is_filler)
@@ -159,4 +163,8 @@ def _has_cost_nothing(job: Job) -> bool:
         return False
     if job.uses_model:
         return not job.is_paid_for
-    return job.is_filler and not (job.step == Step.MEASURE and job.is_being_worked_on)
+    return job.is_filler and not _is_being_measured(job)
+
+
+def _is_being_measured(job: Job) -> bool:
+    return job.step == Step.SELECT or (job.step == Step.MEASURE and job.is_being_worked_on)

@@ -176,7 +176,7 @@ def test_replies_asked_for_in_time_are_still_judged(tmp_path):
     assert result.spend.calls == result.tasks[0].trials.accepted == 3
 
 
-def test_seeds_that_arrive_in_time_are_still_judged(tmp_path):
+def test_queued_seeds_outlast_the_time_limit_only_until_there_is_a_result(tmp_path):
     async def judge_seeds(lab):
         async with anyio.create_task_group() as group:
             async for seed in lab.seeds():
@@ -184,7 +184,7 @@ def test_seeds_that_arrive_in_time_are_still_judged(tmp_path):
 
     seeds = [Seed(f"recipe{n}", kernel(variant=n)) for n in range(10)]
     result = campaign(tmp_path, judge_seeds, pool=workers(seeds=seeds, compile_s=3, device_s=20), time_limit=10)
-    assert result.tasks[0].trials.accepted == 3
+    assert result.tasks[0].trials.accepted == 2  # the first, and the one that had the device by then
 
 
 def judged(tmp_path, *sources, **options):

@@ -45,7 +45,7 @@ async def test_a_timing_is_always_alone_and_nobody_starves(seed):
 
 
 async def test_a_waiting_timing_is_not_passed_by_later_checks():
-    lease, order = DeviceLease(), []
+    lease, order = DeviceLease(latecomers_s=0), []
 
     async def take(name, hold):
         await lease.change(name, hold)

@@ -50,3 +50,21 @@ def test_a_clear_loser_stops_early_but_has_a_timed_call_checked(log):
 def test_outliers_do_not_reach_the_spread():
     timings = timing.Timings({"side": [1.0, 1.01, 0.99, 1.0, 1.02, 0.98, 50.0]})
     assert timings.median("side") == 1.0 and timings.spread("side") < 0.03
+
+
+def test_a_few_late_wake_ups_are_not_charged(log):
+    both = sides(log, 8.0)
+    run = both[CANDIDATE].run
+
+    def late_at_first(plan):
+        Scripted.now_ms += 6.0 * (log.count("c") < 5)
+        return run(plan)
+
+    both[CANDIDATE].run = late_at_first
+    assert take_turns(both, PLAN, EFFORT, give_up_above=1.0).median(CANDIDATE) == 8.0
+
+
+def test_a_baseline_that_is_slower_than_usual_gets_more_rounds(log):
+    effort = Effort(3, 3, 4.0, 1.0, spare_rounds=4)
+    assert len(take_turns(sides(log, 3.0), PLAN, effort, known_ms={"eager": 4.0}).samples["eager"]) == 3
+    assert len(take_turns(sides(log, 3.0), PLAN, effort, known_ms={"eager": 2.0}).samples["eager"]) == 7

@@ -17,6 +17,8 @@ from kopt.model import Seed, Trial
 T = TypeVar("T")
 Job = Callable[[], Coroutine[Any, Any, None]]
 
+_SEEDS_AT_ONCE = 4
+
 
 async def run(session: Session, *, with_model: Job, with_knobs: Job) -> None:
     async def ask() -> None:
@@ -89,7 +91,7 @@ async def finish_unfinished(session: Session, prefix: str, *, uses_model: bool) 
 async def _measure_seeds(session: Session) -> None:
     """A few at a time: a long list queued at once would leave no trial, and no time, to tune the best of it."""
     budget = session.lab.settings.trials
-    window = session.lab.window(False)
+    window = min(session.lab.window(False), _SEEDS_AT_ONCE)
     turns = anyio.Semaphore(window if budget is None else min(window, max(2, budget // 4)))
 
     async def measure(seed: Seed) -> None:

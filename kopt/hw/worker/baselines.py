@@ -16,7 +16,7 @@ from kopt.hw.worker.channel import Lease
 from kopt.hw.worker.compare import Tally
 from kopt.hw.worker.loading import is_device_fault, is_out_of_memory
 from kopt.hw.worker.oracle import Case, Oracle
-from kopt.hw.worker.state import restore, twin
+from kopt.hw.worker.state import carried_state, restore, twin
 from kopt.hw.worker.values import Inputs, result_leaves, span, synchronize
 
 Call = Callable[..., Any]
@@ -59,7 +59,10 @@ class Baselines:
         return self._calls.get(name)
 
     def reset(self, name: str, case: Case) -> None:
-        restore(self._models[name.replace("compile_graph", "compile").replace("graph", "eager")], case.start_state)
+        restore(self._model_of(name), case.start_state)
+
+    def _model_of(self, name: str) -> torch.nn.Module:
+        return self._models["compile" if name.startswith("compile") else self.reference]
 
     def drop_graphs(self, keep: str = "") -> None:
         """A graph holds copies of the inputs and every intermediate."""
@@ -77,7 +80,7 @@ class Baselines:
         if inner is None:
             raise RuntimeError("there is nothing to capture")
         changed = [index for kind, index in case.expected if kind == "input"]
-        return _Replay(inner, case.inputs().copy(), changed)
+        return _Replay(inner, self._model_of(name), case.inputs().copy(), changed)
 
     def _compile(self, model: torch.nn.Module, inputs: Inputs) -> Call:
         compiled = torch.compile(model, dynamic=False)
@@ -106,7 +109,7 @@ class Baselines:
 class _Replay:
     """CUDA graph replay as a drop-in: it copies the inputs in and clones the outputs."""
 
-    def __init__(self, call: Call, static: Inputs, changed: list[int]) -> None:
+    def __init__(self, call: Call, model: torch.nn.Module, static: Inputs, changed: list[int]) -> None:
         args, kwargs = static.arguments()
         self._static = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         self._written = [any(leaf is static.tensors[index] for index in changed) for leaf in self._static]
@@ -116,6 +119,8 @@ class _Replay:
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(stream):
             call(*args, **kwargs)
+            # The graph goes on using these tensors, even when the module binds its attributes to new ones.
+            self._state = carried_state(model)
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
             self._graph.capture_begin()
@@ -149,6 +154,8 @@ def inductor_takes_turns(lease: Lease) -> Iterator[None]:
 
     def alone(function: Call) -> Call:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
+            if lease.held != "none":
+                lease.change("exclusive")  # and it stays so: the next kernel's turn follows at once
             with lease.holding("exclusive"):
                 return function(*args, **kwargs)
 

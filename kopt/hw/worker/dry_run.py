@@ -114,6 +114,11 @@ def _pretend_gpu(device: Device) -> None:
         multi_processor_count=device.units,
         total_memory=device.memory_bytes,
         L2_cache_size=device.cache_bytes,
+        # These only size grids, which no compile depends on.
+        regs_per_multiprocessor=65536,
+        max_threads_per_multi_processor=2048,
+        shared_memory_per_multiprocessor=100 * 1024,
+        warp_size=32,
     )
     stream = SimpleNamespace(cuda_stream=0, wait_stream=lambda _: None, synchronize=lambda: None)
     answers = {
@@ -136,6 +141,6 @@ def _pretend_gpu(device: Device) -> None:
     triton.runtime.driver.set_active(driver)
 
     def no_handles(kernel: Any) -> None:
-        kernel.n_regs = kernel.n_spills = 0
+        kernel.n_regs, kernel.n_spills = 64, 0
 
     CompiledKernel._init_handles = no_handles

@@ -43,6 +43,7 @@ class Court:
     lease: Lease
     threads: int
     cases_are_unseen: bool = True
+    known_ms: dict[str, float] = field(default_factory=dict)  # the baselines, as first timed
     other_shapes: list[Case] = field(default_factory=list)
 
     @property
@@ -224,9 +225,14 @@ def _measure(court: Court, checker: Checker, job: Judge) -> tuple[Measurement, S
             raise in_context(rejection, case) from None
 
     effort = (timing.AUDIT if job.audit else timing.SEARCH)[kind]
-    with court.alone():
+    with court.alone(), court.stopwatch.keeping_close(checker.player.pid):
         timings = timing.take_turns(
-            {CANDIDATE: candidate, **sides}, court.round(), effort, check_last=check_last, give_up_above=job.best_ratio
+            {CANDIDATE: candidate, **sides},
+            court.round(),
+            effort,
+            check_last=check_last,
+            give_up_above=job.best_ratio,
+            known_ms=court.known_ms,
         )
         watched = checker.player.ask("time_kernels")
     latency_ms = timings.median(CANDIDATE)

@@ -40,6 +40,7 @@ from kopt.model import Failure, KernelUse, Mode, Reason, ValueSpec
 
 _STRAGGLER_WAIT_S = 0.25
 _THREAD_WAIT_S = 1.0
+_LONG_KERNELS_MS = 10.0
 
 
 class Seen(Struct, frozen=True):
@@ -196,7 +197,7 @@ class Player:
         """Each kernel's least time in a few calls. A graph's replay shows none, but its first call did."""
         self._results = {}
         best: dict[str, KernelUse] = {}
-        for _ in range(3):
+        for _ in range(2):
             with self._watcher.watching(Watch(set(), clock=True)) as watch:
                 for work, base in zip(self._work.tensors, self._inputs.tensors, strict=True):
                     span(work).copy_(span(base))
@@ -205,7 +206,7 @@ class Player:
             synchronize(self._device)
             for use in watch.kernels():
                 best[use.name] = min(use, best.get(use.name, use), key=lambda use: use.time_ms)
-            if not best or sum(use.time_ms for use in best.values()) > 1:
+            if not best or sum(use.time_ms for use in best.values()) > _LONG_KERNELS_MS:
                 break
         seen = Seen(launches=watch.launches, replays=watch.replays)
         return Answer(seen=seen, kernels=tuple(best.values()) or self._first_kernels)

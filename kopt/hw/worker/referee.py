@@ -89,7 +89,7 @@ class Referee:
             flops, bandwidth = survey.ceilings(device, info.tolerance, half)
         warnings = (*info.warnings, *baselines.warnings)
         info = replace(info, baselines_ms=times, peak_flops=flops, peak_bandwidth=bandwidth, warnings=warnings)
-        self._strongest = info.strongest
+        self._strongest, court.known_ms = info.strongest, times
         self._tidy()
         gc.freeze()  # what the compiler left behind would make every later collection slow
         return Prepared(info, self._prepared.call)

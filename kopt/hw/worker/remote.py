@@ -31,6 +31,7 @@ _ATTACH_LIMIT_S = 120.0
 class RemotePlayer:
     def __init__(self, address: PlayerAddress, window: Window, lease: Lease) -> None:
         self._address = address
+        self.pid = address.pid
         self._window = window
         self._lease = lease
         self.allow(_ATTACH_LIMIT_S)

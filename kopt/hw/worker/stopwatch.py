@@ -9,8 +9,8 @@ from __future__ import annotations
 import gc
 import os
 import time
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,6 +113,22 @@ class Stopwatch:
             gc.enable()
             self._pin(lambda _: usual_cores)
         return times
+
+    @contextmanager
+    def keeping_close(self, player: int) -> Iterator[None]:
+        """Keep this process and a player on the timing cores between turns too, where they wake at once."""
+        usual_cores = os.sched_getaffinity(0)
+
+        def move(cores: Collection[int]) -> None:
+            for process in (0, player):
+                with suppress(OSError):  # the player may have crashed
+                    os.sched_setaffinity(process, cores)
+
+        move(self._cores)
+        try:
+            yield
+        finally:
+            move(usual_cores)
 
     def _pin(self, cores_of: Callable[[int], Collection[int]]) -> None:
         """Two OpenMP threads that the scheduler leaves on one core wait a time slice for each other."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import inspect
 import math
-import os
 import socket
 import statistics
 import sys
@@ -48,7 +47,6 @@ def _settings() -> dict[str, Any]:
         "autocast": (torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")),
         "the default type": torch.get_default_dtype(),
         "the number of threads": torch.get_num_threads(),
-        "the cores that it runs on": os.sched_getaffinity(0),
         "the interpreter's tracing": (sys.gettrace(), sys.getprofile()),
         "torch's active modes": (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()),
         "the current stream": torch.cuda.is_initialized() and torch.cuda.current_stream(),

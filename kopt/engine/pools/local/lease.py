@@ -32,10 +32,15 @@ class DeviceLease:
     """One timing at a time has the device to itself; checks share it with each other.
 
     The two kinds take turns in batches, so that neither starves and the device seldom waits for a last straggler.
+    Checks may join a batch for `latecomers_s` even while timings wait: most of a check is the host's work.
     `on_exclusive` hears of each timing's owner as it starts, and of None as it ends.
     """
 
-    def __init__(self, on_exclusive: Callable[[object | None], None] = lambda _: None) -> None:
+    def __init__(
+        self, on_exclusive: Callable[[object | None], None] = lambda _: None, latecomers_s: float = 1.0
+    ) -> None:
+        self._latecomers_s = latecomers_s
+        self._checks_began = 0.0
         self._on_exclusive = on_exclusive
         self._holders: dict[object, Hold] = {}
         self._waiting: dict[object, Hold] = {}
@@ -71,11 +76,13 @@ class DeviceLease:
     def _hand_on(self) -> None:
         checks = [owner for owner, hold in self._waiting.items() if hold == "shared"]
         timings = [owner for owner, hold in self._waiting.items() if hold == "exclusive"]
+        batch_is_young = anyio.current_time() - self._checks_began < self._latecomers_s
         if not self._holders:
             if not self._batch and (self._checks_went_last or not checks):
                 self._batch.extend(timings)
             self._grant([self._batch.popleft()] if self._batch else checks)
-        elif "exclusive" not in self._holders.values() and not timings:
+            self._checks_began = anyio.current_time()
+        elif "exclusive" not in self._holders.values() and (not timings or batch_is_young):
             self._grant(checks)
         self._busy_s = self.busy_seconds()
         self._busy_since = anyio.current_time() if self._holders else None

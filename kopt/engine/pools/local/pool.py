@@ -42,7 +42,7 @@ class LocalWorkers:
         self.compile_cores, timing_cores = share_cores(hardware.allowed_cores(), devices)
         self.sites = [self._site(device, cores) for device, cores in zip(devices, timing_cores, strict=True)]
         self.compile_slots = len(self.compile_cores)
-        self.seeding = anyio.Semaphore(max(1, self.compile_slots * 3 // 4))
+        self.seeding = anyio.Semaphore(max(2, self.compile_slots))
         overlapping = max(2, self.compile_slots) if devices[0].kind == "cuda" else 2
         self.measure_slots = max(overlapping, len(devices))
         self._lazy_baselines = lazy_baselines

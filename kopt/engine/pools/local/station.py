@@ -54,7 +54,7 @@ class LocalStation:
         prepared = await desk.prepare()
         self._call, self._compile_site = prepared.call, replace(site, device=prepared.info.device)
         if seeds:
-            self._start_seeds(site, prepared.plans)
+            await self._start_seeds(site, prepared.plans)
         self.info = (await desk.time_baselines(only_reference=lazy_baselines)).info
         self._desks.append(desk)
 
@@ -72,11 +72,15 @@ class LocalStation:
         for job in self._jobs:
             job.cancel()
 
-    def _start_seeds(self, site: Site, plans: Sequence[str]) -> None:
+    async def _start_seeds(self, site: Site, plans: Sequence[str]) -> None:
+        """Returns once all have begun: the search's time must not run out while they queue behind other tasks'."""
         if self._task.kind == "operator":
             self._seeds.append(Seed("original", self._task.source))
         self._seeders = len(plans)
-        self._jobs += [self._pool.nursery.in_background(self._make_seeds(site, plan)) for plan in plans]
+        began = {plan: anyio.Event() for plan in plans}
+        self._jobs += [self._pool.nursery.in_background(self._make_seeds(site, *plan)) for plan in began.items()]
+        for event in began.values():
+            await event.wait()
 
     def _add_seed(self, seed: Seed | None) -> None:
         self._seeds += [seed] if seed else []
@@ -85,9 +89,10 @@ class LocalStation:
         self._seed_arrived.set()
         self._seed_arrived = anyio.Event()
 
-    async def _make_seeds(self, site: Site, plan: str) -> None:
+    async def _make_seeds(self, site: Site, plan: str, began: anyio.Event) -> None:
         try:
             async with self._pool.seeding:
+                began.set()
                 worker = await self._pool.nursery.spawn("seeder", site, self._pool.compile_cores, self._task)
                 try:
                     answer_of(await worker.ask(messages.MakeSeeds(plan), _SEED_LIMIT_S, self._add_seed))
