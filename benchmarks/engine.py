@@ -127,6 +127,9 @@ def run_phase(options: argparse.Namespace) -> list[dict[str, float]]:
         settings = msgspec.convert({**table, "search": {"generations": 10**6}}, Settings)
         workers = SimulatedWorkers(seeds=[Seed("compiler", seed_source(options.kernels))])
         task = Task("add", str(options.phase / "add.py"), TASK)
+        if not (options.phase / "campaign.db").exists():
+            # The first report loads the plotting libraries, which would look like growth.
+            await run_campaign([task], msgspec.structs.replace(settings, trials=10), options.phase, workers=workers)
         result = await run_campaign(
             [task], settings, options.phase, workers=workers, on_progress=on_progress, strategy=strategy
         )

@@ -93,6 +93,8 @@ class TaskReader:
 
     def top(self, count: int, *, distinct: bool = False) -> list[Trial]:
         """The fastest accepted trials that no audit has discredited; with `distinct`, one a structure."""
+        if distinct:
+            count = min(count, self._query("SELECT count(*) FROM structures WHERE task = ?1").fetchone()[0])
         chosen: dict[int, int] = {}
         for number, _, structure in self._ranking():
             if len(chosen) >= count:
@@ -170,7 +172,15 @@ class TaskReader:
         return self._connection.execute(statement, (self._id, *values))
 
     def _counts(self) -> TrialCounts:
-        return TrialCounts(*map(int, self._query(f"SELECT {_COUNTS} FROM trials WHERE task = ?1").fetchone()))
+        # Each is read from an index alone, which keeps resuming a long campaign quick.
+        total, accepted, judged = self._query(
+            """SELECT (SELECT coalesce(max(number), 0) FROM trials WHERE task = ?1),
+                      (SELECT count(*) FROM trials INDEXED BY trials_by_latency
+                       WHERE task = ?1 AND status = 'accepted'),
+                      (SELECT count(*) FROM trials INDEXED BY trials_by_fingerprint
+                       WHERE task = ?1 AND status != 'duplicate')"""
+        ).fetchone()
+        return TrialCounts(accepted, judged - accepted, total - judged)
 
     def _ranking(self) -> sqlite3.Cursor:
         return self._query(
