@@ -105,6 +105,14 @@ def test_agrees_with_float64_on_a_gpu(name):
     assert_accurate(seed_for(CASES[name], "reductions", "cuda"), "cuda", CASES[name].training)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["long layer norm by hand", "long softmax with infinities", "long batch norm"])
+def test_teams_agree_with_float64(name):
+    seed = seed_for(CASES[name], "reductions", "cuda", chosen={"long rows": "teams"})
+    assert "_exchange(" in seed
+    assert_accurate(seed, "cuda", floor=1e-5)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_leaves_only_the_batch_counter_to_pytorch(name):
     assert set(leftovers(rewritten(CASES[name], "reductions"))) <= {"add_"}

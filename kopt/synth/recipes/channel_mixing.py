@@ -15,6 +15,7 @@ from kopt.synth.graph import Graph, arguments, is_call, only_user, value
 from kopt.synth.launcher import Launcher, Layout
 from kopt.synth.recipes import Context
 from kopt.synth.recipes._convolution.matching import FORWARD, Convolution, convolution_of, pool_of
+from kopt.synth.recipes._lanes import runs_along_last
 from kopt.synth.recipes._pointwise import Chain, epilogue, offset, prologue, strides_over
 from kopt.synth.recipes._source import (
     Knobs,
@@ -51,6 +52,8 @@ def rewrite(graph: Graph, context: Context) -> None:
         end = tail.result if tail.nodes else node.next
         if _is_better_packed(head, tail) or not all(graph.can_delay(each, end) for each in (*head.nodes, node)):
             continue
+        if context.device.type == "cuda" and _is_starved(convolution, context):
+            continue
         method = _method(context)
         if method != "library":
             pool = None if head.nodes else _max_pool(graph, convolution, end)
@@ -66,6 +69,12 @@ def _is_better_packed(head: Chain, tail: Chain) -> bool:
     neighbours = [head.source, *tail.result.users]
     is_large = max(value(head.source).numel(), value(tail.result).numel()) >= _LARGE
     return is_large and any(is_anchor(each) or pool_of(each) for each in neighbours)
+
+
+def _is_starved(convolution: Convolution, context: Context) -> bool:
+    """A few programs that each sum many unaligned channels take several times as long as the library."""
+    x, result = value(convolution.input), value(convolution.node)
+    return x.shape[1] >= 512 and math.prod(x.shape[2:]) % 2 == 1 and result.numel() < 2048 * context.units
 
 
 def _method(context: Context) -> str:
@@ -98,6 +107,7 @@ def _substitute(
 ) -> None:
     layout, source = layout_for(tail.result), pool.args[0] if pool else head.source
     batch, channels, *sizes = layout.shape
+    is_gpu = context.device.type == "cuda"
     depth, places = value(source).shape[1], batch * math.prod(sizes)
     pointers = pointers_for([source, *head.operands, *filter(None, [convolution.bias]), *tail.operands])
 
@@ -131,6 +141,7 @@ def _substitute(
         target=" + ".join(filter(None, address(layout.stride, "c", (1,) * len(sizes)))) or "0",
         layout=layout,
         places=places,
+        places_last=runs_along_last(is_gpu) and not (is_gpu and _has_even_runs(source, convolution, pool)),
         channels=channels,
         depth=depth,
         precision=precision,
@@ -142,6 +153,14 @@ def _substitute(
             rounded = Layout.dense(value(weight).shape, torch.float32)
             weight = graph.once(graph.launch(Launcher("nearest_tf32", ON_HOST), weight, returns=rounded))
         graph.replace(tail.result, graph.launch(kernel, weight, *pointers, returns=layout))
+
+
+def _has_even_runs(source: fx.Node, convolution: Convolution, pool: fx.Node | None) -> bool:
+    """Whether the compiler can tell that neighbouring places are neighbours in memory."""
+    sizes = value(convolution.node).shape[2:]
+    steps = _pair(arguments(pool)["stride"] or arguments(pool)["kernel_size"]) if pool else convolution.stride
+    run = math.prod(sizes) if value(source).is_contiguous() and not pool else sizes[-1]
+    return set(steps) == {1} and run % 2 == 0
 
 
 def _pooled_lines(pool: fx.Node, pointer: str) -> list[str]:

@@ -12,6 +12,7 @@ from kopt.synth.graph import Graph, value
 from kopt.synth.launcher import Layout
 from kopt.synth.recipes import Context
 from kopt.synth.recipes._convolution.matching import Convolution, convolution_of
+from kopt.synth.recipes._lanes import runs_along_last
 from kopt.synth.recipes._pointwise import Chain, epilogue, offset, strides_over
 from kopt.synth.recipes._source import ceil_div, knob_tables, launcher, load, pointers_for, power_of_two, widening
 from kopt.synth.recipes.concatenation import layout_for
@@ -82,6 +83,7 @@ def _substitute(graph: Graph, convolution: Convolution, tail: Chain, context: Co
         width=width,
         rows=rows,
         places=places,
+        places_last=runs_along_last(context.device.type == "cuda") != (x.stride(1) == 1),
         size=_planar(x.shape, 1, rank)[2:],
         strides=_planar(x.stride(), 0, rank),
         weight_strides=_planar(weight.stride(), 0, rank),

@@ -8,7 +8,7 @@ exchange's latency times the number of steps, not bytes or FLOPs.
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -72,8 +72,15 @@ class Stack:
 def rewrite(graph: Graph, context: Context) -> None:
     for node in graph.find(*RECURRENT):
         stack = _stack_of(node)
-        if stack and (settings := settings_for(stack, context)):
-            _substitute(graph, node, stack, settings, context)
+        if stack is None:
+            continue
+        terms = context
+        # Where TF32 is allowed the library may still not use it, as for one sequence, and then neither may we.
+        options = ("rounded", "split")[:: -1 if stack.batch == 1 or stack.hidden < 16 else 1]
+        if stack.precision(context) == "tf32" and context.choose("recurrent", options) == "split":
+            terms = replace(context, cudnn_tf32=False, matmul_tf32=False)
+        if settings := settings_for(stack, terms):
+            _substitute(graph, node, stack, settings, terms)
 
 
 def settings_for(stack: Stack, context: Context) -> list[Knobs]:

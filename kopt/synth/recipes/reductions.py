@@ -42,9 +42,16 @@ def _scheduled(region: Region, context: Context) -> tuple[list[Kernel], Target]:
     is_gpu = context.device.type == "cuda"
     target = Target(is_gpu, context.units, teams=is_gpu and context.capability >= (7, 0))
     kernels = schedule(stores, target)
-    if any(kernel.team for kernel in kernels) and context.choose("long rows", ("teams", "two passes")) != "teams":
-        target = replace(target, teams=False)
-        kernels = schedule(stores, target)
+    if teams := [kernel for kernel in kernels if kernel.team]:
+        # An exchange costs microseconds, which only the largest tiles repay, and only if another team fills the wait.
+        options = ("teams", "two passes")[
+            :: 1
+            if all(each.tile == target.largest_tile and each.blocks("long") <= context.units for each in teams)
+            else -1
+        ]
+        if context.choose("long rows", options) != "teams":
+            target = replace(target, teams=False)
+            kernels = schedule(stores, target)
     # A CPU pays for every masked lane of a padded row, and little for reading a row again.
     rows = [dim for kernel in kernels for dim in kernel.having("whole") if dim.block > max(dim.size, _CPU_TILE)]
     if not is_gpu and rows:

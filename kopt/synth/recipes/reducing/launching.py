@@ -33,31 +33,12 @@ def _add_exponents(top, total, other_top, other_total):
 
 
 @triton.jit
-def _merge_exponents(top, total, axis: tl.constexpr):
-    highest = tl.reduce(top, axis, _max, keep_dims=True)
-    return highest, tl.sum(total * tl.exp(top - _finite_shift(highest)), axis, keep_dims=True)
-
-
-@triton.jit
 def _add_moments(count, mean, squares, other_count, other_mean, other_squares):
     # Deviations from a running mean do not cancel, as a sum of squares does when the mean is large.
     both = count + other_count
     gap = other_mean - mean
     move = gap * (other_count / tl.maximum(both, 1.0))
     return both, mean + move, squares + other_squares + gap * (move * count)
-
-
-@triton.jit
-def _merge_moments(count, mean, squares, axis: tl.constexpr):
-    total = tl.sum(count, axis, keep_dims=True)
-    centre = tl.sum(count * mean, axis, keep_dims=True) / tl.maximum(total, 1.0)
-    gap = mean - centre
-    return total, centre, tl.sum(squares + count * gap * gap, axis, keep_dims=True)
-
-
-@triton.jit
-def _prefetch(pointers):
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
 
 
 @triton.constexpr_function
@@ -91,7 +72,7 @@ def launcher_for(
     definitions = []
     for position, kernel in enumerate(kernels, 1):
         title = f"{name}_kernel" if len(kernels) == 1 else f"{name}_pass{position}"
-        body = Body(kernel)
+        body = Body(kernel, target.is_gpu)
         read = [term.detail for term in kernel.terms if term.op == "load"]
         buffers = list(dict.fromkeys([*read, *(store.buffer for store in kernel.stores)]))
         for buffer in (store.buffer for store in kernel.stores if store.buffer.scratch):
@@ -106,7 +87,7 @@ def launcher_for(
 
 def _definition(title: str, body: Body, pointers: Sequence[str]) -> str:
     knobs = [f"{body.knob(dim)}: tl.constexpr" for dim in body.tiled if body.knob(dim)]
-    knobs += ["PREFETCH: tl.constexpr", "THREADS: tl.constexpr"] if body.kernel.team else []
+    knobs += ["THREADS: tl.constexpr"] if body.kernel.team else []
     return "\n".join(["@triton.jit", f"def {title}({', '.join([*pointers, *knobs])}):", *body.lines])
 
 
@@ -114,14 +95,10 @@ def _knobs(title: str, body: Body, target: Target) -> str:
     allowed = {str(body.knob(dim)): choices(dim) for dim in body.tiled if body.knob(dim)}
     default: Knobs = {str(body.knob(dim)): dim.block for dim in body.tiled if body.knob(dim)}
     settings = [default]
-    if body.kernel.team:
-        default["PREFETCH"], allowed["PREFETCH"] = 1, [0, 1]
     if target.is_gpu:
         default["num_warps"] = warps = warps_for(body.kernel)
         allowed["num_warps"] = [1, 2, 4, 8, 16, 32]
         settings.append({**default, "num_warps": max(1, warps // 2)})
-    if body.kernel.team:
-        settings.insert(1, {**default, "PREFETCH": 0})
     for knob in list(allowed)[:2]:
         settings += [
             {**default, knob: block} for block in (default[knob] * 2, default[knob] // 2) if block in allowed[knob]

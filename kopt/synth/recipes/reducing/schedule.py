@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ from kopt.synth.recipes.reducing.terms import Axis, Buffer, Term, Unsupported
 from kopt.synth.recipes.reducing.tiling import Kernel, Store
 
 _LARGEST_TILE = 16384  # elements that one program can hold
+_CACHED = 2**23  # elements that a GPU's L2 holds
 _SMALL = 1024  # reductions up to this size stay inside the tile of a longer one
 
 
@@ -100,6 +102,9 @@ class _Planner:
                 self._compute_first(max(blamed, key=lambda term: terms.count(term.axes)), blamed, kernel)
             elif not long or any(term.op == "scan" for term in long) or self._form_team(kernel):
                 break
+            elif _passes(kernel) > 1 and self._stays_in_cache(kernel):
+                tiling.fill(kernel, ["long"], 8192)
+                break
             elif _passes(kernel) > 1 and (self.target.is_gpu or self._shares(kernel) > 1):
                 self._compute_first(long[-1], long, kernel)
             elif self._shares(kernel) > 1:
@@ -157,6 +162,12 @@ class _Planner:
         wanted = ceil_div(self.target.programs * 4, rows)
         return max(1, min(wanted, kernel.blocks("long") // (4 if self.target.is_gpu else 1024)))
 
+    def _stays_in_cache(self, kernel: Kernel) -> bool:
+        """Whether one program a row can make every pass: that saves two launches, and L2 serves the later reads."""
+        rows = kernel.blocks("parallel")
+        elements = math.prod(dim.size for dim in kernel.dims)
+        return self.target.is_gpu and elements <= _CACHED and elements // rows <= 2 * _LARGEST_TILE
+
     def _form_team(self, kernel: Kernel) -> bool:
         """Rows that fit in the registers of several programs are read once."""
         long = [term for term in _gatherings(kernel.stores) if kernel.is_long(term)]
@@ -168,8 +179,9 @@ class _Planner:
             return False
         tiling.fill(team, ["long"], _LARGEST_TILE // 2)
         members = team.blocks("long")
-        if members > 2 * self.target.units or members * team.blocks("parallel") > self.target.programs:
-            tiling.fill(team, ["long"], _LARGEST_TILE)  # fewer exchanges, now that there are programs enough
+        is_plentiful = members > 2 * self.target.units or members * team.blocks("parallel") > self.target.programs
+        if is_plentiful and _is_light(team):
+            team.dims[-1].block *= 2  # half as many exchanges
         if team.blocks("long") > 2 * self.target.units:
             return False
         kernel.dims, kernel.team = team.dims, True
@@ -215,6 +227,13 @@ class _Planner:
                 self.pending.remove(store)
                 kernel.stores = joined.stores
         self.kernels.append(kernel)
+
+
+def _is_light(team: Kernel) -> bool:
+    """Whether twice the tile would be well filled and still stay in registers."""
+    inner = team.dims[-1]
+    arithmetic = [term for term in team.terms if term.op == "map" and team.long <= term.free]
+    return inner.role == "long" and inner.block == team.tile and inner.blocks >= 4 and len(arithmetic) <= 3
 
 
 def _fits(term: Term, kernel: Kernel) -> bool:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
+from kopt.synth.recipes._lanes import runs_along_last
 from kopt.synth.recipes._waiting import PATIENCE
 from kopt.synth.recipes.reducing import terms
 from kopt.synth.recipes.reducing.schedule import levels
@@ -36,9 +37,9 @@ _NARROW = 2**31 - 2**24
 class Body:
     """The statements of a kernel. Dimension `i` has the index `i`, the mask `in_i` and the knob `BLOCK_I`."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, is_gpu: bool) -> None:
         self.kernel = kernel
-        self.tiled = [dim for dim in kernel.dims if dim.block > 1]
+        self.tiled = [dim for dim in kernel.dims if dim.block > 1][:: 1 if runs_along_last(is_gpu) else -1]
         self.lines: list[str] = []
         self.depth = 1
         self.names: dict[Term, list[str]] = {}
@@ -113,28 +114,10 @@ class Body:
         self._locate(kernel.having("long", "whole"), "member")
         rows = kernel.blocks("parallel")
         with self._block(f"for row in range(tl.program_id(0) // members, {rows}, tl.num_programs(0) // members):"):
-            self._prefetch(rows)
             self._locate(kernel.having("parallel"), "row")
             for store in kernel.stores:
                 self._store(store)
         self._say(f"tl.store(mailboxes + {rows * len(self.exchanges) * 4} * members, 0, mask=patience == 0)")
-
-    def _prefetch(self, rows: int) -> None:
-        """Memory would stand idle while the team waits, so the next row is started on its way to L2."""
-        parallel = self.kernel.having("parallel")
-        everything = self.kernel.long.union(*(dim.axes for dim in parallel))
-        loads = [term for term in self.kernel.terms if term.op == "load" and everything <= term.free]
-        if not parallel or not loads:
-            return
-        self._say("ahead = row + tl.num_programs(0) // members")
-        with self._block(f"if PREFETCH and ahead < {rows}:"):
-            self._locate(parallel, "ahead")
-            for term in loads:
-                pointer = " + ".join([term.detail.name, *self._offsets(term.address)])
-                mask = self._mask(term.free)
-                self._say(
-                    f"_prefetch(tl.where({mask}, {pointer}, {term.detail.name}))" if mask else f"_prefetch({pointer})"
-                )
 
     def _say(self, line: str) -> None:
         self.lines.append("    " * self.depth + line)
@@ -205,7 +188,7 @@ class Body:
         name = self._value(store.term)
         offsets = self._offsets(store.address)
         if self.tiled and not self._positions(store.address.axes):
-            offsets.append(f"tl.zeros({self._shape(frozenset())}, tl.int32)")
+            name = f"tl.sum({name} + tl.zeros({self._shape(frozenset())}, tl.float32))"  # a tile of one, as a scalar
         masks = [self._mask(store.address.axes)]
         if self.kernel.team and not store.address.axes & self.kernel.long:
             masks.append("(member == 0)")
@@ -264,11 +247,19 @@ class Body:
     def _merge(self, kind: str, states: Sequence[str], positions: Sequence[int]) -> list[str]:
         if terms.STATES[kind] == 1:
             return [self._let(_STATE_NAMES[kind][0], self._collapsed(kind, states[0], positions))]
-        for position in positions:
-            merged = [self._fresh(stem) for stem in _STATE_NAMES[kind]]
-            self._say(f"{', '.join(merged)} = _merge_{kind}({', '.join(states)}, {position})")
-            states = merged
-        return list(states)
+        if kind == "exponents":
+            top = self._let("top", self._collapsed("max", states[0], positions))
+            rescaled = f"{states[1]} * tl.exp({states[0]} - _finite_shift({top}))"
+            return [top, self._let("total", self._collapsed("sum", rescaled, positions))]
+        counts, means, squares = states
+        count = self._let("count", self._collapsed("sum", counts, positions))
+        total = self._let("total", self._collapsed("sum", f"{counts} * {means}", positions))
+        mean = self._let("mean", f"{total} / tl.maximum({count}, 1.0)")
+        gap = self._let("gap", f"{means} - {mean}")
+        spread = self._collapsed("sum", f"{squares} + {counts} * {gap} * {gap}", positions)
+        # Far from zero, the first mean is a few roundings off; the gaps say by how much.
+        excess = self._collapsed("sum", f"{counts} * {gap}", positions)
+        return [count, self._let("mean", f"{mean} + {excess} / tl.maximum({count}, 1.0)"), self._let("squares", spread)]
 
     def _reduce(self, term: Term) -> list[str]:
         """Within the tile; then, for a long row, across the team."""
