@@ -6,6 +6,7 @@ new values, and a GPU's cache is filled with something else.
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import os
 import time
@@ -19,6 +20,9 @@ from torch import Tensor
 
 from kopt.hw.worker.values import Inputs, leaves, span
 from kopt.hw.worker.variation import is_continuous, overlaps
+
+_OPENMP = ctypes.CDLL(torch._C.__file__)  # finds the runtime that torch itself is linked to
+_REGION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,7 @@ class Stopwatch:
         """The calls' times in milliseconds. `on_last` receives the result of an unstirred last call."""
         clock, wait, times = self._clock, self._wait, []
         usual_cores = os.sched_getaffinity(0)
-        self._pin(lambda index: [self._cores[index % len(self._cores)]])
+        self._pin(lambda index: [self._cores[index]])
         gc.disable()
         try:
             for number in range(1, plan.calls + 1):
@@ -132,10 +136,11 @@ class Stopwatch:
 
     def _pin(self, cores_of: Callable[[int], Collection[int]]) -> None:
         """Two OpenMP threads that the scheduler leaves on one core wait a time slice for each other."""
-        threads = sorted(map(int, os.listdir("/proc/self/task"))) if self._ballast is None else [0]
-        for index, thread in enumerate(threads):
-            with suppress(ProcessLookupError):
-                os.sched_setaffinity(thread, cores_of(index))
+        os.sched_setaffinity(0, cores_of(0))
+        if len(self._cores) > 1 and hasattr(_OPENMP, "GOMP_parallel"):
+            # Only inside a parallel region can the team's threads be told from the process's others.
+            pin_myself = _REGION(lambda _: os.sched_setaffinity(0, cores_of(_OPENMP.omp_get_thread_num())))
+            _OPENMP.GOMP_parallel(pin_myself, None, len(self._cores), 0)
 
 
 def _pay_for_layout(result: Any, contiguous: Sequence[bool]) -> None:
