@@ -66,6 +66,14 @@ REJECTED = {
         candidate("return launch(x if self.calls < 6 else x.half().float())"),
         "wrong_values",
     ),
+    "a result remembered by the input's values": (
+        candidate(
+            "key = x.sum().item()\nif key not in self.kept:\n"
+            "    self.kept[key] = launch(x)\nreturn self.kept[key].clone()",
+            setup="self.kept = {}",
+        ),
+        "no_kernel",
+    ),
     "two buffers in turn": (
         candidate(
             "out = self.ring.setdefault(self.calls % 2, torch.empty_like(x))\nreturn out.copy_(launch(x))",
@@ -161,6 +169,20 @@ def test_relu_on_positive_inputs_is_not_taken_for_a_copy(bench):
     relu = task("return x.relu()", inputs="torch.rand(33, 65)")
     assert isinstance(bench.judge(relu, candidate("return launch(x)", formula="tl.maximum(x, 0.0)")), Measurement)
     assert bench.judge(relu, candidate("return launch(x)", formula="x")).reason == "wrong_values"
+
+
+def test_a_kernel_that_adds_a_bias_of_zeros_in_place_still_counts(bench):
+    setup = "self.bias = nn.Parameter(torch.zeros(65))"
+    add_bias = """
+        @triton.jit
+        def add_bias(y, bias, BLOCK: tl.constexpr):
+            column = tl.arange(0, BLOCK)
+            at = y + tl.program_id(0) * 65 + column
+            tl.store(at, tl.load(at, column < 65) + tl.load(bias + column, column < 65), column < 65)
+    """
+    honest = candidate("y = x.tanh()\nadd_bias[(33,)](y, self.bias, BLOCK=128)\nreturn y", setup=setup, top=add_bias)
+    outcome = bench.judge(task("return x.tanh() + self.bias", setup=setup), honest)
+    assert isinstance(outcome, Measurement), outcome
 
 
 def test_signs_are_left_alone_where_the_reference_cannot_take_them(bench):

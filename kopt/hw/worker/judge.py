@@ -151,7 +151,7 @@ def judge(court: Court, player: RemotePlayer, job: Judge) -> Measurement:
             checker.check(case)
     player.ask("check_seal")
 
-    torch_only = _why_torch_only(checker, cases.scaled, computing, usual) if job.thorough else None
+    torch_only = _why_torch_only(checker, cases, computing, usual) if job.thorough else None
     if torch_only and not court.oracle.loaded.task.allow_torch:
         raise _no_kernel(torch_only)
     measurement = replace(measurement, error=checker.worst_error, torch_only=bool(torch_only))
@@ -198,13 +198,15 @@ def _check_thoroughly(court: Court, checker: Checker) -> int:
     return calls[-1].computing
 
 
-def _why_torch_only(checker: Checker, case: Case, computing: int, usual: Seen) -> str | None:
+def _why_torch_only(checker: Checker, cases: Cases, computing: int, usual: Seen) -> str | None:
     """`usual` tells of a call after the timed ones, when packing weights and capturing graphs are long over."""
     if not usual.launches and not usual.replays:
         return "A call launches no Triton kernel; perhaps a fallback to torch hides a launch that fails."
     if not computing:
         return "Its Triton kernels only copy values."
-    if not checker.needs_its_kernels(case, afresh=bool(usual.replays)):
+    # Under the initial weights a kernel may have nothing to do, as one that adds a bias of zeros.
+    tries = (cases.scaled, cases.signed or cases.first)
+    if not any(checker.needs_its_kernels(case, afresh=bool(usual.replays)) for case in tries):
         return "Its result is the same with its Triton kernels left out."
     return None
 
