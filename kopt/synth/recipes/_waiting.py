@@ -36,23 +36,4 @@ def _check_waits(mailboxes):
     torch._assert_async(mailboxes[-1], "a kernel gave up waiting for another of its programs")
 '''
 
-RESIDENCY = '''\
-def _resident_programs(kernel, arguments, options):
-    """How many programs of this kernel the device can hold at once."""
-    device = arguments[0].device
-    known = kernel.__dict__.setdefault("resident_programs", {})
-    key = (device, *options.items(), *(each.data_ptr() % 16 for each in arguments))
-    if key not in known:
-        compiled = kernel.warmup(*arguments, grid=(1,), **options)
-        compiled._init_handles()
-        limits = torch.cuda.get_device_properties(device)
-        warps = compiled.metadata.num_warps
-        # Each quarter of a multiprocessor has its own registers, and hands them out eight a thread.
-        by_registers = limits.regs_per_multiprocessor // 4 // (triton.cdiv(compiled.n_regs, 8) * 8 * 32) * 4 // warps
-        by_memory = limits.shared_memory_per_multiprocessor // (compiled.metadata.shared + 2048)
-        by_threads = limits.max_threads_per_multi_processor // (32 * warps)
-        known[key] = limits.multi_processor_count * max(1, min(by_registers, by_memory, by_threads, 16))
-    return known[key]
-'''
-
 PATIENCE = 1 << 23  # polls: a few seconds

@@ -106,7 +106,7 @@ def _roll(graph: Graph, loop: Sequence[Step], context: Context) -> bool:
     if is_cell_read or not _is_sequence(inputs, first.node) or value(first.x).dim() != 2:
         return False
     x, hidden = value(first.x), value(first.before[0]).shape[1]
-    stack = recurrent.Stack(first.cell, len(loop), *x.shape, hidden, 1, 1, x.dtype, is_from_products=True)
+    stack = recurrent.Stack(first.cell, len(loop), x.shape[0], x.shape[1], hidden, 1, 1, x.dtype, is_from_products=True)
     if any(value(each).dtype != x.dtype for each in first.before) or not recurrent.settings_for(stack, context):
         return False
     with graph.before(first.node):

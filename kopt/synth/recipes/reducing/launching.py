@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from kopt.synth.launcher import Launcher, Layout
 from kopt.synth.recipes._activations import functions_for
 from kopt.synth.recipes._source import Knobs, knob_tables
-from kopt.synth.recipes._waiting import RESIDENCY, WAITING
+from kopt.synth.recipes._waiting import WAITING
 from kopt.synth.recipes.reducing.schedule import Target, warps_for
 from kopt.synth.recipes.reducing.spelling import Body, choices
 from kopt.synth.recipes.reducing.terms import Buffer
@@ -119,13 +119,13 @@ def _team_launch(title: str, body: Body, pointers: Sequence[str]) -> list[str]:
     return [
         f"members = {members}",
         f"mailboxes = _mailboxes({rows * len(body.exchanges) * 4} * members, device)",
-        f"arguments = ({', '.join(pointers)})",
         f'threads = 32 * {knobs}["num_warps"]',
-        'options = {"THREADS": threads, "launch_cooperative_grid": True, "maxnreg": min(255, 32768 // threads)}',
-        f"teams = min({rows}, _resident_programs({title}, arguments, {knobs} | options) // members)",
+        "# Each program is held to half of a multiprocessor's registers, and the launch checks that all of them fit.",
+        'options = {"maxnreg": min(255, 32768 // threads), "launch_cooperative_grid": True}',
+        f"teams = min({rows}, 2 * torch.cuda.get_device_properties(device).multi_processor_count // members)",
         "if not teams:",
         '    raise RuntimeError(f"a row needs {members} programs, more than the device holds at once")',
-        f"{title}[(teams * members,)](*arguments, **options, **{knobs})",
+        f"{title}[(teams * members,)]({', '.join(pointers)}, THREADS=threads, **options, **{knobs})",
         "_check_waits(mailboxes)",
     ]
 
@@ -135,5 +135,5 @@ def _shared(source: str) -> tuple[str, ...]:
     for name, text in reversed(_FUNCTIONS.items()):  # each calls only those above it
         if re.search(rf"(?<![\w.]){name}\b", "".join([source, *needed])):
             needed.insert(0, text)
-    waiting = (WAITING, RESIDENCY) if "_exchange(" in source else ()
+    waiting = (WAITING,) if "_exchange(" in source else ()
     return (*functions_for("".join([source, *needed])), *waiting, *needed)
