@@ -34,6 +34,7 @@ def get_inputs():
 WORKLOADS = {
     "cuda": [
         ("x.relu()", "64, 1024"),
+        ("x.relu()", "1024, 2048"),
         ("x.softmax(-1)", "1024, 4096"),
         ("x * x.sigmoid()", "4096, 4096"),
         ("x @ x", "2560, 2560"),

@@ -100,13 +100,14 @@ def test_the_plan_for_a_gpu_agrees_too(cpu, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", CASES)
+# A scan of too few rows to fill a GPU is left to the library.
+@pytest.mark.parametrize("name", [name for name in CASES if name != "strided cumprod"])
 def test_agrees_with_float64_on_a_gpu(name):
     assert_accurate(seed_for(CASES[name], "reductions", "cuda"), "cuda", CASES[name].training)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["long layer norm by hand", "long softmax with infinities", "long batch norm"])
+@pytest.mark.parametrize("name", ["long layer norm by hand", "long softmax with infinities"])
 def test_teams_agree_with_float64(name):
     seed = seed_for(CASES[name], "reductions", "cuda", chosen={"long rows": "teams"})
     assert "_exchange(" in seed

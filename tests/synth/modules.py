@@ -57,9 +57,10 @@ TASKS = {
         "self.last = (self.last + x).tanh()\nreturn self.last * 2", init="self.last = torch.ones(5, 37)"
     ),
     "constants": task(
-        "return torch.minimum(x[:, :3] * torch.tensor([1.0, -2.0, 3.0]), torch.tensor(0.5)).clamp(-float('inf'), 0.4)"
+        "return torch.minimum(x[:, :3] * torch.tensor([1.0, -2.0, 3.0], device=x.device), torch.tensor(0.5))"
+        ".clamp(-float('inf'), 0.4)"
     ),
-    "global tensor": task("return (x + table[:37]).abs()", header="table = torch.linspace(0, 1, 5000)"),
+    "global tensor": task("return (x + table[:37].to(x.device)).abs()", header="table = torch.linspace(0, 1, 5000)"),
     "names of ours in the task": task(
         "return (self.weights['a b'] * buf0 + device[0] + device[1]).relu()",
         inputs="torch.randn(37), [torch.randn(37), torch.randn(37)]",

@@ -146,7 +146,7 @@ def test_all_plans_give_right_seeds_under_distinct_origins(seeds, device):
     found = [seed for plan in synth.PLANS for seed in seeds(CONVOLUTION_BLOCK, plan)[1]]
     origins = [seed.origin for seed in found]
     assert len(set(origins)) == len(origins)
-    assert {"compiler", "compiler+channels_last"} <= set(origins)
+    assert {"compiler", "compiler+channels_last"} <= {origin.removesuffix("+graph") for origin in origins}
     assert ("compiler+graph" in origins) == (device == "cuda")
     for seed in found:
         assert seed.source, seed.note
