@@ -2,7 +2,9 @@
 
 import pytest
 
+from kopt.engine.pools.local.lease import DeviceMemory
 from kopt.errors import InputError, UnfitTask, WorkerFault
+from kopt.hw.messages import Refused
 from kopt.model import Candidate, Measurement
 from tests.judge.bench import python
 
@@ -152,6 +154,17 @@ def test_a_lost_referee_costs_a_retry(bench):
     desk._referee.signal(9)
     with pytest.raises(WorkerFault):
         bench.judge(SWISH, candidate("return launch(x)"))
+    assert isinstance(bench.judge(SWISH, candidate("return launch(x)")), Measurement)
+
+
+def test_a_referee_that_runs_out_of_memory_beside_other_tasks_is_prepared_anew(bench, monkeypatch):
+    [desk] = bench.station(SWISH)._desks
+
+    async def starved(*_, **__):
+        return Refused("memory", "out of memory")
+
+    monkeypatch.setattr(desk._referee, "ask", starved)
+    monkeypatch.setattr(DeviceMemory, "tasks", 2)
     assert isinstance(bench.judge(SWISH, candidate("return launch(x)")), Measurement)
 
 

@@ -86,6 +86,7 @@ class Baselines:
         compiled = torch.compile(model, dynamic=False)
         args, kwargs = inputs.arguments()
         synchronize(self._oracle.loaded.device)
+        torch.cuda.empty_cache()  # other tasks may use the memory while this compiles
         with _time_limit(_COMPILE_LIMIT_S), inductor_takes_turns(self._lease):
             compiled(*args, **kwargs)
         return compiled

@@ -38,7 +38,7 @@ from kopt.hw.worker.values import argument_leaves, size_of, spec_of, synchronize
 from kopt.hw.worker.window import Window
 from kopt.model import Reason, Task, TaskInfo
 
-_FREE_MEMORY_ABOVE = 2**28
+_FREE_MEMORY_ABOVE = 2**26
 _LOOSE_TOLERANCE = 0.05
 # After these the player is as sound as before, and may serve another variant.
 _HARMLESS = (Reason.COMPILE_ERROR, Reason.UNSUPPORTED, Reason.WRONG_SHAPE, Reason.WRONG_VALUES)
@@ -133,7 +133,7 @@ class Referee:
 
     @property
     def _needs_room(self) -> bool:
-        return self._bytes_moved > _FREE_MEMORY_ABOVE or torch.cuda.memory_reserved() > 8 * _FREE_MEMORY_ABOVE
+        return self._bytes_moved > _FREE_MEMORY_ABOVE or torch.cuda.memory_reserved() > 16 * _FREE_MEMORY_ABOVE
 
     def _tidy(self) -> None:
         """Give back what only the last job needed: other tasks are admitted on the strength of that."""

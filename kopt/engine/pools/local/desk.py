@@ -88,7 +88,6 @@ class Desk:
             self._vary_inputs = False
             return await self.prepare()
         self._prepared = prepared
-        self._fill_spares()
         for number in range(_OTHER_SHAPES if self._task.kind == "operator" else 0):
             player = await self._fresh_player()
             try:
@@ -98,6 +97,7 @@ class Desk:
         return prepared
 
     async def time_baselines(self, *, only_reference: bool) -> Prepared:
+        self._fill_spares()
         return await self._ask_with_room(messages.TimeBaselines(only_reference), self.footprint.judging)
 
     async def judge(self, terms: Terms) -> Verdict:
@@ -110,12 +110,11 @@ class Desk:
         finally:
             self.waiting -= 1
             if not job.done():
-                players[-1].end() if players else job.cancel()
+                withdraw = players[-1].end if players else job.cancel
+                withdraw()
 
     async def _judge(self, terms: Terms, players: list[Worker]) -> Verdict:
         async with self._turn:
-            if self._referee is None:
-                await self.prepare()
             need = max(self.footprint.preparing, self.footprint.judging) if terms.audit else self.footprint.judging
             try:
                 verdict = await self._judge_within(need, terms, players)
@@ -129,6 +128,8 @@ class Desk:
             return verdict
 
     async def _judge_within(self, memory: int, terms: Terms, players: list[Worker]) -> Verdict:
+        if self._referee is None:
+            await self.prepare()
         player = self._warm if not terms.thorough and self._warm is not None else await self._fresh_player()
         job = Judge(player.address, **vars(terms))
         verdict = Verdict()
@@ -153,15 +154,13 @@ class Desk:
 
     async def _ask_with_room(self, job: Message, memory: int) -> Any:
         try:
-            async with self.site.memory.borrow(memory):
-                return await self._ask(job, _PREPARE_LIMIT_S)
+            return await self._ask(job, _PREPARE_LIMIT_S, memory=memory)
         except NoRoom:
             if self.site.memory.tasks == 1:
                 raise
-        async with self.site.memory.borrow(self.site.memory.capacity):
-            return await self._ask(job, _PREPARE_LIMIT_S)
+        return await self._ask(job, _PREPARE_LIMIT_S, memory=self.site.memory.capacity)
 
-    async def _ask(self, job: Message, limit_s: float, player: Worker | None = None) -> Any:
+    async def _ask(self, job: Message, limit_s: float, player: Worker | None = None, memory: int = 0) -> Any:
         if self._closed:
             raise WorkerFault("the task is closed")
         if self._referee is None:
@@ -169,7 +168,7 @@ class Desk:
         referee = self._referee
         referee.partner = player
         try:
-            answer = await referee.ask(job, limit_s)
+            answer = await referee.ask(job, limit_s, memory=memory)
             if player is not None and not getattr(answer, "reusable", False):
                 player.end()  # before the device is released: its kernel may still be running
             return answer_of(answer)

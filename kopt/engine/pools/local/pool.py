@@ -19,6 +19,7 @@ from kopt.model import Device, Task
 # Left for what is not counted: seeders, spare players and the allocators' slack.
 _MEMORY_SHARE = 0.85
 _MOST_SPARES = 6
+_TASKS_A_GPU = 7
 
 
 def share_cores(cores: list[int], devices: list[Device]) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
@@ -43,8 +44,9 @@ class LocalWorkers:
         self.sites = [self._site(device, cores) for device, cores in zip(devices, timing_cores, strict=True)]
         self.compile_slots = len(self.compile_cores)
         self.seeding = anyio.Semaphore(max(2, self.compile_slots))
-        overlapping = max(2, self.compile_slots) if devices[0].kind == "cuda" else 2
-        self.measure_slots = max(overlapping, len(devices))
+        # Overlapping tasks share the device and the cores, but each has only its own time limit.
+        overlapping = min(_TASKS_A_GPU * len(devices), self.compile_slots // 2) if devices[0].kind == "cuda" else 0
+        self.measure_slots = max(2, overlapping, len(devices))
         self._lazy_baselines = lazy_baselines
         self._open_tasks = anyio.Semaphore(self.measure_slots)
         self._compilers = anyio.Semaphore(self.compile_slots)

@@ -13,7 +13,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -83,29 +83,40 @@ class Worker:
         except (EOFError, ConnectionError, msgspec.MsgspecError):
             raise WorkerGone(f"a worker ended without an answer: {tail_of(self.scratch / 'output.log')}") from None
 
-    async def ask(self, job: Message, limit_s: float, on_seed: Callable[[Seed], None] | None = None) -> Any:
-        """Run a job, and grant the device as it asks. The caller releases it. Raises `TimeoutError` or `WorkerGone`."""
+    async def ask(
+        self, job: Message, limit_s: float, on_seed: Callable[[Seed], None] | None = None, memory: int = 0
+    ) -> Any:
+        """Run a job, and grant the device as it asks. The caller releases it. Raises `TimeoutError` or `WorkerGone`.
+
+        `memory` is borrowed only while the device is held, so that a long compile keeps no other task waiting.
+        """
         self.send(job)
         began, hold, seconds = anyio.current_time(), "none", defaultdict[str, float](float)
-        while True:
-            start = anyio.current_time()
-            with anyio.fail_after(limit_s):
-                message = await self.receive()
-            limit_s -= anyio.current_time() - start
-            seconds[f"{hold}_s"] += anyio.current_time() - start
-            if isinstance(message, messages.WantDevice) and not isinstance(job, messages.Compile):
-                await self.site.lease.change(self, message.hold)
-                hold = message.hold
-                self.send(messages.Granted())
-            elif isinstance(message, messages.Compiling) and not self.compiling:
-                limit_s, self.compiling = messages.COMPILE_LIMIT_S, True
-            elif isinstance(message, messages.Seeded) and on_seed is not None:
-                on_seed(message.seed)
-            else:
-                seconds["total_s"] = anyio.current_time() - began
-                spent = {name: round(length, 3) for name, length in seconds.items()}
-                log.info("job", task=self.task_name, kind=type(job).__name__, **spent)
-                return message
+        async with AsyncExitStack() as borrowed:
+            while True:
+                start = anyio.current_time()
+                with anyio.fail_after(limit_s):
+                    message = await self.receive()
+                limit_s -= anyio.current_time() - start
+                seconds[f"{hold}_s"] += anyio.current_time() - start
+                if isinstance(message, messages.WantDevice) and not isinstance(job, messages.Compile):
+                    if message.hold == "none":
+                        await borrowed.aclose()
+                    elif memory and hold == "none":
+                        await borrowed.enter_async_context(self.site.memory.borrow(memory))
+                    await self.site.lease.change(self, message.hold)
+                    hold = message.hold
+                    self.send(messages.Granted())
+                elif isinstance(message, messages.Compiling) and not self.compiling:
+                    limit_s, self.compiling = messages.COMPILE_LIMIT_S, True
+                elif isinstance(message, messages.Seeded) and on_seed is not None:
+                    on_seed(message.seed)
+                else:
+                    break
+        seconds["total_s"] = anyio.current_time() - began
+        spent = {name: round(length, 3) for name, length in seconds.items()}
+        log.info("job", task=self.task_name, kind=type(job).__name__, **spent)
+        return message
 
     def signal(self, number: int) -> None:
         if not self._ended:

@@ -25,8 +25,8 @@ _DRY_RUN_LIMIT_S = 30.0
 # A candidate's deadline: time to build it and to load libraries, and so many calls of the reference.
 _BASE_DEADLINE_S = 30.0
 _DEADLINE_CALLS = 300
-# The contexts of a referee and two players, with their libraries and buffers.
-_PROCESS_BYTES = {"cuda": 5 * 2**29, "cpu": 2**29}
+# The contexts of a referee, two players and a seeder, with their libraries and buffers.
+_PROCESS_BYTES = {"cuda": 7 * 2**29, "cpu": 2**29}
 
 
 class LocalStation:
