@@ -43,13 +43,16 @@ _INSTALL_ADVICE = (
 
 
 @functools.cache
+def _processor_words() -> set[str]:
+    try:
+        return set(Path("/proc/cpuinfo").read_text().split()) if platform.machine() == "x86_64" else set()
+    except OSError:
+        return set()
+
+
 def supported_isas() -> tuple[str, ...]:
     """The instruction sets that this processor runs, best first."""
-    try:
-        words = set(Path("/proc/cpuinfo").read_text().split()) if platform.machine() == "x86_64" else set()
-    except OSError:
-        words = set()
-    return tuple(name for name, features in _FEATURES.items() if words.issuperset(features))
+    return tuple(name for name, features in _FEATURES.items() if _processor_words().issuperset(features))
 
 
 def isa() -> str:
@@ -104,6 +107,8 @@ def _find(requested: str, path: str | None, instruction_set: str) -> Toolchain:
     flags = [*_COMMON_FLAGS, *(f"-m{feature}" for feature in _FEATURES[instruction_set])]
     if instruction_set in _VECTOR_BITS:
         flags.append(f"-mprefer-vector-width={_VECTOR_BITS[instruction_set]}")
+    # AMD's processors follow a single pass well by themselves, and lose a tenth of their bandwidth to hints.
+    flags.append(f"-DPREFETCH_SINGLE_PASS={int('AuthenticAMD' not in _processor_words())}")
     if "clang" not in probe.stdout:
         flags += _GCC_FLAGS
     return Toolchain((found, *arguments, *flags), f"{probe.stdout} {platform.machine()} {platform.libc_ver()}")

@@ -99,7 +99,7 @@ class Context:
                 yield index
             return
         element_bytes = " + ".join(f"sizeof *{tensor.name}" for tensor in tensors)
-        large = not between_passes and code.let("i32", f"exceeds_caches(launch, {shape[axis]} * ({element_bytes}))")
+        large = not between_passes and code.let("i32", f"worth_prefetching(launch, {shape[axis]} * ({element_bytes}))")
         with code.loops(with_entry(shape, axis, shape[axis] // STRIP), simd=False) as strip:
             self.prefetcher.advance(self._current)
             for tensor in tensors if large else ():

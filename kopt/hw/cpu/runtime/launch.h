@@ -12,8 +12,8 @@ typedef struct {
 } Launch;
 
 /* Prefetching a single pass pays for data in main memory, and costs a little for data in a cache. */
-INLINE int exceeds_caches(const Launch *launch, i64 bytes_a_program) {
-    return launch->grid[0] * launch->grid[1] * launch->grid[2] * bytes_a_program > 32 << 20;
+INLINE int worth_prefetching(const Launch *launch, i64 bytes_a_program) {
+    return PREFETCH_SINGLE_PASS && launch->grid[0] * launch->grid[1] * launch->grid[2] * bytes_a_program > 32 << 20;
 }
 
 int clock_gettime(int clock, void *time);
