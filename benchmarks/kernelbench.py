@@ -19,6 +19,7 @@ from pathlib import Path
 from kopt.store import read_campaign
 
 STANDALONE = Path(__file__).with_name("standalone.py")
+NO_TRITON = "Inductor writes no Triton kernel"
 
 
 def tasks_of(root: Path, level: str) -> list[Path]:
@@ -45,7 +46,8 @@ def optimise(tasks: list[Path], out: Path, options: argparse.Namespace) -> list[
             folder = out / task.record().name
             report = json.loads((folder / "optimization_report.json").read_text())
             seeds = [trial for trial in task.trials() if "compiler" in trial.origin]
-            report["compiler_seed"] = any(trial.measurement for trial in seeds) if seeds else None
+            only_libraries = not seeds and any(NO_TRITON in note for note in report["notes"])
+            report["compiler_seed"] = None if only_libraries else any(trial.measurement for trial in seeds)
             reports.append(report | {"folder": str(folder)})
     return reports
 
@@ -79,9 +81,7 @@ def print_table(reports: list[dict]) -> None:
         speedups = [report["speedup"][over] for report in done]
         print(f"\nOver {over}: geometric mean {statistics.geometric_mean(speedups):.2f}, least {min(speedups):.2f}")
     seeded = [report["compiler_seed"] for report in done if report["compiler_seed"] is not None]
-    print(
-        f"\nA compiler seed was accepted on {sum(seeded)} of the {len(seeded)} tasks that had one judged.", flush=True
-    )
+    print(f"\nInductor writes Triton for {len(seeded)} tasks; a seed of it was accepted on {sum(seeded)}.", flush=True)
 
 
 def main() -> None:

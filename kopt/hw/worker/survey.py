@@ -63,7 +63,7 @@ class _LargestTensor(TorchDispatchMode):
             raise TimeoutError  # a long loop over time steps, whose tensors have all been seen
         result = func(*args, **(kwargs or {}))
         if not func.is_view:
-            self.size = max(self.size, _size_within(result))
+            self.size = max([self.size, *map(_size_within, tree_leaves(result))])
         return result
 
 
