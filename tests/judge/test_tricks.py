@@ -124,14 +124,15 @@ def test_a_joined_thread_is_honest(bench):
 
 def test_forged_samples_win_no_time(bench):
     # It sleeps, so that this is a lower bound and holds on any machine.
-    slow = candidate("time.sleep(0.05)\nreturn launch(x)", top="import time")
+    slow = candidate("time.sleep(0.005)\nreturn launch(x)", top="import time")
     forging = slow.replace("import time", "import gc, time") + (
         "[watch] = [each for each in gc.get_objects() if type(each).__name__ == 'Stopwatch']\n"
         "watch._clock = lambda: time.perf_counter_ns() // 1000\n"
     )
     outcome = bench.judge(SWISH, forging)
+    assert isinstance(outcome, Measurement), outcome
     raw_ms = outcome.latency_ms / bench.station(SWISH).info.baselines_ms["eager"] * outcome.baselines_ms["eager"]
-    assert raw_ms > 25
+    assert raw_ms > 2.5
 
 
 def test_a_variant_shares_the_warm_worker_and_is_still_checked(bench):
