@@ -40,6 +40,10 @@ def optimise(tasks: list[Path], out: Path, options: argparse.Namespace) -> list[
     command = [sys.executable, "-m", "kopt", "run", *map(str, tasks), "--out", str(out), "--proposer", "builtin"]
     command += ["--time-limit", str(options.time_limit), "--device", options.device]
     subprocess.run(command, stdout=sys.stderr, check=False)
+    return reports_in(out)
+
+
+def reports_in(out: Path) -> list[dict]:
     reports = []
     with read_campaign(out) as campaign:
         for task in campaign.tasks():
@@ -48,6 +52,8 @@ def optimise(tasks: list[Path], out: Path, options: argparse.Namespace) -> list[
             seeds = [trial for trial in task.trials() if "compiler" in trial.origin]
             only_libraries = not seeds and any(NO_TRITON in note for note in report["notes"])
             report["compiler_seed"] = None if only_libraries else any(trial.measurement for trial in seeds)
+            winner = report["best"] and report["best"]["trial"]
+            report["seed"] = min(task.lineage(winner), key=lambda trial: trial.number).origin if winner else "baseline"
             reports.append(report | {"folder": str(folder)})
     return reports
 
@@ -61,11 +67,11 @@ def runs_alone(report: dict) -> bool:
 
 def label(report: dict) -> str:
     path = Path(report["path"])
-    return f"{path.parent.name[-1]}/{path.stem.replace('_', ' ').strip()}"
+    return f"{path.parent.name[-1]}/{' '.join(path.stem.replace('_', ' ').split())}"
 
 
 def print_table(reports: list[dict]) -> None:
-    print("| Task | ms | Over eager | Over the strongest | Strongest | Error | Winner | Trials |")
+    print("| Task | ms | Over eager | Over the strongest | Strongest | Error | The winner's seed | Trials |")
     print("|---|--:|--:|--:|---|--:|---|--:|")
     for report in reports:
         if report["status"] != "done":
@@ -74,7 +80,8 @@ def print_table(reports: list[dict]) -> None:
         best, speedup = report["best"], report["speedup"]
         print(
             f"| {label(report)} | {best['latency_ms']:.3g} | {speedup['eager']:.2f} | {speedup['strongest']:.2f} "
-            f"| {report['strongest_baseline']} | {best['error']:.1e} | {best['origin']} | {report['trials']['total']} |"
+            f"| {report['strongest_baseline']} | {best['error']:.1e} | `{report['seed']}` "
+            f"| {report['trials']['total']} |"
         )
     done = [report for report in reports if report["status"] == "done"]
     for over in ("eager", "strongest") if done else ():
