@@ -1,7 +1,7 @@
 """Runs a command under Linux's `perf`, and reads its counters and samples.
 
 The caller runs `command(argv, folder)`, the command wraps what matters in `counting(folder)`, and the caller then
-calls `read(folder, estimate)`. `profile` does all of the caller's part.
+calls `read(folder, estimate)`.
 """
 
 from __future__ import annotations
@@ -11,10 +11,9 @@ import os
 import re
 import select
 import shutil
-import signal
 import subprocess
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -96,26 +95,6 @@ def read(folder: Path, estimate: Profile) -> Profile:
         flame_graph=flame_graph.render(stacks) if stacks else "",
         note=note.strip(),
     )
-
-
-def profile(
-    argv: Sequence[str], folder: Path, estimate: Profile, *, env: Mapping[str, str] | None = None, limit_s: float = 180
-) -> Profile:
-    """Runs the command to its end. Whatever goes wrong, the estimate comes back with a note."""
-    if reason := unavailable():
-        return _noted(estimate, reason)
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(
-        command(argv, folder), env=env, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True
-    ) as process:
-        try:
-            status = process.wait(limit_s)
-        except subprocess.TimeoutExpired:
-            return _noted(estimate, f"The run under perf took more than {limit_s:g} s.")
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-    return _noted(estimate, f"The run under perf failed with status {status}.") if status else read(folder, estimate)
 
 
 def parse_counters(text: str) -> dict[str, float]:

@@ -8,10 +8,8 @@ import shlex
 import shutil
 import signal
 import socket
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 
 import anyio
 from anyio.abc import Process
@@ -22,11 +20,11 @@ from kopt.engine.pools.llm.backend import Ticket, as_text
 from kopt.engine.pools.llm.keys import Unusable, backoff
 from kopt.engine.pools.llm.providers import Model
 from kopt.engine.pools.llm.redaction import Redactor, own_variables
+from kopt.engine.pools.supervisor import supervised
 from kopt.errors import InputError
 from kopt.model import Reply, Request, Usage
 from kopt.sources import MAX_SOURCE_BYTES
 
-_SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 _FAILURES_TO_GIVE_UP = 8
 _STDERR_BYTES = 2**16
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -89,7 +87,7 @@ class CommandModel:
         with ours:
             with theirs:
                 process = await anyio.open_process(
-                    [sys.executable, "-I", "-S", _SUPERVISOR, str(theirs.fileno()), *self._line],
+                    supervised(self._line, theirs.fileno()),
                     env={**self._environ, "KOPT_REQUEST": name},
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,

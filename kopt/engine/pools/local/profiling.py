@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -19,6 +19,7 @@ from anyio.to_thread import run_sync
 
 from kopt.engine.pools.local.environment import worker_environment
 from kopt.engine.pools.local.processes import Nursery, Site, tail_of
+from kopt.engine.pools.supervisor import supervised
 from kopt.hw import ncu, perf, roofline
 from kopt.hw.messages import Exercise
 from kopt.model import Measurement, Profile, Task, TaskInfo
@@ -26,7 +27,6 @@ from kopt.model import Measurement, Profile, Task, TaskInfo
 _LIMIT_S = 180.0
 _POLL_S = 0.02
 _HOT_KERNELS = 8
-_PR_SET_PDEATHSIG = 1
 
 
 class _Failed(Exception):
@@ -76,24 +76,24 @@ class Profiler:
             self._no_counters = reason
             raise _Failed(reason)
         (folder / "perf").mkdir()
-        if await _run(site, perf.command(argv, folder / "perf"), folder):
+        if not await _run(site, perf.command(argv, folder / "perf"), folder):
             raise _Failed(f"The run under perf failed: {tail_of(folder / 'output.log')[-300:]}")
         return await run_sync(perf.read, folder / "perf", estimate)
 
 
-async def _run(site: Site, command: list[str], folder: Path) -> int:
-    """Start the tool, and hold the device from when the candidate is loaded until the tool ends."""
-    prctl = ctypes.CDLL(None).prctl
-    with (folder / "tool.log").open("wb") as log:
+async def _run(site: Site, command: list[str], folder: Path) -> bool:
+    """Start the tool, hold the device from when the candidate is loaded until it ends, and say if it succeeded."""
+    ours, theirs = socket.socketpair()
+    with theirs, (folder / "tool.log").open("wb") as log:
         process = subprocess.Popen(
-            command,
+            supervised(command, theirs.fileno()),  # the tools start chains of processes, which outlive their parents
             env=worker_environment()
             | {"HOME": str(folder), "TMPDIR": str(folder), "CUDA_VISIBLE_DEVICES": site.cuda_selector},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             start_new_session=True,
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+            pass_fds=[theirs.fileno()],
         )
 
     async def wait(until: str = "never") -> None:
@@ -106,14 +106,15 @@ async def _run(site: Site, command: list[str], folder: Path) -> int:
         await site.lease.change(process, "exclusive")
         (folder / "go").touch()
         await wait()
+        return ours.recv(16) == b"0"
     except TimeoutError:
         raise _Failed(f"Profiling took more than {_LIMIT_S:g} s.") from None
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+        ours.close()
         site.lease.release(process)
-    return process.returncode
 
 
 def _noted(estimate: Profile, cause: str) -> Profile:

@@ -9,6 +9,12 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
+
+
+def supervised(command: Sequence[str], line: int) -> list[str]:
+    """Start this in a new session, and pass it the descriptor `line`."""
+    return [sys.executable, "-I", "-S", __file__, str(line), *command]
 
 
 def main() -> None:
