@@ -51,7 +51,7 @@ def _one(record: TaskRecord, out: Path) -> list[str]:
         verdict = "nothing beat" if record.status == "done" else "nothing has yet been audited to beat"
         lines = [f"{name}: {verdict} the strongest baseline, {strongest}. The file holds that baseline.{state}"]
         if record.best_latency_ms:
-            lines.append(f"Best:   {wording.latency(record.best_latency_ms)} in the search, before any audit")
+            lines.append(f"Best:   {wording.latency(record.best_latency_ms)} in the search, which no audit confirms")
     else:
         lines = [f"{name}: {wording.latency(winner.latency_ms)}, {gains(winner.speedup, winner.baselines_ms)}{state}"]
         facts = [f"trial {winner.trial} ({wording.printable(winner.origin)})"]

@@ -68,3 +68,10 @@ def test_a_baseline_that_is_slower_than_usual_gets_more_rounds(log):
     effort = Effort(3, 3, 4.0, 1.0, spare_rounds=4)
     assert len(take_turns(sides(log, 3.0), PLAN, effort, known_ms={"eager": 4.0}).samples["eager"]) == 3
     assert len(take_turns(sides(log, 3.0), PLAN, effort, known_ms={"eager": 2.0}).samples["eager"]) == 7
+
+
+@pytest.mark.parametrize(("best_ratio", "rounds"), [(0.8, 9), (0.7, 3)])
+def test_on_a_cpu_only_a_leader_gets_more_rounds(log, best_ratio, rounds):
+    effort = Effort(3, 3, 4.0, 1.0, spare_rounds=6, spares_for_losers=False)
+    timings = take_turns(sides(log, 3.0), PLAN, effort, give_up_above=best_ratio, known_ms={"eager": 2.0})
+    assert len(timings.samples["eager"]) == rounds

@@ -33,9 +33,14 @@ class Effort:
     total_ms: float
     checked_rounds: int = 1
     spare_rounds: int = 0  # played if the others were disturbed
+    spares_for_losers: bool = True
 
 
-SEARCH = {"cuda": Effort(3, 4, 3.0, 40.0, spare_rounds=4), "cpu": Effort(3, 6, 12.0, 250.0)}
+SEARCH = {
+    "cuda": Effort(3, 4, 3.0, 40.0, spare_rounds=4),
+    # On shared cores most timings are disturbed. Only a lucky leader does lasting harm: it hides real gains.
+    "cpu": Effort(3, 6, 12.0, 250.0, spare_rounds=6, spares_for_losers=False),
+}
 FIRST_LOOK = {"cuda": Effort(3, 9, 3.0, 150.0, spare_rounds=2), "cpu": Effort(5, 12, 12.0, 500.0)}
 AUDIT = {"cuda": Effort(7, 24, 4.0, 400.0, 3), "cpu": Effort(7, 24, 15.0, 1500.0, 3)}
 
@@ -105,8 +110,13 @@ class _Match:
 
     def ratio(self) -> float:
         """The candidate's best sample over the fastest baseline's median: one slow sample must not condemn it."""
-        baselines = (self.timings.median(name) for name in self.sides if name != CANDIDATE)
-        return min(self.timings.samples[CANDIDATE]) / min(baselines)
+        return min(self.timings.samples[CANDIDATE]) / self._fastest_baseline_ms()
+
+    def leads(self, best_ratio: float | None) -> bool:
+        return best_ratio is None or self.timings.median(CANDIDATE) < best_ratio * self._fastest_baseline_ms()
+
+    def _fastest_baseline_ms(self) -> float:
+        return min(self.timings.median(name) for name in self.sides if name != CANDIDATE)
 
     def unreported_ms(self) -> float:
         """Time a call that the candidate's process took by the referee's clock, and did not own up to.
@@ -148,7 +158,7 @@ def take_turns(
     if check_last and min(checked) >= match.rounds:
         match.play_round(check_last)  # even a clear loser has one timed call checked
     for _ in range(effort.spare_rounds):
-        if match.was_disturbed(known_ms or {}):
+        if match.was_disturbed(known_ms or {}) and (effort.spares_for_losers or match.leads(give_up_above)):
             match.play_round()
     # One late wake-up must not pass for forgery: that shows in every turn.
     for _ in range(_ROUNDS_BEFORE_A_CHARGE):
