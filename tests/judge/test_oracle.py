@@ -50,3 +50,17 @@ def test_errors_are_relative_at_any_scale_and_in_any_chunks(monkeypatch, scale):
     expected = compare.expect("output", right, right.double(), FLOORS)
     assert Tally.of(expected, right * (1 + 2e-6)).failure() is None
     assert Tally.of(expected, right * 1.001).error == pytest.approx(1e-3, rel=0.01)
+
+
+def test_a_buffer_of_rounding_noise_admits_other_noise_but_no_real_value():
+    loaded = Loaded(None)
+    loaded.reference = lambda: torch.nn.Sequential(torch.nn.BatchNorm1d(64), torch.nn.BatchNorm1d(64))
+    x = torch.randn(100, 64, generator=torch.Generator().manual_seed(0)) + 1
+    judge = oracle.Oracle(loaded)
+    with torch.no_grad():
+        case = judge.case("", lambda: Inputs.of(((x,), {})), judge.weights)
+        own = judge.run(case.inputs(), judge.weights).state
+    real, noise = (case.expected["state", f"{layer}.running_mean"] for layer in (0, 1))
+    assert Tally.of(noise, -20 * own["1.running_mean"]).failure() is None
+    assert Tally.of(noise, own["1.running_mean"] + 1e-5).failure() is not None
+    assert real.tolerance == 1e-5

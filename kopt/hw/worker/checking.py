@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from kopt.hw.worker import compare
-from kopt.hw.worker.compare import Expected, Tally
-from kopt.hw.worker.fitness import NOISE
+from kopt.hw.worker.compare import NOISE, Expected, Tally
 from kopt.hw.worker.loading import Rejection
 from kopt.hw.worker.oracle import Case, Weights
 from kopt.hw.worker.player import Seen

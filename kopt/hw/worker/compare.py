@@ -15,6 +15,9 @@ from kopt.model import Failure, Precision, Reason, ValueSpec
 OWN_ERROR_FACTOR = 5
 # The worst of many elements lies far out in the tail of the errors whose norm the tolerance bounds.
 WORST_ELEMENT_FACTOR = 20
+# A result that is off by this much at the reference's own precision holds not one digit of the true value.
+NOISE = 0.1
+_NOISE_FACTOR = 10
 
 MODULE_FLOORS = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 # An operator's original has rounding errors of its own, and no more exact form to tell them by.
@@ -88,6 +91,11 @@ def expect(label: str, own: Tensor, precise: Tensor, floors: Floors) -> Expected
     expected = Expected(spec, answer, math.sqrt(squares), floors.of(own.dtype))
     tally = Tally.of(expected, own)
     return replace(expected, own_error=tally.error, own_worst=tally.worst)
+
+
+def allowing_other_noise(expected: Expected) -> Expected:
+    """For a buffer that is truly zero, such as a mean of centred values: its noise depends on the order of sums."""
+    return replace(expected, own_error=_NOISE_FACTOR * expected.own_error) if expected.own_error > NOISE else expected
 
 
 def _norm(values: Tensor) -> float:

@@ -8,13 +8,11 @@ from torch import Tensor
 
 from kopt.errors import UnfitTask
 from kopt.hw.worker import compare
-from kopt.hw.worker.compare import Expected, Tally
+from kopt.hw.worker.compare import NOISE, Expected, Tally
 from kopt.hw.worker.oracle import Case, Oracle
 from kopt.hw.worker.placement import seed_everything
 from kopt.hw.worker.values import Inputs, checksum, sample
 
-# An output that is off by this much at the reference's own precision holds not one digit of the true value.
-NOISE = 0.1
 # A change that float32 cannot hold.
 _NO_CHANGE = 3e-8
 _FURTHER_DRAWS = 4

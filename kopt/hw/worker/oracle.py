@@ -128,10 +128,11 @@ class Oracle:
     def _expectations(self, inputs: Inputs, own: Outcome, case: Case) -> dict[Any, Expected]:
         precise = self._precise(inputs, own, case)
         names = {("input", index): f"{label}, after the call," for index, label in enumerate(inputs.labels())}
-        return {
-            key: compare.expect(names.get(key, key[1]), tensor, precise.pop(key, tensor), self.floors)
-            for key, tensor in own.tensors().items()
-        }
+        expectations = {}
+        for key, tensor in own.tensors().items():
+            expected = compare.expect(names.get(key, key[1]), tensor, precise.pop(key, tensor), self.floors)
+            expectations[key] = compare.allowing_other_noise(expected) if key[0] == "state" else expected
+        return expectations
 
     def _steady_own_error(self, inputs: Inputs, case: Case) -> None:
         """The error of a few numbers is luck: it may be zero. Nearby inputs show how large it usually is."""
