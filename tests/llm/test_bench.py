@@ -1,6 +1,9 @@
 import json
 import math
+import os
 import statistics
+import subprocess
+import sys
 
 import pytest
 
@@ -10,6 +13,7 @@ from kopt.bench.sweep import overlaps, sweep
 from kopt.bench.table import as_text
 from kopt.cli import execute
 from kopt.engine.pools.simulated import SimulatedWorkers, Timing
+from tests.engine.processes import PATIENCE_S, wait_for
 
 QUICK = ["bench", "--latency", "0.02", "--device-time", "0.002", "--duration", "0.3"]
 
@@ -55,3 +59,15 @@ def test_a_strategy_that_ends_by_itself_is_measured_to_its_end():
 @pytest.mark.parametrize("flags", [["--revoked", "2"], ["--latency", "nan"], ["--faults", "2"], ["--strategy", "none"]])
 def test_bad_flags_are_refused(flags):
     assert execute([*QUICK, *flags]) == 2
+
+
+def test_sigterm_leaves_nothing_behind(tmp_path):
+    command = [sys.executable, "-m", "kopt", "bench", "--concurrency", "2", "--no-loops", "--duration", "600"]
+    with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
+        try:
+            wait_for(lambda: list(tmp_path.rglob("kopt.log")), process)
+            process.terminate()
+            assert process.wait(PATIENCE_S) == 130
+        finally:
+            process.kill()
+    assert not list(tmp_path.iterdir())
