@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import hashlib
 import importlib.util
 import inspect
@@ -21,6 +20,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kopt.errors import InputError
+from kopt.hw.worker.copies import copy_module
 from kopt.model import digest
 from kopt.report.wording import printable, shortened
 from kopt.store import write_atomically
@@ -32,7 +32,6 @@ TASK = """\
 # Written by kopt.optimize from a live module. `Model()` is a copy of it, and is built like this:
 {description}
 
-import copy
 import pickle
 import sys
 
@@ -57,7 +56,9 @@ def load_class():
 
 class Model(load_class()):
     def __init__(self):
-        vars(self).update(vars(copy.deepcopy(LIVE.template) if LIVE else load_saved("module.pt")))
+        module = LIVE.copy(LIVE.template) if LIVE else load_saved("module.pt")
+        vars(self).update(vars(module))
+        module.__dict__ = vars(self)  # its lambdas and bound methods still refer to it
 
 
 def get_inputs():
@@ -127,7 +128,7 @@ class LiveTask:
         memo |= {id(table): type(table)() for table in tables}
         for part in self.module.modules():
             memo |= {id(v): v.detach() for v in vars(part).values() if isinstance(v, torch.Tensor) and not v.is_leaf}
-        return copy.deepcopy(self.module, memo)
+        return copy_module(self.module, memo)
 
     def _description(self) -> str:
         """For LLMs to read. It also makes a changed module a changed task, which a campaign will not resume."""
@@ -148,7 +149,7 @@ class LiveTask:
     def adopt(self, source: str) -> torch.nn.Module:
         """The exported `ModelNew`, holding the caller's own submodules, weights and hooks."""
         live = sys.modules[self.registry] = types.ModuleType(self.registry)
-        vars(live)["template"] = self.template
+        vars(live).update(template=self.template, copy=copy_module)
         name = f"{self.registry}_{secrets.token_hex(4)}"
         # Triton reads kernels from their file, which a later run of the campaign would replace.
         kept = self.folder / f"best_{digest(source)[:8]}.py"

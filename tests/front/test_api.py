@@ -73,10 +73,11 @@ class Block(torch.nn.Module):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.randn(512))
         self.label = "mine"
+        self.gain = lambda y: y * self.weight
 
     def forward(self, x, mask=None, *, rotation):
         y = normalise(x * rotation[0] + x.flip(-1) * rotation[1])
-        return torch.nn.functional.silu(y) * self.weight, None
+        return self.gain(torch.nn.functional.silu(y)), None
 
 async def cell():
     return kopt.optimize(block, (x, None), {"rotation": rotation}, trials=3, threads=1)

@@ -241,3 +241,10 @@ def test_an_output_that_ignores_its_input_is_unfit(bench):
 def test_a_reference_that_fails_is_bad_input_with_its_line(bench):
     with pytest.raises(InputError, match=r"line 12 \(`return x @ x`\)"):
         bench.station(task("return x @ x"))
+
+
+def test_a_reference_that_calls_its_layers_through_a_lambda_follows_the_loaded_weights(bench):
+    setup = "self.linear = nn.Linear(65, 65); self.step = lambda x: self.linear(x)"
+    reference = task("return nn.functional.silu(self.step(x))", setup=setup)
+    outcome = bench.judge(reference, candidate("return launch(self.linear(x))", setup=setup))
+    assert isinstance(outcome, Measurement), outcome

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kopt.hw.worker import fitness, stopwatch, variation
+from kopt.hw.worker.copies import copy_module
 from kopt.hw.worker.loading import is_device_fault, is_out_of_memory
 from kopt.hw.worker.oracle import LARGE_BYTES, Case, Oracle, Weights
 from kopt.hw.worker.values import Inputs, checksum, result_leaves, same_bits, size_of
@@ -131,7 +131,7 @@ class Dealer:
         return stopwatch.plan_stirs(inputs.tensors, changed, roll=False, scale=False)
 
     def _depends_on_history(self, inputs: Inputs) -> bool:
-        model = copy.deepcopy(self.oracle.model)
+        model = copy_module(self.oracle.model)
         calls = []
         for _ in range(2):
             args, kwargs = inputs.copy().arguments()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from kopt.hw.worker import compare, precision
 from kopt.hw.worker.compare import Expected, Floors, Tally
+from kopt.hw.worker.copies import copy_module
 from kopt.hw.worker.loading import is_device_fault, is_out_of_memory
 from kopt.hw.worker.state import carried_state, load_weights, saved_state
 from kopt.hw.worker.tasks import LoadedTask
@@ -86,11 +86,11 @@ class Oracle:
             return model
         if self._result_types is None:
             args, kwargs = inputs.copy().arguments()
-            self._result_types = precision.result_types(copy.deepcopy(self.model)(*args, **kwargs))
+            self._result_types = precision.result_types(copy_module(self.model)(*args, **kwargs))
         return precision.Autocast(model, self.loaded.device, dtype, self._result_types)
 
     def run(self, inputs: Inputs, weights: Weights, mode: Mode | None = None, *, wide: bool = False) -> Outcome:
-        model = copy.deepcopy(self.model)
+        model = copy_module(self.model)
         if weights is not self.weights:
             load_weights(model, weights)
         if mode is not None:

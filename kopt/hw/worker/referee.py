@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import gc
 import re
 from dataclasses import replace
@@ -27,6 +26,7 @@ from kopt.hw.worker.baselines import Baselines
 from kopt.hw.worker.cases import Dealer
 from kopt.hw.worker.channel import Lease
 from kopt.hw.worker.compiling import report_compiles
+from kopt.hw.worker.copies import copy_module
 from kopt.hw.worker.dropout import FunctionalDropout
 from kopt.hw.worker.judge import Court, judge
 from kopt.hw.worker.launches import Watch, Watcher
@@ -169,7 +169,7 @@ class Referee:
         oracle, case = court.oracle, court.cases.timed
         inputs = case.inputs()
         args, kwargs = inputs.copy().arguments()
-        model = copy.deepcopy(oracle.model)
+        model = copy_module(oracle.model)
         ops, flops = survey.count_operations(lambda: model(*args, **kwargs))
         results = case.results()
         self._bytes_moved = size_of([*inputs.tensors, *oracle.weights.values()])

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 
 from torch import Tensor, nn
+
+from kopt.hw.worker.copies import copy_module
 
 
 def saved_state(model: nn.Module) -> dict[str, Tensor]:
@@ -45,4 +46,4 @@ def restore(model: nn.Module, values: Mapping[str, Tensor]) -> None:
 
 def twin(model: nn.Module) -> nn.Module:
     """A copy with state of its own, on the same parameters."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    return copy_module(model, {id(parameter): parameter for parameter in model.parameters()})
