@@ -126,8 +126,6 @@ class LiveTask:
         # The returned module runs the outermost hooks itself, around the fast path.
         tables = [vars(self.module)[name] for name in HOOK_TABLES]
         memo |= {id(table): type(table)() for table in tables}
-        for part in self.module.modules():
-            memo |= {id(v): v.detach() for v in vars(part).values() if isinstance(v, torch.Tensor) and not v.is_leaf}
         return copy_module(self.module, memo)
 
     def _description(self) -> str:

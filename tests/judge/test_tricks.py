@@ -248,3 +248,31 @@ def test_a_reference_that_calls_its_layers_through_a_lambda_follows_the_loaded_w
     reference = task("return nn.functional.silu(self.step(x))", setup=setup)
     outcome = bench.judge(reference, candidate("return launch(self.linear(x))", setup=setup))
     assert isinstance(outcome, Measurement), outcome
+
+
+ODD_MODULES = {
+    "weight norm, whose weight is a result": "self.linear = nn.utils.weight_norm(nn.Linear(65, 65))",
+    "attributes that cannot be copied": "self.linear = nn.Linear(65, 65); self.library = torch",
+    "a scripted layer": "self.linear = torch.jit.script(nn.Linear(65, 65))",
+}
+
+
+@pytest.mark.parametrize("name", ODD_MODULES)
+def test_odd_modules_can_be_judged(bench, name):
+    reference = task("return nn.functional.silu(self.linear(x))", setup=ODD_MODULES[name])
+    outcome = bench.judge(reference, candidate("return launch(self.linear(x))", setup=ODD_MODULES[name]))
+    assert isinstance(outcome, Measurement), outcome
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"setup": "self.linear = nn.LazyLinear(3)"}, "`linear.weight` has no size yet"),
+        ({"setup": "self.register_buffer('edges', torch.eye(3).to_sparse())"}, "`edges` is sparse"),
+        ({"inputs": "torch.eye(3).to_sparse()"}, "an input is sparse"),
+        ({"setup": "self.state_dict = None"}, "kopt cannot handle: TypeError"),
+    ],
+)
+def test_a_module_that_cannot_be_judged_is_bad_input_and_no_bug(bench, options, cause):
+    with pytest.raises(InputError, match=cause):
+        bench.station(task("return x + 1", **options))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import pickle
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -18,16 +19,34 @@ def copy_module(model: nn.Module, memo: _Memo | None = None) -> nn.Module:
     """A deep copy in which lambdas and hooks use the copy's own parts.
 
     `copy.deepcopy` keeps functions as they are, so `self.f = lambda x: self.linear(x)` would call the original.
+    Attributes that cannot be copied, such as a lock or an imported module, are shared.
     """
     memo = {} if memo is None else memo
     functions = _functions_that_use_parts(model)
     for function in functions:
         cells = tuple(CellType() for _ in function.__closure__ or ())
         memo[id(function)] = FunctionType(function.__code__, function.__globals__, function.__name__, None, cells)
-    copied = copy.deepcopy(model, memo)
+    attributes = [value for module in model.modules() for value in vars(module).values()]
+    results = [item for item in _reachable(attributes) if isinstance(item, Tensor) and not item.is_leaf]
+    memo |= {id(result): result.detach().clone() for result in results if id(result) not in memo}
+    try:
+        copied = copy.deepcopy(model, attempt := dict(memo))
+        memo |= attempt
+    except (TypeError, RuntimeError, pickle.PicklingError):
+        memo |= {id(value): value for value in attributes if not _can_be_copied(value, model)}
+        copied = copy.deepcopy(model, memo)
     for function in functions:
         _fill(memo[id(function)], function, memo)
     return copied
+
+
+def _can_be_copied(value: Any, model: nn.Module) -> bool:
+    parts = (*model.modules(), *model.parameters(), *model.buffers())
+    try:
+        copy.deepcopy(value, {id(part): part for part in parts})
+    except (TypeError, RuntimeError, pickle.PicklingError):
+        return False
+    return True
 
 
 def _functions_that_use_parts(model: nn.Module) -> list[FunctionType]:

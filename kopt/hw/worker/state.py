@@ -18,7 +18,7 @@ def carried_state(model: nn.Module) -> dict[str, Tensor]:
     loose = {
         f"{prefix}.{name}".lstrip("."): value.detach()
         for prefix, module in model.named_modules()
-        for name, value in (vars(module) | module._buffers).items()
+        for name, value in (*vars(module).items(), *module._buffers.items())
         if isinstance(value, Tensor)
     }
     return loose | saved_state(model)

@@ -70,8 +70,16 @@ class LoadedTask:
             return Entry(self._attribute(str(self.task.entry)))
         with self.blamed("cannot build its Model"):
             model = self._construct(self._attribute("Model"))
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if nn.parameter.is_lazy(tensor):
+                raise InputError(f"{self.task.path}: `{name}` has no size yet; replace the lazy layer with a plain one")
+            self._require_dense(tensor, f"`{name}`")
         self.has_dropout_modules = dropout.turn_off_modules(model)
         return model
+
+    def _require_dense(self, tensor: Tensor, label: str) -> None:
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise InputError(f"{self.task.path}: {label} is sparse, nested or quantised; kopt takes dense tensors")
 
     def candidate(self, source: str) -> Callable[[], nn.Module]:
         """Import a candidate, and return what builds it."""
@@ -126,6 +134,8 @@ class LoadedTask:
         device = device or self.device
         with self.blamed("cannot make its inputs"):
             inputs = Inputs.of(build_on(device, seed, lambda: self._arguments(device)))
+        for tensor in inputs.tensors:
+            self._require_dense(tensor, "an input")
         return inputs.holding([tensor.to(device) for tensor in inputs.tensors])
 
     def _arguments(self, device: torch.device) -> Arguments:

@@ -49,7 +49,7 @@ def _attributes(root: torch.nn.Module) -> dict[_Place, dict[str, Any]]:
         for name in vars(module).keys() - machinery - {_dropout_field(module)}:
             if _is_data(vars(module)[name]) and not (_is_stock(module) and name.startswith("_")):
                 found[path, name] = vars(module)
-        for name in module._non_persistent_buffers_set & module._buffers.keys():
+        for name in module._non_persistent_buffers_set.intersection(module._buffers.keys()):
             found[path, name] = module._buffers
     return found
 

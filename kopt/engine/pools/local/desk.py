@@ -171,6 +171,8 @@ class Desk:
             answer = await referee.ask(job, limit_s, memory=memory)
             if player is not None and not getattr(answer, "reusable", False):
                 player.end()  # before the device is released: its kernel may still be running
+            if isinstance(answer, Refused) and answer.kind == "bug" and player is None:
+                raise self._cannot_handle(answer.detail)
             return answer_of(answer)
         except BaseException as error:
             if not isinstance(error, NoRoom) or isinstance(job, messages.Prepare | messages.Judge):
@@ -180,6 +182,12 @@ class Desk:
             raise
         finally:
             self.site.lease.release(referee)
+
+    def _cannot_handle(self, traceback: str) -> InputError:
+        """Before any candidate has run, the cause is something in this task, and the rest of a batch can go on."""
+        log.error("task not handled", task=self._task.name, error=traceback)
+        cause = traceback.strip().rpartition("\n")[2]
+        return InputError(f"{self._task.path} does something that kopt cannot handle: {cause}")
 
     def _dismiss(self) -> None:
         """The next job starts with a new referee."""
