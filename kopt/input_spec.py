@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kopt.errors import InputError
+from kopt.parsing import parse_expression
 
 _SHORT_NAMES = {
     "f16": "float16",
@@ -35,7 +36,7 @@ class TensorSpec:
 def parse_inputs(text: str) -> tuple[list[Any], dict[str, Any]]:
     """Positional and keyword arguments, each a `TensorSpec` or a Python literal."""
     try:
-        call = ast.parse(f"f({text.replace('[]', '[()]')})", mode="eval").body
+        call = parse_expression(f"f({text.replace('[]', '[()]')})")
     except (SyntaxError, ValueError):
         call = None
     if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name) or not (call.args or call.keywords):

@@ -6,7 +6,6 @@ import ast
 import codecs
 import re
 import tokenize
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from kopt.config.settings import Settings
 from kopt.errors import InputError
 from kopt.input_spec import parse_inputs
 from kopt.model import Task
+from kopt.parsing import parse_module
 
 MAX_SOURCE_BYTES = 4 * 2**20
 
@@ -73,9 +73,7 @@ def _decode(raw: bytes, path: str | Path) -> str:
 
 def _parse(source: str, path: str | Path) -> ast.Module:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return ast.parse(source, str(path))
+        return parse_module(source, str(path))
     except SyntaxError as error:
         raise InputError(f"{path}, line {error.lineno or 1}: syntax error: {error.msg}") from None
     except (ValueError, RecursionError, MemoryError) as error:

@@ -20,7 +20,7 @@ LAYERS = [
     "hw synth",
     "sources",
     "config input_spec",
-    "model errors",
+    "model errors parsing",
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
 

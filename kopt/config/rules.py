@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from kopt.parsing import parse_expression
+
 _COMPARISONS: dict[type[ast.cmpop], Callable[[float, float], bool]] = {
     ast.GtE: operator.ge,
     ast.Gt: operator.gt,
@@ -43,7 +45,7 @@ def parse_rule(text: str) -> Condition | Joined:
     if not text.strip():
         return Joined((), needs_all=False)
     try:
-        return _read(ast.parse(f"({text}\n)", mode="eval").body)
+        return _read(parse_expression(f"({text}\n)"))
     except (SyntaxError, ValueError, RecursionError):
         raise ValueError(f"{text!r} is not a rule like 'some.metric >= 90 or (other < 5 and third > 1)'") from None
 

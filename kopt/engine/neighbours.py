@@ -1,11 +1,11 @@
 """The files beside a task that it imports, directly or through each other."""
 
 import ast
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 from kopt.model import Task
+from kopt.parsing import parse_module
 
 
 def neighbours(task: Task) -> dict[str, bytes]:
@@ -28,9 +28,7 @@ def neighbours(task: Task) -> dict[str, bytes]:
 
 def _files_named_in(source: str | bytes, importer: Path) -> Iterator[Path]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(source)
+        tree = parse_module(source)
     except (SyntaxError, ValueError, RecursionError):
         return  # loading the task reports it
     for node in ast.walk(tree):

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from kopt.parsing import parse_module
+
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -94,7 +96,7 @@ def rename(source: str, names: Mapping[str, str]) -> str:
     """`source` with the given global names replaced."""
     if not names:
         return source
-    tree = ast.parse(source)
+    tree = parse_module(source)
     lines = source.encode().split(b"\n")
     edits = []
     for mention in mentions(tree):
@@ -104,7 +106,7 @@ def rename(source: str, names: Mapping[str, str]) -> str:
         lines[row] = lines[row][:start] + text.encode() + lines[row][end:]
     try:
         edited = b"\n".join(lines).decode()
-        if ast.dump(ast.parse(edited)) == ast.dump(tree):
+        if ast.dump(parse_module(edited)) == ast.dump(tree):
             return edited
     except (SyntaxError, UnicodeDecodeError):
         pass

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
+from kopt.parsing import parse_module
 from kopt.report.scopes import DEFINITIONS, mentions, rename
 
 MUTABLE = (ast.List, ast.Dict, ast.Set, ast.Call, ast.ListComp, ast.DictComp, ast.SetComp)
@@ -19,7 +20,7 @@ class Section:
 
     def __init__(self, source: str) -> None:
         self.source = source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-        self.tree = ast.parse(self.source)
+        self.tree = parse_module(self.source)
 
     @cached_property
     def statements(self) -> list[tuple[ast.stmt, set[str], set[str]]]:

@@ -16,7 +16,7 @@ _recent: deque[Space] = deque(maxlen=64)
 
 def space_of(source: str) -> Space:
     """A source that does not parse has no knobs. A variant of a recent source is not parsed again."""
-    for space in reversed(_recent):
+    for space in reversed(tuple(_recent)):  # a campaign in another thread may add to it
         if (values := space.read(source)) is not None and space.render(values) == source:
             return space
     space = analyse(source)

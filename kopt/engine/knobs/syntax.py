@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ast
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
 from kopt.engine.knobs.space import Span
+from kopt.parsing import parse_module
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -68,9 +68,7 @@ class File:
     """An index of one source. Kernel bodies are left unread until they are asked about."""
 
     def __init__(self, source: str) -> None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # a candidate's odd escapes are not the user's concern
-            self.tree = ast.parse(source)
+        self.tree = parse_module(source)
         self.source = source
         self.kernels: dict[str, ast.FunctionDef] = {}
         self._lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n|$)", source)

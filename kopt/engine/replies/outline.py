@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
+from kopt.parsing import parse_module
+
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _ALWAYS_BOUND = frozenset(dir(builtins)) | {"__file__", "__class__"}
 
@@ -40,14 +42,10 @@ class Statement:
 
 def parse(source: str) -> ast.Module:
     """Raises `SyntaxError` for all that Python cannot compile."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            tree = ast.parse(source)
-            compile(tree, "<reply>", "exec", dont_inherit=True)
-        except (ValueError, RecursionError, MemoryError) as error:
-            raise SyntaxError(str(error) or "it is nested too deeply") from None
-    return tree
+    try:
+        return parse_module(source, compiled=True)
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise SyntaxError(str(error) or "it is nested too deeply") from None
 
 
 def first_line(node: ast.stmt) -> int:

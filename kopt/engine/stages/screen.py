@@ -2,12 +2,12 @@
 
 import ast
 import re
-import warnings
 
 from kopt.engine.job import Job, Step
 from kopt.engine.knobs import structure_of
 from kopt.engine.replies import read_candidate
 from kopt.model import Candidate, Failure, Reason, Task, digest
+from kopt.parsing import parse_module
 from kopt.sources import MAX_SOURCE_BYTES
 
 # Comments and docstrings. Other strings are matched so that a "#" in one starts no comment, and are captured.
@@ -60,9 +60,7 @@ def _screen(job: Job) -> Step:
 
 def check(source: str, task: Task) -> Failure | None:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(source)
+        tree = parse_module(source)
     except SyntaxError as error:
         return Failure(Reason.SYNTAX_ERROR, f"Line {error.lineno or 1}: {error.msg}.")
     except (ValueError, RecursionError, MemoryError) as error:
