@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -39,6 +40,7 @@ class LocalStation:
         self._desks: list[Desk] = []
         self._jobs: list[asyncio.Future[Any]] = []
         self._seeds: list[Seed] = []
+        self._seeds_given = 0
         self._seed_arrived = anyio.Event()
         self._seeders = 0
         self._passed: dict[str, bool] = {}  # structures that passed the thorough check, and whether by --allow-torch
@@ -107,12 +109,16 @@ class LocalStation:
             self._add_seed(None)
 
     async def seeds(self) -> AsyncIterator[Seed]:
-        while self._seeds or self._seeders:
-            if not self._seeds:
+        """Every call gives the same seeds in the same order: a Ray node is asked for them by number."""
+        for index in itertools.count():
+            while index == len(self._seeds) and self._seeders:
                 await self._seed_arrived.wait()
-                continue
-            self._seeds.sort(key=lambda seed: seed.rank)
-            yield self._seeds.pop(0)
+            if index == len(self._seeds):
+                return
+            if index == self._seeds_given:
+                self._seeds[index:] = sorted(self._seeds[index:], key=lambda seed: seed.rank)
+                self._seeds_given += 1
+            yield self._seeds[index]
 
     async def compile(self, candidate: Candidate) -> Failure | None:
         async with self._pool.compile_slot():
