@@ -39,7 +39,7 @@ class Station(Protocol):
         """How many candidates it measures at once: 1, unless it stands on several devices."""
 
     def seeds(self) -> AsyncIterator[Seed]:
-        """Compiler seeds and recipes, each as soon as it is ready."""
+        """Compiler seeds and recipes, each as soon as it is ready. Every call gives them all, in the same order."""
 
     async def compile(self, candidate: Candidate) -> Failure | None:
         """Build its kernels, holding no device."""
