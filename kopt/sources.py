@@ -220,6 +220,7 @@ def _entry(tree: ast.Module, names: set[str], wanted: str | None, path: Path) ->
         return str(wanted)
     functions = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name not in kernels]
     launchers = [function.name for function in functions if _launches(function, kernels or names)]
+    launchers = launchers or _autograd_wrappers(tree, kernels or names)
     if wanted is not None:
         hint = f"; these launch a kernel: {', '.join(launchers)}" if launchers else ""
         raise InputError(f"{path} has no function `{wanted}` for --entry{hint}")
@@ -232,7 +233,21 @@ def _entry(tree: ast.Module, names: set[str], wanted: str | None, path: Path) ->
     raise InputError(f"{path} is not a task: it defines neither a class `Model` nor a @triton.jit kernel")
 
 
-def _launches(function: ast.FunctionDef, kernels: set[str]) -> bool:
+def _autograd_wrappers(tree: ast.Module, kernels: set[str]) -> list[str]:
+    """Functions that apply an autograd function which launches a kernel, and names for its `apply`."""
+    classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
+    applies = {f"{node.name}.apply" for node in classes if _launches(node, kernels)}
+    wrappers = []
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef):
+            if any(isinstance(part, ast.Attribute) and ast.unparse(part) in applies for part in ast.walk(node)):
+                wrappers.append(node.name)
+        elif isinstance(node, ast.Assign) and ast.unparse(node.value) in applies:
+            wrappers.append(ast.unparse(node.targets[0]))
+    return wrappers
+
+
+def _launches(function: ast.FunctionDef | ast.ClassDef, kernels: set[str]) -> bool:
     return any(
         isinstance(node, ast.Call)
         and isinstance(node.func, ast.Subscript)

@@ -83,3 +83,10 @@ def test_inputs_hold_tensors_and_plain_values():
 def test_bad_inputs_are_refused(text):
     with pytest.raises(InputError, match="--inputs"):
         parse_inputs(text)
+
+
+@pytest.mark.parametrize("wrapper", ["def norm(x):\n    return Norm.apply(x)\n", "norm = Norm.apply\n"])
+def test_the_entry_may_launch_through_an_autograd_function(tmp_path, wrapper):
+    function = "class Norm(Function):\n    def forward(ctx, x):\n        kernel[(1,)](x)\n"
+    source = OPERATOR.partition("def first")[0] + function + wrapper + "def check(x):\n    norm(x)\n"
+    assert load_task(write(tmp_path, "t.py", source), Settings(inputs="f32[4]")).entry == "norm"
