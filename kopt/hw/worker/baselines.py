@@ -101,8 +101,8 @@ class Baselines:
                     raise RuntimeError(f"its result is off by {error:.2g}")
                 if error > expected.tolerance and name == "compile":
                     self.warnings.append(
-                        f"torch.compile is less exact here ({error:.1g}) than candidates may be "
-                        f"({expected.tolerance:.1g}), and still counts as a baseline. --precision evens that out."
+                        f"torch.compile is less exact here ({error:.2g}) than candidates may be "
+                        f"({expected.tolerance:.2g}), and still counts as a baseline. --precision evens that out."
                     )
                     return
 
