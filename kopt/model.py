@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Literal
 
@@ -55,6 +56,11 @@ class ValueSpec:
     shape: tuple[int, ...] = ()
     stride: tuple[int, ...] = ()
     value: str | None = None
+
+    @property
+    def is_contiguous(self) -> bool:
+        axes = enumerate(zip(self.shape, self.stride, strict=False))
+        return all(size <= 1 or step == math.prod(self.shape[axis + 1 :]) for axis, (size, step) in axes)
 
 
 @dataclass(frozen=True)
@@ -198,6 +204,9 @@ class Profile:
     hot_spots: tuple[tuple[str, float], ...] = ()  # a symbol and its share of the samples
     flame_graph: str = ""  # SVG
     note: str = ""  # what was missing, and why
+
+    def noting(self, cause: str) -> Profile:
+        return replace(self, note=f"{cause} {self.note}".strip())
 
 
 @dataclass(frozen=True)

@@ -72,13 +72,13 @@ def counting(folder: Path) -> Iterator[None]:
 def read(folder: Path, estimate: Profile) -> Profile:
     """Adds what perf saw to an estimate. Symbols are looked up now, so the kernels' cache must still exist."""
     if not (folder / "finished").exists():
-        return _noted(estimate, "The run under perf ended early.")
+        return estimate.noting("The run under perf ended early.")
     counters = folder / "counters"
     totals = parse_counters(counters.read_text(errors="replace")) if counters.is_file() else {}
     script = _perf("script", "--force", "-i", str(folder / "samples"), "-F", "ip,sym,dso")
     stacks = parse_stacks(script.stdout)
     if not stacks and not totals:
-        return _noted(estimate, "perf recorded nothing.")
+        return estimate.noting("perf recorded nothing.")
     note = ""
     if len(totals) < 2:
         note = "The processor's counters for IPC and cache misses could not all be read, as in most virtual machines."
@@ -126,10 +126,6 @@ def parse_stacks(text: str) -> Counter[tuple[str, ...]]:
 
 def _frame_name(symbol: str, file: str) -> str:
     return symbol if symbol != "[unknown]" else f"[{Path(file).name.strip('[]')}]"
-
-
-def _noted(estimate: Profile, reason: str) -> Profile:
-    return replace(estimate, note=f"{reason} {estimate.note}".strip())
 
 
 def _pipes(folder: Path, tool: str) -> tuple[Path, Path]:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import ast
-import math
 import re
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
-from kopt.model import Measurement, Mode, Task, TaskInfo, ValueSpec
+from kopt.model import Measurement, Mode, Task, TaskInfo
 from kopt.report import baselines, header
 from kopt.report.splice import Section, fresh_names, without_copies
 
@@ -185,11 +184,6 @@ def _guarded(terms: Terms, original: Section, winner: Section) -> list[str]:
     ]
 
 
-def _is_contiguous(spec: ValueSpec) -> bool:
-    axes = enumerate(zip(spec.shape, spec.stride, strict=True))
-    return bool(spec.dtype) and all(size <= 1 or step == math.prod(spec.shape[i + 1 :]) for i, (size, step) in axes)
-
-
 def _verified(terms: Terms) -> str:
     task, info = terms.task, terms.info
     positions = [int(match[1]) for spec in info.inputs if (match := re.match(r"args\[(\d+)\]", spec.path))]
@@ -204,7 +198,8 @@ def _verified(terms: Terms) -> str:
     for spec in info.inputs:
         layout = f"(torch.{spec.dtype}, {tuple(spec.shape)}, {tuple(spec.stride)})" if spec.dtype else repr(spec.value)
         lines.append(f"    {spec.path!r}: {layout},")
-    lines += ["},", f"contiguous={tuple(spec.path for spec in info.outputs if _is_contiguous(spec))!r},"]
+    contiguous = tuple(spec.path for spec in info.outputs if spec.dtype and spec.is_contiguous)
+    lines += ["},", f"contiguous={contiguous!r},"]
     if baselines.uses_tf32(task, info):
         lines.append("tf32=True,")
     if task.kind == "module":

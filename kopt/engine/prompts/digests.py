@@ -52,17 +52,8 @@ def clip(text: str, limit: int) -> str:
 def value(spec: ValueSpec) -> str:
     if spec.dtype is None:
         return f"{spec.path} = {clip(spec.value or 'None', 80)}"
-    layout = "" if _is_contiguous(spec) else f", strides {list(spec.stride)}"
+    layout = "" if spec.is_contiguous else f", strides {list(spec.stride)}"
     return f"{spec.path}: {spec.dtype}{list(spec.shape)}{layout}"
-
-
-def _is_contiguous(spec: ValueSpec) -> bool:
-    expected = 1
-    for size, stride in zip(reversed(spec.shape), reversed(spec.stride), strict=False):
-        if size > 1 and stride != expected:
-            return False
-        expected *= size
-    return True
 
 
 def values(specs: Sequence[ValueSpec], limit: int) -> str:

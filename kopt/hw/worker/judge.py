@@ -22,7 +22,7 @@ from kopt.hw.worker.player import Seen
 from kopt.hw.worker.remote import RemotePlayer
 from kopt.hw.worker.stopwatch import Round, Stopwatch
 from kopt.hw.worker.timing import CANDIDATE
-from kopt.hw.worker.values import Inputs, is_contiguous, synchronize
+from kopt.hw.worker.values import Inputs, synchronize
 from kopt.model import Measurement, Mode, Reason
 
 # Faster than any cache: of a whole GPU, and of one CPU core.
@@ -51,7 +51,7 @@ class Court:
         return "train" if self.oracle.model.training else "eval"
 
     def round(self) -> Round:
-        layouts = tuple(is_contiguous(spec) for spec in self.cases.timed.structure if spec.dtype)
+        layouts = tuple(spec.is_contiguous for spec in self.cases.timed.structure if spec.dtype)
         return Round(1, self.dealer.stirs, 0, layouts)
 
     def sides(self, names: list[str]) -> dict[str, timing.Side]:

@@ -100,10 +100,6 @@ def dtype_of(spec: ValueSpec) -> torch.dtype:
     return getattr(torch, str(spec.dtype))
 
 
-def is_contiguous(spec: ValueSpec) -> bool:
-    return torch.empty_strided(spec.shape, spec.stride, device="meta").is_contiguous()
-
-
 def extent(shape: Sequence[int], stride: Sequence[int]) -> int:
     """The number of elements from a tensor's first to its last, gaps included."""
     return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))

@@ -8,24 +8,8 @@ from contextlib import asynccontextmanager
 
 import anyio
 
+from kopt.engine.waiting import Changes
 from kopt.hw.messages import Hold
-
-
-class _Changes:
-    """Wakes every waiter to look again."""
-
-    def __init__(self) -> None:
-        self._event: anyio.Event | None = None
-
-    def announce(self) -> None:
-        if self._event is not None:
-            self._event.set()
-        self._event = None
-
-    async def until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            self._event = self._event or anyio.Event()
-            await self._event.wait()
 
 
 class DeviceLease:
@@ -46,7 +30,7 @@ class DeviceLease:
         self._waiting: dict[object, Hold] = {}
         self._batch: deque[object] = deque()  # timings that go before any waiting check
         self._checks_went_last = False
-        self._changes = _Changes()
+        self._changes = Changes()
         self._busy_s = 0.0
         self._busy_since: float | None = None
 
@@ -107,7 +91,7 @@ class DeviceMemory:
         self._tasks: list[tuple[int, int]] = []
         self._in_use: list[int] = []
         self._queue: deque[object] = deque()
-        self._changes = _Changes()
+        self._changes = Changes()
 
     @property
     def tasks(self) -> int:

@@ -44,7 +44,7 @@ class Profiler:
     ) -> Profile:
         estimate = roofline.estimate(info, measured)
         if self._no_counters:
-            return _noted(estimate, self._no_counters)
+            return estimate.noting(self._no_counters)
         spawn = self._nursery.describe("profiled", site, site.cores, task, tuple(info.ops))
         folder = Path(spawn.scratch)
         (folder / "job").write_bytes(msgspec.json.encode(Exercise(spawn, source)))
@@ -54,7 +54,7 @@ class Profiler:
                 return await self._with_ncu(site, argv, folder, estimate)
             return await self._with_perf(site, argv, folder, estimate)
         except _Failed as error:
-            return _noted(estimate, str(error))
+            return estimate.noting(str(error))
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -115,7 +115,3 @@ async def _run(site: Site, command: list[str], folder: Path) -> bool:
         process.wait()
         ours.close()
         site.lease.release(process)
-
-
-def _noted(estimate: Profile, cause: str) -> Profile:
-    return replace(estimate, note=f"{cause} {estimate.note}")

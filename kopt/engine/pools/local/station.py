@@ -14,6 +14,7 @@ import anyio
 from kopt.engine.log import log
 from kopt.engine.pools.local.desk import Desk, Terms, answer_of
 from kopt.engine.pools.local.processes import Site, WorkerGone
+from kopt.engine.waiting import Changes
 from kopt.errors import KoptError
 from kopt.hw import messages
 from kopt.model import Candidate, Failure, Measurement, Profile, Reason, Seed, Task, TaskInfo
@@ -41,7 +42,7 @@ class LocalStation:
         self._jobs: list[asyncio.Future[Any]] = []
         self._seeds: list[Seed] = []
         self._seeds_given = 0
-        self._seed_arrived = anyio.Event()
+        self._seed_news = Changes()
         self._seeders = 0
         self._passed: dict[str, bool] = {}  # structures that passed the thorough check, and whether by --allow-torch
         self._last: dict[str, Measurement] = {}  # by structure
@@ -88,8 +89,7 @@ class LocalStation:
         self._seeds += [seed] if seed else []
         if seed and seed.source and seed.rank == 0 and not self._desks:  # the baselines are not ready yet
             self._jobs.append(self._pool.nursery.in_background(self.compile(Candidate(seed.source, ""))))
-        self._seed_arrived.set()
-        self._seed_arrived = anyio.Event()
+        self._seed_news.announce()
 
     async def _make_seeds(self, site: Site, plan: str, began: anyio.Event) -> None:
         try:
@@ -112,7 +112,7 @@ class LocalStation:
         """Every call gives the same seeds in the same order: a Ray node is asked for them by number."""
         for index in itertools.count():
             while index == len(self._seeds) and self._seeders:
-                await self._seed_arrived.wait()
+                await self._seed_news.next()
             if index == len(self._seeds):
                 return
             if index == self._seeds_given:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from kopt.hw.cpu.errors import UnsupportedOp
 from kopt.hw.cpu.ir import Op
-from kopt.hw.cpu.lowering.access import memory_element
-from kopt.hw.cpu.lowering.buffers import c_type
+from kopt.hw.cpu.lowering.access import Access, memory_element
 from kopt.hw.cpu.lowering.context import Context, lowers
 
 _UPDATES = {
@@ -27,13 +26,13 @@ def read_modify_write(context: Context, op: Op) -> None:
     if op.keyword not in _UPDATES:
         raise UnsupportedOp(f"tt.atomic_rmw {op.keyword}")
     pointer, value, *masks = op.operands
-    code, element = context.code, memory_element(pointer)
-    kind = c_type(element)
+    code, access = context.code, Access(context, pointer, masks[0] if masks else None)
+    element, kind = access.element, access.kind
     previous = context.allocate(op.result)
     with code.loops(pointer.type.shape, simd=False) as index:
         address, new = context.at(pointer, index), context.at(value, index)
         old = code.let(kind, "0", "old")
-        with code.block(f"if ({context.at(masks[0], index) if masks else 1})"):
+        with code.block(f"if ({access.enabled(index)})"):
             updated = _UPDATES[op.keyword].format(old=old, new=new, U=f"u{kind[1:]}")
             code.line(f"UPDATE({element}, {address}, {old}, {updated}, alone);")
         if context.storage.users[op.result]:
@@ -52,18 +51,20 @@ def compare_and_swap(context: Context, op: Op) -> None:
 @lowers("tt.atomic_load")
 def atomic_load(context: Context, op: Op) -> None:
     pointer, *masks = op.operands
+    access = Access(context, pointer, masks[0] if masks else None)
     target = context.allocate(op.result)
     with context.code.loops(pointer.type.shape, simd=False) as index:
-        fetched = f"acquire_{memory_element(pointer)}({context.at(pointer, index)})"
-        context.code.line(f"{target.at(index)} = {context.at(masks[0], index) if masks else 1} ? {fetched} : 0;")
+        fetched = f"acquire_{access.element}({context.at(pointer, index)})"
+        context.code.line(f"{target.at(index)} = {access.enabled(index)} ? {fetched} : 0;")
 
 
 @lowers("tt.atomic_store")
 def atomic_store(context: Context, op: Op) -> None:
     pointer, value, *masks = op.operands
+    access = Access(context, pointer, masks[0] if masks else None)
     with context.code.loops(pointer.type.shape, simd=False) as index:
-        write = f"release_{memory_element(pointer)}({context.at(pointer, index)}, {context.at(value, index)});"
-        context.code.line(f"if ({context.at(masks[0], index) if masks else 1}) {write}")
+        write = f"release_{access.element}({context.at(pointer, index)}, {context.at(value, index)});"
+        context.code.line(f"if ({access.enabled(index)}) {write}")
 
 
 @lowers("tt.atomic_poll")
