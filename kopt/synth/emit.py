@@ -45,6 +45,12 @@ def needed(results: Sequence[fx.Node]) -> set[fx.Node]:
     return found
 
 
+def calls_of(graph: Graph) -> list[fx.Node]:
+    """The nodes that run in every call, in order. Those that only serve to prepare weights do not."""
+    wanted = needed([node for node in graph.nodes if not node.users and node.op != "placeholder"])
+    return [node for node in graph.nodes if node in wanted and not is_given(node)]
+
+
 class Emitter:
     def __init__(self, graph: Graph, program: Program) -> None:
         self.graph = graph
@@ -75,9 +81,7 @@ class Emitter:
 
     def plain_body(self) -> tuple[list[str], list[str]]:
         """Statements that run the graph call by call, and an expression for each tensor that it returns."""
-        roots = [node for node in self.graph.nodes if not node.users and node.op != "placeholder"]
-        wanted = needed(roots)
-        calls = [node for node in self.graph.nodes if node in wanted and not is_given(node)]
+        calls = calls_of(self.graph)
         last_reader = {argument: node for node in calls for argument in node.all_input_nodes}
         lines: list[str] = []
         for node in calls:

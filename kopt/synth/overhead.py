@@ -10,13 +10,12 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from kopt.synth.assemble import Draft
-from kopt.synth.emit import is_given
+from kopt.synth.emit import calls_of
 from kopt.synth.graph import Graph, is_call, storages, value, written_by
+from kopt.synth.recipes._convolution.matching import FORWARD, TRANSPOSED
 
 aten = torch.ops.aten
 
-_CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d)
-_TRANSPOSED = (aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
 _CONVOLUTION_FLOPS = 3e14
 _PRODUCT_FLOPS = 1.5e14
 _LAUNCH_S = 15e-6
@@ -32,7 +31,7 @@ def device_calls(graph: Graph) -> list[fx.Node]:
         read = {key for argument in node.all_input_nodes for key in storages(argument)}
         return storages(node) <= read and not written_by(node)
 
-    return [node for node in graph.nodes if node.op == "call_function" and not is_given(node) and not is_view(node)]
+    return [node for node in calls_of(graph) if node.op == "call_function" and not is_view(node)]
 
 
 def ways_to_launch(draft: Draft, arithmetic_s: float) -> list[bool]:
@@ -57,8 +56,8 @@ def ways_to_launch(draft: Draft, arithmetic_s: float) -> list[bool]:
 def arithmetic_s(graph: Graph) -> float:
     """The least time that a fast GPU needs for the graph's products and convolutions."""
     total = 0.0
-    for node in graph.find(*_CONVOLUTIONS, *_TRANSPOSED):
-        spread_over = node.args[0] if is_call(node, *_TRANSPOSED) else node
+    for node in graph.find(*FORWARD, *TRANSPOSED):
+        spread_over = node.args[0] if is_call(node, *TRANSPOSED) else node
         total += 2 * value(spread_over).numel() * math.prod(value(node.args[1]).shape[1:]) / _CONVOLUTION_FLOPS
     for node in graph.find(aten.linear, aten.matmul, aten.mm, aten.bmm):
         total += 2 * value(node).numel() * value(node.args[0]).shape[-1] / _PRODUCT_FLOPS

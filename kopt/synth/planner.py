@@ -2,7 +2,7 @@
 
 recipes        recipes, with the rest of a small graph as plain torch calls; ready in seconds
 composed       recipes, with the rest through Inductor
-channels_last  the same, with channels-last convolutions
+channels_last  both of those, with channels-last convolutions
 compiler       Inductor alone: as it comes, in each layout, and with other schedules
 """
 
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Generator, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +28,7 @@ from kopt.synth.lift.tuning import Tuner, kernels_ms
 from kopt.synth.precision import LOWER_PRECISIONS, adopt_dtypes
 from kopt.synth.program import Program
 from kopt.synth.recipes import Context, Recipe, discover
+from kopt.synth.recipes._convolution.rounding import exact_in_library
 from kopt.synth.rewriting import Rewritten, Variant, rewrite, variants
 from kopt.synth.shapes import RECURRENT
 
@@ -70,13 +72,14 @@ class Planner:
             return
         self.arithmetic_s = overhead.arithmetic_s(graph)
         has_convolutions = bool(layout.convolutions(graph))
+        if self.plan != "compiler" and self.context.cudnn_tf32:
+            self._probe_rounding(graph)
         if self.plan == "recipes":
             yield from self._plain(graph, channels_last=False)
-            if has_convolutions:
-                yield from self._plain(graph, channels_last=True)
         elif self.plan == "composed":
             yield from self._composed(graph, channels_last=False)
         elif self.plan == "channels_last" and has_convolutions:
+            yield from self._plain(graph, channels_last=True)
             yield from self._composed(graph, channels_last=True)
         elif self.plan == "compiler":
             yield from self._compiler_alone(graph, has_convolutions)
@@ -88,6 +91,12 @@ class Planner:
         graph = self._trace(module, args, kwargs)
         torch.cuda.empty_cache()  # the weights are fake now
         return graph
+
+    def _probe_rounding(self, graph: Graph) -> None:
+        # Without the answer there is still a seed that rounds everywhere, and one that rounds nowhere.
+        with suppress(torch.OutOfMemoryError), self.device_turn():
+            self.context = replace(self.context, exact_convolutions=exact_in_library(graph))
+        torch.cuda.empty_cache()
 
     def _trace(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Graph:
         device = self.loaded.device

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -34,6 +34,7 @@ class Context:
     compiled: bool = False  # whether Inductor fuses the calls that recipes leave, or each runs by itself
     chosen: dict[str, str] = field(default_factory=dict)
     offered: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    exact_convolutions: frozenset[Hashable] = frozenset()  # those that cuDNN was seen not to round, though it may
 
     @classmethod
     def of(cls, device: torch.device, precision: Precision = "reference") -> Context:

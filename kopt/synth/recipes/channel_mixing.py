@@ -12,9 +12,9 @@ import torch
 from torch import fx
 
 from kopt.synth.graph import Graph, arguments, is_call, only_user, value
-from kopt.synth.launcher import Launcher, Layout
 from kopt.synth.recipes import Context
 from kopt.synth.recipes._convolution.matching import FORWARD, Convolution, convolution_of, pool_of
+from kopt.synth.recipes._convolution.rounding import DOT_PRECISIONS, method_for, rounded_once
 from kopt.synth.recipes._lanes import runs_along_last
 from kopt.synth.recipes._pointwise import Chain, epilogue, offset, prologue, strides_over
 from kopt.synth.recipes._source import (
@@ -28,7 +28,7 @@ from kopt.synth.recipes._source import (
     power_of_two,
     widening,
 )
-from kopt.synth.recipes._tf32 import IN_KERNEL, ON_HOST
+from kopt.synth.recipes._tf32 import IN_KERNEL
 from kopt.synth.recipes.concatenation import layout_for
 from kopt.synth.recipes.reducing.regions import is_anchor
 
@@ -36,7 +36,6 @@ aten = torch.ops.aten
 
 ORDER = 59
 
-_PRECISIONS = {"rounded": "tf32", "split": "tf32x3", "fp32": "ieee"}
 _LARGE = 2**24  # elements, from which fusing a norm or a pool is worth packing the input
 _WIDEST_WINDOW = 9
 
@@ -54,10 +53,10 @@ def rewrite(graph: Graph, context: Context) -> None:
             continue
         if context.device.type == "cuda" and _is_starved(convolution, context):
             continue
-        method = _method(context)
+        method = method_for(graph, convolution, context)
         if method != "library":
             pool = None if head.nodes else _max_pool(graph, convolution, end)
-            _substitute(graph, convolution, head, pool, tail, _PRECISIONS[method], context)
+            _substitute(graph, convolution, head, pool, tail, DOT_PRECISIONS[method], context)
 
 
 def _mixes_channels(convolution: Convolution) -> bool:
@@ -75,13 +74,6 @@ def _is_starved(convolution: Convolution, context: Context) -> bool:
     """A few programs that each sum many unaligned channels take several times as long as the library."""
     x, result = value(convolution.input), value(convolution.node)
     return x.shape[1] >= 512 and math.prod(x.shape[2:]) % 2 == 1 and result.numel() < 2048 * context.units
-
-
-def _method(context: Context) -> str:
-    """The same question as other convolutions ask, so that one seed has one answer."""
-    if context.capability < (8, 0):
-        return context.choose("convolutions", ("library", "fp32"))
-    return context.choose("convolutions", ("rounded", "split", "library")[0 if context.cudnn_tf32 else 1 :])
 
 
 def _max_pool(graph: Graph, convolution: Convolution, end: fx.Node) -> fx.Node | None:
@@ -149,9 +141,7 @@ def _substitute(
     )
     with graph.before(tail.result):
         weight = graph.once(graph.call(aten.contiguous.default, convolution.weight))
-        if precision == "tf32":
-            rounded = Layout.dense(value(weight).shape, torch.float32)
-            weight = graph.once(graph.launch(Launcher("nearest_tf32", ON_HOST), weight, returns=rounded))
+        weight = rounded_once(graph, weight) if precision == "tf32" else weight
         graph.replace(tail.result, graph.launch(kernel, weight, *pointers, returns=layout))
 
 

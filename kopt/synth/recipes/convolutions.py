@@ -18,6 +18,7 @@ from kopt.synth.recipes._convolution import norms, pooled_input
 from kopt.synth.recipes._convolution.kernel import Builder
 from kopt.synth.recipes._convolution.matching import FORWARD, TRANSPOSED, Convolution, convolution_of, pool_of
 from kopt.synth.recipes._convolution.packing import head_of
+from kopt.synth.recipes._convolution.rounding import method_for
 from kopt.synth.recipes._convolution.tail import Tail, tail_of
 from kopt.synth.recipes._pointwise import prologue
 
@@ -28,19 +29,17 @@ ORDER = 60
 _PLANES = {"fp32": 0, "rounded": 1, "split": 2}
 _LEAST_ELEMENTS = 2**21  # of an output, or else...
 _LEAST_FLOPS = 2**31  # ...this much work, to repay the launches that pack the input
-_FEW_CHANNELS = 8
 _CHEAP_TERMS = 256  # for each output: computing it again then costs less than writing and reading it
 
 
 def rewrite(graph: Graph, context: Context) -> None:
     if context.channels_last:  # that layout serves the library's kernels
         return
-    methods = _methods(graph, context)
     for node in graph.find(*FORWARD, *TRANSPOSED):
         convolution = convolution_of(node)
         if convolution is None or not _is_supported(graph, convolution):
             continue
-        method = context.choose("convolutions", methods) if _is_worthwhile(convolution, context) else "library"
+        method = method_for(graph, convolution, context) if _is_worthwhile(convolution, context) else "library"
         if method != "library":
             _open_norm_before(graph, convolution)
             _replace(Builder(graph, context, convolution_of(node) or convolution, _PLANES[method]))
@@ -51,19 +50,6 @@ def _is_supported(graph: Graph, convolution: Convolution) -> bool:
     phases = math.prod(convolution.stride) if convolution.transposed else 1
     is_packable = graph.is_weight(convolution.weight) and not graph.is_weight(convolution.node)
     return is_fp32 and is_packable and convolution.groups == 1 and phases <= 64
-
-
-def _methods(graph: Graph, context: Context) -> tuple[str, ...]:
-    """The likeliest to win comes first."""
-    if context.capability < (8, 0):
-        return "library", "fp32"
-    if not context.cudnn_tf32:
-        return "split", "library"
-    # cuDNN seldom takes up its leave to use TF32 on a few channels, and then a candidate may not either.
-    found = filter(None, map(convolution_of, graph.find(*FORWARD, *TRANSPOSED)))
-    if all(not each.transposed and value(each.input).shape[1] <= _FEW_CHANNELS for each in found):
-        return "split", "rounded", "library"
-    return "rounded", "split", "library"
 
 
 def _is_worthwhile(convolution: Convolution, context: Context) -> bool:

@@ -1,4 +1,4 @@
-"""Depthwise convolutions, with their bias and the pointwise calls that follow.
+"""Depthwise convolutions, with their bias, the pointwise calls around them, and the statistics of a batch norm after.
 
 They do little arithmetic, so the floor is one read and one write. A thread computes several rows, which share most
 of their inputs, to keep the loads from the L1 cache below that.
@@ -6,16 +6,18 @@ of their inputs, to keep the loads from the L1 cache below that.
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from kopt.synth.graph import Graph, value
 from kopt.synth.launcher import Layout
 from kopt.synth.recipes import Context
 from kopt.synth.recipes._convolution.matching import Convolution, convolution_of
+from kopt.synth.recipes._convolution.neighbours import Neighbours, neighbours_of
 from kopt.synth.recipes._lanes import runs_along_last
-from kopt.synth.recipes._pointwise import Chain, epilogue, offset, strides_over
-from kopt.synth.recipes._source import ceil_div, knob_tables, launcher, load, pointers_for, power_of_two, widening
-from kopt.synth.recipes.concatenation import layout_for
+from kopt.synth.recipes._pointwise import offset, strides_over
+from kopt.synth.recipes._source import ceil_div, knob_tables, load, pointers_for, power_of_two, widening
 
 aten = torch.ops.aten
 
@@ -26,20 +28,25 @@ _MOST_TAPS = 64  # they are unrolled
 
 def rewrite(graph: Graph, context: Context) -> None:
     for node in graph.find(aten.conv1d, aten.conv2d):
-        convolution = convolution_of(node)
-        if convolution is None or not _is_depthwise(convolution):
-            continue
-        tail = epilogue(graph, node)
-        if graph.can_delay(node, tail.result if tail.nodes else node.next):
-            options = ("own", "library") if context.device.type == "cuda" else ("library", "own")
-            if context.choose("depthwise", options) == "own":
-                _substitute(graph, convolution, tail, context)
+        if convolution := convolution_of(node):
+            replace(graph, convolution, context)
+
+
+def replace(graph: Graph, convolution: Convolution, context: Context) -> bool:
+    """Gives the convolution a kernel, if it is depthwise and this seed wants one."""
+    neighbours = neighbours_of(graph, convolution) if _is_depthwise(convolution) else None
+    options = ("own", "library") if context.device.type == "cuda" else ("library", "own")
+    if neighbours is None or context.choose("depthwise", options) != "own":
+        return False
+    _substitute(graph, convolution, neighbours, context)
+    return True
 
 
 def _is_depthwise(convolution: Convolution) -> bool:
     x, weight = value(convolution.input), value(convolution.weight)
     is_float = x.dtype == weight.dtype and x.dtype in (torch.float32, torch.float16, torch.bfloat16)
-    return is_float and convolution.groups == x.shape[1] > 1 and weight[0].numel() <= _MOST_TAPS
+    is_small = convolution.rank <= 2 and weight[0].numel() <= _MOST_TAPS
+    return is_float and convolution.groups == x.shape[1] > 1 and is_small
 
 
 def _planar(sizes: tuple[int, ...], filler: int, rank: int) -> tuple[int, ...]:
@@ -47,14 +54,19 @@ def _planar(sizes: tuple[int, ...], filler: int, rank: int) -> tuple[int, ...]:
     return tuple(sizes) if rank == 2 else (*sizes[:-1], filler, sizes[-1])
 
 
-def _substitute(graph: Graph, convolution: Convolution, tail: Chain, context: Context) -> None:
-    x, weight, rank = value(convolution.input), value(convolution.weight), convolution.rank
-    layout = layout_for(tail.result)
+def _substitute(graph: Graph, convolution: Convolution, neighbours: Neighbours, context: Context) -> None:
+    head, tail, layout = neighbours.head, neighbours.tail, neighbours.layout
+    x, rank = value(head.source), convolution.rank
     batch, channels, height, width = _planar(layout.shape, 1, rank)
     kernel = _planar(convolution.kernel, 1, rank)
-    is_large = context.device.type != "cuda" or value(tail.result).numel() >= 2048 * 4 * context.units
-    rows = 4 if is_large and kernel[0] > 1 and height >= 12 else 1
-    pointers = pointers_for([*filter(None, [convolution.bias]), *tail.operands])
+    is_channels_last = x.stride(1) == 1
+    rows = _rows(layout, height, kernel[0], is_channels_last, context)
+    weight = _channels_last(graph, convolution) if is_channels_last else convolution.weight
+    pointers = pointers_for([*head.operands, *filter(None, [convolution.bias]), *tail.operands])
+
+    def read_before(operand: torch.fx.Node) -> str:
+        place = offset(strides_over(operand, x.shape)[:2], ["n", "channel"])
+        return load(pointers[operand], [place], {"channel": "in_channels"}, operand)
 
     def address(strides: tuple[int, ...]) -> str:
         return offset(_planar(strides, 0, rank), ["n", "c", "row", "column"])
@@ -67,15 +79,18 @@ def _substitute(graph: Graph, convolution: Convolution, tail: Chain, context: Co
     if convolution.bias:
         place = offset(value(convolution.bias).stride(), ["c"])
         lines.insert(0, f"y += {load(pointers[convolution.bias], [place], {'c': 'in_channels'}, convolution.bias)}")
-    tensors = [convolution.input, convolution.weight, *pointers]
+    tensors = [head.source, weight, *pointers]
     places = ceil_div(height, rows) * width
-    source = launcher(
+    neighbours.substitute(
+        graph,
         "depthwise",
-        knobs=_knobs(layout, places, rows, x.stride(1) == 1, context),
+        tensors,
+        [],
+        prologue=head.lines("seen", read_before),
+        knobs=_knobs(layout, places, rows, is_channels_last, context),
         operands="".join(f", {name}" for name in pointers.values()),
         epilogue=lines,
         target=address(layout.stride),
-        layout=layout,
         batch=batch,
         channels=channels,
         multiplier=channels // convolution.groups,
@@ -83,18 +98,30 @@ def _substitute(graph: Graph, convolution: Convolution, tail: Chain, context: Co
         width=width,
         rows=rows,
         places=places,
-        places_last=runs_along_last(context.device.type == "cuda") != (x.stride(1) == 1),
+        places_last=runs_along_last(context.device.type == "cuda") != is_channels_last,
         size=_planar(x.shape, 1, rank)[2:],
         strides=_planar(x.stride(), 0, rank),
-        weight_strides=_planar(weight.stride(), 0, rank),
+        weight_strides=_planar(value(weight).stride(), 0, rank),
         kernel=kernel,
         step=_planar(convolution.stride, 1, rank),
         padding=_planar(convolution.padding, 0, rank),
         dilation=_planar(convolution.dilation, 1, rank),
         wide=widening([*tensors, tail.result]),
     )
-    with graph.before(tail.result):
-        graph.replace(tail.result, graph.launch(source, *tensors, returns=layout))
+
+
+def _rows(layout: Layout, height: int, taps: int, is_channels_last: bool, context: Context) -> int:
+    is_large = context.device.type != "cuda" or math.prod(layout.shape) >= 2048 * 4 * context.units
+    return 4 if is_large and taps > 1 and height >= 12 else 1
+
+
+def _channels_last(graph: Graph, convolution: Convolution) -> torch.fx.Node:
+    """The weight, with each tap's channels side by side."""
+    if not graph.is_weight(convolution.weight):
+        return convolution.weight
+    with graph.before(convolution.node):
+        packed = graph.call(aten.contiguous.default, graph.call(aten.movedim.int, convolution.weight, 0, -1))
+        return graph.once(graph.call(aten.movedim.int, packed, -1, 0))
 
 
 def _knobs(layout: Layout, places: int, rows: int, is_channels_last: bool, context: Context) -> str:

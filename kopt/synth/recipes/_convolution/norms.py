@@ -15,7 +15,7 @@ from kopt.synth.recipes._source import launcher, power_of_two
 aten = torch.ops.aten
 
 _MOST_MEMBERS = 8192  # planes that share their statistics
-_STATE = ("weight", "bias", "running_mean", "running_var")
+STATE = ("weight", "bias", "running_mean", "running_var")
 
 
 def takes_statistics(node: fx.Node) -> bool:
@@ -23,7 +23,7 @@ def takes_statistics(node: fx.Node) -> bool:
     if not is_call(node, aten.batch_norm, aten.group_norm, aten.instance_norm):
         return False
     named, tensor = arguments(node), value(node)
-    state = value([named[name] for name in _STATE if named.get(name) is not None])
+    state = value([named[name] for name in STATE if named.get(name) is not None])
     if tensor.dim() < 3 or any(each.dtype != torch.float32 or not each.is_contiguous() for each in state):
         return False
     if is_call(node, aten.instance_norm) and (named["running_mean"] is not None or not named["use_input_stats"]):
@@ -49,7 +49,7 @@ def replace_norm(graph: Graph, norm: fx.Node, moments: fx.Node) -> None:
     members = _members(norm)
     with graph.before(norm):
         tensors = {"means": graph.item(moments, 0), "variances": graph.item(moments, 1)}
-        tensors.update({name: named[name] for name in _STATE if named.get(name) is not None})
+        tensors.update({name: named[name] for name in STATE if named.get(name) is not None})
         kernel = launcher(
             "norm_affine",
             names=list(tensors),

@@ -1,0 +1,167 @@
+"""The small layers of a channels-last network, each as one kernel that reads the fp32 result of the layer before.
+
+Such a network spends its time between kernels, and on passes for norms and activations. Here a layer's kernel applies
+the norm and the activation before it as it reads, and takes the statistics of the norm after it as it writes.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import fx
+
+from kopt.synth.graph import Graph, is_call, value
+from kopt.synth.recipes import Context, depthwise
+from kopt.synth.recipes._convolution.matching import Convolution, convolution_of
+from kopt.synth.recipes._convolution.neighbours import Neighbours, neighbours_of
+from kopt.synth.recipes._convolution.rounding import DOT_PRECISIONS, method_for, rounded_once
+from kopt.synth.recipes._pointwise import Chain, offset, strides_over
+from kopt.synth.recipes._source import (
+    Knobs,
+    ceil_div,
+    digits,
+    flat_offset,
+    knob_tables,
+    load,
+    pointers_for,
+    power_of_two,
+    widening,
+)
+from kopt.synth.recipes._tf32 import IN_KERNEL
+
+aten = torch.ops.aten
+
+ORDER = 56
+
+_MOST_FLOPS = 2**32  # above this, the library's faster product gains more than fusion does
+_LEAST_LAYERS = 2
+
+
+def rewrite(graph: Graph, context: Context) -> None:
+    layers = list(graph.find(aten.conv2d, aten.conv3d))
+    if not context.channels_last or len(layers) < _LEAST_LAYERS:
+        return
+    # In order and of both kinds, as each layer opens the norm that the next one applies.
+    for node in layers:
+        convolution = convolution_of(node)
+        if convolution is None or depthwise.replace(graph, convolution, context) or not _suits(graph, convolution):
+            continue
+        neighbours = neighbours_of(graph, convolution)
+        if neighbours is not None and (method := method_for(graph, convolution, context)) != "library":
+            _substitute(graph, convolution, neighbours, DOT_PRECISIONS[method], context)
+
+
+def _suits(graph: Graph, convolution: Convolution) -> bool:
+    weight, result = value(convolution.weight), value(convolution.node)
+    is_packable = graph.is_weight(convolution.weight) and not graph.is_weight(convolution.node)
+    is_small = 2 * result.numel() * weight[0].numel() <= _MOST_FLOPS
+    is_product = convolution.groups == 1 or weight.shape[1] > 1
+    return weight.dtype == result.dtype == torch.float32 and is_packable and is_small and is_product
+
+
+def _substitute(
+    graph: Graph, convolution: Convolution, neighbours: Neighbours, precision: str, context: Context
+) -> None:
+    head, tail, layout = _unconverted(graph, neighbours), neighbours.tail, neighbours.layout
+    batch, channels, *sizes = layout.shape
+    places, depth = batch * math.prod(sizes), value(convolution.weight)[0].numel()
+    pointers = pointers_for([head.source, *head.operands, *filter(None, [convolution.bias]), *tail.operands])
+
+    def address(strides: tuple[int, ...]) -> list[str]:
+        return [flat_offset([batch, *sizes], [strides[0], *strides[2:]], "place"), offset([strides[1]], ["c"])]
+
+    def read_after(operand: fx.Node) -> str:
+        strides = strides_over(operand, layout.shape)
+        if operand is convolution.bias:
+            strides = (0, *value(operand).stride(), *[0] * len(sizes))
+        return load(pointers[operand], address(strides), {"place": "in_places", "c": "in_channels"}, operand)
+
+    after = [f"y += {read_after(convolution.bias)}"] if convolution.bias else []
+    with graph.before(convolution.node):
+        taps_then_channels = graph.call(aten.movedim.int, convolution.weight, 1, -1)
+        weight = graph.once(graph.call(aten.contiguous.default, taps_then_channels))
+        weight = rounded_once(graph, weight) if precision == "tf32" else weight
+    neighbours.substitute(
+        graph,
+        "convolve_directly",
+        [weight, *pointers],
+        [IN_KERNEL] if precision == "tf32" else [],
+        knobs=_knobs(places, channels // convolution.groups, depth, convolution.groups, context),
+        pointers=", ".join(pointers.values()),
+        before=_input_lines(convolution, head, pointers),
+        after=[*after, *tail.lines("y", read_after)],
+        target=" + ".join(filter(None, [*address(layout.stride), "0 * (place + c)" * (places == 1)])),
+        places=places,
+        places_last=_places_last(places, channels // convolution.groups, depth),
+        outputs=channels // convolution.groups,
+        groups=convolution.groups,
+        depth=depth,
+        precision=precision,
+        wide=widening([*pointers, tail.result]),
+    )
+
+
+def _unconverted(graph: Graph, neighbours: Neighbours) -> Chain:
+    """A few odd channels, such as an image's three, are read one by one in either layout, so they need no copy."""
+    head = neighbours.head
+    is_copy = not head.nodes and is_call(head.source, aten.contiguous) and value(head.source).shape[1] % 4 != 0
+    end = neighbours.norm or neighbours.tail.result.next
+    return Chain(head.source.args[0]) if is_copy and graph.can_delay(head.source, end) else head
+
+
+def _input_lines(convolution: Convolution, head: Chain, pointers: dict[fx.Node, str]) -> list[str]:
+    """Statements that give `x`: for each place, the terms `k` of its sum, which count channels within taps."""
+    shape, (batch, _, *sizes) = value(head.source).shape, value(convolution.node).shape
+    inputs = value(convolution.weight).shape[1]
+    *taps, channel = digits("k", [*convolution.kernel, inputs])
+    lines = [f"channel = {channel}{f' + group * {inputs}' if convolution.groups > 1 else ''}"]
+    bounds = ["in_places", "in_depth"]
+    for axis, at in enumerate(digits("place", [batch, *sizes])[1:]):
+        step, padding, gap = convolution.stride[axis], convolution.padding[axis], convolution.dilation[axis]
+        spelled = f"{offset([step, gap], [at, taps[axis]])} - {padding}"
+        if padding:
+            bounds.append(f"({spelled} >= 0)")
+        if (sizes[axis] - 1) * step + (convolution.kernel[axis] - 1) * gap - padding >= shape[2 + axis]:
+            bounds.append(f"({spelled} < {shape[2 + axis]})")
+    lines.append(f"inside = {' & '.join(bounds)}")
+
+    def read(operand: fx.Node) -> str:
+        sample, across, *spatial = strides_over(operand, shape)
+
+        def scaled(factors: tuple[int, ...]) -> list[int]:
+            return [stride * factor for stride, factor in zip(spatial, factors, strict=True)]
+
+        window = flat_offset([batch, *sizes], [sample, *scaled(convolution.stride)], "place")
+        corner = -sum(scaled(convolution.padding))
+        steps = [each * (size > 1) for each, size in zip(scaled(convolution.dilation), convolution.kernel, strict=True)]
+        terms = [window, offset([*steps, across], [*taps, "channel"]), str(corner or "")]
+        if any(spatial) or operand is head.source:
+            whole_tile = "" if window and across else "0 * (place + k)"
+            return load(pointers[operand], [*terms, whole_tile], {"place": "inside"}, operand)
+        return load(pointers[operand], terms, {"place": "in_places", "channel": "in_depth"}, operand)
+
+    lines += [f"x = {read(head.source)}", *head.lines("x", read)]
+    return [*lines, "x = tl.where(inside, x, 0.0)"] if head.nodes else lines
+
+
+def _places_last(places: int, outputs: int, depth: int) -> bool:
+    return outputs >= 64
+
+
+def _knobs(places: int, outputs: int, depth: int, groups: int, context: Context) -> str:
+    def setting(rows: int, columns: int, step: int, warps: int) -> Knobs:
+        step = power_of_two(depth, 16, step)
+        tile = {"BLOCK_P": power_of_two(places, 16, rows), "BLOCK_C": power_of_two(outputs, 16, columns)}
+        return {**tile, "BLOCK_K": step, "num_warps": warps, "num_stages": min(4, ceil_div(depth, step))}
+
+    def programs(each: Knobs) -> int:
+        return ceil_div(places, each["BLOCK_P"]) * ceil_div(outputs, each["BLOCK_C"]) * groups
+
+    settings = [setting(128, 64, 32, 4), setting(64, 64, 32, 4), setting(64, 32, 64, 4), setting(32, 32, 128, 4)]
+    # The largest tile that still gives every multiprocessor work comes first.
+    settings.sort(key=lambda each: -min(context.units, programs(each)))
+    choices = {"BLOCK_P": (16, 32, 64, 128), "BLOCK_C": (16, 32, 64, 128), "BLOCK_K": (16, 32, 64, 128)}
+    return knob_tables(
+        "convolve_directly_kernel", settings, {**choices, "num_warps": (2, 4, 8), "num_stages": (1, 2, 3, 4)}
+    )
