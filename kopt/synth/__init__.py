@@ -18,8 +18,11 @@ def plans(loaded: Any) -> list[str]:
     return list(PLANS) if loaded.task.kind == "module" else []
 
 
-def build(loaded: Any, plan: str, device_turn: DeviceTurn) -> Iterator[Seed]:
-    """The seeds of one plan, as they become ready. Whatever uses the device runs inside `with device_turn():`."""
+def build(loaded: Any, plan: str, device_turn: DeviceTurn, shared_turn: DeviceTurn | None = None) -> Iterator[Seed]:
+    """The seeds of one plan, as they become ready. Whatever uses the device runs inside `with device_turn():`.
+
+    Slow work that times nothing uses `shared_turn`, if there is one.
+    """
     from kopt.synth.planner import Planner
 
-    return Planner(loaded, plan, device_turn).seeds()
+    return Planner(loaded, plan, device_turn, shared_turn).seeds()

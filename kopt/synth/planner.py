@@ -50,10 +50,11 @@ _SCHEDULES: dict[str, dict[str, Any]] = {
 
 
 class Planner:
-    def __init__(self, loaded: Any, plan: str, device_turn: DeviceTurn) -> None:
+    def __init__(self, loaded: Any, plan: str, device_turn: DeviceTurn, shared_turn: DeviceTurn | None = None) -> None:
         self.loaded = loaded
         self.plan = plan
         self.device_turn = device_turn
+        self.shared_turn = shared_turn or device_turn
         self.context = Context.of(loaded.device, loaded.task.precision)
         self.fake_mode = new_fake_mode()
         self.started = time.monotonic()
@@ -94,8 +95,8 @@ class Planner:
 
     def _probe_rounding(self, graph: Graph) -> None:
         # Without the answer there is still a seed that rounds everywhere, and one that rounds nowhere.
-        with suppress(torch.OutOfMemoryError), self.device_turn():
-            self.context = replace(self.context, exact_convolutions=exact_in_library(graph))
+        with suppress(RuntimeError):  # mostly a device that other tasks have filled
+            self.context = replace(self.context, exact_convolutions=exact_in_library(graph, self.shared_turn))
         torch.cuda.empty_cache()
 
     def _trace(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Graph:

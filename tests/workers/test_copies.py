@@ -1,3 +1,4 @@
+import threading
 from functools import partial
 
 import pytest
@@ -64,6 +65,20 @@ def test_a_function_in_the_copy_uses_the_copys_weights(way):
     copied.linear.bias += 1
     torch.testing.assert_close(model.call(x), model.linear(x))
     torch.testing.assert_close(copied.call(x), model.linear(x) + 1)
+
+
+class TooLarge:
+    def __deepcopy__(self, memo):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+@pytest.mark.parametrize("beside_a_lock", [False, True])
+def test_what_finds_no_room_is_not_shared_instead(beside_a_lock):
+    model = nn.Module()
+    model.lock = threading.Lock() if beside_a_lock else None
+    model.cache = TooLarge()
+    with pytest.raises(torch.OutOfMemoryError):
+        copy_module(model)
 
 
 def test_what_the_module_does_not_own_stays_shared():

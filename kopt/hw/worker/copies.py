@@ -12,7 +12,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from kopt.hw.worker.loading import is_out_of_memory
+
 _Memo = dict[int, Any]
+_UNCOPYABLE = (TypeError, RuntimeError, pickle.PicklingError)
 
 
 def copy_module(model: nn.Module, memo: _Memo | None = None) -> nn.Module:
@@ -32,7 +35,9 @@ def copy_module(model: nn.Module, memo: _Memo | None = None) -> nn.Module:
     try:
         copied = copy.deepcopy(model, attempt := dict(memo))
         memo |= attempt
-    except (TypeError, RuntimeError, pickle.PicklingError):
+    except _UNCOPYABLE as error:
+        if is_out_of_memory(error):
+            raise
         memo |= {id(value): value for value in attributes if not _can_be_copied(value, model)}
         copied = copy.deepcopy(model, memo)
     for function in functions:
@@ -44,7 +49,9 @@ def _can_be_copied(value: Any, model: nn.Module) -> bool:
     parts = (*model.modules(), *model.parameters(), *model.buffers())
     try:
         copy.deepcopy(value, {id(part): part for part in parts})
-    except (TypeError, RuntimeError, pickle.PicklingError):
+    except _UNCOPYABLE as error:
+        if is_out_of_memory(error):  # sharing it would let one copy change the other's tensor
+            raise
         return False
     return True
 

@@ -103,11 +103,11 @@ def _seed(spawn: Spawn, plan: str, engine: Channel) -> Message:
     loaded = setup.load_on_device(spawn)
     lease = Lease(engine)
 
-    def device_turn() -> AbstractContextManager[None]:
+    def device_turn(hold: messages.Hold = "exclusive") -> AbstractContextManager[None]:
         synchronize(loaded.device)
-        return lease.holding("exclusive")
+        return lease.holding(hold)
 
-    for seed in synth.build(loaded, plan, device_turn):
+    for seed in synth.build(loaded, plan, device_turn, lambda: device_turn("shared")):
         torch.cuda.empty_cache()
         engine.send(messages.Seeded(seed))
     return Verdict()

@@ -6,7 +6,9 @@ of their inputs, to keep the loads from the L1 cache below that.
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import defaultdict
 
 import torch
 
@@ -23,7 +25,10 @@ aten = torch.ops.aten
 
 ORDER = 58
 
-_MOST_TAPS = 64  # they are unrolled
+_MOST_TAPS = 64
+_FEW_ROWS = 4
+_MOST_ROWS = 8
+_MOST_LOADS = 66  # that are unrolled: Triton's compile time grows with their square
 
 
 def rewrite(graph: Graph, context: Context) -> None:
@@ -58,9 +63,12 @@ def _substitute(graph: Graph, convolution: Convolution, neighbours: Neighbours, 
     head, tail, layout = neighbours.head, neighbours.tail, neighbours.layout
     x, rank = value(head.source), convolution.rank
     batch, channels, height, width = _planar(layout.shape, 1, rank)
-    kernel = _planar(convolution.kernel, 1, rank)
+    kernel, step, dilation = (
+        _planar(each, 1, rank) for each in (convolution.kernel, convolution.stride, convolution.dilation)
+    )
     is_channels_last = x.stride(1) == 1
     rows = _rows(layout, height, kernel[0], is_channels_last, context)
+    shared_rows = _shared_rows(rows, kernel[0], step[0], dilation[0])
     weight = _channels_last(graph, convolution) if is_channels_last else convolution.weight
     pointers = pointers_for([*head.operands, *filter(None, [convolution.bias]), *tail.operands])
 
@@ -97,22 +105,37 @@ def _substitute(graph: Graph, convolution: Convolution, neighbours: Neighbours, 
         height=height,
         width=width,
         rows=rows,
+        shared_rows=shared_rows,
+        is_unrolled=rows <= _FEW_ROWS and (len(shared_rows) + kernel[0]) * kernel[1] <= _MOST_LOADS,
         places=places,
         places_last=runs_along_last(context.device.type == "cuda") != is_channels_last,
         size=_planar(x.shape, 1, rank)[2:],
         strides=_planar(x.stride(), 0, rank),
         weight_strides=_planar(value(weight).stride(), 0, rank),
         kernel=kernel,
-        step=_planar(convolution.stride, 1, rank),
+        step=step,
         padding=_planar(convolution.padding, 0, rank),
-        dilation=_planar(convolution.dilation, 1, rank),
+        dilation=dilation,
         wide=widening([*tensors, tail.result]),
     )
 
 
 def _rows(layout: Layout, height: int, taps: int, is_channels_last: bool, context: Context) -> int:
+    """How many a thread computes."""
+    if taps == 1:
+        return 1
+    if is_channels_last and context.device.type == "cuda":
+        return ceil_div(height, ceil_div(height, _MOST_ROWS))
     is_large = context.device.type != "cuda" or math.prod(layout.shape) >= 2048 * 4 * context.units
-    return 4 if is_large and taps > 1 and height >= 12 else 1
+    return _FEW_ROWS if is_large and height >= 12 else 1
+
+
+def _shared_rows(rows: int, taps: int, step: int, dilation: int) -> list[tuple[int, list[tuple[int, int]]]]:
+    """Each input row that a thread reads, with the pairs of an output row and a tap that use it."""
+    uses = defaultdict(list)
+    for row, tap in itertools.product(range(rows), range(taps)):
+        uses[row * step + tap * dilation].append((row, tap))
+    return sorted(uses.items())
 
 
 def _channels_last(graph: Graph, convolution: Convolution) -> torch.fx.Node:
@@ -132,6 +155,11 @@ def _knobs(layout: Layout, places: int, rows: int, is_channels_last: bool, conte
         return {"BLOCK_C": across, "BLOCK_P": tile // across, "num_warps": warps}
 
     tile = 512 if is_channels_last or batch * channels * places >= 2048 * context.units else 256
+    tile = 256 if rows > _FEW_ROWS else tile
     settings = [setting(tile, 4), setting(tile * 2, 4), setting(tile // 2, 4), setting(tile, 2)]
-    choices = {"BLOCK_C": (1, 2, 4, 8, 16, 32, 64), "BLOCK_P": (8, 16, 32, 64, 128, 256, 512), "num_warps": (2, 4, 8)}
+    choices = {
+        "BLOCK_C": (1, 2, 4, 8, 16, 32, 64),
+        "BLOCK_P": (4, 8, 16, 32, 64, 128, 256, 512),
+        "num_warps": (2, 4, 8),
+    }
     return knob_tables("depthwise_kernel", settings, choices)

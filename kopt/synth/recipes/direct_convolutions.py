@@ -36,6 +36,9 @@ ORDER = 56
 
 _MOST_FLOPS = 2**32  # above this, the library's faster product gains more than fusion does
 _LEAST_LAYERS = 2
+# With more outputs than this, channels are a tile's rows. Each warp then holds all places of its channels, so their
+# moments need no exchange, and a tile can have as few as 16 places.
+_NARROW = 32
 
 
 def rewrite(graph: Graph, context: Context) -> None:
@@ -87,13 +90,13 @@ def _substitute(
         "convolve_directly",
         [weight, *pointers],
         [IN_KERNEL] if precision == "tf32" else [],
-        knobs=_knobs(places, channels // convolution.groups, depth, convolution.groups, context),
+        knobs=_knobs(convolution, places, context),
         pointers=", ".join(pointers.values()),
         before=_input_lines(convolution, head, pointers),
         after=[*after, *tail.lines("y", read_after)],
         target=" + ".join(filter(None, [*address(layout.stride), "0 * (place + c)" * (places == 1)])),
         places=places,
-        places_last=_places_last(places, channels // convolution.groups, depth),
+        places_last=channels // convolution.groups > _NARROW,
         outputs=channels // convolution.groups,
         groups=convolution.groups,
         depth=depth,
@@ -145,23 +148,26 @@ def _input_lines(convolution: Convolution, head: Chain, pointers: dict[fx.Node, 
     return [*lines, "x = tl.where(inside, x, 0.0)"] if head.nodes else lines
 
 
-def _places_last(places: int, outputs: int, depth: int) -> bool:
-    return outputs >= 64
+def _knobs(convolution: Convolution, places: int, context: Context) -> str:
+    channels, inputs, *_ = value(convolution.weight).shape
+    outputs, depth = channels // convolution.groups, inputs * math.prod(convolution.kernel)
+    columns = power_of_two(outputs, 16, 64)
 
+    def waves(rows: int) -> float:
+        return ceil_div(places, rows) * ceil_div(outputs, columns) * convolution.groups / context.units
 
-def _knobs(places: int, outputs: int, depth: int, groups: int, context: Context) -> str:
-    def setting(rows: int, columns: int, step: int, warps: int) -> Knobs:
+    def setting(rows: int) -> Knobs:
+        # Where programs are few, each must keep more loads in flight by itself.
+        step, stages = {32: (64, 3), 16: (128, 3) if waves(16) <= 1 else (64, 5)}.get(rows, (32, 3))
         step = power_of_two(depth, 16, step)
-        tile = {"BLOCK_P": power_of_two(places, 16, rows), "BLOCK_C": power_of_two(outputs, 16, columns)}
-        return {**tile, "BLOCK_K": step, "num_warps": warps, "num_stages": min(4, ceil_div(depth, step))}
+        tile = {"BLOCK_P": rows, "BLOCK_C": columns, "BLOCK_K": step}
+        return {**tile, "num_warps": 4, "num_stages": min(stages, ceil_div(depth, step))}
 
-    def programs(each: Knobs) -> int:
-        return ceil_div(places, each["BLOCK_P"]) * ceil_div(outputs, each["BLOCK_C"]) * groups
-
-    settings = [setting(128, 64, 32, 4), setting(64, 64, 32, 4), setting(64, 32, 64, 4), setting(32, 32, 128, 4)]
-    # The largest tile that still gives every multiprocessor work comes first.
-    settings.sort(key=lambda each: -min(context.units, programs(each)))
-    choices = {"BLOCK_P": (16, 32, 64, 128), "BLOCK_C": (16, 32, 64, 128), "BLOCK_K": (16, 32, 64, 128)}
+    least_waves = {128: 4 if outputs > _NARROW else 1.5, 64: 1.75, 32: 0.7, 16: 0}
+    largest = 32 if inputs % 4 and depth > 32 else 128  # such channels are gathered one by one, into registers
+    best = next(rows for rows, least in least_waves.items() if rows <= largest and waves(rows) >= least)
+    settings = [setting(rows) for rows in (best, best // 2, best * 2) if rows in least_waves]
+    choices = {"BLOCK_P": tuple(least_waves), "BLOCK_C": (16, 32, 64, 128), "BLOCK_K": (16, 32, 64, 128)}
     return knob_tables(
-        "convolve_directly_kernel", settings, {**choices, "num_warps": (2, 4, 8), "num_stages": (1, 2, 3, 4)}
+        "convolve_directly_kernel", settings, {**choices, "num_warps": (4, 8), "num_stages": (2, 3, 4, 5)}
     )

@@ -10,6 +10,7 @@ from collections.abc import Hashable
 import torch
 from torch import fx
 
+from kopt.synth import DeviceTurn
 from kopt.synth.graph import Graph, value
 from kopt.synth.launcher import Launcher, Layout
 from kopt.synth.recipes import Context
@@ -25,7 +26,8 @@ _FINER_THAN_TF32 = 1 + 2**-15
 
 def method_for(graph: Graph, convolution: Convolution, context: Context) -> str:
     """One of `DOT_PRECISIONS`, or "library". Every recipe asks this one question, so that a seed has one answer."""
-    answer = context.choose("convolutions", _methods(graph, context))
+    # The options are those of the first asking, before any convolution had been replaced.
+    answer = context.choose("convolutions", context.offered.get("convolutions") or _methods(graph, context))
     if answer == "matched":
         return "split" if _signature(convolution) in context.exact_convolutions else "rounded"
     return answer
@@ -50,7 +52,7 @@ def rounded_once(graph: Graph, weight: fx.Node) -> fx.Node:
     return graph.once(graph.launch(Launcher("nearest_tf32", ON_HOST), weight, returns=layout))
 
 
-def exact_in_library(graph: Graph) -> frozenset[Hashable]:
+def exact_in_library(graph: Graph, device_turn: DeviceTurn) -> frozenset[Hashable]:
     """Runs each convolution on the device, and names those that come out unrounded.
 
     A lone convolution needs no probe: there is a seed for either answer.
@@ -59,7 +61,8 @@ def exact_in_library(graph: Graph) -> frozenset[Hashable]:
     distinct = {_signature(each): each for each in dense if value(each.node).dtype == torch.float32}
     if len(distinct) < 2:
         return frozenset()
-    return frozenset(signature for signature, each in distinct.items() if _is_exact(each, graph.device))
+    with device_turn():
+        return frozenset(signature for signature, each in distinct.items() if _is_exact(each, graph.device))
 
 
 def _is_exact(convolution: Convolution, device: torch.device) -> bool:
