@@ -34,7 +34,9 @@ aten = torch.ops.aten
 
 ORDER = 56
 
-_MOST_FLOPS = 2**32  # above this, the library's faster product gains more than fusion does
+# The library's product is faster. That gains more than fusion does only in a layer that is both large and deep.
+_MOST_FLOPS = 2**32
+_MOST_TERMS = 320
 _LEAST_LAYERS = 2
 # With more outputs than this, channels are a tile's rows. Each warp then holds all places of its channels, so their
 # moments need no exchange, and a tile can have as few as 16 places.
@@ -58,7 +60,8 @@ def rewrite(graph: Graph, context: Context) -> None:
 def _suits(graph: Graph, convolution: Convolution) -> bool:
     weight, result = value(convolution.weight), value(convolution.node)
     is_packable = graph.is_weight(convolution.weight) and not graph.is_weight(convolution.node)
-    is_small = 2 * result.numel() * weight[0].numel() <= _MOST_FLOPS
+    terms = weight[0].numel()
+    is_small = terms <= _MOST_TERMS or 2 * result.numel() * terms <= _MOST_FLOPS
     is_product = convolution.groups == 1 or weight.shape[1] > 1
     return weight.dtype == result.dtype == torch.float32 and is_packable and is_small and is_product
 
