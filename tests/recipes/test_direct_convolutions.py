@@ -82,6 +82,13 @@ def test_agrees_with_float64(name):
     assert_accurate(seed_for(CASES[name], RECIPES, **OWN), training=CASES[name].training)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["inverted bottleneck", "multiplied depthwise", "groups, dilation and uneven padding"])
+def test_the_tiles_of_a_gpu_agree_too(name):
+    kopt.hw.cpu.activate()
+    assert_accurate(seed_for(CASES[name], "direct_convolutions", device=torch.device("cuda"), units=132, **OWN))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("method", "limit"), [("rounded", 5e-3), ("split", 1e-5)])
 @pytest.mark.parametrize("name", CASES)

@@ -61,6 +61,11 @@ def test_another_seed_still_rounds_everywhere():
     assert rounds(NETWORK, "direct_convolutions", **context) == [True] * 3
 
 
+def test_a_large_layer_is_probed_on_fewer_samples(monkeypatch):
+    monkeypatch.setattr("kopt.synth.recipes._convolution.rounding._LARGEST_PROBE", 10_000)
+    assert len(probed(replace(NETWORK, inputs="randn(2**26, 3, 9, 9)"))) == 1
+
+
 def test_a_lone_convolution_takes_no_turn_on_the_device():
     graph = graph_of(replace(NETWORK, forward="self.a(x)").source)
     assert exact_in_library(graph, pytest.fail) == frozenset()

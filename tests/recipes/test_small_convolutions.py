@@ -28,6 +28,11 @@ THOROUGH = {
     "causal 1-D": Snippet(
         "randn(3, 50, 7).mT", "self.a(x) * self.b", "nn.Conv1d(7, 7, 4, padding=3, groups=7); nn.Parameter(randn(53))"
     ),
+    "1-D, between a gate and a norm": Snippet(
+        "randn(3, 7, 300), randn(3, 7, 1)",
+        "self.b(self.a((x * y).relu()))",
+        "nn.Conv1d(7, 14, 5, 2, 2, groups=7); nn.BatchNorm1d(14)",
+    ),
     "strided 1x1 in 3-D": Snippet(
         "randn(2, 70, 3, 7, 5), randn(70, 1, 1, 1)", "self.a((x + y).exp())", "nn.Conv3d(70, 9, 1, 2)"
     ),

@@ -67,13 +67,17 @@ def exact_in_library(graph: Graph, device_turn: DeviceTurn) -> frozenset[Hashabl
 
 def _is_exact(convolution: Convolution, device: torch.device) -> bool:
     node = convolution.node
-    if value(convolution.input).numel() + value(node).numel() > _LARGEST_PROBE:
+    batch = value(node).shape[0]
+    # Fewer samples must do for a large layer: the choice of kernel depends mostly on its channels.
+    samples = min(batch, _LARGEST_PROBE * batch // (value(convolution.input).numel() + value(node).numel()))
+    if samples == 0:
         return False
 
-    def filled(tensor: fx.Node) -> torch.Tensor:
-        return torch.empty_like(Layout.of(value(tensor)).empty(torch.device("meta")), device=device).zero_()
+    def zeros(tensor: fx.Node) -> torch.Tensor:
+        like = Layout.of(value(tensor)).empty(torch.device("meta"))
+        return torch.zeros_like(like[:samples] if tensor is convolution.input else like, device=device)
 
-    tensors = {each: filled(each) for each in node.all_input_nodes}
+    tensors = {each: zeros(each) for each in node.all_input_nodes}
     tensors[convolution.input].fill_(_FINER_THAN_TF32)
     # One tap copies the input. The middle one is the likeliest to miss the padding.
     tensors[convolution.weight][0, 0, *(size // 2 for size in convolution.kernel)] = 1.0
