@@ -36,6 +36,7 @@ THOROUGH = {
     "strided 1x1 in 3-D": Snippet(
         "randn(2, 70, 3, 7, 5), randn(70, 1, 1, 1)", "self.a((x + y).exp())", "nn.Conv3d(70, 9, 1, 2)"
     ),
+    "the bias again, along the width": Snippet("randn(2, 3, 5)", "self.a(x) + self.a.bias", "nn.Conv1d(3, 5, 1)"),
     "one place": Snippet("randn(1, 6, 1, 1)", "self.a(x).sigmoid()", "nn.Conv2d(6, 3, 1)"),
     "one channel": Snippet("randn(2, 1, 9)", "self.b(self.a(x))", "nn.Conv1d(1, 4, 1); nn.Conv1d(4, 1, 1)"),
     "strided pool": Snippet(

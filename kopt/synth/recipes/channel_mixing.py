@@ -13,6 +13,7 @@ from torch import fx
 
 from kopt.synth.graph import Graph, arguments, is_call, only_user, value
 from kopt.synth.recipes import Context
+from kopt.synth.recipes._convolution.flat_tile import closing_lines
 from kopt.synth.recipes._convolution.matching import FORWARD, Convolution, convolution_of, pool_of
 from kopt.synth.recipes._convolution.rounding import DOT_PRECISIONS, method_for, rounded_once
 from kopt.synth.recipes._lanes import runs_along_last
@@ -103,25 +104,15 @@ def _substitute(
     depth, places = value(source).shape[1], batch * math.prod(sizes)
     pointers = pointers_for([source, *head.operands, *filter(None, [convolution.bias]), *tail.operands])
 
-    def address(strides: tuple[int, ...], channel: str, steps: tuple[int, ...]) -> list[str]:
-        spatial = [stride * step for stride, step in zip(strides[2:], steps, strict=True)]
-        return [flat_offset([batch, *sizes], [strides[0], *spatial], "place"), offset([strides[1]], [channel])]
-
     def read_before(operand: fx.Node) -> str:
-        terms = address(strides_over(operand, value(source).shape), "k", convolution.stride)
+        sample, across, *spatial = strides_over(operand, value(source).shape)
+        steps = [stride * step for stride, step in zip(spatial, convolution.stride, strict=True)]
+        terms = [flat_offset([batch, *sizes], [sample, *steps], "place"), offset([across], ["k"])]
         return load(pointers[operand], terms, {"place": "in_places", "k": "in_depth"}, operand)
-
-    def read_after(operand: fx.Node) -> str:
-        strides = strides_over(operand, layout.shape)
-        if operand is convolution.bias:
-            strides = (0, *value(operand).stride(), *[0] * len(sizes))
-        terms = address(strides, "c", (1,) * len(sizes))
-        return load(pointers[operand], terms, {"place": "in_places", "c": "in_channels"}, operand)
 
     before = (
         _pooled_lines(pool, pointers[source]) if pool else [f"x = {read_before(source)}", *head.lines("x", read_before)]
     )
-    after = [f"y += {read_after(convolution.bias)}"] if convolution.bias else []
     kernel = launcher(
         "mix_channels",
         shared=[IN_KERNEL] if precision == "tf32" else [],
@@ -129,8 +120,7 @@ def _substitute(
         pointers=", ".join(pointers.values()),
         before=before,
         is_plain=not pool and not head.nodes and all(strides_over(source, value(source).shape)[:2]),
-        after=[*after, *tail.lines("y", read_after)],
-        target=" + ".join(filter(None, address(layout.stride, "c", (1,) * len(sizes)))) or "0",
+        after=closing_lines(convolution, tail, layout, pointers),
         layout=layout,
         places=places,
         places_last=runs_along_last(is_gpu) and not (is_gpu and _has_even_runs(source, convolution, pool)),

@@ -13,6 +13,7 @@ from torch import fx
 
 from kopt.synth.graph import Graph, is_call, value
 from kopt.synth.recipes import Context, depthwise
+from kopt.synth.recipes._convolution.flat_tile import closing_lines
 from kopt.synth.recipes._convolution.matching import Convolution, convolution_of
 from kopt.synth.recipes._convolution.neighbours import Neighbours, neighbours_of
 from kopt.synth.recipes._convolution.rounding import DOT_PRECISIONS, method_for, rounded_once
@@ -74,16 +75,6 @@ def _substitute(
     places, depth = batch * math.prod(sizes), value(convolution.weight)[0].numel()
     pointers = pointers_for([head.source, *head.operands, *filter(None, [convolution.bias]), *tail.operands])
 
-    def address(strides: tuple[int, ...]) -> list[str]:
-        return [flat_offset([batch, *sizes], [strides[0], *strides[2:]], "place"), offset([strides[1]], ["c"])]
-
-    def read_after(operand: fx.Node) -> str:
-        strides = strides_over(operand, layout.shape)
-        if operand is convolution.bias:
-            strides = (0, *value(operand).stride(), *[0] * len(sizes))
-        return load(pointers[operand], address(strides), {"place": "in_places", "c": "in_channels"}, operand)
-
-    after = [f"y += {read_after(convolution.bias)}"] if convolution.bias else []
     with graph.before(convolution.node):
         taps_then_channels = graph.call(aten.movedim.int, convolution.weight, 1, -1)
         weight = graph.once(graph.call(aten.contiguous.default, taps_then_channels))
@@ -96,8 +87,7 @@ def _substitute(
         knobs=_knobs(convolution, places, context),
         pointers=", ".join(pointers.values()),
         before=_input_lines(convolution, head, pointers),
-        after=[*after, *tail.lines("y", read_after)],
-        target=" + ".join(filter(None, [*address(layout.stride), "0 * (place + c)" * (places == 1)])),
+        after=closing_lines(convolution, tail, layout, pointers),
         places=places,
         places_last=channels // convolution.groups > _NARROW,
         outputs=channels // convolution.groups,
