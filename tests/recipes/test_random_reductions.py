@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import kopt.hw.cpu
-from kopt.synth.recipes import reductions
+from kopt.synth.recipes.reducing import fusing
 from kopt.synth.recipes.reducing.schedule import Target
 from tests.recipes.snippets import Snippet, assert_accurate, seed_for
 
@@ -66,7 +66,7 @@ def test_agrees_with_float64(monkeypatch, seed):
     kopt.hw.cpu.activate()
     rng = random.Random(seed)
     snippet = random_snippet(rng)
-    monkeypatch.setattr(reductions, "Target", functools.partial(Target, largest_tile=rng.choice([32, 256, 16384])))
+    monkeypatch.setattr(fusing, "Target", functools.partial(Target, largest_tile=rng.choice([32, 256, 16384])))
     plan = {"device": torch.device(rng.choice(["cpu", "cuda"])), "units": rng.choice([1, 16])}
     print(snippet, plan)
     assert_accurate(seed_for(snippet, "reductions", **plan), floor=2e-5, calls=1)
