@@ -193,6 +193,9 @@ class Graph:
             between = between.next
         return True
 
+    def can_delay_all(self, nodes: Iterable[fx.Node], until: fx.Node) -> bool:
+        return all(self.can_delay(node, until) for node in nodes)
+
     def is_weight(self, node: fx.Node) -> bool:
         """Whether `node` depends on nothing but parameters and buffers that the forward pass leaves alone."""
         written = self.written_storages()

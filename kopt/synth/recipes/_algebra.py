@@ -67,4 +67,4 @@ def can_move(graph: Graph, nodes: list[fx.Node], until: fx.Node) -> bool:
     """Whether each of these calls serves only the next, and all could run at `until`, which reads the last."""
     readers = [*nodes[1:], until]
     is_private = all(list(node.users) == [reader] for node, reader in zip(nodes, readers, strict=True))
-    return is_private and all(graph.can_delay(node, until) for node in nodes)
+    return is_private and graph.can_delay_all(nodes, until)

@@ -111,7 +111,7 @@ def epilogue(graph: Graph, source: fx.Node, accept: Accept = lambda operand: Tru
         taken.append(node)
         pending = (pending - {node}) | set(node.users)
         is_closed = all(user in taken for each in [source, *taken[:-1]] for user in each.users)
-        if is_closed and all(graph.can_delay(each, node) for each in [source, *taken[:-1]]):
+        if is_closed and graph.can_delay_all([source, *taken[:-1]], node):
             best = Chain(source, tuple(taken))
     return best
 

@@ -50,7 +50,7 @@ def rewrite(graph: Graph, context: Context) -> None:
             continue
         head, tail = prologue(graph, convolution.input, node), epilogue(graph, node)
         end = tail.result if tail.nodes else node.next
-        if _is_better_packed(head, tail) or not all(graph.can_delay(each, end) for each in (*head.nodes, node)):
+        if _is_better_packed(head, tail) or not graph.can_delay_all((*head.nodes, node), end):
             continue
         if context.device.type == "cuda" and _is_starved(convolution, context):
             continue

@@ -63,8 +63,7 @@ def _suits(graph: Graph, convolution: Convolution) -> bool:
     is_packable = graph.is_weight(convolution.weight) and not graph.is_weight(convolution.node)
     terms = weight[0].numel()
     is_small = terms <= _MOST_TERMS or 2 * result.numel() * terms <= _MOST_FLOPS
-    is_product = convolution.groups == 1 or weight.shape[1] > 1
-    return weight.dtype == result.dtype == torch.float32 and is_packable and is_small and is_product
+    return weight.dtype == result.dtype == torch.float32 and is_packable and is_small and convolution.is_product
 
 
 def _substitute(

@@ -29,7 +29,7 @@ def rewrite(graph: Graph, context: Context) -> None:
         if product is None:
             continue
         tail = epilogue(graph, node)
-        if not all(graph.can_delay(each, tail.result) for each in (*product.a.chain.nodes, *product.b.chain.nodes)):
+        if not graph.can_delay_all((*product.a.chain.nodes, *product.b.chain.nodes), tail.result):
             tail = Chain(node)
         method = _method(graph, product, tail, context)
         if method != "library":

@@ -50,6 +50,11 @@ class Convolution:
     def kernel(self) -> tuple[int, ...]:
         return tuple(value(self.weight).shape[2:])
 
+    @property
+    def is_product(self) -> bool:
+        """Whether tensor cores can serve it, as they cannot a depthwise one."""
+        return self.groups == 1 or value(self.weight).shape[1] > 1
+
 
 @dataclass(frozen=True)
 class Pool:

@@ -16,7 +16,7 @@ from kopt.synth.graph import Graph, arguments, is_call, only_user, value
 from kopt.synth.launcher import Layout
 from kopt.synth.recipes._activations import functions_for
 from kopt.synth.recipes._convolution.matching import Convolution
-from kopt.synth.recipes._convolution.norms import STATE, takes_statistics
+from kopt.synth.recipes._convolution.norms import STATE, state_of, takes_statistics
 from kopt.synth.recipes._pointwise import Chain, epilogue, is_pointwise, prologue, strides_over
 from kopt.synth.recipes._source import launcher, render
 from kopt.synth.recipes.concatenation import layout_for
@@ -43,8 +43,7 @@ class Neighbours:
             with graph.before(self.tail.result):
                 graph.replace(self.tail.result, graph.launch(kernel, *tensors, returns=self.layout))
             return
-        named = arguments(self.norm)
-        state = {name: named[name] for name in STATE if named[name] is not None}
+        named, state = arguments(self.norm), state_of(self.norm)
         norm = {
             "parameters": "".join(f", norm_{name}" for name in state),
             "arguments": ", ".join(f"norm_{name}" if name in state else "None" for name in STATE),
@@ -69,24 +68,20 @@ def neighbours_of(graph: Graph, convolution: Convolution) -> Neighbours | None:
     node = convolution.node
     tail = epilogue(graph, node)
     norm = only_user(tail.result)
-    if not _is_batch_norm_of(norm, tail.result) or not _can_wait(graph, [node, *tail.nodes], norm):
+    if not _is_batch_norm_of(norm, tail.result) or not graph.can_delay_all([node, *tail.nodes], norm):
         norm = None
     end = norm or (tail.result if tail.nodes else node.next)
     if not graph.can_delay(node, end):
         return None
     head = prologue(graph, convolution.input, node)
     only_mixes_channels = set(convolution.kernel) == {1} and value(convolution.weight).shape[1] > 1
-    if not _can_wait(graph, list(head.nodes), end) or not (only_mixes_channels or _is_light(head)):
+    if not graph.can_delay_all(head.nodes, end) or not (only_mixes_channels or _is_light(head)):
         head = Chain(convolution.input)
     return Neighbours(head, tail, norm)
 
 
 def _is_batch_norm_of(norm: fx.Node | None, source: fx.Node) -> bool:
     return norm is not None and is_call(norm, aten.batch_norm) and norm.args[0] is source and takes_statistics(norm)
-
-
-def _can_wait(graph: Graph, nodes: list[fx.Node], until: fx.Node) -> bool:
-    return all(graph.can_delay(node, until) for node in nodes)
 
 
 def _is_light(head: Chain) -> bool:

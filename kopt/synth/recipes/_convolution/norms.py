@@ -18,12 +18,18 @@ _MOST_MEMBERS = 8192  # planes that share their statistics
 STATE = ("weight", "bias", "running_mean", "running_var")
 
 
+def state_of(norm: fx.Node) -> dict[str, fx.Node]:
+    """The parameters and buffers that this norm has."""
+    named = arguments(norm)
+    return {name: named[name] for name in STATE if named.get(name) is not None}
+
+
 def takes_statistics(node: fx.Node) -> bool:
     """Whether `node` is a norm that `replace_norm` can do."""
     if not is_call(node, aten.batch_norm, aten.group_norm, aten.instance_norm):
         return False
     named, tensor = arguments(node), value(node)
-    state = value([named[name] for name in STATE if named.get(name) is not None])
+    state = value(list(state_of(node).values()))
     if tensor.dim() < 3 or any(each.dtype != torch.float32 or not each.is_contiguous() for each in state):
         return False
     if is_call(node, aten.instance_norm) and (named["running_mean"] is not None or not named["use_input_stats"]):
@@ -48,8 +54,7 @@ def replace_norm(graph: Graph, norm: fx.Node, moments: fx.Node) -> None:
     shape = (batch, channels) + (1,) * len(sizes)
     members = _members(norm)
     with graph.before(norm):
-        tensors = {"means": graph.item(moments, 0), "variances": graph.item(moments, 1)}
-        tensors.update({name: named[name] for name in STATE if named.get(name) is not None})
+        tensors = {"means": graph.item(moments, 0), "variances": graph.item(moments, 1), **state_of(norm)}
         kernel = launcher(
             "norm_affine",
             names=list(tensors),

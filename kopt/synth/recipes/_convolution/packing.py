@@ -50,7 +50,7 @@ def head_of(graph: Graph, convolution: Convolution) -> Head:
     is_own = only_user(node) is reader and graph.can_delay(node, reader)
     if pool and is_own and pool.kind == "mean" and math.prod(pool.window) <= _WIDEST_WINDOW:
         chain = prologue(graph, node.args[0], node)
-        is_safe = all(graph.can_delay(each, reader) for each in chain.nodes)
+        is_safe = graph.can_delay_all(chain.nodes, reader)
         return Head(chain if is_safe else Chain(node.args[0]), pool.window)
     return Head(prologue(graph, node, reader), (1,) * convolution.rank)
 

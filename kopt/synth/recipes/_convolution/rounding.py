@@ -57,7 +57,7 @@ def exact_in_library(graph: Graph, device_turn: DeviceTurn) -> frozenset[Hashabl
 
     A lone convolution needs no probe: there is a seed for either answer.
     """
-    dense = [each for each in _convolutions(graph) if each.groups == 1 or value(each.weight).shape[1] > 1]
+    dense = [each for each in _convolutions(graph) if each.is_product]
     distinct = {_signature(each): each for each in dense if value(each.node).dtype == torch.float32}
     if len(distinct) < 2:
         return frozenset()

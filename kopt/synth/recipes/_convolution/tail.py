@@ -66,18 +66,14 @@ def tail_of(graph: Graph, convolution: Convolution, units: int) -> Tail:
     tail = bare_tail(convolution)
     while True:
         chain = epilogue(graph, tail.result)
-        if chain.nodes and _can_wait(graph, tail, chain.result):
+        if chain.nodes and graph.can_delay_all(tail.nodes, chain.result):
             tail.add(chain, chain.result, *chain.nodes)
         user = only_user(tail.result)
-        if user is None or user.args[:1] != (tail.result,) or not _can_wait(graph, tail, user):
+        if user is None or user.args[:1] != (tail.result,) or not graph.can_delay_all(tail.nodes, user):
             return tail
         if not (_take_channels(tail, user) or _take_pool(tail, user, convolution, units)):
             tail.total = _total(tail, user)
             return tail
-
-
-def _can_wait(graph: Graph, tail: Tail, until: fx.Node) -> bool:
-    return all(graph.can_delay(node, until) for node in tail.nodes)
 
 
 def _take_channels(tail: Tail, user: fx.Node) -> bool:

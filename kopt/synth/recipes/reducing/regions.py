@@ -101,7 +101,7 @@ def _grown(graph: Graph, anchor: fx.Node, barred: set[fx.Node]) -> list[fx.Node]
         if any(storages(each) & touched for each in node.all_input_nodes):
             break
         if is_reader:
-            if not all(graph.can_delay(each, node) for each in members):
+            if not graph.can_delay_all(members, node):
                 break
             members.add(node)
             last = node
