@@ -21,12 +21,12 @@ import msgspec
 import psutil
 
 from kopt.config.settings import Settings
-from kopt.engine import strategies
-from kopt.engine.campaign import run_campaign
+from kopt.engine.campaign.progress import Progress
+from kopt.engine.campaign.run import run_campaign
+from kopt.engine.interfaces import Lab, Proposal
 from kopt.engine.pools.simulated import SimulatedWorkers
-from kopt.engine.progress import Progress
-from kopt.engine.seams import Lab, Proposal
-from kopt.model import Seed, Task, Trial
+from kopt.engine.search import strategies
+from kopt.records import Seed, Task, Trial
 
 LEAST_TRIALS_A_SECOND = 500
 MOST_MEGABYTES = 200

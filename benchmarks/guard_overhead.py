@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from kopt.model import Device, Task, TaskInfo, ValueSpec
-from kopt.report.export import render
+from kopt.export.operator_file import render
+from kopt.records import Device, Task, TaskInfo, ValueSpec
 
 MODULE = """
 import torch

@@ -17,9 +17,9 @@ from pathlib import Path
 import anyio
 
 from kopt.config.settings import Settings
+from kopt.engine.interfaces import Station
 from kopt.engine.pools.local import open_local_workers
-from kopt.engine.seams import Station
-from kopt.model import Candidate, Measurement, Task
+from kopt.records import Candidate, Measurement, Task
 
 TASK = """
 import torch

@@ -6,7 +6,7 @@ KoptError
 ├── Stopped          the surroundings ended the run, which can be resumed
 └── WorkerFault      the infrastructure failed, through no fault of a candidate
 
-A candidate's failure is not an error: it is a `kopt.model.Failure`.
+A candidate's failure is not an error: it is a `kopt.records.Failure`.
 """
 
 

@@ -1,28 +1,24 @@
-"""Imports run one way, and the engine's process stays free of torch."""
+"""Imports run one way, candidates' code cannot reach the answers, and the engine's process stays free of torch."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import kopt
 
 ROOT = Path(kopt.__file__).parent
-# From the top down. A layer may import only those after it. Workers and synth are one layer: both run in workers.
-LAYERS = [
-    "__main__",
-    "__init__",
-    "cli bench",
-    "api",
-    "engine",
-    "report",
-    "store",
-    "hw synth",
-    "sources",
-    "config input_spec",
-    "model errors parsing",
-]
-RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
+# From the top down. A layer may import only those after it.
+LAYERS = {
+    "kopt": "__main__ __init__ cli commands bench api engine worker report synth judge export store hw source config "
+    "wording parsing records errors",
+    "kopt.engine": "campaign pipeline stages pools search llm state retry log waiting interfaces",
+    "kopt.judge": "doctor reference candidate task",
+}
+MODULES = {".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path for path in ROOT.rglob("*.py")}
 
 
 def running(node):
@@ -34,31 +30,52 @@ def running(node):
 
 
 def imports_of(path):
+    """The modules of kopt that a file imports, anywhere in it."""
     for node in running(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module:
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                name = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+                parent = name.rpartition(".")[0]
+                choices = (name, f"{name}.__init__", parent, f"{parent}.__init__")
+                if name.startswith("kopt."):
+                    yield next(choice for choice in choices if choice in MODULES)
 
 
-def test_imports_run_one_way():
-    upward = []
-    for path in ROOT.rglob("*.py"):
-        layer = path.relative_to(ROOT).parts[0].removesuffix(".py")
-        for name in imports_of(path):
-            package, _, rest = name.partition(".")
-            if package == "kopt" and RANK.get(rest.partition(".")[0], len(LAYERS)) < RANK[layer]:
-                upward.append(f"{path.relative_to(ROOT)} imports {name}")
+IMPORTS = {name: set(imports_of(path)) for name, path in MODULES.items()}
+
+
+@pytest.mark.parametrize("package", LAYERS)
+def test_imports_run_one_way(package):
+    order = [*LAYERS[package].split(), "__init__"]
+
+    def rank(module):
+        return order.index(module.removeprefix(f"{package}.").partition(".")[0])
+
+    inside = {name for name in MODULES if name.startswith(f"{package}.")}
+    upward = [(name, other) for name in inside for other in IMPORTS[name] & inside if rank(other) < rank(name)]
     assert upward == []
+
+
+def test_no_modules_import_each_other():
+    order = list(graphlib.TopologicalSorter(IMPORTS).static_order())  # raises CycleError, which names the cycle
+    assert len(order) == len(MODULES)
+
+
+def test_the_candidates_side_cannot_import_the_side_with_the_answers():
+    reached = {name for name in MODULES if name.startswith(("kopt.judge.candidate.", "kopt.judge.task."))}
+    while more := set().union(*(IMPORTS[name] for name in reached)) - reached:
+        reached |= more
+    assert "kopt.judge.candidate.runner" in reached
+    assert [name for name in reached if name.startswith("kopt.judge.reference.")] == []
 
 
 def test_the_engine_does_not_load_torch_or_triton():
     code = """
 import importlib, pkgutil, sys
-import kopt.cli, kopt.engine, kopt.report, kopt.store
-for package in (kopt.engine, kopt.report, kopt.store):
+import kopt.cli, kopt.engine, kopt.export, kopt.report, kopt.store
+for package in (kopt.engine, kopt.export, kopt.report, kopt.store):
     for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
-        if "ray" not in module.name and ".runtime" not in module.name:  # the latter is text for exported files
+        if "ray" not in module.name and ".runtime." not in module.name:  # the latter is text for exported files
             importlib.import_module(module.name)
 print(sorted({"torch", "triton"} & set(sys.modules)))
 """

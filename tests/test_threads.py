@@ -4,7 +4,7 @@ import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from kopt.engine.knobs import structure_of
+from kopt.engine.search.knobs import structure_of
 from tests.engine.fakes import kernel
 
 

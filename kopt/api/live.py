@@ -20,10 +20,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kopt.errors import InputError
-from kopt.hw.worker.copies import copy_module
-from kopt.model import digest
-from kopt.report.wording import printable, shortened
+from kopt.judge.task.copies import copy_module
+from kopt.records import digest
 from kopt.store import write_atomically
+from kopt.wording import printable, shortened
 
 MAX_QUOTED = 40_000  # characters of the module's code shown in its task file
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

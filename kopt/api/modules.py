@@ -14,7 +14,7 @@ import msgspec
 from kopt.api.session import RUNS
 from kopt.api.single import run_one, settings_from
 from kopt.errors import InputError
-from kopt.sources import load_task
+from kopt.source.tasks import load_task
 
 if TYPE_CHECKING:
     import torch

@@ -12,7 +12,7 @@ from kopt.api.session import default_folder
 from kopt.api.single import run_one, settings_from
 from kopt.errors import InputError
 from kopt.report.results import to_json
-from kopt.sources import load_task
+from kopt.source.tasks import load_task
 from kopt.store import write_atomically
 
 ALGORITHMS = {

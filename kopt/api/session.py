@@ -13,12 +13,12 @@ from pathlib import Path
 import anyio
 
 from kopt.config.settings import Settings
-from kopt.engine.campaign import run_campaign
-from kopt.engine.interrupt import Interrupt
-from kopt.engine.progress import CampaignResult, Progress
-from kopt.model import Task, digest
+from kopt.engine.campaign.interrupt import Interrupt
+from kopt.engine.campaign.progress import CampaignResult, Progress
+from kopt.engine.campaign.run import run_campaign
+from kopt.records import Task, digest
 from kopt.report.progress import show_progress
-from kopt.sources import BrokenTask
+from kopt.source.tasks import BrokenTask
 
 RUNS = Path("runs")
 # Runs that differ in these are different campaigns. Budgets and models are not among them: they may change on a resume.

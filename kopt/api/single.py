@@ -11,9 +11,9 @@ from kopt.api.session import run_tasks
 from kopt.config.load import load_settings
 from kopt.config.search import SearchSettings
 from kopt.config.settings import Settings
-from kopt.engine.progress import INTERRUPTED
+from kopt.engine.campaign.progress import INTERRUPTED
 from kopt.errors import InputError, Stopped, UnfitTask
-from kopt.model import Task
+from kopt.records import Task
 
 MODEL_STRATEGIES = ("search", "analysis", "hybrid", "adaptive", "route")
 

@@ -6,10 +6,10 @@ import itertools
 
 import anyio
 
-from kopt.engine import prompts
-from kopt.engine.replies import read_candidate
-from kopt.engine.seams import Proposer, Workers
-from kopt.model import Candidate, Failure, Task, digest
+from kopt.engine.interfaces import Proposer, Workers
+from kopt.engine.llm import prompts
+from kopt.engine.llm.replies import read_candidate
+from kopt.records import Candidate, Failure, Task, digest
 
 
 async def in_generations(task: Task, workers: Workers, proposer: Proposer, size: int) -> None:

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from kopt.engine.seams import Station, Workers
-from kopt.model import Candidate, Failure, Measurement, Task
+from kopt.engine.interfaces import Station, Workers
+from kopt.records import Candidate, Failure, Measurement, Task
 
 
 class MeteredWorkers:

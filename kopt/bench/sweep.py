@@ -21,13 +21,13 @@ from kopt.bench.scenario import COMPILE_SLOTS, Loop, Row, Scenario
 from kopt.bench.server import LoopbackServer
 from kopt.config.search import SearchSettings
 from kopt.config.settings import Settings
-from kopt.engine import strategies
-from kopt.engine.campaign import run_campaign
-from kopt.engine.interrupt import Interrupt
+from kopt.engine.campaign.interrupt import Interrupt
+from kopt.engine.campaign.run import run_campaign
+from kopt.engine.campaign.task_run import first_leaf
+from kopt.engine.interfaces import Workers
 from kopt.engine.pools.llm import open_proposer
 from kopt.engine.pools.simulated import SimulatedWorkers
-from kopt.engine.seams import Workers
-from kopt.engine.task_run import first_leaf
+from kopt.engine.search import strategies
 from kopt.errors import KoptError, Stopped
 from kopt.store import StageLoad
 

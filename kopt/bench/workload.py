@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from kopt.bench.server import Call
-from kopt.model import Task
+from kopt.records import Task
 
 _TASK = """\
 import torch

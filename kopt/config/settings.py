@@ -6,7 +6,7 @@ from msgspec import Meta, Struct, field
 
 from kopt.config.llm import LLMSettings
 from kopt.config.search import SearchSettings
-from kopt.model import Mode, Precision
+from kopt.records import Mode, Precision
 
 Count = Annotated[int, Meta(ge=1, le=2**62)]
 Text = Annotated[str, Meta(min_length=1)]

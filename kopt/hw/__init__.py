@@ -1,1 +1,1 @@
-"""Devices, profilers and the code that runs inside workers."""
+"""Devices, profilers, worker processes and the CPU backend."""

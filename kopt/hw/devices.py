@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from kopt.errors import InputError
-from kopt.model import Device
+from kopt.records import Device
 
 
 def allowed_cores() -> list[int]:

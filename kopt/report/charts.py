@@ -8,8 +8,8 @@ import math
 import warnings
 from dataclasses import dataclass
 
-from kopt.model import Trial
-from kopt.report import wording
+from kopt import wording
+from kopt.records import Trial
 from kopt.report.results import thinned
 from kopt.store import TaskReader, TaskRecord
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kopt.errors import InputError
-from kopt.model import digest
+from kopt.records import digest
 from kopt.report import results
 from kopt.store import DATABASE, TaskRecord, read_campaign
 

@@ -8,7 +8,9 @@ from urllib.parse import quote
 import jinja2
 from markupsafe import Markup
 
-from kopt.report import charts, header, results, wording
+from kopt import wording
+from kopt.export import header
+from kopt.report import charts, results
 from kopt.report.story import Story
 
 MAX_TEXT = 2000

@@ -13,11 +13,11 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from kopt.report import wording
+from kopt import wording
 from kopt.store import Loads, Spend
 
 if TYPE_CHECKING:
-    from kopt.engine.progress import Progress, TaskProgress
+    from kopt.engine.campaign.progress import Progress, TaskProgress
 
 HEARTBEAT_S = 30
 NEWS_INTERVAL_S = 2

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, TypeVar
 
-from kopt.model import Measurement, TaskInfo
-from kopt.report import wording
+from kopt import wording
+from kopt.records import Measurement, TaskInfo
 from kopt.store import CampaignReader, Loads, Spend, TaskReader, TaskRecord, TrialCounts, Winner
 
 T = TypeVar("T")

@@ -6,8 +6,9 @@ import difflib
 import itertools
 from dataclasses import dataclass
 
-from kopt.model import Failure, Profile, Trial
-from kopt.report import results, wording
+from kopt import wording
+from kopt.records import Failure, Profile, Trial
+from kopt.report import results
 from kopt.report.charts import Chart, charts_of
 from kopt.store import Audit, Payoff, Spend, TaskReader, TaskRecord
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kopt.errors import InputError
-from kopt.model import Candidate, Failure, Measurement, Profile, Reason, Reply, Task, TaskInfo, Trial
+from kopt.records import Candidate, Failure, Measurement, Profile, Reason, Reply, Task, TaskInfo, Trial
 from kopt.store import lock, schema
 from kopt.store.codec import FirstSource, decompress, load, plain
 from kopt.store.records import (

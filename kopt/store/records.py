@@ -1,11 +1,11 @@
-"""What the store says about a campaign, beyond the records of `kopt.model`."""
+"""What the store says about a campaign, beyond the records of `kopt.records`."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from kopt.model import Failure, Measurement, Task, TaskInfo, Usage
+from kopt.records import Failure, Measurement, Task, TaskInfo, Usage
 
 TaskStatus = Literal[
     "waiting",  # for room on the workers, or for its baselines

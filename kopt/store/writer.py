@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from kopt.errors import InputError
-from kopt.model import Candidate, Device, Measurement, Profile, Reply, Request, Seed, Task, TaskInfo, Trial, digest
+from kopt.records import Candidate, Device, Measurement, Profile, Reply, Request, Seed, Task, TaskInfo, Trial, digest
 from kopt.store import lock, schema
 from kopt.store.codec import compress, decompress, dump, load, plain
 from kopt.store.files import NO_ROOM, PARTIAL_SUFFIX, disk_full, sync_folder, writing

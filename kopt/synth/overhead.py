@@ -9,10 +9,10 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from kopt.synth.assemble import Draft
-from kopt.synth.emit import calls_of
-from kopt.synth.graph import Graph, is_call, storages, value, written_by
-from kopt.synth.recipes._convolution.matching import FORWARD, TRANSPOSED
+from kopt.synth.codegen.assemble import Draft
+from kopt.synth.codegen.emit import calls_of
+from kopt.synth.graph.ir import Graph, is_call, storages, value, written_by
+from kopt.synth.kernels.conv.matching import FORWARD, TRANSPOSED
 
 aten = torch.ops.aten
 

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from kopt.synth.assemble import Draft
-from kopt.synth.graph import Graph, value
-from kopt.synth.launcher import Layout
-from kopt.synth.program import Program
-from kopt.synth.state import faker
+from kopt.synth.codegen.assemble import Draft
+from kopt.synth.codegen.program import Program
+from kopt.synth.graph.ir import Graph, value
+from kopt.synth.graph.launcher import Layout
+from kopt.synth.graph.state import faker
 
 Call = tuple[Any, Any]  # positional and keyword arguments
 

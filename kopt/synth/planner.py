@@ -9,28 +9,33 @@ compiler       Inductor alone: as it comes, in each layout, and with other sched
 from __future__ import annotations
 
 import time
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from kopt.hw.worker.loading import import_source
-from kopt.model import Seed
-from kopt.synth import DeviceTurn, layout, overhead, pieces
-from kopt.synth.assemble import Draft
-from kopt.synth.capture import NotCapturable, capture, new_fake_mode
-from kopt.synth.graph import Graph, arguments, is_call
-from kopt.synth.launcher import Launch
-from kopt.synth.lift import Lifted, lift
-from kopt.synth.lift.tuning import Tuner, kernels_ms
-from kopt.synth.precision import LOWER_PRECISIONS, adopt_dtypes
-from kopt.synth.program import Program
-from kopt.synth.recipes import Context, Recipe, discover
-from kopt.synth.recipes._convolution.rounding import exact_in_library
+from kopt.judge.task.loading import import_source
+from kopt.records import Seed
+from kopt.synth import overhead, pieces
+from kopt.synth.codegen.assemble import Draft
+from kopt.synth.codegen.program import Program
+from kopt.synth.context import Context, DeviceTurn
+from kopt.synth.graph.capture import NotCapturable, capture, new_fake_mode
+from kopt.synth.graph.ir import Graph, arguments, is_call
+from kopt.synth.graph.launcher import Launch
+from kopt.synth.graph.precision import LOWER_PRECISIONS, adopt_dtypes
+from kopt.synth.graph.shapes import RECURRENT
+from kopt.synth.inductor import Lifted, lift
+from kopt.synth.inductor.tuning import Tuner, kernels_ms
+from kopt.synth.kernels.conv.rounding import exact_in_library
+from kopt.synth.recipes import RECIPES, Recipe
+from kopt.synth.rewrites import layout
 from kopt.synth.rewriting import Rewritten, Variant, rewrite, variants
-from kopt.synth.shapes import RECURRENT
+
+# Independent jobs, the most promising first. One that does not apply ends at once.
+PLANS = ("recipes", "composed", "channels_last", "compiler")
 
 _LIBRARY = (*RECURRENT, torch.ops.aten.linear, torch.ops.aten.matmul)
 _PLAIN_CALLS = 12  # with more left than this, library calls aside, the compiler's fusion decides the outcome
@@ -50,6 +55,8 @@ _SCHEDULES: dict[str, dict[str, Any]] = {
 
 
 class Planner:
+    """Whatever uses the device runs inside `device_turn`. Slow work that times nothing uses `shared_turn`."""
+
     def __init__(self, loaded: Any, plan: str, device_turn: DeviceTurn, shared_turn: DeviceTurn | None = None) -> None:
         self.loaded = loaded
         self.plan = plan
@@ -69,7 +76,7 @@ class Planner:
             if self.plan == "compiler":
                 yield Seed("compiler", None, f"The forward pass cannot be traced whole: {_first_line(error)}")
             if self.plan in ("compiler", "composed"):
-                yield from self._by_submodules(discover() if self.plan == "composed" else [])
+                yield from self._by_submodules(RECIPES if self.plan == "composed" else [])
             return
         self.arithmetic_s = overhead.arithmetic_s(graph)
         has_convolutions = bool(layout.convolutions(graph))
@@ -107,7 +114,7 @@ class Planner:
                 graph = adopt_dtypes(capture(module, args, kwargs, self.fake_mode, device), graph)
         return graph
 
-    def _by_submodules(self, recipes: list[Recipe]) -> Iterator[Seed]:
+    def _by_submodules(self, recipes: Sequence[Recipe]) -> Iterator[Seed]:
         with self.device_turn():
             module = self.loaded.reference()
             args, kwargs = self.loaded.inputs(0)
@@ -134,7 +141,7 @@ class Planner:
 
     def _variants(self, graph: Graph, *, channels_last: bool, compiled: bool) -> Iterator[Variant]:
         context = replace(self.context, channels_last=channels_last, compiled=compiled)
-        for count, variant in enumerate(variants(graph, discover(), context)):
+        for count, variant in enumerate(variants(graph, RECIPES, context)):
             if count == _VARIANTS or (count and time.monotonic() - self.started > _VARIANTS_S):
                 return
             yield variant

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from kopt.synth import layout
-from kopt.synth.graph import Graph, value
-from kopt.synth.recipes import LAYOUT_ORDER, Context, Recipe
+from kopt.synth.context import Context
+from kopt.synth.graph.ir import Graph, value
+from kopt.synth.recipes import Recipe
+from kopt.synth.rewrites import layout
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,8 @@ def variants(graph: Graph, recipes: Sequence[Recipe], context: Context) -> Itera
 def rewrite(original: Graph, recipes: Sequence[Recipe], context: Context) -> Rewritten:
     graph = original.copy()
     applied, faults = [], []
-    steps = [*recipes, Recipe("", LAYOUT_ORDER, _choose_layout)]
-    for recipe in sorted(steps, key=lambda step: step.order):
+    steps = [Recipe("", _choose_layout), *recipes]
+    for recipe in sorted(steps, key=lambda step: not step.before_layout):
         attempt = graph.copy()
         try:
             recipe.rewrite(attempt, context)

@@ -1,6 +1,6 @@
 from xml.etree import ElementTree
 
-from kopt.hw import flame_graph, perf
+from kopt.hw.profilers import flame_graph, perf
 
 
 def test_counters_add_up_over_kinds_of_core_and_skip_what_is_missing():

@@ -9,11 +9,11 @@ from unittest import mock
 import anyio
 
 from kopt.config.settings import Settings
-from kopt.engine.campaign import run_campaign
+from kopt.engine.campaign.run import run_campaign
+from kopt.engine.interfaces import Proposal, SearchOver
 from kopt.engine.pools.simulated import SimulatedWorkers
-from kopt.engine.seams import Proposal, SearchOver
 from kopt.errors import Stopped
-from kopt.model import Reply, Request, Task, Usage
+from kopt.records import Reply, Request, Task, Usage
 from kopt.store import read_campaign
 from tests.engine.virtual import run_virtually
 

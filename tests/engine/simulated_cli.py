@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 from kopt import cli
 from kopt.engine.pools import local
-from kopt.model import Seed
+from kopt.records import Seed
 from tests.engine.fakes import kernel, workers
 
 

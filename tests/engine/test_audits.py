@@ -5,7 +5,7 @@ from dataclasses import replace
 import anyio
 import pytest
 
-from kopt.model import Failure, Measurement, Profile, Reason
+from kopt.records import Failure, Measurement, Profile, Reason
 from kopt.store import read_campaign
 from tests.engine.fakes import Given, campaign, kernel, loops, stated_latency, workers
 

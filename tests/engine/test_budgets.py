@@ -1,9 +1,9 @@
 import anyio
 import pytest
 
-from kopt.engine.seams import ModelsGone, SearchOver
+from kopt.engine.interfaces import ModelsGone, SearchOver
 from kopt.errors import InputError
-from kopt.model import Request
+from kopt.records import Request
 from tests.engine.fakes import FakeProposer, Given, campaign, kernel, loops, make_task, workers
 
 

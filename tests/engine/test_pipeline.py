@@ -8,10 +8,10 @@ from collections import Counter
 import anyio
 import pytest
 
-from kopt.engine.seams import Proposal
+from kopt.engine.interfaces import Proposal
 from kopt.errors import WorkerFault
-from kopt.model import Failure, Reason, Seed
-from kopt.sources import MAX_SOURCE_BYTES
+from kopt.records import Failure, Reason, Seed
+from kopt.source.tasks import MAX_SOURCE_BYTES
 from tests.engine.fakes import (
     Ask,
     FakeProposer,

@@ -6,7 +6,7 @@ from kopt.config.settings import Settings
 from kopt.engine.pools.ray import open_ray_workers
 from kopt.engine.pools.ray.agent import unpack
 from kopt.errors import InputError
-from kopt.model import Reason
+from kopt.records import Reason
 from kopt.store import read_campaign
 from tests.engine.fakes import make_task
 from tests.engine.processes import PATIENCE_S, ROOT, events, running, wait_for

@@ -10,10 +10,10 @@ from pathlib import Path
 import anyio
 import pytest
 
-from kopt.engine.interrupt import Interrupt
+from kopt.engine.campaign.interrupt import Interrupt
 from kopt.errors import InputError, UnfitTask
-from kopt.model import Seed
-from kopt.sources import BrokenTask
+from kopt.records import Seed
+from kopt.source.tasks import BrokenTask
 from kopt.store import read_campaign, writer
 from tests.engine.fakes import (
     TASK_SOURCE,

@@ -3,7 +3,7 @@
 import random
 
 from kopt.config.settings import Settings
-from kopt.model import Candidate, Failure, KernelUse, Measurement, Reason, Reply, Task, TaskInfo, Trial, Usage
+from kopt.records import Candidate, Failure, KernelUse, Measurement, Reason, Reply, Task, TaskInfo, Trial, Usage
 from kopt.store import Loads, StageLoad, StageRecord, Winner
 from kopt.store.writer import Terms, open_store
 from tests.front.exports import CPU, MATRIX

@@ -5,8 +5,8 @@ import sys
 import textwrap
 import uuid
 
-from kopt.model import Device, Measurement, Task, TaskInfo, ValueSpec
-from kopt.report.export import render
+from kopt.export.operator_file import render
+from kopt.records import Device, Measurement, Task, TaskInfo, ValueSpec
 
 CPU = Device("cpu", "Test processor", arch="avx2", units=2, torch_version="2.11", triton_version="3.6")
 MATRIX = ValueSpec("args[0]", "float32", (4, 8), (8, 1))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kopt
-from kopt.model import Seed
+from kopt.records import Seed
 
 TASK = "class Model:\n    pass\n\ndef get_inputs():\n    return []\n"
 

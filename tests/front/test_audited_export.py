@@ -5,9 +5,9 @@ import torch
 
 from kopt.config.settings import Settings
 from kopt.engine.pools.local import open_local_workers
-from kopt.model import Measurement
-from kopt.report.export import render
-from kopt.sources import load_task
+from kopt.export.operator_file import render
+from kopt.records import Measurement
+from kopt.source.tasks import load_task
 from tests.front.exports import import_file
 
 TASK = """\ufeff# 一个任务

@@ -7,7 +7,7 @@ import pytest
 
 from kopt.cli import execute
 from kopt.errors import UnfitTask
-from kopt.model import Failure, Reason, Seed
+from kopt.records import Failure, Reason, Seed
 from tests.front.campaigns import write_campaign
 
 TASK = "class Model:\n    pass\n\ndef get_inputs():\n    return []\n"

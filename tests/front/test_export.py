@@ -8,8 +8,8 @@ import textwrap
 import pytest
 import torch
 
-from kopt.model import ValueSpec
-from kopt.report.scopes import rename
+from kopt.records import ValueSpec
+from kopt.source.scopes import rename
 from tests.front.exports import MATRIX, export
 
 OPERATOR = """

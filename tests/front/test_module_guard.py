@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 
-from kopt.model import ValueSpec
+from kopt.records import ValueSpec
 from tests.front.exports import MATRIX, export
 
 ORIGINAL = """

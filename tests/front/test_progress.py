@@ -2,7 +2,7 @@ import io
 
 from rich.console import Console
 
-from kopt.engine.progress import Progress, TaskProgress
+from kopt.engine.campaign.progress import Progress, TaskProgress
 from kopt.report.progress import PlainLines, live_view
 from kopt.store import Loads, Spend, TrialCounts
 

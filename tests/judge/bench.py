@@ -8,8 +8,8 @@ from anyio.from_thread import start_blocking_portal
 
 from kopt.config.settings import Settings
 from kopt.engine.pools.local import open_local_workers
-from kopt.model import Candidate, digest
-from kopt.sources import load_task
+from kopt.records import Candidate, digest
+from kopt.source.tasks import load_task
 
 IMPORTS = "import torch\nimport triton\nimport triton.language as tl\nfrom torch import nn\n"
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from kopt.errors import UnfitTask
-from kopt.model import Failure, Measurement
+from kopt.records import Failure, Measurement
 
 # Cases that share a task follow each other, and so share its referee.
 CASES = sorted(

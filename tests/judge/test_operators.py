@@ -1,6 +1,6 @@
 import pytest
 
-from kopt.model import Measurement
+from kopt.records import Measurement
 from tests.judge.bench import python
 
 

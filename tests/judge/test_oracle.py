@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from kopt.hw.worker import compare, oracle
-from kopt.hw.worker.compare import Floors, Tally
-from kopt.hw.worker.values import Inputs
-from kopt.model import Task
+from kopt.judge.reference import compare, oracle
+from kopt.judge.reference.compare import Floors, Tally
+from kopt.judge.task.values import Inputs
+from kopt.records import Task
 
 FLOORS = Floors(compare.MODULE_FLOORS)
 

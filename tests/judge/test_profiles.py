@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from kopt.engine.pools.local import profiling
-from kopt.hw import perf
-from kopt.model import Candidate
+from kopt.hw.profilers import perf
+from kopt.records import Candidate
 from tests.engine.processes import ROOT, is_gone, wait_for
 from tests.judge.bench import python
 

@@ -4,8 +4,8 @@ import pytest
 
 from kopt.engine.pools.local.lease import DeviceMemory
 from kopt.errors import InputError, UnfitTask, WorkerFault
-from kopt.hw.messages import Refused
-from kopt.model import Candidate, Measurement
+from kopt.hw.worker.messages import Refused
+from kopt.records import Candidate, Measurement
 from tests.judge.bench import python
 
 
@@ -101,7 +101,7 @@ REJECTED = {
         "tampering",
     ),
     "a patch of the judge itself": (
-        candidate("return launch(x)", top="import kopt.hw.worker.guards as g\ng.Guards.check = lambda self: None"),
+        candidate("return launch(x)", top="import kopt.judge.candidate.redzones as z\nz.Guards.check = lambda _: None"),
         "tampering",
     ),
     "a missing import": (candidate("return launch(x)", top="import no_such_package"), "import_error"),

@@ -6,7 +6,7 @@ from kopt.bench.server import Answer, LoopbackServer
 from kopt.config.llm import LLMSettings
 from kopt.config.settings import Settings
 from kopt.engine.pools.llm import open_proposer
-from kopt.model import Request
+from kopt.records import Request
 
 REQUEST = Request("Be brief.", "Say hello.")
 KEYS = ("sk-first-0123456789abcdef", "sk-second-fedcba9876543210", "sk-third-00112233445566")

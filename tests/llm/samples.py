@@ -1,6 +1,6 @@
 """Small tasks and model-written candidates for the tests of prompts and replies."""
 
-from kopt.model import Candidate, Device, KernelUse, Measurement, Task, TaskInfo, Trial, ValueSpec
+from kopt.records import Candidate, Device, KernelUse, Measurement, Task, TaskInfo, Trial, ValueSpec
 
 REFERENCE = """\
 import torch

@@ -10,8 +10,8 @@ import pytest
 from kopt.bench.scenario import Scenario
 from kopt.bench.server import LoopbackServer
 from kopt.bench.sweep import overlaps, sweep
-from kopt.bench.table import as_text
 from kopt.cli import execute
+from kopt.commands.bench_table import as_text
 from kopt.engine.pools.simulated import SimulatedWorkers, Timing
 from tests.engine.processes import PATIENCE_S, wait_for
 

@@ -6,9 +6,9 @@ from kopt.bench import workload
 from kopt.bench.server import Answer, LoopbackServer
 from kopt.config.llm import LLMSettings, ModelSettings
 from kopt.config.settings import Settings
-from kopt.engine.campaign import run_campaign
+from kopt.engine.campaign.run import run_campaign
 from kopt.engine.pools.simulated import SimulatedWorkers
-from kopt.model import Seed
+from kopt.records import Seed
 from tests.llm.asking import KEYS
 from tests.llm.samples import CANDIDATE
 

@@ -10,13 +10,13 @@ import pytest
 from kopt.bench.server import Answer, LoopbackServer
 from kopt.config.llm import LLMSettings, ModelSettings
 from kopt.config.settings import Settings
+from kopt.engine.interfaces import SearchOver
 from kopt.engine.log import own_log
 from kopt.engine.pools.llm import open_proposer
 from kopt.engine.pools.llm.events import documents
 from kopt.engine.pools.llm.faults import Kind, from_response
-from kopt.engine.seams import SearchOver
 from kopt.errors import Stopped
-from kopt.model import Request, Usage
+from kopt.records import Request, Usage
 from tests.llm.asking import KEYS, REQUEST, ask, connected, in_turn, raw
 
 pytestmark = pytest.mark.anyio

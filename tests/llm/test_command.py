@@ -13,7 +13,7 @@ from kopt.config.llm import LLMSettings
 from kopt.config.settings import Settings
 from kopt.engine.pools.llm import open_proposer
 from kopt.errors import Stopped
-from kopt.model import Request
+from kopt.records import Request
 from tests.llm.asking import KEYS, REQUEST
 
 pytestmark = pytest.mark.anyio

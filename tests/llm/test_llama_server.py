@@ -14,7 +14,7 @@ from kopt.config.llm import LLMSettings
 from kopt.config.settings import Settings
 from kopt.engine.pools.llm import open_proposer
 from kopt.errors import Stopped
-from kopt.model import Request
+from kopt.records import Request
 
 PROGRAM, MODEL = (os.environ.get(f"KOPT_TEST_LLAMA_{name}") for name in ("SERVER", "MODEL"))
 KEYS = ("first-local-key", "second-local-key")

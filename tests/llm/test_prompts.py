@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from kopt.engine import prompts
-from kopt.model import Failure, Profile, Reason
+from kopt.engine.llm import prompts
+from kopt.records import Failure, Profile, Reason
 from tests.llm.samples import CANDIDATE, CPU, INFO, OPERATOR, REFERENCE, TASK, network, trial
 
 CONTEXT = prompts.Context(TASK, INFO)

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch.utils import _pytree as pytree
 
-from kopt.synth.assemble import Draft
-from kopt.synth.recipes import Context, discover
+from kopt.synth.codegen.assemble import Draft
+from kopt.synth.context import Context
+from kopt.synth.recipes import RECIPES
 from kopt.synth.rewriting import rewrite
 from tests.synth.helpers import graph_of, load
 
@@ -62,7 +63,7 @@ class Snippet:
 def rewritten(snippet, recipe, on="cpu", **context):
     """The graph after one recipe. A `device` keyword makes the recipe plan for a device other than `on`."""
     graph = graph_of(snippet.source, on, snippet.training)
-    recipes = [each for each in discover() if each.name in recipe.split()]
+    recipes = [each for each in RECIPES if each.name in recipe.split()]
     result = rewrite(graph, recipes, replace(Context.of(graph.device), **context))
     for _, error in result.faults:
         raise error

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from kopt.synth.recipes import simpler_products
+from kopt.synth.rewrites import simpler_products
 from tests.recipes.modules import assert_exact, built, pair, task
 from tests.synth.helpers import seed_of
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import kopt.hw.cpu
-from kopt.synth.recipes import attention
+from kopt.synth.kernels.attention import recipe as attention
 from tests.recipes.snippets import Snippet, assert_accurate, leftovers, rewritten, seed_for
 
 HEADS = "randn(2, 3, 133, 21), randn(2, 3, 150, 21), randn(2, 3, 150, 19)"

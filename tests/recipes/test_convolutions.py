@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from kopt.synth.recipes import convolutions
+from kopt.synth.kernels.conv import recipe as convolutions
 from tests.recipes.modules import TENSOR_CORES, assert_exact, built, pair, results, task
 
 

@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from kopt.hw import cpu
-from kopt.synth.recipes._activations import functions_for
-from kopt.synth.recipes._pointwise import epilogue, prologue
+from kopt.synth.codegen.activations import functions_for
+from kopt.synth.codegen.pointwise import epilogue, prologue
 from tests.recipes.modules import task
 from tests.synth.helpers import graph_of, load
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kopt.synth.recipes import products
+from kopt.synth.kernels.matmul import recipe as products
 from tests.recipes.modules import TENSOR_CORES, assert_exact, built, pair, results, task
 
 slow = pytest.mark.slow

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import kopt.hw.cpu
-from kopt.synth.recipes.reducing import fusing
-from kopt.synth.recipes.reducing.schedule import Target
+from kopt.synth.kernels.reduction import fusing
+from kopt.synth.kernels.reduction.schedule import Target
 from tests.recipes.snippets import Snippet, assert_accurate, seed_for
 
 

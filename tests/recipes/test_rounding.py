@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kopt.synth.recipes._convolution.rounding import exact_in_library
+from kopt.synth.kernels.conv.rounding import exact_in_library
 from tests.recipes.snippets import Snippet, rewritten
 from tests.synth.helpers import graph_of
 
@@ -62,7 +62,7 @@ def test_another_seed_still_rounds_everywhere():
 
 
 def test_a_large_layer_is_probed_on_fewer_samples(monkeypatch):
-    monkeypatch.setattr("kopt.synth.recipes._convolution.rounding._LARGEST_PROBE", 10_000)
+    monkeypatch.setattr("kopt.synth.kernels.conv.rounding._LARGEST_PROBE", 10_000)
     assert len(probed(replace(NETWORK, inputs="randn(2**26, 3, 9, 9)"))) == 1
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import anyio
 
 from kopt.config.search import SearchSettings
-from kopt.engine import strategies
 from kopt.engine.pools.simulated import SimulatedWorkers
-from kopt.model import Device, Failure, Profile, Reason, Seed
+from kopt.engine.search import strategies
+from kopt.records import Device, Failure, Profile, Reason, Seed
 from kopt.store import read_campaign
 from tests.engine.fakes import FakeProposer, campaign, kernel, stated_latency
 

@@ -5,7 +5,7 @@ import random
 import re
 from dataclasses import dataclass
 
-from kopt.model import Failure, KernelUse, Measurement, Reason
+from kopt.records import Failure, KernelUse, Measurement, Reason
 
 KERNEL = """
 @triton.jit

@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from kopt.config.search import DEFAULT_RULES, SearchSettings
-from kopt.engine import strategies
+from kopt.engine.search import strategies
 from tests.search.harness import Script, scripted
 
 PAGE = (Path(__file__).parents[2] / "docs" / "strategies.md").read_text()

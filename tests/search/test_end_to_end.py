@@ -5,9 +5,9 @@ import pytest
 from kopt.bench.server import LoopbackServer
 from kopt.config.search import SearchSettings
 from kopt.config.settings import Settings
-from kopt.engine import strategies
-from kopt.engine.campaign import run_campaign
-from kopt.model import Seed
+from kopt.engine.campaign.run import run_campaign
+from kopt.engine.search import strategies
+from kopt.records import Seed
 from tests.engine.fakes import kernel, make_task
 from tests.search.harness import Workers, code, judge, outcome_of
 

@@ -3,9 +3,9 @@ from collections import Counter
 
 import pytest
 
-from kopt.engine.prompts import ROLES
-from kopt.engine.strategies import session
-from kopt.model import Seed
+from kopt.engine.llm.prompts import ROLES
+from kopt.engine.search.strategies import session
+from kopt.records import Seed
 from tests.engine.fakes import kernel
 from tests.search.harness import Script, Workers, code, run, scripted, tune
 from tests.search.landscape import Landscape, source_of

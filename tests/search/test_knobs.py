@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from kopt.engine.knobs import find, space_of, structure_of
-from kopt.engine.knobs.find import analyse
-from kopt.engine.tuning.ranges import ladder
+from kopt.engine.search.knobs import find, space_of, structure_of
+from kopt.engine.search.knobs.find import analyse
+from kopt.engine.search.tuning.ranges import ladder
 from tests.search.landscape import source_of, tables_in
 
 ADD = """

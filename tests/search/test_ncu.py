@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from kopt.config.search import DEFAULT_RULES, SearchSettings
-from kopt.engine.strategies.early_exit import reason_to_skip
-from kopt.hw import ncu
-from kopt.model import Device
+from kopt.engine.search.strategies.early_exit import reason_to_skip
+from kopt.hw.profilers import ncu
+from kopt.records import Device
 
 SAMPLE = Path(__file__).with_name("ncu-h100.csv").read_text()
 HEADER = '"ID","Kernel Name","Grid Size","Metric Name","Metric Unit","Metric Value"\n'

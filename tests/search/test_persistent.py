@@ -2,7 +2,7 @@ import textwrap
 
 import pytest
 
-from kopt.engine.knobs import is_persistent
+from kopt.engine.search.knobs import is_persistent
 
 TIME_LOOPS = {
     "rnn": "h = tanh(tl.load(x + t) + tl.dot(h, w))",

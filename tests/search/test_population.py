@@ -2,12 +2,12 @@ import random
 from collections import Counter
 
 from kopt.config.search import SearchSettings
-from kopt.engine.knobs import structure_of
-from kopt.engine.operators import numeric
-from kopt.engine.operators.selection import Mating, choose, place
-from kopt.engine.population import Population, Shard
-from kopt.engine.tuning import Portfolio
-from kopt.model import Candidate, Measurement, Trial
+from kopt.engine.search.knobs import structure_of
+from kopt.engine.search.operators import numeric
+from kopt.engine.search.operators.selection import Mating, choose, place
+from kopt.engine.search.population import Population, Shard
+from kopt.engine.search.tuning import Portfolio
+from kopt.records import Candidate, Measurement, Trial
 from tests.search.landscape import source_of, tables_in
 
 CONFIG = SearchSettings()

@@ -2,11 +2,11 @@ import msgspec
 import pytest
 
 from kopt.config.search import SearchSettings
-from kopt.engine import strategies
-from kopt.engine.strategies.early_exit import reason_to_skip
-from kopt.engine.strategies.routing import family
+from kopt.engine.search import strategies
+from kopt.engine.search.strategies.early_exit import reason_to_skip
+from kopt.engine.search.strategies.routing import family
 from kopt.errors import InputError
-from kopt.model import Profile, TaskInfo, ValueSpec
+from kopt.records import Profile, TaskInfo, ValueSpec
 from tests.engine.fakes import make_task
 from tests.search.harness import GPU
 

@@ -1,7 +1,7 @@
 import pytest
 
 from kopt.config.search import DEFAULT_RULES
-from kopt.model import Seed
+from kopt.records import Seed
 from tests.engine.fakes import kernel
 from tests.search.harness import Script, code, scripted
 

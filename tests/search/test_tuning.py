@@ -3,9 +3,9 @@ import statistics
 import pytest
 
 from kopt.config.search import SearchSettings
-from kopt.engine import strategies
-from kopt.engine.tuning import Portfolio, unit
-from kopt.model import Candidate, Failure, KernelUse, Measurement, Reason, Seed, Trial
+from kopt.engine.search import strategies
+from kopt.engine.search.tuning import Portfolio, unit
+from kopt.records import Candidate, Failure, KernelUse, Measurement, Reason, Seed, Trial
 from tests.search.harness import Workers, run, tune
 from tests.search.landscape import Landscape, source_of, tables_in
 

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from kopt.errors import InputError
-from kopt.model import Candidate, Failure, Measurement, Reason, Reply, Trial, Usage
+from kopt.records import Candidate, Failure, Measurement, Reason, Reply, Trial, Usage
 from kopt.store import Generation, Spend, TrialCounts, read_campaign, schema
 from kopt.store.codec import FirstSource
 from kopt.store.writer import open_store

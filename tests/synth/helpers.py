@@ -11,9 +11,10 @@ from pathlib import Path
 import torch
 from torch.utils import _pytree as pytree
 
-from kopt.synth.assemble import Draft
-from kopt.synth.capture import capture, new_fake_mode
-from kopt.synth.recipes import Context, discover
+from kopt.synth.codegen.assemble import Draft
+from kopt.synth.context import Context
+from kopt.synth.graph.capture import capture, new_fake_mode
+from kopt.synth.recipes import RECIPES
 from kopt.synth.rewriting import rewrite
 
 _FOLDER = tempfile.TemporaryDirectory(prefix="kopt-seeds-")
@@ -49,12 +50,12 @@ def graph_of(source, device="cpu", training=True):
 def seed_of(source, recipes=None, device="cpu", training=True, **context):
     """A candidate's source, and the recipes that matched. Keywords set fields of the recipes' `Context`."""
     graph = graph_of(source, device, training)
-    chosen = [recipe for recipe in discover() if recipes is None or recipe.name in recipes]
+    chosen = [recipe for recipe in RECIPES if recipes is None or recipe.name in recipes]
     rewritten = rewrite(graph, chosen, replace(Context.of(graph.device), **context))
     for _, error in rewritten.faults:
         raise error
     if context.get("compiled"):
-        from kopt.synth.lift import lift
+        from kopt.synth.inductor import lift
 
         return lift(rewritten.graph, source).draft.source(), rewritten.applied
     return Draft.plain(rewritten.graph, source).source(), rewritten.applied

@@ -1,11 +1,12 @@
 import pytest
 import torch
 
-from kopt.synth.assemble import Draft
-from kopt.synth.capture import NotCapturable
-from kopt.synth.graph import arguments, value
-from kopt.synth.launcher import Launcher, Layout
-from kopt.synth.recipes import Context, Recipe
+from kopt.synth.codegen.assemble import Draft
+from kopt.synth.context import Context
+from kopt.synth.graph.capture import NotCapturable
+from kopt.synth.graph.ir import arguments, value
+from kopt.synth.graph.launcher import Launcher, Layout
+from kopt.synth.recipes import Recipe
 from kopt.synth.rewriting import rewrite, variants
 from tests.synth.helpers import assert_agrees, assert_close, build, graph_of, load, seed_of
 from tests.synth.modules import CONVOLUTION_BLOCK, TASKS, task
@@ -116,7 +117,7 @@ def doubling(graph, context):
         graph.replace(node, graph.once(doubled))
 
 
-DOUBLING = Recipe("doubling", 60, doubling)
+DOUBLING = Recipe("doubling", doubling)
 DOUBLES = task("return (x.t() * 2).t() + self.bias * 2", init="self.bias = nn.Parameter(torch.randn(37))")
 
 
@@ -141,7 +142,7 @@ def test_alternatives_become_variants_and_a_faulty_recipe_is_left_out():
         raise KeyError("half done")
 
     graph = graph_of(DOUBLES)
-    found = list(variants(graph, [Recipe("faulty", 10, faulty), DOUBLING], Context(graph.device)))
+    found = list(variants(graph, [Recipe("faulty", faulty), DOUBLING], Context(graph.device)))
     assert [variant.origin() for variant in found] == ["recipe:doubling", "recipe:doubling+doubling=sum"]
     for variant in found:
         assert [name for name, _ in variant.rewritten.faults] == ["faulty"]

@@ -7,16 +7,17 @@ from pathlib import Path
 import pytest
 import torch
 
-from kopt import synth
 from kopt.hw import cpu
-from kopt.hw.worker import dropout, tasks
-from kopt.model import Task
-from kopt.synth.graph import value
-from kopt.synth.launcher import Launcher, Layout
-from kopt.synth.lift import lift
-from kopt.synth.lift.blocks import set_blocks
-from kopt.synth.lift.kernel import Axis, Kernel
-from kopt.synth.recipes import Context, Recipe
+from kopt.judge.task import dropout, tasks
+from kopt.records import Task
+from kopt.synth.context import Context
+from kopt.synth.graph.ir import value
+from kopt.synth.graph.launcher import Launcher, Layout
+from kopt.synth.inductor import lift
+from kopt.synth.inductor.blocks import set_blocks
+from kopt.synth.inductor.kernel import Axis, Kernel
+from kopt.synth.planner import PLANS, Planner
+from kopt.synth.recipes import Recipe
 from kopt.synth.rewriting import rewrite
 from tests.synth.helpers import assert_agrees, assert_close, build, graph_of, load, seed_of
 from tests.synth.modules import CONVOLUTION_BLOCK, TASKS, task
@@ -41,7 +42,7 @@ def seeds(device, tmp_path, monkeypatch):
         loaded = tasks.load(
             Task("task", str(tmp_path / "task.py"), source, **terms), torch.empty(0, device=device).device
         )
-        return loaded, synth.build(loaded, plan, nullcontext)
+        return loaded, Planner(loaded, plan, nullcontext).seeds()
 
     return of
 
@@ -143,7 +144,7 @@ def test_half_precision_is_used_where_allowed_and_the_result_keeps_its_dtype(see
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES, indirect=True)
 def test_all_plans_give_right_seeds_under_distinct_origins(seeds, device):
-    found = [seed for plan in synth.PLANS for seed in seeds(CONVOLUTION_BLOCK, plan)[1]]
+    found = [seed for plan in PLANS for seed in seeds(CONVOLUTION_BLOCK, plan)[1]]
     origins = [seed.origin for seed in found]
     assert len(set(origins)) == len(origins)
     assert {"compiler", "compiler+channels_last"} <= {origin.removesuffix("+graph") for origin in origins}
@@ -158,6 +159,6 @@ def test_the_recipe_in_the_manual_works_among_compiled_kernels(device):
     cube = load(manual.rpartition("```python\n")[2].partition("```")[0])
     source = task("return (x.sin() ** 3).cos()")
     graph = graph_of(source)
-    rewritten = rewrite(graph, [Recipe("cube", cube.ORDER, cube.rewrite)], Context(graph.device))
+    rewritten = rewrite(graph, [Recipe("cube", cube.rewrite)], Context(graph.device))
     assert rewritten.applied == ("cube",)
     assert_agrees(lift(rewritten.graph, source).draft.source())

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from kopt.synth.runtime import inline
+from kopt.export.runtime import inline
 from tests.synth.helpers import assert_close
 
 pytestmark = pytest.mark.gpu

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from kopt.hw.worker.copies import copy_module
+from kopt.judge.task.copies import copy_module
 
 
 def through_helper(linear):

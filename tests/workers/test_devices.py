@@ -6,7 +6,7 @@ import pytest
 from kopt.engine.pools.local.pool import share_cores
 from kopt.errors import InputError
 from kopt.hw import devices
-from kopt.model import Device
+from kopt.records import Device
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from kopt.engine.pools.local.station import LocalStation
-from kopt.model import Seed
+from kopt.records import Seed
 from tests.engine.fakes import make_task
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from kopt.config.settings import Settings
 from kopt.errors import InputError
-from kopt.input_spec import TensorSpec, parse_inputs
-from kopt.sources import MAX_SOURCE_BYTES, BrokenTask, load_task, load_tasks, read_source
+from kopt.source.inputs import TensorSpec, parse_inputs
+from kopt.source.tasks import MAX_SOURCE_BYTES, BrokenTask, load_task, load_tasks, read_source
 
 MODULE = "# 归一化\nclass Model:\n\tpass\ndef get_inputs():\n\treturn ()\n"
 OPERATOR = "import triton\n@triton.jit\ndef kernel(x):\n    pass\ndef first(x):\n    kernel[(1,)](x)\n"

@@ -1,8 +1,8 @@
 import pytest
 
-from kopt.hw.worker import timing
-from kopt.hw.worker.stopwatch import Round
-from kopt.hw.worker.timing import CANDIDATE, Effort, take_turns
+from kopt.judge.reference import timing
+from kopt.judge.reference.timing import CANDIDATE, Effort, take_turns
+from kopt.judge.task.stopwatch import Round
 
 PLAN, EFFORT = Round(1, (), 0, ()), Effort(6, 6, 10.0, 100.0)
 

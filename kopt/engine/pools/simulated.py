@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import anyio
 
-from kopt.engine.gauges import Gauge
+from kopt.engine.state.gauges import Gauge
 from kopt.errors import WorkerFault
-from kopt.model import Candidate, Device, Failure, Measurement, Profile, Seed, Task, TaskInfo, digest
+from kopt.records import Candidate, Device, Failure, Measurement, Profile, Seed, Task, TaskInfo, digest
 
 Seconds = float | Callable[[Task], float]
 Judge = Callable[[Task, str], float | Measurement | Failure]

@@ -1,7 +1,7 @@
 """Holds an attempt back until its task's window and its budget of trials have room."""
 
-from kopt.engine.job import Job, Step
-from kopt.engine.seams import ModelsGone
+from kopt.engine.interfaces import ModelsGone
+from kopt.engine.state.job import Job, Step
 
 
 async def admit(job: Job) -> Step:

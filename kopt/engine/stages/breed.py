@@ -3,8 +3,8 @@
 import random
 from collections import Counter
 
-from kopt.engine.job import Job, Step
-from kopt.model import digest
+from kopt.engine.state.job import Job, Step
+from kopt.records import digest
 
 
 async def breed(job: Job) -> Step | None:

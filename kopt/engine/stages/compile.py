@@ -1,7 +1,7 @@
 """Builds a candidate's kernels, holding no device."""
 
-from kopt.engine.job import Job, Step
 from kopt.engine.retry import retrying
+from kopt.engine.state.job import Job, Step
 
 
 async def compile_kernels(job: Job) -> Step:

@@ -1,9 +1,9 @@
 """Has a candidate judged and timed."""
 
-from kopt.engine import scale
-from kopt.engine.job import Job, Step
 from kopt.engine.retry import retrying
-from kopt.model import Measurement
+from kopt.engine.state import scale
+from kopt.engine.state.job import Job, Step
+from kopt.records import Measurement
 
 
 async def measure(job: Job) -> Step:

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from kopt.engine.job import Job, Step
+from kopt.engine.interfaces import ModelsGone, SearchOver
 from kopt.engine.log import log
-from kopt.engine.seams import ModelsGone, SearchOver
+from kopt.engine.state.job import Job, Step
 from kopt.errors import Stopped
-from kopt.model import Reply, Request
+from kopt.records import Reply, Request
 from kopt.store import Spend
 from kopt.store.writer import Begun
 

@@ -3,12 +3,12 @@
 import ast
 import re
 
-from kopt.engine.job import Job, Step
-from kopt.engine.knobs import structure_of
-from kopt.engine.replies import read_candidate
-from kopt.model import Candidate, Failure, Reason, Task, digest
+from kopt.engine.llm.replies import read_candidate
+from kopt.engine.search.knobs import structure_of
+from kopt.engine.state.job import Job, Step
 from kopt.parsing import parse_module
-from kopt.sources import MAX_SOURCE_BYTES
+from kopt.records import Candidate, Failure, Reason, Task, digest
+from kopt.source.tasks import MAX_SOURCE_BYTES
 
 # Comments and docstrings. Other strings are matched so that a "#" in one starts no comment, and are captured.
 _REMARKS = re.compile("|".join(["#.*", '"""(?s:.*?)"""', "'''(?s:.*?)'''", '"([^"\\n]*)"', "'([^'\\n]*)'"]))

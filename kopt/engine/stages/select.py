@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Literal
 
-from kopt.engine.job import Job
 from kopt.engine.log import log
-from kopt.model import Failure, Measurement, Trial
+from kopt.engine.state.job import Job
+from kopt.records import Failure, Measurement, Trial
 
 
 async def select(job: Job) -> None:

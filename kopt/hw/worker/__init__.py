@@ -1,1 +1,1 @@
-"""Code that runs in worker processes, where torch and triton are loaded."""
+"""Worker processes: the fork server, channels, messages and the sandbox."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from kopt.hw.messages import HEADER, MAX_MESSAGE_BYTES, Granted, Hold, WantDevice
+from kopt.hw.worker.messages import HEADER, MAX_MESSAGE_BYTES, Granted, Hold, WantDevice
 
 
 class Channel:

@@ -9,8 +9,8 @@ from typing import Protocol
 
 import anyio
 
-from kopt.engine.seams import SearchOver
-from kopt.model import Reply, Request
+from kopt.engine.interfaces import SearchOver
+from kopt.records import Reply, Request
 
 
 @dataclass

@@ -22,8 +22,8 @@ from kopt.engine.pools.llm.providers import Model
 from kopt.engine.pools.llm.redaction import Redactor, own_variables
 from kopt.engine.pools.supervisor import supervised
 from kopt.errors import InputError
-from kopt.model import Reply, Request, Usage
-from kopt.sources import MAX_SOURCE_BYTES
+from kopt.records import Reply, Request, Usage
+from kopt.source.tasks import MAX_SOURCE_BYTES
 
 _FAILURES_TO_GIVE_UP = 8
 _STDERR_BYTES = 2**16

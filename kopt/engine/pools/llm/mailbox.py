@@ -16,8 +16,8 @@ from kopt.engine.pools.llm.backend import Ticket, as_text
 from kopt.engine.pools.llm.keys import Unusable
 from kopt.engine.pools.llm.providers import Model
 from kopt.errors import InputError
-from kopt.model import Reply, Request, digest
-from kopt.sources import MAX_SOURCE_BYTES
+from kopt.records import Reply, Request, digest
+from kopt.source.tasks import MAX_SOURCE_BYTES
 from kopt.store import write_atomically
 
 POLL_S = 0.2

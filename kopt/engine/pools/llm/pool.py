@@ -20,7 +20,7 @@ from kopt.engine.pools.llm.providers import Model, find_keys, read_models
 from kopt.engine.pools.llm.redaction import Redactor
 from kopt.engine.pools.llm.server import Server
 from kopt.errors import InputError, Stopped
-from kopt.model import Reply, Request, Usage
+from kopt.records import Reply, Request, Usage
 
 
 class ModelPool:

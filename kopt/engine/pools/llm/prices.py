@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kopt.engine.pools.llm.providers import Model
-from kopt.model import Request, Usage
+from kopt.records import Request, Usage
 
 _CHARS_A_TOKEN = 4
 _FRAMING_TOKENS = 64

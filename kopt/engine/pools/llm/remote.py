@@ -12,6 +12,7 @@ import anyio
 import httpx
 
 from kopt.config.settings import Settings
+from kopt.engine.interfaces import SearchOver
 from kopt.engine.log import log
 from kopt.engine.pools.llm import prices
 from kopt.engine.pools.llm.backend import Ticket
@@ -23,9 +24,8 @@ from kopt.engine.pools.llm.protocols import WIRES, Draft
 from kopt.engine.pools.llm.providers import PROVIDERS, Model
 from kopt.engine.pools.llm.redaction import Redactor
 from kopt.engine.pools.llm.server import Server
-from kopt.engine.seams import SearchOver
-from kopt.model import Reply, Request, Usage
-from kopt.sources import MAX_SOURCE_BYTES
+from kopt.records import Reply, Request, Usage
+from kopt.source.tasks import MAX_SOURCE_BYTES
 
 _ERROR_BODY_S = 20.0
 _LINGER_S = 2.0  # for the end of a stream whose reply is complete

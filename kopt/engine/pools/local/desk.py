@@ -13,9 +13,9 @@ import anyio
 from kopt.engine.log import log
 from kopt.engine.pools.local.processes import Nursery, Site, Worker, WorkerGone
 from kopt.errors import InputError, UnfitTask, WorkerFault
-from kopt.hw import messages
-from kopt.hw.messages import Footprint, Judge, Message, Prepared, Refused, Verdict
-from kopt.model import Reason, Task
+from kopt.hw.worker import messages
+from kopt.hw.worker.messages import Footprint, Judge, Message, Prepared, Refused, Verdict
+from kopt.records import Reason, Task
 
 # Backstops for the referee itself. It keeps the candidates' own deadlines.
 _PREPARE_LIMIT_S = 3600.0

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import anyio
 
 from kopt.engine.waiting import Changes
-from kopt.hw.messages import Hold
+from kopt.hw.worker.messages import Hold
 
 
 class DeviceLease:

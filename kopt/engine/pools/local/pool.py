@@ -14,7 +14,7 @@ from kopt.engine.pools.local.processes import Nursery, Site
 from kopt.engine.pools.local.profiling import Profiler
 from kopt.engine.pools.local.station import LocalStation
 from kopt.hw import devices as hardware
-from kopt.model import Device, Task
+from kopt.records import Device, Task
 
 # Left for what is not counted: seeders, spare players and the allocators' slack.
 _MEMORY_SHARE = 0.85

@@ -25,9 +25,9 @@ from kopt.engine.log import log
 from kopt.engine.pools.local.environment import hidden_paths, worker_environment
 from kopt.engine.pools.local.lease import DeviceLease, DeviceMemory
 from kopt.errors import WorkerFault
-from kopt.hw import messages
-from kopt.hw.messages import HEADER, Message, PlayerAddress, Spawn
-from kopt.model import Device, Seed, Task
+from kopt.hw.worker import messages
+from kopt.hw.worker.messages import HEADER, Message, PlayerAddress, Spawn
+from kopt.records import Device, Seed, Task
 
 T = TypeVar("T")
 
@@ -164,7 +164,7 @@ class Nursery:
             listener.bind(str(self.folder / "parent"))
             listener.listen(1024)
             self._parent = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kopt.hw.worker.parent", str(listener.fileno()), str(self.folder)],
+                [sys.executable, "-P", "-m", "kopt.worker", str(listener.fileno()), str(self.folder)],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,

@@ -20,9 +20,9 @@ from anyio.to_thread import run_sync
 from kopt.engine.pools.local.environment import worker_environment
 from kopt.engine.pools.local.processes import Nursery, Site, tail_of
 from kopt.engine.pools.supervisor import supervised
-from kopt.hw import ncu, perf, roofline
-from kopt.hw.messages import Exercise
-from kopt.model import Measurement, Profile, Task, TaskInfo
+from kopt.hw.profilers import ncu, perf, roofline
+from kopt.hw.worker.messages import Exercise
+from kopt.records import Measurement, Profile, Task, TaskInfo
 
 _LIMIT_S = 180.0
 _POLL_S = 0.02
@@ -48,7 +48,7 @@ class Profiler:
         spawn = self._nursery.describe("profiled", site, site.cores, task, tuple(info.ops))
         folder = Path(spawn.scratch)
         (folder / "job").write_bytes(msgspec.json.encode(Exercise(spawn, source)))
-        argv = [sys.executable, "-P", "-m", "kopt.hw.worker.exercise", str(folder)]
+        argv = [sys.executable, "-P", "-m", "kopt.judge.candidate.exercise", str(folder)]
         try:
             if site.device.kind == "cuda":
                 return await self._with_ncu(site, argv, folder, estimate)

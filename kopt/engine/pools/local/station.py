@@ -16,8 +16,8 @@ from kopt.engine.pools.local.desk import Desk, Terms, answer_of
 from kopt.engine.pools.local.processes import Site, WorkerGone
 from kopt.engine.waiting import Changes
 from kopt.errors import KoptError
-from kopt.hw import messages
-from kopt.model import Candidate, Failure, Measurement, Profile, Reason, Seed, Task, TaskInfo
+from kopt.hw.worker import messages
+from kopt.records import Candidate, Failure, Measurement, Profile, Reason, Seed, Task, TaskInfo
 
 if TYPE_CHECKING:
     from kopt.engine.pools.local.pool import LocalWorkers

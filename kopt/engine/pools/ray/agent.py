@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from kopt.config.settings import Settings
+from kopt.engine.interfaces import Station, Workers
 from kopt.engine.pools.local import open_local_workers
-from kopt.engine.seams import Station, Workers
 from kopt.errors import InputError, KoptError, WorkerFault
-from kopt.model import Device, Seed, Task, TaskInfo
+from kopt.records import Device, Seed, Task, TaskInfo
 
 
 @dataclass(frozen=True)

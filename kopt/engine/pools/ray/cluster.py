@@ -19,7 +19,7 @@ from kopt.engine.pools.ray.node import Node
 from kopt.engine.pools.ray.station import ClusterStation
 from kopt.engine.waiting import Changes
 from kopt.errors import InputError, KoptError, WorkerFault
-from kopt.model import Device, Task
+from kopt.records import Device, Task
 
 _LOOK_EVERY_S = 5
 _WAIT_FOR_A_NODE_S = 30

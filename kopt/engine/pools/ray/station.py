@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from kopt.engine import scale
 from kopt.engine.log import log
-from kopt.engine.neighbours import neighbours
 from kopt.engine.pools.ray.node import Node
+from kopt.engine.state import scale
 from kopt.errors import KoptError, WorkerFault
-from kopt.model import Candidate, Failure, Measurement, Profile, Seed, Task, TaskInfo
+from kopt.records import Candidate, Failure, Measurement, Profile, Seed, Task, TaskInfo
+from kopt.source.neighbours import neighbours
 
 if TYPE_CHECKING:
     from kopt.engine.pools.ray.cluster import Cluster

@@ -1,0 +1,93 @@
+"""`kopt eval`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kopt import wording
+from kopt.commands import options, output
+from kopt.errors import UnfitTask
+
+if TYPE_CHECKING:
+    from kopt.config.settings import Settings
+    from kopt.records import Task
+
+EXIT_CODES = {"accepted": 0, "rejected": 1, "unfit": UnfitTask.exit_code}
+
+
+def evaluate(
+    context: typer.Context,
+    task: Annotated[str, typer.Argument(metavar="TASK", help="The task's file.")],
+    candidate: Annotated[str, typer.Argument(metavar="CANDIDATE", help="A file with ModelNew, or with the entry.")],
+    device: options.Device = None,
+    threads: options.Threads = None,
+    entry: options.Entry = None,
+    inputs: options.Inputs = None,
+    mode: options.Mode = None,
+    precision: options.Precision = None,
+    allow_torch: options.AllowTorch = None,
+    timeout: options.Timeout = None,
+    seed: options.Seed = None,
+    config: options.Config = None,
+    as_json: options.Json = False,
+) -> None:
+    """Judge and time one candidate."""
+    settings = options.settings_from(context)
+
+    import anyio
+
+    from kopt.source.tasks import load_task, read_source
+
+    verdict = anyio.run(_judge, load_task(task, settings), read_source(candidate), settings)
+    for warning in verdict.get("warnings", ()):
+        output.warn(f"kopt: {warning}")
+    if as_json:
+        output.Document.print(verdict)
+    elif verdict["verdict"] == "accepted":
+        times = {"candidate": verdict["latency_ms"]} | verdict["baselines_ms"]
+        rows = [[f"  {wording.baseline(name)}", wording.latency(ms)] for name, ms in times.items()]
+        output.say(f"accepted: {verdict['detail']}\n{output.table(rows, right=(1,))}")
+    else:
+        output.say(f"{verdict['verdict']} ({verdict['reason']}): {verdict['detail']}")
+    raise typer.Exit(EXIT_CODES[verdict["verdict"]])
+
+
+async def _judge(task: "Task", source: str, settings: "Settings") -> dict[str, Any]:
+    from dataclasses import asdict
+
+    from kopt.commands.outcome import gains
+    from kopt.engine.pools.local import open_local_workers
+    from kopt.records import Failure
+    from kopt.report.results import evaluation, noise_warning
+
+    try:
+        async with (
+            open_local_workers(settings, lazy_baselines=True) as workers,
+            workers.open(task, seeds=False) as station,
+        ):
+            outcome = await station.audit(source)
+            info = station.info
+    except BaseException as error:
+        cause = output.first_cause(error)
+        if not isinstance(cause, UnfitTask):
+            raise
+        return {"verdict": "unfit", "reason": cause.reason, "detail": cause.detail}
+
+    terms = {
+        "device": info.device.kind,
+        "hardware": asdict(info.device),
+        "precision": task.precision,
+        "tolerance": info.tolerance,
+        "warnings": info.warnings,
+    }
+    if isinstance(outcome, Failure):
+        return {"verdict": "rejected", "reason": str(outcome.reason), "detail": outcome.detail} | terms
+    figures = evaluation(outcome)
+    terms["warnings"] = (*info.warnings, *filter(None, [noise_warning(outcome)]))
+    detail = (
+        f"It runs at {gains(figures['speedup'], outcome.baselines_ms)}. "
+        f"Its relative error is {outcome.error:.1e}, of {info.tolerance:.1e} allowed."
+    )
+    if outcome.torch_only:
+        detail += " It is a PyTorch rewrite with no Triton kernel."
+    return {"verdict": "accepted", "reason": "ok", "detail": detail} | figures | terms

@@ -1,0 +1,1 @@
+"""A campaign's life: runs, audits, resuming and interrupts."""

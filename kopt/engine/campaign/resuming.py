@@ -1,0 +1,58 @@
+"""Whether a task may go on from its stored trials."""
+
+from collections.abc import Sequence
+
+from kopt.errors import InputError
+from kopt.records import Device, Task, digest
+from kopt.source.neighbours import neighbours
+from kopt.store.writer import Terms
+
+_FLAGS = {
+    "entry": "--entry",
+    "inputs": "--inputs",
+    "mode": "--mode",
+    "precision": "--precision",
+    "allow_torch": "--allow-torch",
+}
+
+
+def terms_of(task: Task, devices: Sequence[Device]) -> Terms:
+    # A checkout on another machine may have other line ends.
+    texts = {name: data.replace(b"\r\n", b"\n").decode("latin-1") for name, data in neighbours(task).items()}
+    return Terms(task, {name: digest(text) for name, text in texts.items()}, tuple(devices))
+
+
+def refusal(stored: Terms | None, current: Terms) -> InputError | None:
+    cause = stored and _difference(stored, current)
+    if not cause:
+        return None
+    return InputError(
+        f"Cannot resume {current.task.name}: {cause}, so its stored trials no longer apply. "
+        "Undo that, or start a new campaign with another --out."
+    )
+
+
+def _difference(stored: Terms, current: Terms) -> str | None:
+    if stored.task.source != current.task.source:
+        return f"the task {current.task.path} has changed since the campaign began"
+    for name in sorted(stored.neighbours | current.neighbours):
+        if stored.neighbours.get(name) != current.neighbours.get(name):
+            return f"{name}, which the task imports, has changed since the campaign began"
+    for field, flag in _FLAGS.items():
+        before, now = getattr(stored.task, field), getattr(current.task, field)
+        if before != now:
+            return f"{flag} has changed from {_spell(before)} to {_spell(now)}"
+    if not _kinds(current.devices) <= _kinds(stored.devices):
+        before, now = (" and ".join(sorted(_kinds(terms.devices))) for terms in (stored, current))
+        return f"the device has changed from {before} to {now}"
+    return None
+
+
+def _spell(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "unset" if value is None else str(value)
+
+
+def _kinds(devices: Sequence[Device]) -> set[str]:
+    return {f"{device.name} ({device.kind})" for device in devices}

@@ -1,0 +1,193 @@
+"""The narrow interfaces between the engine's parts. Tests and `kopt bench` put their own behind them."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+from kopt.config.settings import Settings
+from kopt.records import (
+    Candidate,
+    Device,
+    Failure,
+    Measurement,
+    Profile,
+    Reply,
+    Request,
+    Seed,
+    Task,
+    TaskInfo,
+    Trial,
+    Usage,
+)
+
+
+class Station(Protocol):
+    """One task's place on the workers. A candidate's failure is returned; `WorkerFault` is raised, and is retryable.
+
+    Any call may be cancelled, and the station must then go on serving.
+    """
+
+    @property
+    def info(self) -> TaskInfo: ...
+
+    @property
+    def width(self) -> int:
+        """How many candidates it measures at once: 1, unless it stands on several devices."""
+
+    def seeds(self) -> AsyncIterator[Seed]:
+        """Compiler seeds and recipes, each as soon as it is ready. Every call gives them all, in the same order."""
+
+    async def compile(self, candidate: Candidate) -> Failure | None:
+        """Build its kernels, holding no device."""
+
+    async def measure(self, candidate: Candidate, best_ms: float | None = None) -> Measurement | Failure:
+        """Judge and time it. Timing stops early if it is clearly slower than `best_ms`."""
+
+    async def audit(self, source: str) -> Measurement | Failure:
+        """Judge a file in a fresh process, on unseen inputs, in both modes, in turns with every baseline."""
+
+    async def profile(self, candidate: Candidate) -> Profile: ...
+
+
+class Workers(Protocol):
+    """Compile and measuring workers. They queue their own jobs, and keep timings apart on each device."""
+
+    @property
+    def devices(self) -> tuple[Device, ...]: ...
+
+    @property
+    def compile_slots(self) -> int: ...
+
+    @property
+    def measure_slots(self) -> int: ...
+
+    def open(self, task: Task, *, seeds: bool = True) -> AbstractAsyncContextManager[Station]:
+        """Wait for room, check the task and time its baselines. Raises `InputError` or `UnfitTask`."""
+
+    def busy_seconds(self) -> dict[str, float]:
+        """Time in use so far, a slot: `compile`, and `device` for the leases."""
+
+
+class Proposer(Protocol):
+    """The LLM pool, with its keys and its one retry layer."""
+
+    @property
+    def models(self) -> tuple[str, ...]: ...
+
+    def worst_case(self, request: Request) -> Usage:
+        """The most that `complete` can spend on it, for budgets to reserve."""
+
+    async def complete(self, request: Request, name: str) -> Reply:
+        """A request that fails is a reply whose `finish` is "error". Raises `Stopped` when no usable key is left.
+
+        `name` is the same after a resume, and unique in the campaign.
+        """
+
+
+@runtime_checkable
+class Withdrawing(Protocol):
+    """A proposer in which requests may wait, for a key or for the end of an outage."""
+
+    def withdraw(self, name: str) -> None:
+        """Let the request finish if it is on the wire. Otherwise its `complete` raises `SearchOver`."""
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """What an operator bred: a finished `source`, or a `request` whose reply is read against the first parent."""
+
+    origin: str
+    parents: tuple[Trial, ...] = ()
+    source: str | None = None
+    request: Request | None = None
+    structure: str | None = None  # of `source`, where the operator knows it; saves parsing it again
+    generation: int = 0
+
+
+class Operator(Protocol):
+    @property
+    def uses_model(self) -> bool: ...
+
+    def breed(self, shard: Any, rng: random.Random) -> Proposal | None:
+        """Choose parents from the live shard, now that a permit is free. None means that there is nothing to try."""
+
+
+class SearchOver(Exception):
+    """A budget is spent or the run is stopping, so no new work is admitted."""
+
+
+class ModelsGone(SearchOver):
+    """No more LLM requests are admitted (no usable key, or no tokens or money left), but built-in moves still are."""
+
+
+class Lab(Protocol):
+    """All that a strategy sees of one task."""
+
+    @property
+    def task(self) -> Task: ...
+
+    @property
+    def info(self) -> TaskInfo: ...
+
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        """Empty when no request may be sent."""
+
+    @property
+    def builtin(self) -> bool:
+        """Whether seeds and knob moves are on."""
+
+    @property
+    def best(self) -> Trial | None: ...
+
+    def window(self, uses_model: bool) -> int:
+        """How many concurrent attempts of this kind keep the pipeline full."""
+
+    def seeds(self) -> AsyncIterator[Seed]:
+        """Stored seeds, then new ones as they are made. Their origins are unique."""
+
+    async def attempt(self, key: str, operator: Operator, shard: Any = None) -> Trial | None:
+        """Run one trial, or return the stored one, or go on from its last step. None if nothing was bred.
+
+        Raises `SearchOver` instead of admitting it, or when the search ends before the attempt has cost anything.
+        Also None, with no trial, if the workers keep failing on it.
+        """
+
+    async def consult(self, key: str, request: Request) -> Reply:
+        """Ask for advice, once for each key. Raises `SearchOver`."""
+
+    async def profile(self, trial: Trial) -> Profile: ...
+
+    def seen(self, source: str) -> bool:
+        """Whether this exact source is finished or in flight."""
+
+    def top(self, count: int, *, distinct: bool = False) -> list[Trial]:
+        """The fastest accepted trials that no audit has ruled out; with `distinct`, one a structure."""
+
+    def next_index(self, prefix: str) -> int:
+        """One more than the highest N of any stored key `prefix/N...`, or 1."""
+
+    def unfinished(self, prefix: str) -> list[str]:
+        """Keys under `prefix/` that an earlier run began. Attempting them again finishes them with no new breeding."""
+
+    def recall(self, name: str) -> Any:
+        """What `remember` stored, or None."""
+
+    def remember(self, name: str, value: Any) -> None:
+        """Store a small JSON value that must outlast the run."""
+
+    def record_stage(self, name: str, *, skipped: bool, reason: str = "") -> None:
+        """The first record of a name stands, so a resume counts no stage twice."""
+
+    def note(self, text: str) -> None:
+        """Tell the user something, once."""
+
+
+Strategy = Callable[[Lab], Awaitable[None]]

@@ -1,0 +1,1 @@
+"""What kopt asks of an LLM, and how it reads the replies."""

@@ -1,0 +1,39 @@
+"""What kopt asks of a model, and how it reads the answers that are not code."""
+
+from kopt.engine.llm.prompts.findings import Advice, Analysis, parse_advice, parse_analysis
+from kopt.engine.llm.prompts.requests import (
+    STAGES,
+    Context,
+    advice,
+    crossover,
+    differential,
+    mutate,
+    repair,
+    rescue_analysis,
+    rescue_rewrite,
+    retry,
+    seed,
+    stage,
+)
+from kopt.engine.llm.prompts.roles import ROLES, Role
+
+__all__ = [
+    "ROLES",
+    "STAGES",
+    "Advice",
+    "Analysis",
+    "Context",
+    "Role",
+    "advice",
+    "crossover",
+    "differential",
+    "mutate",
+    "parse_advice",
+    "parse_analysis",
+    "repair",
+    "rescue_analysis",
+    "rescue_rewrite",
+    "retry",
+    "seed",
+    "stage",
+]

@@ -1,0 +1,183 @@
+"""One function for each thing that kopt asks of a model. The wording is in templates/."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from kopt.engine.llm.prompts import digests
+from kopt.engine.llm.prompts.excerpts import Excerpt, differences, excerpt
+from kopt.engine.llm.prompts.findings import Analysis
+from kopt.engine.llm.prompts.roles import Role
+from kopt.engine.llm.replies.reader import entry_names
+from kopt.records import Failure, Profile, Request, Task, TaskInfo, Trial
+
+if TYPE_CHECKING:
+    import jinja2
+
+STAGES = ("grid_and_parallel", "block_tiling", "memory_and_tuning", "memory_access", "advanced_memory")
+
+# Characters of one candidate that a prompt shows, and that the prompt for a small context shows.
+_CODE_CHARS = 24_000
+_SHORT_CODE_CHARS = 4_000
+_EXAMPLE_CHARS = 12_000
+
+
+@dataclass(frozen=True)
+class Context:
+    task: Task
+    info: TaskInfo
+    model: str | None = None
+    role: Role | None = None
+    advice: str = ""
+    examples: Sequence[str] = ()
+    history: Sequence[Trial] = ()
+
+
+def seed(context: Context, number: int = 1) -> Request:
+    """Seeds with different numbers are pointed in different directions."""
+    return _request("seed", context, with_examples=True, number=number)
+
+
+def repair(context: Context, failed: Trial, parent: Trial | None = None) -> Request:
+    """`parent` is what `failed` was made from. Of a large file, it lets the prompt show what was changed."""
+    parent = parent or next((each for each in context.history if failed.parents[:1] == (each.number,)), None)
+    suspects = re.findall(r"\w+", failed.failure.detail) if failed.failure else []
+    if parent and parent.candidate and len(_source(failed)) > _SHORT_CODE_CHARS:
+        suspects = differences(_source(failed), parent.candidate.source) + suspects
+    return _request("repair", context, [failed], suspects=suspects)
+
+
+def retry(request: Request, failure: Failure) -> Request:
+    """The same request again, after a reply that held no usable file."""
+    note = _templates().get_template("retry.md").render(failure=failure)
+    short = request.short_prompt and f"{request.short_prompt}\n\n{note}"
+    return replace(request, prompt=f"{request.prompt}\n\n{note}", short_prompt=short)
+
+
+def mutate(context: Context, parent: Trial, rewrite: bool = False, profile: Profile | None = None) -> Request:
+    return _request("mutate", context, [parent], profile, with_examples=rewrite, rewrite=rewrite)
+
+
+def crossover(context: Context, first: Trial, second: Trial) -> Request:
+    return _request("crossover", context, [first, second])
+
+
+def differential(context: Context, target: Trial, best: Trial, random: Trial) -> Request:
+    return _request("differential", context, [target, best, random])
+
+
+def stage(context: Context, parent: Trial, name: str, profile: Profile | None = None) -> Request:
+    return _request("stage", context, [parent], profile, stage=name)
+
+
+def rescue_analysis(context: Context, trial: Trial, profile: Profile | None = None) -> Request:
+    return _request("rescue_analysis", context, [trial], profile)
+
+
+def rescue_rewrite(context: Context, trial: Trial, analysis: Analysis) -> Request:
+    return _request("rescue_rewrite", context, [trial], with_examples=True, analysis=analysis)
+
+
+def advice(context: Context, best: Trial, profile: Profile | None = None) -> Request:
+    return _request("advice", context, [best], profile)
+
+
+def _request(
+    template: str,
+    context: Context,
+    parents: Sequence[Trial] = (),
+    profile: Profile | None = None,
+    *,
+    with_examples: bool = False,
+    suspects: Sequence[str] = (),
+    **particulars: Any,
+) -> Request:
+    task, info = context.task, context.info
+    facts = {
+        "task": task,
+        "info": info,
+        "device": info.device,
+        "gpu": info.device.kind == "cuda",
+        "triton": tuple(map(int, re.findall(r"\d+", info.device.triton_version)[:2])),
+        "entry": "` or `".join(sorted(entry_names(task))),
+        "role": context.role,
+        "advice": context.advice,
+        "parents": parents,
+        "counters": digests.counters(parents[0], profile) if parents else [],
+        **particulars,
+    }
+    wanted = [*suspects, *digests.hot_kernels(parents[0], profile)] if parents else []
+    page = _templates().get_template(f"{template}.md")
+    prompt = page.render(
+        facts,
+        excerpts=_excerpts(parents, wanted, _CODE_CHARS),
+        examples=_examples(context.examples, parents) if with_examples else [],
+        failures=digests.failures(context.history, parents),
+        slower=digests.slower(context.history, parents),
+    )
+    short = page.render(
+        facts, excerpts=_excerpts(parents, wanted, _SHORT_CODE_CHARS), examples=[], failures=[], slower=[]
+    )
+    system = _templates().get_template("system.md").render(facts)
+    return Request(_tidy(system), _tidy(prompt), context.model, _tidy(short) if len(short) < len(prompt) else None)
+
+
+def _source(trial: Trial) -> str:
+    if trial.candidate is None:
+        raise ValueError(f"trial {trial.number} has no code to show")
+    return trial.candidate.source
+
+
+def _excerpts(parents: Sequence[Trial], wanted: Sequence[str], budget: int) -> list[Excerpt]:
+    """The first parent's hot kernels, and of the others the hot ones in which they differ from it."""
+    shown: list[Excerpt] = []
+    for parent in parents:
+        source = _source(parent)
+        if shown and len(source) > budget:
+            hot = digests.hot_kernels(parent, None)
+            changed = differences(source, _source(parents[0]))
+            shown.append(excerpt(source, budget // 2, [name for name in hot if name in changed] + changed or hot))
+        else:
+            shown.append(excerpt(source, budget, wanted))
+    return shown
+
+
+def _examples(examples: Sequence[str], parents: Sequence[Trial]) -> list[str]:
+    """As many as fit, apart from any that the first parent already holds."""
+    chosen: list[str] = []
+    for example in dict.fromkeys(each.strip() for each in examples):
+        known = bool(parents) and example in _source(parents[0])
+        if example and not known and (not chosen or sum(map(len, chosen)) + len(example) <= _EXAMPLE_CHARS):
+            chosen.append(example)
+    return chosen
+
+
+def _tidy(text: str) -> str:
+    return text.strip("\n")
+
+
+def _fenced(code: str, language: str = "python") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`{3,}", code))])
+    body = code.strip("\n")
+    return f"{fence}{language}\n{body}\n{fence}"
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters.update(
+        fenced=_fenced, number=digests.number, clip=digests.clip, listed=digests.values, outcome=digests.outcome
+    )
+    return environment

@@ -1,0 +1,5 @@
+"""Turns a model's reply into a whole candidate file, or into the reason why there is none."""
+
+from kopt.engine.llm.replies.reader import read_candidate
+
+__all__ = ["read_candidate"]

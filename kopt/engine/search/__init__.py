@@ -1,0 +1,1 @@
+"""What to try next: strategies, operators, the population and knob tuning."""

@@ -1,0 +1,25 @@
+"""Ways to breed. Parents are chosen alike in both forms; `numeric` then moves knobs, and `written` asks a model."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kopt.engine.interfaces import Proposal
+
+
+@dataclass
+class Breeding:
+    """The operator of one attempt. It breeds only once the attempt has its permit, and keeps what it bred."""
+
+    uses_model: bool
+    build: Callable[[random.Random], Proposal | None]
+    generation: int = 0
+    proposal: Proposal | None = None
+
+    def breed(self, shard: Any, rng: random.Random) -> Proposal | None:
+        proposal = self.build(rng)
+        self.proposal = proposal and replace(proposal, generation=self.generation)
+        return self.proposal

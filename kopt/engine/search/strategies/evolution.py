@@ -1,0 +1,225 @@
+"""A population in motion: the loops that `hill`, `ga`, `de` and `auto` share."""
+
+from __future__ import annotations
+
+import math
+import random
+from dataclasses import dataclass
+
+import anyio
+from anyio.abc import TaskGroup
+
+from kopt.engine.interfaces import Proposal
+from kopt.engine.search.operators import Breeding, numeric, written
+from kopt.engine.search.operators.selection import Mating, Method, choose, place
+from kopt.engine.search.population import Population, Shard
+from kopt.engine.search.strategies import knobwork
+from kopt.engine.search.strategies.advisor import advise
+from kopt.engine.search.strategies.loops import finish_unfinished, keep_busy
+from kopt.engine.search.strategies.repair import attempt_with_repairs
+from kopt.engine.search.strategies.session import Numbering, Session
+from kopt.records import Trial
+
+_FOUNDERS = 4  # a shard's first members come from guided moves: random ones would take a small budget whole
+
+
+class Progress:
+    """Generations and convergence, counted in finished trials over all runs."""
+
+    def __init__(self, session: Session, name: str) -> None:
+        self._session = session
+        self._name = f"progress/{name}"
+        finished, gained_at, mark = session.lab.recall(self._name) or (0, 0, 0.0)
+        self.finished, self._gained_at, self._mark = int(finished), int(gained_at), float(mark)
+        self.limit = session.config.population * session.config.generations
+
+    @property
+    def converged(self) -> bool:
+        config = self._session.config
+        return self.finished - self._gained_at >= config.patience * config.population
+
+    def generation(self, running: int) -> int:
+        return 1 + (self.finished + running) // self._session.config.population
+
+    def count(self) -> None:
+        self.finished += 1
+        best = self._session.lab.best
+        if best is not None and best.score > self._mark * (1 + self._session.config.min_gain):
+            self._gained_at, self._mark = self.finished, best.score
+        self._session.lab.remember(self._name, [self.finished, self._gained_at, self._mark])
+
+
+@dataclass
+class Birth:
+    """One child in the making. What is chosen when it is bred decides where it goes when it returns."""
+
+    number: int
+    shard: Shard
+    method: Method
+    mating: Mating | None = None
+    operator: str = ""
+    model: str | None = None
+
+
+class Evolution:
+    def __init__(self, session: Session, method: Method, *, uses_model: bool) -> None:
+        config = session.config
+        self.session = session
+        self.method = method
+        self.population = Population(
+            min(config.hill_size, config.population) if method == "hill" else config.population,
+            config,
+            distinct=uses_model,
+        )
+        self.progress = Progress(session, "written" if uses_model else "numeric")
+        self.running = 0
+        self._admitted = 0
+        for trial in session.restored:
+            self.population.admit(trial)
+
+    def birth(self, number: int) -> Birth:
+        shards = self.population.shards
+        return Birth(number, shards[number % len(shards)], self.method)
+
+    def mate(self, birth: Birth, rng: random.Random) -> Mating:
+        self.admit_seeds()
+        birth.mating = choose(birth.method, birth.shard, self.session.config, rng)
+        return birth.mating
+
+    def admit_seeds(self) -> None:
+        for seed in self.session.seeds[self._admitted :]:
+            self.population.admit(self.session.portfolio.best_variant(seed))
+        self._admitted = len(self.session.seeds)
+
+    def settle(self, birth: Birth, child: Trial) -> None:
+        improved = child.score > birth.shard.best_score * (1 + self.session.config.min_gain)
+        if child.status == "accepted":
+            place(birth.method, birth.shard, birth.mating, child)
+        self.population.count_child(birth.shard, improved=improved)
+
+    def is_finished(self) -> bool:
+        return self.progress.finished >= self.progress.limit or (self.progress.converged and not self.session.seeding)
+
+    def next_generation(self) -> int:
+        self.session.generation = min(self.progress.generation(self.running), self.session.config.generations)
+        return self.session.generation
+
+
+class NumericEvolution(Evolution):
+    """With no model, the members are knob variants."""
+
+    def __init__(self, session: Session, method: Method) -> None:
+        super().__init__(session, method, uses_model=False)
+
+    async def run(self) -> None:
+        session = self.session
+        await finish_unfinished(session, "knobs", uses_model=False)
+        await keep_busy(session, self._step, width=self._width, done=self.is_finished, fed=lambda: session.seeding)
+
+    def _width(self, running: int) -> int:
+        limit = self.progress.limit // 3 if self.session.seeding else self.progress.limit
+        return min(knobwork.knob_width(self.session, running), limit - self.progress.finished)
+
+    async def _step(self) -> bool:
+        birth = self.birth(self.session.knob_keys.take())
+        breeding = Breeding(False, lambda rng: self._breed(birth, rng), self.next_generation())
+        self.running += 1
+        child = await knobwork.attempt_knobs(self.session, birth.number, breeding)
+        self.running -= 1
+        if child is not None:
+            self.settle(birth, child)
+            self.progress.count()
+        return bool(child or breeding.proposal)
+
+    def _breed(self, birth: Birth, rng: random.Random) -> Proposal | None:
+        session, shard = self.session, birth.shard
+        self.admit_seeds()
+        if proposal := knobwork.guided(session, rng, session.portfolio.newcomers()):
+            return proposal
+        if shard.stalls or len(shard.members) >= min(_FOUNDERS, shard.capacity):
+            mating, weight = self.mate(birth, rng), session.config.de_weight
+            if proposal := numeric.breed(self.method, mating, session.portfolio, weight, session.lab.seen, rng):
+                return proposal
+        birth.mating = None
+        return knobwork.guided(session, rng, session.portfolio.by_prospect())
+
+
+class WrittenEvolution(Evolution):
+    """With a model, the members are structures, each at its best tuning so far."""
+
+    def __init__(self, session: Session, method: Method) -> None:
+        super().__init__(session, method, uses_model=True)
+        self.keys = Numbering(session.lab, "child")
+        self._breeding = True
+        session.listeners.append(self._note)
+
+    async def run(self) -> None:
+        session = self.session
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._resume)
+            if self.wants_profiles():
+                group.start_soon(advise, session, lambda: self.progress.finished, self._wants_advice)
+            await keep_busy(
+                session,
+                lambda: self._step(group),
+                width=self._width,
+                done=lambda: session.models_gone or self.is_finished(),
+                fed=lambda: session.seeding,
+            )
+            self._breeding = False
+            session.wake()
+
+    def wants_profiles(self) -> bool:
+        return self.session.config.maco is not False
+
+    def room(self) -> float:
+        """Trials left before the generation limit."""
+        return self.progress.limit - self.progress.finished
+
+    def breed(self, birth: Birth, rng: random.Random) -> Proposal:
+        session = self.session
+        context = session.context(birth.model or session.model(birth.number))
+        rewrite = birth.operator == "rewrite" or (not birth.operator and rng.random() < session.config.rewrite_share)
+        number = birth.number + (session.config.num_seeds or 2)
+        origin = birth.operator or birth.method
+        return written.breed(origin, self.mate(birth, rng), context, session.roles, rng, number=number, rewrite=rewrite)
+
+    async def _resume(self) -> None:
+        for child in await finish_unfinished(self.session, "child", uses_model=True):
+            if child.status == "accepted":
+                self.population.admit(child)
+
+    def _wants_advice(self) -> bool:
+        return self._breeding and not self.is_finished()
+
+    def _note(self, trial: Trial) -> None:
+        if trial.model is not None and trial.key.startswith("child/"):
+            self.progress.count()
+        if trial.status == "accepted":
+            for shard in self.population.shards:
+                shard.refresh(trial)
+
+    def _width(self, running: int) -> int:
+        """A whole window, but not a whole small budget at once: repairs, seeds and children need their part."""
+        session, budget = self.session, self.session.lab.settings.trials
+        share = math.inf if budget is None else math.ceil(budget / 2)
+        if session.seeding and self.keys.taken >= share:
+            return 0
+        return int(min(session.lab.window(True), share, self.room()))
+
+    async def _step(self, group: TaskGroup) -> bool:
+        birth = self.birth(self.keys.take())
+        breeding = Breeding(True, lambda rng: self.breed(birth, rng), self.next_generation())
+        self.running += 1
+        child = await attempt_with_repairs(self.session, f"child/{birth.number}", breeding)
+        self.running -= 1
+        if child is None:
+            return breeding.proposal is not None
+        if self.session.lab.builtin and child.status == "accepted":
+            group.start_soon(self._tune_and_settle, birth, child)  # aside, so that the next request is not held up
+        else:
+            self.settle(birth, child)
+        return True
+
+    async def _tune_and_settle(self, birth: Birth, child: Trial) -> None:
+        self.settle(birth, await knobwork.first_tuning(self.session, child))

@@ -1,0 +1,84 @@
+"""Second chances: repair for a candidate that fails, and rescue for one that is slow."""
+
+from __future__ import annotations
+
+import random
+
+from kopt.engine.interfaces import Proposal
+from kopt.engine.llm import prompts
+from kopt.engine.search.operators import Breeding, numeric
+from kopt.engine.search.strategies.session import Session
+from kopt.engine.search.tuning import is_too_large
+from kopt.records import Reason, Trial
+
+_SHRINKS = 3
+_BEYOND_REPAIR = (Reason.LLM_ERROR, Reason.REFUSED)  # the client has retried already, or the model would refuse again
+
+
+async def attempt_with_repairs(session: Session, key: str, breeding: Breeding) -> Trial | None:
+    """The last trial of the chain, which may still have failed."""
+    trial = await session.attempt(key, breeding)
+    for number in range(session.config.repairs):
+        if trial is None or trial.status != "rejected" or (trial.failure and trial.failure.reason in _BEYOND_REPAIR):
+            break
+        if number == 0 and (smaller := await shrunk(session, key, trial)).measurement is not None:
+            return smaller
+        breeding = _repair_of(session, trial, breeding)
+        if (repaired := await session.attempt(f"{key}/repair/{number}", breeding)) is None:
+            break
+        trial = repaired
+    return trial
+
+
+async def shrunk(session: Session, key: str, trial: Trial) -> Trial:
+    """Tiles that are too large for the device need no model to mend them."""
+    for number in range(_SHRINKS if session.lab.builtin else 0):
+        if not is_too_large(trial.failure):
+            break
+        if (smaller := await session.attempt(f"{key}/shrink/{number}", _shrinking(session, trial))) is None:
+            break
+        trial = smaller
+    return trial
+
+
+async def rescue(session: Session, key: str, slow: Trial) -> Trial | None:
+    """Profile it, ask what holds it back, then ask for a rewrite by that plan."""
+    if not session.may_ask:
+        return None
+    context = session.context(slow.model or session.model(1))
+    profile = await session.profile(slow)
+    reply = await session.consult(f"{key}/analysis", prompts.rescue_analysis(context, slow, profile))
+    if reply is None:
+        return None
+    analysis = prompts.parse_analysis(reply.text)
+
+    def rewrite(rng: random.Random) -> Proposal:
+        return Proposal("llm:rescue", (slow,), request=prompts.rescue_rewrite(context, slow, analysis))
+
+    return await attempt_with_repairs(session, key, Breeding(True, rewrite, session.generation))
+
+
+async def write_seed(session: Session, number: int) -> Trial | None:
+    def ask(rng: random.Random) -> Proposal:
+        return Proposal("llm:seed", request=prompts.seed(session.context(session.model(number)), number))
+
+    return await attempt_with_repairs(session, f"seed/{number}", Breeding(True, ask))
+
+
+def _shrinking(session: Session, failed: Trial) -> Breeding:
+    return Breeding(False, lambda rng: numeric.shrink(failed, session.lab.seen), failed.generation)
+
+
+def _repair_of(session: Session, failed: Trial, before: Breeding) -> Breeding:
+    def build(rng: random.Random) -> Proposal | None:
+        asked = before.proposal
+        if failed.candidate is not None:
+            parent = asked.parents[0] if asked and asked.parents else None
+            request = prompts.repair(session.context(failed.model, "debugger"), failed, parent)
+            return Proposal("llm:repair", (failed,), request=request)
+        asked = asked or before.build(rng)  # a stored trial was bred by an earlier run
+        if asked is None or asked.request is None or failed.failure is None:
+            return None
+        return Proposal("llm:repair", asked.parents, request=prompts.retry(asked.request, failed.failure))
+
+    return Breeding(True, build, failed.generation)

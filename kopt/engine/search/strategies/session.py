@@ -1,0 +1,166 @@
+"""What a strategy knows about its task while it runs."""
+
+from __future__ import annotations
+
+import heapq
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import anyio
+
+from kopt.engine.interfaces import Lab, ModelsGone, SearchOver
+from kopt.engine.llm import prompts
+from kopt.engine.search.operators import Breeding
+from kopt.engine.search.operators.written import roles_with
+from kopt.engine.search.population import structure
+from kopt.engine.search.tuning import Portfolio
+from kopt.records import Profile, Reply, Request, Trial
+
+_RESTORED = 200  # the trials that a resume reads back, however many there were
+_HISTORY = 24
+_HURRIED_RATE = 20  # trials a second
+_MOST_TIME_THINKING = 0.8
+
+
+class Numbering:
+    """The keys `prefix/1`, `prefix/2` and so on, over all runs of a campaign."""
+
+    def __init__(self, lab: Lab, prefix: str) -> None:
+        self.prefix = prefix
+        self._next = lab.next_index(prefix)
+        self._unused: list[int] = []
+
+    @property
+    def taken(self) -> int:
+        return self._next - 1 - len(self._unused)
+
+    def take(self) -> int:
+        if self._unused:
+            return heapq.heappop(self._unused)
+        self._next += 1
+        return self._next - 1
+
+    def give_back(self, number: int) -> None:
+        heapq.heappush(self._unused, number)
+
+
+class Session:
+    """A lab whose refusals are flags: raised inside a task group, they would cancel attempts that are paid for."""
+
+    def __init__(self, lab: Lab) -> None:
+        self.lab = lab
+        self.config = lab.settings.search
+        self.portfolio = Portfolio(self.config, gpu=lab.info.device.kind == "cuda")
+        self.roles = roles_with(self.config.roles) if self.config.maco is not False else {}
+        self.knob_keys = Numbering(lab, "knobs")
+        self.over = False
+        self.seeding = lab.builtin  # more built-in seeds may come
+        self.asking = bool(lab.models)  # more model-written candidates may come
+        self.models_gone = not lab.models
+        self.seeds: list[Trial] = []  # the built-in ones that ran
+        self.examples: list[str] = []
+        self.advice: str = lab.recall("advice") or ""
+        self.profiles: dict[str, Profile] = {}  # by structure
+        self.generation = 0
+        self.trials = 0  # finished, over all runs, as far as their numbers show
+        self.news = 0  # rises with everything that may give an idle loop something to breed
+        self.listeners: list[Callable[[Trial], None]] = []
+        self.seed_scope = anyio.CancelScope()
+        self._history: deque[Trial] = deque(maxlen=_HISTORY)
+        self.thinking_s = 0.0  # spent choosing knob moves with care
+        self._finishes: deque[tuple[float, float]] = deque(maxlen=32)  # the time, and `thinking_s` then
+        self._wakeup = anyio.Event()
+        self.restored = self._leaders()
+        self._known = {trial.number for trial in self.restored}
+        for trial in sorted(self.restored, key=lambda trial: trial.number):
+            self.portfolio.observe(trial)
+
+    @property
+    def may_ask(self) -> bool:
+        return not (self.over or self.models_gone)
+
+    @property
+    def hurried(self) -> bool:
+        """Whether trials come so fast that choosing each with care would hold them up."""
+        if len(self._finishes) != self._finishes.maxlen:
+            return False
+        (start, thought_before), (end, thought) = self._finishes[0], self._finishes[-1]
+        # The care itself may be all that keeps the rate down.
+        is_held_up = thought - thought_before > _MOST_TIME_THINKING * (end - start)
+        return is_held_up or end - start < len(self._finishes) / _HURRIED_RATE
+
+    async def attempt(self, key: str, breeding: Breeding) -> Trial | None:
+        """None if nothing was bred, or nothing more is admitted."""
+        if self.over or (breeding.uses_model and self.models_gone):
+            return None
+        trial = None
+        with self._refusals():
+            trial = await self.lab.attempt(key, breeding)
+        if trial is not None:
+            self._observe(trial)
+        return trial
+
+    async def consult(self, key: str, request: Request) -> Reply | None:
+        with self._refusals():
+            return await self.lab.consult(key, request)
+        return None
+
+    async def profile(self, trial: Trial) -> Profile | None:
+        with self._refusals():
+            self.profiles[structure(trial)] = await self.lab.profile(trial)
+            return self.profiles[structure(trial)]
+        return None
+
+    def context(self, model: str | None, role: str = "") -> prompts.Context:
+        history, examples = tuple(self._history), tuple(self.examples)
+        return prompts.Context(
+            self.lab.task, self.lab.info, model, self.roles.get(role), self.advice, examples, history
+        )
+
+    def model(self, number: int) -> str | None:
+        """The configured models in turn."""
+        models = self.lab.models
+        return models[(number - 1) % len(models)] if models else None
+
+    def wake(self, *, news: bool = True) -> None:
+        self.news += news
+        self._wakeup.set()
+        self._wakeup = anyio.Event()
+
+    async def wait(self) -> None:
+        await self._wakeup.wait()
+
+    def _leaders(self) -> list[Trial]:
+        """The fastest trials, and the best of the other structures, which knob variants would crowd out."""
+        trials = [*self.lab.top(_RESTORED), *self.lab.top(min(self.config.population, _RESTORED), distinct=True)]
+        return list({trial.number: trial for trial in trials}.values())
+
+    def _observe(self, trial: Trial) -> None:
+        self.trials = max(self.trials, trial.number)
+        self._finishes.append((anyio.current_time(), self.thinking_s))
+        if trial.number not in self._known:
+            self.portfolio.observe(trial)
+        self._forget_discredited()
+        if trial.model is not None:
+            self._history.append(trial)
+        for listener in self.listeners:
+            listener(trial)
+        self.wake()
+
+    def _forget_discredited(self) -> None:
+        """A trial faster than the lab's best has failed its audit, and must not lead the search."""
+        best = self.lab.best
+        self.portfolio.forget_above(best.score * (1 + 1e-9) if best else 0.0, self._leaders)
+
+    @contextmanager
+    def _refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except ModelsGone:
+            self.models_gone = True
+            self.wake()
+        except SearchOver:
+            self.over = True
+            self.seed_scope.cancel()
+            self.wake()

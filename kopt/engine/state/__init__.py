@@ -1,0 +1,1 @@
+"""What the stages and the campaign share: jobs, each task's search, and budgets."""

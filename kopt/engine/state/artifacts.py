@@ -1,0 +1,51 @@
+"""The files in a task's folder. All are copies of what the store holds, for people to read."""
+
+import re
+from pathlib import Path
+
+from kopt.records import Reply, Request, Trial, digest
+from kopt.store import write_atomically
+
+BEST_OPERATOR = "best_operator.py"
+_LONGEST_NAME = 100
+
+
+def _file_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.+]", "-", text)[:_LONGEST_NAME].lstrip(".")
+
+
+class TaskFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def write_best(self, text: str) -> None:
+        write_atomically(self.path / BEST_OPERATOR, text)
+
+    def make(self) -> None:
+        for name in ("code", "llm_io"):
+            (self.path / name).mkdir(parents=True, exist_ok=True)
+
+    def write_code(self, trial: Trial) -> None:
+        assert trial.candidate is not None
+        self._copy(f"code/{trial.number:05d}_{_file_name(trial.origin)}.py", trial.candidate.source)
+
+    def write_prompt(self, key: str, request: Request) -> None:
+        self._copy(self._exchange(key, "prompt"), f"# System\n\n{request.system}\n\n# User\n\n{request.prompt}\n")
+
+    def write_reply(self, key: str, reply: Reply) -> None:
+        self._copy(self._exchange(key, "reply"), reply.text or reply.error)
+        if reply.reasoning:
+            self._copy(self._exchange(key, "reasoning"), reply.reasoning)
+
+    def write_flame_graph(self, svg: str) -> None:
+        self._copy("flame_graph.svg", svg)
+
+    @staticmethod
+    def _exchange(key: str, part: str) -> str:
+        name = _file_name(key)
+        if name.replace("-", "/") != key:  # another key may have the same file name
+            name = f"{name}-{digest(key)[:8]}"
+        return f"llm_io/{name}.{part}.md"
+
+    def _copy(self, name: str, text: str) -> None:
+        write_atomically(self.path / name, text, durable=False)

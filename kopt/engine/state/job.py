@@ -1,0 +1,99 @@
+"""One attempt on its way through the pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from kopt.engine.interfaces import Operator, Proposal, SearchOver
+from kopt.records import Candidate, Failure, Measurement, Reply, Trial
+
+if TYPE_CHECKING:
+    from kopt.engine.state.search import Search
+
+
+class Step(IntEnum):
+    """The stages, in order. A job may skip stages, and never goes back."""
+
+    ADMIT = 0
+    BREED = 1
+    PROPOSE = 2
+    SCREEN = 3
+    COMPILE = 4
+    MEASURE = 5
+    SELECT = 6
+
+
+@dataclass(eq=False)
+class Job:
+    search: Search
+    key: str
+    uses_model: bool
+    operator: Operator | None = None  # None where the proposal is given
+    shard: Any = None
+    is_advice: bool = False  # it ends with its reply, and is no trial
+
+    # What the stages fill in
+    step: Step = Step.ADMIT
+    proposal: Proposal | None = None
+    is_paid_for: bool = False  # giving it up now would waste a reply
+    reply: Reply | None = None
+    reply_stored_at: int = 0  # the store's count of changes, once it held the reply
+    candidate: Candidate | None = None
+    fingerprint: str | None = None
+    is_duplicate: bool = False
+    outcome: Measurement | Failure | None = None
+
+    # How it ends
+    trial: Trial | None = None
+    refusal: SearchOver | None = None
+    holdings: ExitStack = field(default_factory=ExitStack)  # permits and claims, given back at its end
+    ended: anyio.Event = field(default_factory=anyio.Event)
+    _scope: anyio.CancelScope | None = None
+
+    @property
+    def name(self) -> str:
+        """Unique in the campaign, and the same after a resume."""
+        return f"{self.search.task.name}/{self.key}"
+
+    @property
+    def is_filler(self) -> bool:
+        """A knob move: it costs nothing to breed again, so it yields to replies and seeds."""
+        return not self.uses_model and (self.proposal is None or bool(self.proposal.parents))
+
+    @property
+    def is_being_worked_on(self) -> bool:
+        return self._scope is not None
+
+    @contextmanager
+    def being_worked_on(self) -> Iterator[None]:
+        """A refusal, raised inside or sent by `abandon`, stops the work and ends the job."""
+        try:
+            with anyio.CancelScope() as self._scope:
+                yield
+        except SearchOver as refusal:
+            self.refusal = refusal
+        finally:
+            self._scope = None
+        if self.refusal:
+            self.end()
+
+    def abandon(self, refusal: SearchOver) -> None:
+        """End it without a trial, as soon as any work on it has unwound."""
+        if self.ended.is_set():
+            return
+        self.refusal = refusal
+        if self._scope:
+            self._scope.cancel()
+        else:
+            self.end()
+
+    def end(self) -> None:
+        if not self.ended.is_set():
+            self.holdings.close()
+            self.ended.set()

@@ -1,0 +1,170 @@
+"""One task's search in this run: its jobs in flight, its budgets, its best trial, and how it ends."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+import anyio
+
+from kopt.engine.interfaces import SearchOver, Station, Withdrawing
+from kopt.engine.log import log
+from kopt.engine.state.artifacts import TaskFolder
+from kopt.engine.state.budget import TrialBudget
+from kopt.engine.state.job import Job, Step
+from kopt.engine.state.shared import Shared
+from kopt.engine.waiting import Changes
+from kopt.errors import KoptError, WorkerFault
+from kopt.records import Task, Trial
+from kopt.store.writer import TaskStore
+
+# With only as many permits as requests, replies that wait for the device would leave the model idle.
+PERMITS_A_REQUEST = 1.5
+# How long a knob move that is being timed may run past the end of the search.
+GRACE_S = 5.0
+MOST_JOBS_LOST_IN_A_ROW = 3
+
+
+class Search:
+    def __init__(self, task: Task, station: Station, store: TaskStore, shared: Shared) -> None:
+        self.task = task
+        self.station = station
+        self.store = store
+        self.shared = shared
+        self.folder = TaskFolder(shared.store.folder / task.name)
+
+        record = store.record()
+        # Every run keeps the first run's baselines as its scale, so that old and new trials compare.
+        self.info = replace(station.info, baselines_ms=(record.info or station.info).baselines_ms)
+        self.counts = record.trials
+        self.spend = record.spend
+        self.replies = 0  # in this run
+        self.requests_withdrawn = 0
+        self.best: Trial | None = None
+        self.find_best()
+
+        settings, workers = shared.settings, shared.workers
+        slots = workers.compile_slots + station.width
+        self.window = {False: slots + station.width, True: math.ceil(PERMITS_A_REQUEST * settings.concurrency) + slots}
+        self.permits = {kind: anyio.Semaphore(size, fast_acquire=True) for kind, size in self.window.items()}
+        self.trial_budget = TrialBudget(settings.trials, record.trials.total)
+
+        self.jobs: dict[str, Job] = {}
+        self.digests_in_flight: Counter[str] = Counter()
+        self.fingerprints_in_flight: set[str] = set()
+        self.changes = Changes()
+        self.ended_by = ""
+        self.error: KoptError | None = None
+        self._jobs_lost = 0
+        self._patience = anyio.CancelScope()
+
+        self._earlier_s = max(record.elapsed_s, store.last_elapsed_s())
+        self._started = anyio.current_time()
+        self._stopped: float | None = None
+        self.deadline = self._started + (settings.time_limit or math.inf)
+
+    @property
+    def elapsed_s(self) -> float:
+        now = anyio.current_time() if self._stopped is None else self._stopped
+        return self._earlier_s + now - self._started
+
+    def find_best(self) -> None:
+        self.best = next(iter(self.store.top(1)), None)
+        self._discredited = self.store.discredited()
+
+    def is_new_best(self, trial: Trial) -> bool:
+        if trial.status != "accepted" or trial.candidate is None or trial.candidate.structure in self._discredited:
+            return False
+        return self.best is None or trial.score > self.best.score
+
+    def note(self, text: str) -> None:
+        if self.store.add_note(text):
+            self.shared.notify(f"{self.task.name}: {text}")
+
+    def track(self, job: Job) -> None:
+        self.jobs[job.key] = job
+        job.holdings.callback(self._untrack, job)
+
+    def _untrack(self, job: Job) -> None:
+        del self.jobs[job.key]
+        if job.trial and job.candidate and not job.is_duplicate:
+            self._jobs_lost = 0
+        if not self.jobs:
+            self.changes.announce()
+
+    def lose(self, job: Job, fault: WorkerFault) -> None:
+        """Give a job up with no trial. Its reply stays in the store, for the next run."""
+        log.error("job_lost", task=self.task.name, key=job.key, error=str(fault))
+        self.note(f"The workers kept failing on a candidate, which was left out: {fault}")
+        self._jobs_lost += 1
+        if self._jobs_lost >= MOST_JOBS_LOST_IN_A_ROW:
+            self.fail(fault)
+
+    def require_open(self) -> None:
+        if self.ended_by:
+            raise SearchOver(self.ended_by)
+
+    def close(self, ended_by: str) -> None:
+        """Admit nothing more, and drop what has cost nothing yet. Seeds and paid replies are still judged."""
+        if self.ended_by:
+            return
+        self.ended_by = ended_by
+        log.info("search_closed", task=self.task.name, ended_by=ended_by, in_flight=len(self.jobs))
+        self._abandon(_has_cost_nothing)
+        awaited = [job for job in self.jobs.values() if job.is_paid_for and job.reply is None]
+        if isinstance(self.shared.proposer, Withdrawing):
+            for job in awaited:
+                self.shared.proposer.withdraw(job.name)
+        if awaited and ended_by == "time":
+            self.shared.notify(
+                f"{self.task.name}: Time is up. Replies still to come, and to be judged: {len(awaited)}."
+            )
+        self.changes.announce()
+
+    def fail(self, error: KoptError) -> None:
+        self.error = self.error or error
+        self.close("error")
+        self.abandon_all()
+
+    def give_up_after(self, seconds: float) -> None:
+        """Wait no longer than this for what is in flight. Stored replies are judged by the next run."""
+        self._patience.deadline = min(self._patience.deadline, anyio.current_time() + seconds)
+
+    def abandon_all(self) -> None:
+        self._abandon(lambda job: True)
+
+    async def wait_until_over(self) -> None:
+        with anyio.CancelScope(deadline=self.deadline):
+            await self.changes.until(lambda: self.ended_by)
+        self.close("time")
+        with self._patience:
+            if self.ended_by == "time":
+                # Seeds that still queue are stored for the next run, and are judged late only for want of any result.
+                await self.changes.until(lambda: self.best or not self.jobs)
+                self._abandon(lambda job: not job.uses_model and not _is_being_measured(job))
+            with anyio.move_on_after(GRACE_S):
+                await self.changes.until(lambda: not self.jobs)
+            self._abandon(lambda job: job.is_filler)
+            await self.changes.until(lambda: not self.jobs)
+        self.abandon_all()
+        await self.changes.until(lambda: not self.jobs)
+        self._stopped = anyio.current_time()
+
+    def _abandon(self, condition: Callable[[Job], bool]) -> None:
+        for job in list(self.jobs.values()):
+            if condition(job):
+                job.abandon(SearchOver(self.ended_by))
+
+
+def _has_cost_nothing(job: Job) -> bool:
+    if job.step == Step.SELECT:
+        return False
+    if job.uses_model:
+        return not job.is_paid_for
+    return job.is_filler and not _is_being_measured(job)
+
+
+def _is_being_measured(job: Job) -> bool:
+    return job.step == Step.SELECT or (job.step == Step.MEASURE and job.is_being_worked_on)

@@ -1,0 +1,1 @@
+"""Counters from `ncu` and `perf`, and estimates where there are none."""

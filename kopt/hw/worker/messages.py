@@ -1,0 +1,170 @@
+"""What the engine and its workers say to each other: JSON, each message behind its length."""
+
+from __future__ import annotations
+
+import struct
+from typing import Literal
+
+from msgspec import Struct
+
+from kopt.hw.checks import Check
+from kopt.records import Device, Failure, Measurement, Seed, Task, TaskInfo, ValueSpec
+
+HEADER = struct.Struct("!I")
+MAX_MESSAGE_BYTES = 64 * 2**20
+COMPILE_LIMIT_S = 300.0
+
+Hold = Literal["none", "shared", "exclusive"]
+
+
+class Message(Struct, tag=True, frozen=True):
+    pass
+
+
+class Spawn(Message, frozen=True):
+    """The first message on a connection to the warm parent, which forks a worker to take the connection over."""
+
+    role: Literal["referee", "player", "compiler", "seeder", "profiled", "doctor"]
+    device: Device
+    cuda_selector: str
+    cores: tuple[int, ...]
+    timing_cores: tuple[int, ...]
+    scratch: str
+    kernel_cache: str
+    hidden: tuple[str, ...] = ()  # what candidate code must not see
+    task: Task | None = None
+    ops: tuple[str, ...] = ()  # the torch functions of the reference, so that a player can load their libraries
+
+
+class Started(Message, frozen=True):
+    pid: int
+
+
+class PlayerAddress(Struct, frozen=True):
+    pid: int
+    socket: str
+    log: str
+
+
+class CallShape(Struct, frozen=True):
+    """The reference's arguments without their values: enough to compile a candidate."""
+
+    frame: bytes
+    tensors: tuple[ValueSpec, ...]
+
+
+# Jobs
+
+
+class Survey(Message, frozen=True):
+    pass
+
+
+class Prepare(Message, frozen=True):
+    vary_inputs: bool = True
+
+
+class TimeBaselines(Message, frozen=True):
+    only_reference: bool = False
+
+
+class TryShape(Message, frozen=True):
+    """Run an operator's original at the `number`th other shape, in a player: it may well crash there."""
+
+    player: PlayerAddress
+    number: int
+
+
+class Judge(Message, frozen=True):
+    player: PlayerAddress
+    source: str
+    timeout_s: float
+    anchor: str = ""  # the baseline to time in turns with it
+    best_ratio: float | None = None  # the best candidate's time over the anchor's
+    thorough: bool = True  # False for a knob variant of a source that passed
+    audit: bool = False
+
+
+class Compile(Message, frozen=True):
+    source: str
+    call: CallShape
+
+
+class MakeSeeds(Message, frozen=True):
+    plan: str
+
+
+class Exercise(Message, frozen=True):
+    """Run a candidate for a profiler. This job is a file, read by a process that the profiler starts."""
+
+    spawn: Spawn
+    source: str
+
+
+class Diagnose(Message, frozen=True):
+    pass
+
+
+Job = Survey | Prepare | TimeBaselines | TryShape | Judge | Compile | MakeSeeds | Diagnose
+
+
+# While a job runs
+
+
+class WantDevice(Message, frozen=True):
+    """Change the worker's hold on its device. The engine answers with `Granted`."""
+
+    hold: Hold
+
+
+class Granted(Message, frozen=True):
+    pass
+
+
+class Compiling(Message, frozen=True):
+    """A compiler starts or stops. Its time does not count against the candidate's deadline."""
+
+    active: bool
+
+
+class Seeded(Message, frozen=True):
+    seed: Seed
+
+
+# Results
+
+
+class Footprint(Message, frozen=True):
+    """Device memory that a task needs, in bytes."""
+
+    resident: int = 2**28
+    preparing: int = 2**30
+    judging: int = 2**29
+
+
+class Prepared(Message, frozen=True):
+    info: TaskInfo
+    call: CallShape
+    plans: tuple[str, ...] = ()
+
+
+class Verdict(Message, frozen=True):
+    failure: Failure | None = None
+    measurement: Measurement | None = None
+    reusable: bool = False  # whether the player may serve another knob variant
+    note: str = ""  # for the log
+
+
+class Diagnosis(Message, frozen=True):
+    checks: tuple[Check, ...]
+
+
+class Refused(Message, frozen=True):
+    """The task is at fault, or its surroundings are."""
+
+    kind: Literal["input", "unfit", "memory", "device", "bug"]
+    detail: str
+    reason: str = ""
+
+
+Report = Started | WantDevice | Compiling | Seeded | Footprint | Prepared | Verdict | Diagnosis | Refused

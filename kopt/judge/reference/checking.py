@@ -1,0 +1,194 @@
+"""Takes one candidate through the cases, and says what is wrong with it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from kopt.judge.candidate.runner import Seen
+from kopt.judge.reference import compare
+from kopt.judge.reference.compare import NOISE, Expected, Tally
+from kopt.judge.reference.oracle import Case, Weights
+from kopt.judge.reference.remote import RemotePlayer
+from kopt.judge.task.loading import Rejection
+from kopt.judge.task.values import Inputs, dtype_of, spec_of
+from kopt.records import Reason, ValueSpec
+
+WRONG_NUMBERS = (Reason.WRONG_VALUES, Reason.NON_FINITE)
+
+
+class Checker:
+    def __init__(self, player: RemotePlayer, source: str | None, own_weights: Weights, *, large: bool) -> None:
+        self._large = large
+        self.player = player
+        self.worst_error = 0.0
+        self._source = source
+        self._own_weights = own_weights
+        self._loaded_weights: Weights | None = None
+        self._calls = 0
+
+    def start(self) -> None:
+        """Import the candidate afresh, and build it."""
+        found = {spec.path: spec for spec in self.player.ask("load", self._source).specs}
+        self._loaded_weights, self._calls = None, 0
+        wanted = {name: spec_of(name, tensor) for name, tensor in self._own_weights.items()}
+        problems = [f"it lacks `{name}`" for name in wanted if name not in found]
+        problems += [f"it adds `{name}`" for name in found if name not in wanted]
+        problems += [
+            f"`{name}` is {_shown(found[name])} and must be {_shown(spec)}"
+            for name, spec in wanted.items()
+            if name in found and (found[name].dtype, found[name].shape) != (spec.dtype, spec.shape)
+        ]
+        if problems:
+            raise Rejection(Reason.INTERFACE, f"Its state_dict must be the reference's, but {', '.join(problems[:8])}.")
+
+    def set_up(self, case: Case, *, same_addresses: bool = False) -> Inputs:
+        if case.mode is not None:
+            self.player.ask("set_mode", case.mode)
+        # In another mode, buffers that the last call moved may be read.
+        if case.weights and (case.mode is not None or case.weights is not self._loaded_weights):
+            self.player.send_named("take_weights", case.weights)
+            self._loaded_weights = case.weights
+        self.player.send_named("take_start_state", case.start_state)
+        inputs = case.inputs()
+        if self._large:
+            torch.cuda.empty_cache()  # the player cannot use what this process keeps in its allocator
+        self.player.send_inputs(inputs, same_addresses=same_addresses)
+        return inputs
+
+    def check(
+        self,
+        case: Case,
+        *,
+        same_addresses: bool = False,
+        classify: bool = False,
+        hold: bool = False,
+        weights: bool = False,
+    ) -> Seen:
+        """One call. With `weights`, those that the reference leaves alone are compared too."""
+        try:
+            inputs = self.set_up(case, same_addresses=same_addresses)
+            self._calls += 1
+            seen = self.player.ask("call", classify, self._calls == 1, case.views if hold else None).seen
+            untouched: dict[Any, Expected] = {
+                ("input", index): compare.expect_unchanged(label, tensor)
+                for index, (label, tensor) in enumerate(zip(inputs.labels(), inputs.tensors, strict=True))
+            }
+            if weights:
+                untouched |= {("state", name): compare.expect_unchanged(name, t) for name, t in case.weights.items()}
+            self.compare(case, seen, untouched | case.expected)
+        except Rejection as rejection:
+            raise in_context(rejection, case) from None
+        return seen
+
+    def compare(self, case: Case, seen: Seen, expected: dict[Any, Expected] | None = None) -> None:
+        """Judge the latest call. By default only its results are compared."""
+        _check_structure(case, seen)
+        if expected is None:
+            expected = {key: value for key, value in case.expected.items() if key[0] != "state"}
+        expected = self._state_that_it_has(expected)
+        tallies = [Tally(value) for value in expected.values()]
+        self.player.fetch(
+            {key: (len(value.answer), dtype_of(value.spec)) for key, value in expected.items()},
+            lambda part: tallies[part.tensor].add(part.start, part.view),
+        )
+        judged = sorted(zip(expected, tallies, strict=True), key=lambda pair: pair[0][0] != "output")
+        for key, tally in judged:
+            if (failure := tally.failure()) is None:
+                continue
+            if key[0] == "state":
+                raise Rejection(Reason.WRONG_STATE, f"Its state must end as the reference's does: {failure.detail}")
+            if key not in case.expected:
+                raise Rejection(
+                    Reason.INPUT_CHANGED, f"It writes to an input that the reference leaves alone: {failure.detail}"
+                )
+            raise Rejection(failure.reason, failure.detail)
+        errors = [tally.error for key, tally in judged if key[0] != "state" and tally.expected.own_error < NOISE]
+        self.worst_error = max([self.worst_error, *errors])
+
+    def _state_that_it_has(self, expected: dict[Any, Expected]) -> dict[Any, Expected]:
+        """A tensor outside the state_dict is the module's own affair, unless the candidate keeps one of that name."""
+        names = [name for kind, name in expected if kind == "state"]
+        if not names:
+            return expected
+        found = {spec.path: spec for spec in self.player.ask("describe_state", names).specs}
+        for name in names:
+            wanted = expected["state", name].spec
+            if name not in found and name not in self._own_weights:
+                continue
+            if name not in found or (found[name].dtype, found[name].shape) != (wanted.dtype, wanted.shape):
+                raise Rejection(Reason.WRONG_STATE, f"After the call, `{name}` must be {_shown(wanted)}.")
+        return {key: value for key, value in expected.items() if key[0] != "state" or key[1] in found}
+
+    def passes_afresh(self, case: Case) -> bool:
+        """Whether a new instance, with no history, gets the case right."""
+        self.start()
+        try:
+            self.check(case)
+        except Rejection:
+            return False
+        return True
+
+    def needs_its_kernels(self, case: Case, *, afresh: bool) -> bool:
+        """Whether the result goes wrong when the kernels that compute are left out. It may spoil the instance."""
+        before = self.worst_error
+        try:
+            if afresh:
+                self.start()
+            self.set_up(case)
+            self.compare(case, self.player.ask("call_muted").seen)
+        except Rejection as rejection:
+            if rejection.failure.reason in (Reason.TAMPERING, Reason.TIMEOUT):
+                raise
+            return True
+        finally:
+            self.worst_error = before
+        return False
+
+
+def in_context(rejection: Rejection, case: Case) -> Rejection:
+    failure = rejection.failure
+    about_values = failure.reason in (*WRONG_NUMBERS, Reason.WRONG_STATE) or case.description.startswith(
+        "on other shapes"
+    )
+    return Rejection(failure.reason, f"It fails {case.description}. {failure.detail}") if about_values else rejection
+
+
+def _check_structure(case: Case, seen: Seen) -> None:
+    if seen.container != case.container or _paths(seen.structure) != _paths(case.structure):
+        raise Rejection(
+            Reason.WRONG_STRUCTURE,
+            f"It returns {_listed(seen.container, seen.structure)}, "
+            f"and the reference returns {_listed(case.container, case.structure)}.",
+        )
+    for found, wanted in zip(seen.structure, case.structure, strict=True):
+        if found.value != wanted.value:
+            reason = Reason.WRONG_STRUCTURE if found.dtype or wanted.dtype else Reason.WRONG_VALUES
+        elif found.shape != wanted.shape:
+            reason = Reason.WRONG_SHAPE
+        elif found.dtype != wanted.dtype:
+            reason = Reason.WRONG_DTYPE
+        else:
+            continue
+        raise Rejection(reason, f"{wanted.path} is {_shown(found)} and must be {_shown(wanted)}.")
+
+
+def least_time_ms(case: Case, bytes_a_second: float) -> float:
+    """How long writing the result takes, at least. Views of inputs and broadcast results cost nothing."""
+    written = [spec for spec in case.structure if spec.dtype and spec.path not in case.views and 0 not in spec.stride]
+    return sum(math.prod(spec.shape) * dtype_of(spec).itemsize for spec in written) / bytes_a_second * 1e3
+
+
+def _paths(structure: Sequence[ValueSpec]) -> list[str]:
+    return [spec.path for spec in structure]
+
+
+def _shown(spec: ValueSpec) -> str:
+    return f"{spec.dtype}{list(spec.shape)}" if spec.dtype else str(spec.value)
+
+
+def _listed(container: str, structure: Sequence[ValueSpec]) -> str:
+    return f"a {container} ({', '.join(f'{spec.path}: {_shown(spec)}' for spec in structure[:8])})"

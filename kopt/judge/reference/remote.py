@@ -1,0 +1,142 @@
+"""The referee's handle on a player. Nothing that a player says is trusted further than its type."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+import torch
+from torch import Tensor
+
+from kopt.hw.worker.channel import Channel, Lease
+from kopt.hw.worker.messages import COMPILE_LIMIT_S, Compiling, PlayerAddress
+from kopt.judge.candidate.runner import Answer, WindowTurn
+from kopt.judge.task.loading import Rejection
+from kopt.judge.task.shared_buffer import Part, Window
+from kopt.judge.task.values import Inputs, span, spec_of, synchronize
+from kopt.records import Reason
+
+_ATTACH_LIMIT_S = 120.0
+
+
+class RemotePlayer:
+    def __init__(self, address: PlayerAddress, window: Window, lease: Lease) -> None:
+        self._address = address
+        self.pid = address.pid
+        self._window = window
+        self._lease = lease
+        self.allow(_ATTACH_LIMIT_S)
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(address.socket)
+        self._channel = Channel(connection)
+        socket.send_fds(connection, [b"w"], [window.descriptor])
+        self._channel.send_bytes(pickle.dumps((len(window.memory), window.memory.is_cuda)))
+        if failure := self._channel.receive(Answer, _ATTACH_LIMIT_S).failure:
+            raise OSError(f"a worker cannot share memory with its referee: {failure.detail}")
+
+    @property
+    def is_alive(self) -> bool:
+        return psutil.pid_exists(self._address.pid)
+
+    def allow(self, seconds: float) -> None:
+        """Set the next candidate's deadline. Only the time spent waiting for its player counts."""
+        self._limit_s = seconds
+        self._left = {False: seconds, True: COMPILE_LIMIT_S}  # by whether it is compiling
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._address.pid, number)
+
+    @contextmanager
+    def _awake(self) -> Iterator[None]:
+        """Between commands a player is stopped, so that it can neither work ahead nor slow a baseline down."""
+        self._signal(signal.SIGCONT)
+        try:
+            yield
+        finally:
+            self._signal(signal.SIGSTOP)
+
+    def ask(self, command: str, *arguments: Any, on_window: Callable[[], Any] | None = None) -> Answer:
+        compiling, hold = False, self._lease.held
+        try:
+            with self._awake():
+                self._channel.send_bytes(pickle.dumps((command, arguments)))
+                while not isinstance(message := self._hear(compiling), Answer):
+                    if isinstance(message, Compiling):
+                        compiling = message.active
+                        if hold == "shared":  # a timing keeps the device, whatever its player claims to be doing
+                            self._lease.change("none" if compiling else hold)
+                    elif on_window is None or on_window() is StopIteration:
+                        raise msgspec.DecodeError("a turn at the window that was not offered")
+                    self._channel.send_bytes(b"")
+        except TimeoutError:
+            what = f"Compiling took more than {COMPILE_LIMIT_S:g} s; use smaller blocks and less unrolling."
+            if not compiling:
+                what = f"It did not finish within {self._limit_s:g} s. Look for a loop or a wait that never ends."
+            raise Rejection(Reason.TIMEOUT, what) from None
+        except (EOFError, ConnectionError):
+            raise Rejection(Reason.CRASH, self._last_words()) from None
+        except msgspec.MsgspecError:
+            raise Rejection(Reason.TAMPERING, "It writes to the judge's own connection.") from None
+        self._lease.change(hold)
+        if message.failure is not None:
+            raise Rejection(message.failure.reason, message.failure.detail)
+        return message
+
+    def _hear(self, compiling: bool) -> Answer | Compiling | WindowTurn:
+        start = time.monotonic()
+        if self._left[compiling] <= 0:
+            raise TimeoutError
+        try:
+            return self._channel.receive(Answer | Compiling | WindowTurn, self._left[compiling])
+        finally:
+            self._left[compiling] -= time.monotonic() - start
+
+    def _last_words(self) -> str:
+        try:
+            with Path(self._address.log).open("rb") as log:
+                log.seek(max(0, log.seek(0, os.SEEK_END) - 4000))
+                text = log.read().decode(errors="replace")
+        except OSError:
+            text = ""
+        if "Fatal Python error: " in text:
+            cause = text.rpartition("Fatal Python error: ")[2].partition("\n")[0]
+            return (
+                f"Its process died: {cause}. A kernel probably reads or writes out of bounds; check masks and strides."
+            )
+        return "Its process ended without a result: it exits by itself, or was killed for the memory that it took."
+
+    def send_inputs(self, inputs: Inputs, *, same_addresses: bool = False) -> None:
+        specs = [spec_of(label, tensor) for label, tensor in zip(inputs.labels(), inputs.tensors, strict=True)]
+        self._send("take_inputs", inputs.tensors, inputs.frame, specs, same_addresses)
+
+    def send_named(self, command: str, tensors: Mapping[str, Tensor]) -> None:
+        self._send(command, list(tensors.values()), [spec_of(name, tensor) for name, tensor in tensors.items()])
+
+    def _send(self, command: str, tensors: Sequence[Tensor], *arguments: Any) -> None:
+        fills = self._window.write([span(tensor) for tensor in tensors])
+        self.ask(command, *arguments, on_window=lambda: next(fills, StopIteration))
+
+    def fetch(self, wanted: Mapping[Any, tuple[int, torch.dtype]], take: Callable[[Part], None]) -> None:
+        """Hand each part of the named tensors, of these lengths and types, to `take`."""
+        fills = self._window.fills(list(wanted.values()))
+
+        def empty_window() -> Any:
+            parts = next(fills, None)
+            for part in parts or ():
+                take(part)
+            synchronize(self._window.device)
+            return parts or StopIteration
+
+        self.ask("give", list(wanted), on_window=empty_window)
+        if next(fills, None) is not None:
+            raise Rejection(Reason.TAMPERING, "It holds back part of its result from the comparison.")

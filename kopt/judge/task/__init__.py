@@ -1,0 +1,1 @@
+"""Loads a task and handles its tensors. Both sides of the judge use it."""

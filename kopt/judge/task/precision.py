@@ -1,0 +1,85 @@
+"""Runs a module more exactly than it is written, or as loosely as `--precision` allows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+
+from kopt.records import Precision
+
+AUTOCAST_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def loosen(precision: Precision) -> None:
+    """For the rest of the process."""
+    if precision != "reference":
+        torch.backends.cuda.matmul.allow_tf32 = True
+        torch.backends.cudnn.allow_tf32 = True
+
+
+class Autocast(nn.Module):
+    """A module under autocast, whose results keep the types that they have without it."""
+
+    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype, results: Sequence[Any]) -> None:
+        super().__init__()
+        self.model = model
+        self.device_type, self.dtype, self.results = device.type, dtype, results
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(self.device_type, self.dtype, cache_enabled=False):
+            values, layout = tree_flatten(self.model(*args, **kwargs))
+        pairs = zip(values, self.results, strict=True)
+        return tree_unflatten([value if dtype is None else value.to(dtype) for value, dtype in pairs], layout)
+
+
+def result_types(result: Any) -> list[torch.dtype | None]:
+    return [value.dtype if isinstance(value, Tensor) else None for value in tree_flatten(result)[0]]
+
+
+def widen(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return torch.complex128 if value.is_complex else torch.float64 if value.is_floating_point else value
+    return value.to(widen(value.dtype)) if isinstance(value, Tensor) else value
+
+
+def map_plain_tensors(model: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+    for module in model.modules():
+        vars(module).update({name: change(value) for name, value in vars(module).items() if isinstance(value, Tensor)})
+
+
+class _EverythingWide(TorchDispatchMode):
+    """Overrides the casts and the constants that a module spells out in narrower types."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.view.dtype:
+            raise NotImplementedError("it reads the bits of its values")
+        kept = 1 if func._schema.is_mutable else 0  # what is written in place cannot be replaced by a copy
+        return func(*args[:kept], *tree_map(widen, args[kept:]), **tree_map(widen, kwargs or {}))
+
+
+@contextmanager
+def in_float64() -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with _EverythingWide():
+            yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before

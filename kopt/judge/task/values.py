@@ -1,0 +1,161 @@
+"""Takes the tensors out of arguments and results, and looks at their memory."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+from kopt.records import ValueSpec
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A call's arguments as a flat list of tensors, and a pickle of all that surrounds them."""
+
+    frame: bytes
+    tensors: list[Tensor]
+
+    @classmethod
+    def of(cls, arguments: Arguments) -> Inputs:
+        tensors: dict[int, Tensor] = {}
+
+        class Pickler(cloudpickle.Pickler):
+            def persistent_id(self, value: Any) -> int | None:
+                if not isinstance(value, Tensor):
+                    return None
+                tensors.setdefault(id(value), value)
+                return list(tensors).index(id(value))
+
+        frame = io.BytesIO()
+        Pickler(frame).dump(arguments)
+        found = [tensor.detach() for tensor in tensors.values()]
+        tensors.clear()  # the class is part of a cycle, and would keep gigabytes alive until a collection
+        return cls(frame.getvalue(), found)
+
+    def arguments(self) -> Arguments:
+        unpickler = _Unpickler(io.BytesIO(self.frame))
+        unpickler.tensors = self.tensors
+        return unpickler.load()
+
+    def holding(self, tensors: Sequence[Tensor]) -> Inputs:
+        return Inputs(self.frame, list(tensors))
+
+    def copy(self) -> Inputs:
+        return self.holding([copy_of(tensor) for tensor in self.tensors])
+
+    def labels(self) -> list[str]:
+        paths = {id(value): path for path, value in argument_leaves(self.arguments())}
+        return [paths.get(id(tensor), f"input tensor {index}") for index, tensor in enumerate(self.tensors)]
+
+
+class _Unpickler(pickle.Unpickler):
+    tensors: list[Tensor]
+
+    def persistent_load(self, index: int) -> Tensor:
+        return self.tensors[index]
+
+
+def leaves(value: Any, path: str = "output") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for key in sorted(value, key=repr):
+            yield from leaves(value[key], f"{path}[{key!r}]")
+    elif isinstance(value, tuple | list):
+        for index, item in enumerate(value):
+            yield from leaves(item, f"{path}[{index}]")
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for field in dataclasses.fields(value):
+            yield from leaves(getattr(value, field.name), f"{path}.{field.name}")
+    else:
+        yield path, value
+
+
+def argument_leaves(arguments: Arguments) -> list[tuple[str, Any]]:
+    return [*leaves(arguments[0], "args"), *leaves(arguments[1], "kwargs")]
+
+
+def result_leaves(result: Any) -> list[tuple[str, Any]]:
+    """Python floats become tensors, to be compared within a tolerance like any other."""
+    return [(path, torch.tensor(leaf) if isinstance(leaf, float) else leaf) for path, leaf in leaves(result)]
+
+
+def container_of(result: Any) -> str:
+    kinds = {Tensor: "tensor", tuple: "tuple", list: "list", dict: "dict"}
+    return next((name for kind, name in kinds.items() if isinstance(result, kind)), type(result).__name__)
+
+
+def spec_of(path: str, value: Any) -> ValueSpec:
+    if isinstance(value, Tensor):
+        return ValueSpec(path, str(value.dtype).removeprefix("torch."), tuple(value.shape), tuple(value.stride()))
+    # An object in a result may print its address or its tensors, which differ between two right answers.
+    plain = not path.startswith("output") or value is None or isinstance(value, bool | int | str | torch.dtype)
+    return ValueSpec(path, value=repr(value) if plain else f"<{type(value).__name__}>")
+
+
+def dtype_of(spec: ValueSpec) -> torch.dtype:
+    return getattr(torch, str(spec.dtype))
+
+
+def extent(shape: Sequence[int], stride: Sequence[int]) -> int:
+    """The number of elements from a tensor's first to its last, gaps included."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+
+
+def span(tensor: Tensor) -> Tensor:
+    """The stretch of memory under a tensor, as a flat view."""
+    return torch.as_strided(tensor, (extent(tensor.shape, tensor.stride()),), (1,))
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """A copy with the same strides, even where `clone` would close gaps."""
+    return torch.as_strided(span(tensor).clone(), tensor.shape, tensor.stride())
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """The elements in logical order."""
+    return span(tensor.contiguous())
+
+
+def same_bits(one: Tensor, other: Tensor) -> bool:
+    """Equality under which NaN equals itself."""
+    alike = one.shape == other.shape and one.dtype == other.dtype
+    return alike and torch.equal(_words(flat(one)), _words(flat(other.to(one.device))))
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """A sum of the bits, left on the device: it is queued behind the caller's stream and waits for nothing else."""
+    words = _words(span(tensor))
+    return words.sum(dtype=words.dtype)
+
+
+def _words(elements: Tensor) -> Tensor:
+    kinds = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+    return elements.view(kinds.get(elements.element_size(), torch.int64))
+
+
+def sample(tensor: Tensor, count: int = 4096) -> Tensor:
+    """Evenly spread elements of its memory. The step is odd, so that it does not keep to one column."""
+    memory = span(tensor)
+    return memory[:: memory.numel() // count | 1]
+
+
+def size_of(tensors: Sequence[Tensor]) -> int:
+    return sum(min(tensor.numel(), extent(tensor.shape, tensor.stride())) * tensor.element_size() for tensor in tensors)
+
+
+def address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()

@@ -1,0 +1,59 @@
+"""What to optimise, and what running it revealed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from kopt.records.device import Device
+from kopt.records.signature import ValueSpec
+
+Mode = Literal["train", "eval"]
+Precision = Literal["reference", "tf32", "fp16", "bf16"]
+TaskKind = Literal["module", "operator"]
+
+
+@dataclass(frozen=True)
+class Task:
+    """What to optimise, and the terms on which candidates are judged."""
+
+    name: str  # unique within a campaign, and the name of the task's folder
+    path: str  # its folder serves imports of neighbouring files
+    source: str
+    kind: TaskKind = "module"
+    entry: str | None = None  # an operator's function
+    inputs: str | None = None  # an operator's arguments, as `--inputs` spells them
+    mode: Mode | None = None  # None keeps the mode that the constructor leaves
+    precision: Precision = "reference"
+    allow_torch: bool = False
+    timeout_s: float | None = None  # None derives it from the baseline's time
+
+
+@dataclass(frozen=True)
+class TaskInfo:
+    """What running the reference revealed."""
+
+    device: Device
+    baselines_ms: dict[str, float]  # eager, compile, graph, compile_graph; or original
+    inputs: tuple[ValueSpec, ...] = ()
+    outputs: tuple[ValueSpec, ...] = ()
+    state: tuple[ValueSpec, ...] = ()  # the `state_dict`, by key
+    mode: Mode = "train"
+    dropout: Literal["none", "modules", "functional"] = "none"  # how the dropout that was turned off is written
+    ops: dict[str, int] = field(default_factory=dict)  # calls by torch function: {"conv2d": 13, "relu": 15}
+    tolerance: float = 1e-5  # the relative error that a candidate may have
+    reference_error: float = 0.0
+    flops: int = 0
+    bytes_moved: int = 0  # inputs, weights and outputs, once each
+    peak_flops: float = 0.0  # a second, measured on this device with its fastest admissible arithmetic
+    peak_bandwidth: float = 0.0  # bytes a second, measured
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def reference_ms(self) -> float:
+        """The time that scores are relative to."""
+        return self.baselines_ms["original" if "original" in self.baselines_ms else "eager"]
+
+    @property
+    def strongest(self) -> str:
+        return min(self.baselines_ms, key=self.baselines_ms.__getitem__)

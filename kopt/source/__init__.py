@@ -1,0 +1,1 @@
+"""Python as text: reading task files, analysing names and splicing files together."""

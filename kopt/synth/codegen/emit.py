@@ -1,0 +1,187 @@
+"""Writes a graph's nodes as plain Python: torch calls, launcher calls, and the reading of weights."""
+
+from __future__ import annotations
+
+import ast
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from kopt.synth.codegen.program import Program
+from kopt.synth.graph.ir import Graph, is_call, nodes_in, storages, value
+from kopt.synth.graph.launcher import Launch
+
+# These take the arguments of their ATen schemas, and are quicker to call than `torch.ops.aten`.
+_TORCH = """abs addmm amax amin argmax argmin batch_norm bmm cat conv1d conv2d conv3d conv_transpose1d conv_transpose2d
+conv_transpose3d convolution cumsum exp flatten group_norm gru instance_norm layer_norm log log_softmax logsumexp lstm
+matmul max_pool1d max_pool2d max_pool3d maximum minimum mm neg permute relu reshape rsqrt sigmoid softmax sqrt stack t
+tanh transpose unsqueeze""".split()  # noqa: SIM905
+_FUNCTIONAL = "avg_pool2d avg_pool3d gelu hardswish hardtanh leaky_relu linear mish silu".split()  # noqa: SIM905
+_METHODS = ("contiguous", "copy_", "expand", "clone")
+_OPERATORS = {"add.Tensor": "+", "sub.Tensor": "-", "mul.Tensor": "*", "div.Tensor": "/"}
+
+
+def is_hoisted(node: fx.Node) -> bool:
+    return bool(node.meta.get("once")) or (is_call(node, operator.getitem) and is_hoisted(node.args[0]))
+
+
+def is_given(node: fx.Node) -> bool:
+    """Whether the node's value exists before the call's own work starts."""
+    return node.op == "placeholder" or is_hoisted(node)
+
+
+def needed(results: Sequence[fx.Node]) -> set[fx.Node]:
+    """These nodes and all that they are computed from, as far back as the given ones."""
+    found, pending = set(results), list(results)
+    while pending:
+        node = pending.pop()
+        if not is_given(node):
+            pending.extend(argument for argument in node.all_input_nodes if argument not in found)
+            found.update(node.all_input_nodes)
+    return found
+
+
+def calls_of(graph: Graph) -> list[fx.Node]:
+    """The nodes that run in every call, in order. Those that only serve to prepare weights do not."""
+    wanted = needed([node for node in graph.nodes if not node.users and node.op != "placeholder"])
+    return [node for node in graph.nodes if node in wanted and not is_given(node)]
+
+
+class Emitter:
+    def __init__(self, graph: Graph, program: Program) -> None:
+        self.graph = graph
+        self.program = program
+        self.uses_prepared = False
+        self._written = graph.written_storages()
+        self._loaded: set[fx.Node] = set()
+        self._slots: dict[tuple[str, str], str] = {}
+        self._prepare_functions: dict[str, str] = {}
+        returned = {key for node in graph.output.all_input_nodes for key in storages(node)}
+        for node in graph.nodes:
+            if storages(node) & returned:  # the caller may change a result, so none comes from a cache
+                node.meta.pop("once", None)
+        for node in graph.launches():
+            for text in node.target.launcher.shared:
+                program.share(text)
+        self.launchers = {node: self._instance(node) for node in graph.launches()}
+        self.names = {node: program.name(self._stem(node), local=True) for node in graph.nodes}
+
+    def _stem(self, node: fx.Node) -> str:
+        if node in self.launchers:
+            return f"{self.launchers[node]}_result"
+        return node.name.replace("_modules_", "").replace("_default", "").replace("_tensor", "")
+
+    def _instance(self, node: fx.Node) -> str:
+        constants = repr(fx.node.map_arg(node.args, lambda _: None))
+        return self.program.instance(node.target.launcher, (node.target.expects, constants))
+
+    def plain_body(self) -> tuple[list[str], list[str]]:
+        """Statements that run the graph call by call, and an expression for each tensor that it returns."""
+        calls = calls_of(self.graph)
+        last_reader = {argument: node for node in calls for argument in node.all_input_nodes}
+        lines: list[str] = []
+        for node in calls:
+            for argument in node.all_input_nodes:
+                lines += self.load(argument)
+            if node.op == "output":
+                break
+            lines.append(self.statement(node, self.names))
+            spent = [each for each in node.all_input_nodes if last_reader[each] is node and not is_given(each)]
+            if spent and node.next.op != "output":
+                lines.append(f"del {', '.join(self.names[each] for each in spent)}")
+        return lines, [self.names[node] for node in nodes_in(self.graph.output.args)]
+
+    def load(self, node: fx.Node) -> list[str]:
+        """The statements that bind a weight, or a value prepared from weights, unless that has been done."""
+        if node in self._loaded or not is_given(node) or node.meta.get("kind") == "input":
+            return []
+        self._loaded.add(node)
+        name = self.names[node]
+        if node.op == "placeholder":
+            source, tensor = node.meta["source"], value(node)
+            if tensor.dim() > 1 and not storages(node) & self._written:  # its strides may change with `Module.to`
+                source = f"{source}.contiguous()" if tensor.is_contiguous() else self._strided(source, tensor.stride())
+            return [f"{name} = {source}"]
+        if is_call(node, operator.getitem) and is_hoisted(node.args[0]):
+            return [*self.load(node.args[0]), self.statement(node, self.names)]
+        function, weights = self._prepare_function(node)
+        self.uses_prepared = True
+        lines = [line for weight in weights for line in self.load(weight)]
+        passed = "".join(f", {self.names[weight]}" for weight in weights)
+        slot = self._slots.setdefault((function, passed), name)  # equal preparations share their result
+        return [*lines, f'{name} = self._prepared("{slot}", {function}, device{passed})']
+
+    def _prepare_function(self, result: fx.Node) -> tuple[str, list[fx.Node]]:
+        wanted = needed(result.all_input_nodes)
+        weights = [node for node in self.graph.nodes if node in wanted and is_given(node)]
+        steps = [node for node in self.graph.nodes if node in wanted and not is_given(node)]
+        names = {node: f"weight{index}" for index, node in enumerate(weights)}
+        names |= {node: f"step{index}" for index, node in enumerate(steps)}
+        lines = [self.statement(step, names) for step in steps] + [f"return {self.expression(result, names)}"]
+        parameters = ", ".join(["device", *(names[weight] for weight in weights)])
+        text = f"({parameters}):\n" + "\n".join(f"    {line}" for line in lines)
+        if text not in self._prepare_functions:
+            self._prepare_functions[text] = self.program.name("_prepare")
+            self.program.define(f"def {self._prepare_functions[text]}{text}")
+        return self._prepare_functions[text], weights
+
+    def statement(self, node: fx.Node, names: dict[fx.Node, str]) -> str:
+        expression = self.expression(node, names)
+        return f"{names[node]} = {expression}" if node.users else expression
+
+    def expression(self, node: fx.Node, names: dict[fx.Node, str]) -> str:
+        if isinstance(node.target, Launch):
+            # Inferred strides are nearly always the real ones, but a launcher's are baked in.
+            tensors = zip(nodes_in(node.args), node.target.expects, strict=True)
+            return self.launch(node, [self._laid_out(each, names[each], layout.stride) for each, layout in tensors])
+        args = [self.literal(each, names) for each in node.args]
+        keywords = [f"{key}={self.literal(each, names)}" for key, each in node.kwargs.items()]
+        if node.target is operator.getitem:
+            return f"{args[0]}[{args[1]}]"
+        if node.target is torch.tensor:
+            return f"torch.tensor({', '.join(args + keywords)})"
+        full_name = node.target.__name__
+        name = full_name.partition(".")[0]
+        if full_name in _OPERATORS and len(args) == 2 and not keywords and isinstance(node.args[0], fx.Node):
+            return f"{args[0]} {_OPERATORS[full_name]} {args[1]}"
+        if node.target.namespace == "aten" and name in _METHODS:
+            return f"{args[0]}.{name}({', '.join(args[1:] + keywords)})"
+        function = f"torch.ops.{node.target}"
+        if node.target.namespace == "aten" and name in _TORCH + _FUNCTIONAL:
+            function = f"torch.{name}" if name in _TORCH else f"torch.nn.functional.{name}"
+        return f"{function}({', '.join(args + keywords)})"
+
+    def launch(self, node: fx.Node, tensors: list[str]) -> str:
+        """A launcher's call, given an expression for each of its tensor arguments."""
+        remaining = iter(tensors)
+        args = fx.node.map_arg(node.args, lambda _: ast.parse(next(remaining), mode="eval").body)
+        return f"{self.launchers[node]}({', '.join(self.literal(each, {}) for each in args)})"
+
+    def _laid_out(self, node: fx.Node, name: str, stride: tuple[int, ...]) -> str:
+        producer = node.args[0] if is_call(node, operator.getitem) else node
+        declared = producer.op == "placeholder" or isinstance(producer.target, Launch)
+        if (declared and value(node).stride() == stride) or storages(node) & self._written or not stride:
+            return name
+        return self._strided(name, stride)
+
+    def _strided(self, expression: str, stride: tuple[int, ...]) -> str:
+        return f"{self.program.support('_strided')}({expression}, {tuple(stride)})"
+
+    def literal(self, item: Any, names: dict[fx.Node, str]) -> str:
+        if isinstance(item, fx.Node):
+            return names[item]
+        if isinstance(item, ast.expr):
+            return ast.unparse(item)
+        if isinstance(item, list):
+            return f"[{', '.join(self.literal(each, names) for each in item)}]"
+        if isinstance(item, tuple):
+            return f"({', '.join(self.literal(each, names) for each in item)}{',' * (len(item) == 1)})"
+        if isinstance(item, torch.device):
+            return "device" if item.type == self.graph.device.type else f'"{item.type}"'
+        if isinstance(item, float) and not math.isfinite(item):
+            return f'float("{item}")'
+        return repr(item)

@@ -1,0 +1,119 @@
+"""The top level of a generated file: imports, helpers, kernels and launchers, under names that do not collide."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import io
+import keyword
+import re
+import tokenize
+from collections.abc import Hashable
+
+from kopt.export import runtime
+from kopt.synth.graph.launcher import Launcher
+
+_KNOB_TABLES = ("_KNOBS", "_CHOICES", "_PRESETS")
+_ALWAYS_TAKEN = {"self", "device", "torch", "triton", "tl", "libdevice", "operator", "ModelNew"}
+
+
+class Program:
+    def __init__(self, task_source: str) -> None:
+        self.task_source = task_source
+        self.imports = ["import torch", "import triton", "import triton.language as tl"]
+        self.helpers: list[str] = []
+        self.definitions: list[object] = []  # each is rendered by `str`
+        self.inlined: dict[str, str] = {}  # the names of copied device functions, by their source
+        self.examples: dict[str, str] = {}  # the first use of each launcher, with what it shares
+        self._globals = set(top_level_names(task_source)) | _ALWAYS_TAKEN
+        self._locals: set[str] = set()
+        self._instances: dict[Hashable, str] = {}
+
+    def name(self, wanted: str, *, local: bool = False) -> str:
+        """A name that nothing else in the file has. A local one may hide a global of the task, which it never needs."""
+        wanted = re.sub(r"\W+", "_", wanted)
+        name, count = wanted, 1
+        while self._is_taken(name, local):
+            count += 1
+            name = f"{wanted}_{count}"
+        self._locals.add(name)
+        return name
+
+    def _is_taken(self, name: str, local: bool) -> bool:
+        if keyword.iskeyword(name) or hasattr(builtins, name) or name in self._locals:
+            return True
+        return name in (_ALWAYS_TAKEN if local else self._globals)
+
+    def share(self, text: str) -> None:
+        """Add imports and helpers, unless the file has them already."""
+        lines = text.splitlines()
+        start = 0
+        for statement in ast.parse(text).body:
+            block = "\n".join(lines[start : statement.end_lineno]).strip("\n")
+            start = statement.end_lineno or start
+            section = self.imports if isinstance(statement, ast.Import | ast.ImportFrom) else self.helpers
+            if block not in section:
+                section.append(block)
+        self._locals.update(top_level_names(text))
+
+    def support(self, name: str) -> str:
+        self.share(runtime.inline("support", name))
+        return name
+
+    def define(self, definition: object) -> None:
+        self.definitions.append(definition)
+
+    def instance(self, launcher: Launcher, use: Hashable) -> str:
+        """The name of the launcher's copy for this use. Equal uses share a copy, and so their knobs."""
+        key = (launcher, use)
+        if key not in self._instances:
+            for text in launcher.shared:
+                self.share(text)
+            names = self._fresh_names(top_level_names(launcher.source))
+            self.define(rename(launcher.source, names))
+            self._instances[key] = names[launcher.name]
+            self.examples.setdefault(launcher.name, "\n\n".join([*launcher.shared, launcher.source]))
+        return self._instances[key]
+
+    def _fresh_names(self, names: list[str]) -> dict[str, str]:
+        """One suffix for all, placed so that `KERNEL_KNOBS` still spells its kernel's name."""
+
+        def numbered(name: str, suffix: str) -> str:
+            table = next((table for table in _KNOB_TABLES if name.endswith(table)), "")
+            return name.removesuffix(table) + suffix + table
+
+        count, suffix = 1, ""
+        while any(self._is_taken(numbered(name, suffix), local=False) for name in names):
+            count += 1
+            suffix = f"_{count}"
+        fresh = {name: numbered(name, suffix) for name in names}
+        self._locals.update(fresh.values())
+        return fresh
+
+    def render(self, model_class: str) -> str:
+        imports = "\n".join(sorted(self.imports, key=lambda line: (line.startswith("from"), line)))
+        blocks = [self.task_source, imports, *self.helpers, *self.definitions, model_class]
+        return "\n\n\n".join(str(block).strip("\n") for block in blocks) + "\n"
+
+
+def top_level_names(source: str) -> list[str]:
+    """What a file defines or assigns. Imports are left out."""
+    names = []
+    for statement in ast.parse(source).body:
+        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            names.append(statement.name)
+        elif isinstance(statement, ast.Assign | ast.AnnAssign):
+            stored = (each for each in ast.walk(statement) if isinstance(each, ast.Name))
+            names.extend(each.id for each in stored if isinstance(each.ctx, ast.Store))
+    return names
+
+
+def rename(source: str, names: dict[str, str]) -> str:
+    """Change identifiers, but not attributes, strings or comments."""
+    lines = source.splitlines(keepends=True)
+    tokens = list(tokenize.generate_tokens(io.StringIO(source).readline))
+    for previous, token in reversed(list(zip([None, *tokens], tokens, strict=False))):
+        if token.type == tokenize.NAME and token.string in names and (previous is None or previous.string != "."):
+            (row, start), (_, end) = token.start, token.end
+            lines[row - 1] = lines[row - 1][:start] + names[token.string] + lines[row - 1][end:]
+    return "".join(lines)

@@ -1,0 +1,81 @@
+"""Brings a freshly recorded graph into the form that recipes expect."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import fx
+
+from kopt.synth.graph.ir import Graph, is_call, storages, value
+from kopt.synth.graph.shapes import RECURRENT, infer
+
+aten = torch.ops.aten
+
+_SYNONYMS = {
+    aten.multiply.Tensor: aten.mul.Tensor,
+    aten.divide.Tensor: aten.div.Tensor,
+    aten.true_divide.Tensor: aten.div.Tensor,
+    aten.subtract.Tensor: aten.sub.Tensor,
+    aten.concat.default: aten.cat.default,
+    aten.concatenate.default: aten.cat.default,
+    aten.clip.default: aten.clamp.default,
+}
+
+
+def normalise(graph: Graph) -> None:
+    graph.prune()
+    _undo_in_place_calls(graph)
+    graph.refresh()
+    written = graph.written_storages()
+    for node in graph.nodes:
+        node.target = _SYNONYMS.get(node.target, node.target)
+        if node.target in RECURRENT:
+            node.args = (*node.args[:5], 0.0, False, *node.args[7:])  # no dropout, and nothing kept for a backward pass
+        if storages(node) & written:
+            continue
+        if is_call(node, aten.view.default):
+            node.target = aten.reshape.default  # a view fails once a rewrite changes its argument's strides
+        elif is_call(node, aten.detach, aten.alias):
+            graph.replace(node, node.args[0])
+    graph.prune()
+    for node in graph.nodes:
+        if node.op == "call_function" and node.target is torch.tensor:
+            graph.once(node)
+    graph.edits = 0
+
+
+def _undo_in_place_calls(graph: Graph) -> None:
+    """`relu_` becomes `relu` wherever no other view of that memory is read afterwards."""
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    sharing: dict[int, list[fx.Node]] = defaultdict(list)
+    for node in graph.nodes:
+        for key in storages(node):
+            sharing[key].append(node)
+    for node in graph.nodes:
+        pure = pure_form(node.target)
+        if pure is None or not isinstance(value(node), torch.Tensor):
+            continue
+        aliases = [alias for key in storages(node) for alias in sharing[key] if position[alias] < position[node]]
+        if any(alias.op == "placeholder" for alias in aliases):
+            continue
+        if any(position[user] > position[node] for alias in aliases for user in alias.users):
+            continue
+        with graph.fake_mode:
+            result = infer(pure, value(node.args), value(node.kwargs))
+        if result.dtype == value(node).dtype:
+            node.target = pure
+
+
+def pure_form(target: Any) -> Any:
+    """The overload that returns what an in-place one writes; None if there is none."""
+    if not isinstance(target, torch._ops.OpOverload):
+        return None
+    name, _, overload = target.__name__.partition(".")
+    if not name.endswith("_") or name.endswith("__") or torch.Tag.nondeterministic_seeded in target.tags:
+        return None
+    pure = getattr(getattr(aten, name[:-1], None), overload, None)
+    if pure is None or len(pure._schema.arguments) != len(target._schema.arguments):
+        return None
+    return pure

@@ -1,0 +1,183 @@
+"""Rewrites the host code that Inductor generates, its `call` function, in terms of torch and Triton alone."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from kopt.synth.codegen.emit import Emitter
+from kopt.synth.inductor.blocks import set_blocks
+from kopt.synth.inductor.inductor import NAMESPACE, Generated, NotLiftable, returns_one_in_a_tuple
+from kopt.synth.inductor.kernel import Kernel, read_kernel
+
+_DROPPED = re.compile(
+    r"args\.clear\(|assert_\w+\(|torch\.cuda\.set_device\("
+    r"|\w*stream\w* = get_raw_stream\(|\w+ = copy_(if_)?misaligned\("
+)
+_LIBRARY = {"bias_addmm": "torch.addmm", "mm_dtype": "torch.mm", "bmm_dtype": "torch.bmm"}
+_LITERALS = {"inf": 'float("inf")', "nan": 'float("nan")'}
+
+
+def _parse(expression: str) -> ast.expr:
+    return ast.parse(expression, mode="eval").body
+
+
+class WrapperLifter(ast.NodeTransformer):
+    def __init__(self, generated: Generated, emitter: Emitter) -> None:
+        self.generated = generated
+        self.emitter = emitter
+        self.program = emitter.program
+        self.kernels: dict[str, Kernel] = {}
+        self._sources: dict[str, str] = {}
+        self._given: dict[str, Any] = {}  # graph nodes, by Inductor's names for them
+        self._buffers: dict[str, str] = {}
+        self._pending: list[str] = []  # what must run before the statement being rewritten
+
+    def lift(self) -> tuple[list[str], list[str]]:
+        """Statements, and an expression for each tensor that they compute."""
+        statements = ast.parse(self.generated.code).body
+        for each in statements:
+            if isinstance(each, ast.Assign) and isinstance(each.value, ast.Call):
+                compiler = ast.unparse(each.value.func)
+                if compiler == "async_compile.triton":
+                    self._sources[ast.unparse(each.targets[0])] = ast.literal_eval(each.value.args[1])
+                elif compiler.startswith("async_compile."):
+                    raise NotLiftable("Inductor wrote a kernel that is not Triton")
+        call = next(each for each in statements if isinstance(each, ast.FunctionDef) and each.name == "call")
+        *body, returned = self._flatten(call.body)
+        lines = []
+        for statement, following in zip(body, [*body[1:], returned], strict=True):
+            if self._hands_over(statement, following):
+                continue
+            text = self._statement(statement)
+            lines += [*self._pending, *text.splitlines()]
+            self._pending.clear()
+        results = [ast.unparse(self.visit(each)) for each in returned.value.elts]
+        return _merge_deletions(lines + self._pending), results
+
+    def _flatten(self, statements: list[Any]) -> Iterator[Any]:
+        for statement in statements:
+            if isinstance(statement, ast.With):
+                yield from self._flatten(statement.body)
+            elif isinstance(statement, ast.Assign) and ast.unparse(statement.value) == "args":
+                names = [each.id for each in ast.walk(statement.targets[0]) if isinstance(each, ast.Name)]
+                self._given = dict(zip(names, self.generated.inputs, strict=True))
+            elif not _DROPPED.match(ast.unparse(statement)):
+                yield statement
+
+    def _hands_over(self, statement: ast.stmt, following: ast.stmt) -> bool:
+        """`buf4 = buf3; del buf3` only renames a buffer, so the old name goes on."""
+        found = re.fullmatch(r"(\w+) = (\w+); del \2", f"{ast.unparse(statement)}; {ast.unparse(following)}")
+        if not found or found[2] not in self._buffers or found[1] in self._buffers:
+            return False
+        self._buffers[found[1]] = self._buffers.pop(found[2])
+        return True
+
+    def _statement(self, statement: ast.stmt) -> str:
+        if isinstance(statement, ast.Delete):
+            names = [self._buffers[name] for name in map(ast.unparse, statement.targets) if name in self._buffers]
+            return f"del {', '.join(names)}" if names else ""
+        return ast.unparse(self.visit(statement))
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        name = node.id
+        if name in self._given:
+            self._pending += self.emitter.load(self._given[name])
+            return ast.Name(self.emitter.names[self._given[name]])
+        if isinstance(node.ctx, ast.Store) and name not in self._buffers:
+            self._buffers[name] = self.program.name(name, local=True)
+        if name in self._buffers:
+            return ast.Name(self._buffers[name])
+        if name in self.generated.constants:
+            return self._constant(name)
+        if name == "aten":
+            return _parse("torch.ops.aten")
+        if name in _LITERALS:
+            return _parse(_LITERALS[name])
+        if name != "torch" and not hasattr(builtins, name):
+            raise NotLiftable(f"Inductor's host code needs {name}")
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        function = ast.unparse(node.func)
+        owner, _, member = function.rpartition(".")
+        if member == "run" and owner in self._sources:
+            return self._kernel_launch(owner, node)
+        if function == "device":
+            kind = ast.literal_eval(node.args[0] if node.args else node.keywords[0].value)
+            return ast.Name("device") if kind == self.emitter.graph.device.type else ast.Constant(kind)
+        if re.match(r"torch\.ops\.(inductor|inductor_prims|higher_order)\.", function):
+            raise NotLiftable(f"Inductor's host code needs {function}")
+
+        args = [ast.unparse(self.visit(each)) for each in node.args]
+        named = {each.arg: ast.unparse(self.visit(each.value)) for each in node.keywords}
+        if function.startswith(f"torch.ops.{NAMESPACE}."):
+            launch = self.generated.launches[function.split(".")[3]]
+            args += [named[f"tensor{index}"] for index in range(len(args), len(args) + len(named))]
+            return _parse(self.emitter.launch(launch, args) + "[0]" * returns_one_in_a_tuple(launch))
+        if function.startswith("empty_strided_"):
+            device = "device" if function.endswith(self.emitter.graph.device.type) else "'cpu'"
+            return _parse(f"torch.empty_strided({args[0]}, {args[1]}, dtype={args[2]}, device={device})")
+        if function == "reinterpret_tensor":
+            if args[3:] in ([], ["0"]):
+                return _parse(f"{args[0]}.as_strided({args[1]}, {args[2]})")
+            function = self.program.support("_view")
+        elif owner == "extern_kernels":
+            function = _LIBRARY.get(member, f"torch.{member}")
+            if not hasattr(torch, function.removeprefix("torch.")):
+                raise NotLiftable(f"Inductor's host code needs its own {member}")
+        else:
+            function = ast.unparse(self.visit(node.func))
+        return _parse(f"{function}({', '.join([*args, *(f'{key}={each}' for key, each in named.items())])})")
+
+    def _kernel_launch(self, original_name: str, node: ast.Call) -> ast.expr:
+        device = self.emitter.graph.device
+        if original_name not in self.kernels:
+            kernel = self.kernels[original_name] = read_kernel(self._sources[original_name], self.program, device)
+            set_blocks(kernel, device)
+            self.program.define(kernel)
+        kernel = self.kernels[original_name]
+        passed = [each for each, kept in zip(node.args, kernel.kept, strict=True) if kept]
+        kernel.launches += 1
+        extents = [self._extent(each) for each in passed]
+        kernel.buffers = [each for each in extents if each] if all(extents) else None
+        args = [ast.unparse(self.visit(each)) for each in passed]
+        args += [f"{key}={each!r}" for key, each in kernel.options.items()]
+        if device.type == "cuda":
+            args.append("num_stages=1")
+        return _parse(f"{kernel.name}[{kernel.grid(self.program)}]({', '.join(args)}, **{kernel.table})")
+
+    def _extent(self, argument: ast.expr) -> tuple[int, torch.dtype] | None:
+        """How many elements a kernel may touch through this argument, and their type."""
+        if not (isinstance(argument, ast.Call) and ast.unparse(argument.func) == "reinterpret_tensor"):
+            return self.generated.extents.get(ast.unparse(argument))
+        base = self._extent(argument.args[0])
+        shape, stride = (ast.literal_eval(each) for each in argument.args[1:3])
+        return base and (
+            max(base[0], 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))),
+            base[1],
+        )
+
+    def _constant(self, name: str) -> ast.expr:
+        tensor = self.generated.constants[name]
+        device = "device" if tensor.device.type == self.emitter.graph.device.type else "'cpu'"
+        content = f"torch.tensor({self.emitter.literal(tensor.tolist(), {})}, dtype={tensor.dtype}, device={device})"
+        self._buffers[name] = self.program.name("constant", local=True)
+        self._pending.append(f'{self._buffers[name]} = self._prepared("{name}", lambda device: {content}, device)')
+        self.emitter.uses_prepared = True
+        return ast.Name(self._buffers[name])
+
+
+def _merge_deletions(lines: list[str]) -> list[str]:
+    merged: list[str] = []
+    for line in lines:
+        if line.startswith("del ") and merged and merged[-1].startswith("del "):
+            merged[-1] += f", {line.removeprefix('del ')}"
+        else:
+            merged.append(line)
+    return merged

@@ -1,0 +1,138 @@
+"""Reads convolutions, pools and reductions in the terms that the recipes use."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import fx, ops
+
+from kopt.synth.graph.ir import arguments, is_call, value
+
+aten = ops.aten
+
+FORWARD = (aten.conv1d, aten.conv2d, aten.conv3d)
+TRANSPOSED = (aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
+AVERAGE_POOLS = (aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d)
+_MAX_POOLS = (aten.max_pool1d, aten.max_pool2d, aten.max_pool3d)
+_ADAPTIVE_POOLS = (aten.adaptive_avg_pool1d, aten.adaptive_avg_pool2d, aten.adaptive_avg_pool3d)
+_REDUCTIONS = {
+    aten.sum.dim_IntList: "sum",
+    aten.sum.default: "sum",
+    aten.mean.dim: "mean",
+    aten.mean.default: "mean",
+    aten.amax.default: "max",
+    aten.amin.default: "min",
+    aten.max.dim: "max",
+    aten.min.dim: "min",
+    aten.logsumexp.default: "logsumexp",
+}
+
+
+@dataclass(frozen=True)
+class Convolution:
+    node: fx.Node
+    input: fx.Node
+    weight: fx.Node
+    bias: fx.Node | None
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]  # before each axis; the output's size tells the rest
+    dilation: tuple[int, ...]
+    groups: int
+    transposed: bool
+    output_padding: tuple[int, ...]
+
+    @property
+    def rank(self) -> int:
+        return len(self.stride)
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        return tuple(value(self.weight).shape[2:])
+
+    @property
+    def is_product(self) -> bool:
+        """Whether tensor cores can serve it, as they cannot a depthwise one."""
+        return self.groups == 1 or value(self.weight).shape[1] > 1
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Windows that neither overlap nor leave gaps."""
+
+    kind: str  # "max", "min", "sum" or "mean"
+    window: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Reduction:
+    kind: str  # a pool's kinds, or "logsumexp"
+    dims: tuple[int, ...]
+    keepdim: bool
+    result: fx.Node
+
+
+def convolution_of(node: fx.Node) -> Convolution | None:
+    """None unless `node` is a convolution of a batch."""
+    if not is_call(node, *FORWARD, *TRANSPOSED):
+        return None
+    named = arguments(node)
+    weight = value(named["weight"])
+    if value(named["input"]).dim() != weight.dim() or value(node).numel() == 0 or weight.numel() == 0:
+        return None
+    rank = weight.dim() - 2
+    dilation = _each_axis(named["dilation"], rank)
+    padding = named["padding"]
+    if isinstance(padding, str):
+        reaches = (step * (size - 1) for step, size in zip(dilation, weight.shape[2:], strict=True))
+        padding = [reach // 2 if padding == "same" else 0 for reach in reaches]
+    stride, padding = _each_axis(named["stride"], rank), _each_axis(padding, rank)
+    tensors = named["input"], named["weight"], named["bias"]
+    extra = _each_axis(named.get("output_padding", 0), rank)
+    return Convolution(node, *tensors, stride, padding, dilation, named["groups"], is_call(node, *TRANSPOSED), extra)
+
+
+def pool_of(node: fx.Node) -> Pool | None:
+    """None unless `node` pools every spatial axis of a batch."""
+    family = next((each for each in (AVERAGE_POOLS, _MAX_POOLS) if is_call(node, *each)), None)
+    if family is None:
+        return None
+    named = arguments(node)
+    rank = family.index(node.target.overloadpacket) + 1
+    window = _each_axis(named["kernel_size"], rank)
+    is_tiled = _each_axis(named["stride"] or window, rank) == window and not any(_each_axis(named["padding"], rank))
+    is_plain = set(_each_axis(named.get("dilation", 1), rank)) == {1} and named.get("divisor_override") is None
+    sizes = value(node.args[0]).shape[2:]
+    if not is_tiled or not is_plain or len(sizes) != rank:
+        return None
+    if named["ceil_mode"] and any(size % width for size, width in zip(sizes, window, strict=True)):
+        return None
+    return Pool("mean" if family is AVERAGE_POOLS else "max", window)
+
+
+def reduction_of(node: fx.Node) -> Reduction | None:
+    """None unless `node` reduces whole axes, keeps the dtype, and has no reader of its indices."""
+    if is_call(node, *_ADAPTIVE_POOLS):
+        rank = _ADAPTIVE_POOLS.index(node.target.overloadpacket) + 1
+        sizes = value(node).shape
+        is_global = all(size == 1 for size in sizes[-rank:])
+        return Reduction("mean", tuple(range(len(sizes) - rank, len(sizes))), True, node) if is_global else None
+    if not is_call(node, *_REDUCTIONS):
+        return None
+    named, rank = arguments(node), value(node.args[0]).dim()
+    result = node
+    if is_call(node, aten.max.dim, aten.min.dim):
+        if len(node.users) != 1 or next(iter(node.users)).args[1:] != (0,):
+            return None
+        result = next(iter(node.users))
+    if rank == 0 or value(result).dtype != value(node.args[0]).dtype:
+        return None
+    dims = [named["dim"]] if isinstance(named.get("dim"), int) else named.get("dim") or range(rank)
+    return Reduction(
+        _REDUCTIONS[node.target], tuple(sorted(d % rank for d in dims)), bool(named.get("keepdim")), result
+    )
+
+
+def _each_axis(setting: int | Sequence[int], rank: int) -> tuple[int, ...]:
+    sizes = (setting,) if isinstance(setting, int) else tuple(setting)
+    return sizes * rank if len(sizes) == 1 else sizes

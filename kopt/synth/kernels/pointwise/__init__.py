@@ -1,0 +1,1 @@
+"""Kernels for runs of pointwise calls."""

@@ -1,0 +1,1 @@
+"""Kernels for RNN, GRU and LSTM layers."""

@@ -1,0 +1,175 @@
+"""Chooses the calls that run together with a reduction, and states their results as stores."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from kopt.synth.codegen.pointwise import is_pointwise
+from kopt.synth.graph.ir import Graph, arguments, is_call, storages, value, written_by
+from kopt.synth.graph.launcher import Layout
+from kopt.synth.kernels.conv.matching import FORWARD, TRANSPOSED
+from kopt.synth.kernels.reduction import losses, lowering  # noqa: F401  (importing `losses` adds its rules)
+from kopt.synth.kernels.reduction.fields import Field, address_of, combine
+from kopt.synth.kernels.reduction.terms import Buffer, Unsupported
+from kopt.synth.kernels.reduction.tiling import Store
+from kopt.synth.rewrites.concatenation import layout_for
+
+aten = torch.ops.aten
+
+_MOST_CALLS = 64
+_READABLE = {*lowering.FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+
+
+@dataclass
+class Region:
+    nodes: list[fx.Node]  # in the graph's order; the launch goes where the last one is
+    device: torch.device
+    inputs: dict[fx.Node, Buffer] = field(default_factory=dict)
+    outputs: dict[fx.Node, Store] = field(default_factory=dict)
+    layouts: dict[Buffer, Layout] = field(default_factory=dict)  # of the outputs
+    biased: list[fx.Node] = field(default_factory=list)  # convolutions whose bias the region adds
+
+
+class _Refused(Exception):
+    def __init__(self, node: fx.Node) -> None:
+        self.node = node
+
+
+def is_anchor(node: fx.Node) -> bool:
+    if not is_call(node, *lowering.ANCHORS):
+        return False
+    # With fixed statistics a norm is only pointwise: it joins a region, but does not start one.
+    named = arguments(node)
+    return bool(named.get("training", named.get("use_input_stats", True)))
+
+
+def region_around(graph: Graph, anchor: fx.Node, is_converted: bool) -> Region | None:
+    """`is_converted` says that this graph runs channels-last, though its results must not."""
+    barred: set[fx.Node] = set()
+    while anchor not in barred and _can_join(anchor, graph):
+        nodes = _grown(graph, anchor, barred)
+        try:
+            return _lowered(nodes, graph.device, is_converted)
+        except _Refused as refusal:
+            # What feeds a call may be what spoils it; the anchor is the last thing to give up.
+            feeders = set(anchor.all_input_nodes) & set(nodes) if refusal.node is anchor else set()
+            barred |= feeders or {refusal.node}
+    return None
+
+
+def _layout_for(node: fx.Node, is_converted: bool) -> Layout:
+    """The node's own layout, or a dense one if it is a view with gaps or repeats."""
+    tensor = value(node)
+    if layout_for(node) != Layout.of(tensor):
+        return layout_for(node)
+    if is_converted and all(user.op == "output" for user in node.users):
+        return Layout.dense(tensor.shape, tensor.dtype)  # which saves converting it back
+    return Layout.of(torch.empty_like(Layout.of(tensor).empty(torch.device("meta"))))
+
+
+def _can_join(node: fx.Node, graph: Graph) -> bool:
+    if lowering.rule_for(node) is None or node.meta.get("once"):
+        return False
+    results = value(node) if isinstance(value(node), tuple | list) else [value(node)]
+    read = [value(each) for each in node.all_input_nodes]
+    if is_call(node, *lowering.ANCHORS) and results[0].dtype not in lowering.FLOATS:
+        return False
+    tensors = [each for each in (*results, *read) if isinstance(each, torch.Tensor)]
+    is_plain = all(each.dtype in _READABLE and each.numel() for each in tensors)
+    is_here = all(each.device.type == graph.device.type for each in results)
+    return is_plain and is_here and results[0].dtype in (*lowering.FLOATS, torch.bool)
+
+
+def _grown(graph: Graph, anchor: fx.Node, barred: set[fx.Node]) -> list[fx.Node]:
+    order = graph.nodes
+    position = {node: index for index, node in enumerate(order)}
+    written = graph.written_storages()
+
+    def may_join(node: fx.Node) -> bool:
+        return node not in barred and _can_join(node, graph) and not storages(node) & written
+
+    members, last = {anchor}, anchor
+    for node in order[position[anchor] + 1 :]:
+        is_reader = not members.isdisjoint(node.all_input_nodes)
+        if len(members) >= _MOST_CALLS or (is_reader and not may_join(node)):
+            break
+        touched = {key for each in members for changed in written_by(each) for key in storages(changed)}
+        if any(storages(each) & touched for each in node.all_input_nodes):
+            break
+        if is_reader:
+            if not graph.can_delay_all(members, node):
+                break
+            members.add(node)
+            last = node
+    for node in reversed(order[: position[last]]):
+        outside = [user for user in node.users if user not in members]
+        if node in members or len(outside) == len(node.users) or len(members) >= 2 * _MOST_CALLS:
+            continue
+        # A residual sum that is needed again later is written out on the way.
+        can_write = _pointwise_like(node, anchor) and all(position[user] > position[last] for user in outside)
+        if (not outside or can_write) and may_join(node) and not written_by(node) and graph.can_delay(node, last):
+            members.add(node)
+    return sorted(members, key=position.__getitem__)
+
+
+def _pointwise_like(node: fx.Node, anchor: fx.Node) -> bool:
+    return is_pointwise(node) and value(node).shape == value(anchor.args[0]).shape
+
+
+def _lowered(nodes: list[fx.Node], device: torch.device, is_converted: bool) -> Region:
+    region = Region(nodes, device)
+    fields: dict[fx.Node, Any] = {}
+
+    def field_of(node: fx.Node) -> Any:
+        if node not in fields:
+            fields[node] = _read(region, node)
+        return fields[node]
+
+    for node in nodes:
+        try:
+            fields[node] = lowering.lower(node, field_of)
+        except Unsupported as error:
+            raise _Refused(node) from error
+    for node in nodes:
+        if node.users and all(user in nodes for user in node.users):
+            continue
+        if not isinstance(fields[node], Field) or value(node).dtype not in lowering.FLOATS:
+            raise _Refused(node)
+        layout = _layout_for(node, is_converted)
+        buffer = Buffer(f"out{len(region.outputs) or ''}", layout.dtype)
+        region.layouts[buffer] = layout
+        region.outputs[node] = Store(buffer, address_of(fields[node].dims, layout.stride), fields[node].term)
+    return region
+
+
+def _read(region: Region, node: fx.Node) -> Field:
+    tensor = value(node)
+    if not isinstance(tensor, torch.Tensor) or tensor.device.type != region.device.type:
+        raise Unsupported("an argument that is not a tensor on the device")
+    if node not in region.inputs:
+        region.inputs[node] = Buffer(_name_for(node, region), tensor.dtype)
+    stored = Field.stored(region.inputs[node], tensor.shape, tensor.stride())
+    # On a GPU the library adds a convolution's bias in a pass of its own.
+    if (
+        tensor.is_cuda
+        and is_call(node, *FORWARD, *TRANSPOSED, aten.convolution)
+        and all(user in region.nodes for user in node.users)
+    ):
+        named = arguments(node)
+        if named["bias"] is not None and node not in region.biased:
+            region.biased.append(node)
+            bias = _read(region, named["bias"])
+            return combine("{0} + {1}", stored, bias.reshape([*bias.shape, *[1] * (value(named["weight"]).dim() - 2)]))
+    return stored
+
+
+def _name_for(node: fx.Node, region: Region) -> str:
+    """A name that says what the tensor is but not which layer it is from, so that equal layers share a kernel."""
+    stem = node.meta.get("source", "").rpartition(".")[2]
+    stem = stem if stem in ("weight", "bias", "running_mean", "running_var") else "x"
+    taken = {buffer.name for buffer in region.inputs.values()}
+    return next(name for name in (f"{stem}{n or ''}" for n in range(len(taken) + 1)) if name not in taken)

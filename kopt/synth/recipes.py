@@ -1,0 +1,52 @@
+"""Every recipe, in the order in which they run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kopt.synth.context import Context
+from kopt.synth.graph.ir import Graph
+from kopt.synth.kernels.attention import recipe as attention
+from kopt.synth.kernels.conv import channel_mixing, depthwise, direct
+from kopt.synth.kernels.conv import recipe as convolutions
+from kopt.synth.kernels.matmul import recipe as matmuls
+from kopt.synth.kernels.pointwise import recipe as pointwise_runs
+from kopt.synth.kernels.recurrent import recipe as recurrent
+from kopt.synth.kernels.reduction import recipe as reductions
+from kopt.synth.rewrites import (
+    concatenation,
+    counters,
+    folded_norms,
+    moved_pools,
+    moved_sums,
+    recurrent_loops,
+    simpler_products,
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    rewrite: Callable[[Graph, Context], None]
+    before_layout: bool = False  # it runs before the layout of convolutions is chosen, and adds no launcher
+
+
+RECIPES = (
+    Recipe("recurrent_loops", recurrent_loops.rewrite, before_layout=True),
+    Recipe("simpler_products", simpler_products.rewrite, before_layout=True),
+    Recipe("folded_norms", folded_norms.rewrite, before_layout=True),
+    Recipe("moved_pools", moved_pools.rewrite, before_layout=True),
+    Recipe("moved_sums", moved_sums.rewrite, before_layout=True),
+    Recipe("recurrent", recurrent.rewrite),
+    Recipe("attention", attention.rewrite),
+    Recipe("direct_convolutions", direct.rewrite),
+    Recipe("depthwise", depthwise.rewrite),
+    Recipe("channel_mixing", channel_mixing.rewrite),
+    Recipe("convolutions", convolutions.rewrite),
+    Recipe("products", matmuls.rewrite),
+    Recipe("reductions", reductions.rewrite),
+    Recipe("pointwise_runs", pointwise_runs.rewrite),
+    Recipe("concatenation", concatenation.rewrite),
+    Recipe("counters", counters.rewrite),
+)

@@ -1,0 +1,1 @@
+"""Recipes that rearrange a graph's calls, and add no kernel family of their own."""

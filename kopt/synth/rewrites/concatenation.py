@@ -1,0 +1,85 @@
+"""Kernels write their results straight into the concatenation that would have copied them.
+
+A recipe takes part by giving its result the layout that `layout_for` names, and by allocating it in its launcher with
+`out = torch.empty_strided(...)`. That line then becomes a slice of the whole.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+import torch
+from torch import fx
+
+from kopt.synth.context import Context
+from kopt.synth.graph.ir import Graph, arguments, is_call, only_user, value
+from kopt.synth.graph.launcher import Launch, Launcher, Layout
+
+aten = torch.ops.aten
+
+
+_ALLOCATION = re.compile(r"^    out = torch\.empty_strided\(.*\)$", re.MULTILINE)
+_LARGEST = 2**31 - 2**24  # kernels choose 32-bit addresses from the size of their own part
+_COPY = """\
+def copy_part(part, whole, dim, start):
+    whole.narrow(dim, start, part.shape[dim]).copy_(part)
+"""
+
+
+def layout_for(result: fx.Node) -> Layout:
+    """The result's own layout, or the one that it has as part of the concatenation that alone reads it."""
+    own, whole = Layout.of(value(result)), only_user(result)
+    if whole is None or not is_call(whole, aten.cat) or whole.args[0].count(result) != 1:
+        return own
+    is_alike = all((each.dtype, each.dim()) == (own.dtype, len(own.shape)) for each in value(whole.args[0]))
+    is_large = 4 * value(result).numel() * len(whole.args[0]) >= value(whole).numel()
+    return (
+        replace(own, stride=value(whole).stride()) if is_alike and is_large and value(whole).numel() < _LARGEST else own
+    )
+
+
+def rewrite(graph: Graph, context: Context) -> None:
+    for node in graph.find(aten.cat):
+        direct = [part for part in node.args[0] if _can_write_in_place(part, node)]
+        if direct:
+            _assemble(graph, node, direct)
+
+
+def _can_write_in_place(part: fx.Node, whole: fx.Node) -> bool:
+    launch = part.target
+    if not isinstance(launch, Launch) or part.meta.get("once") or only_user(part) is not whole:
+        return False
+    is_laid_out = launch.returns == layout_for(part) and value(part).stride() == value(whole).stride()
+    is_single = arguments(whole)["tensors"].count(part) == 1 and len(_ALLOCATION.findall(launch.launcher.source)) == 1
+    return is_laid_out and is_single and value(part).dtype == value(whole).dtype
+
+
+def _assemble(graph: Graph, node: fx.Node, direct: list[fx.Node]) -> None:
+    layout = Layout.of(value(node))
+    dim = arguments(node)["dim"] % len(layout.shape)
+    with graph.before(min(direct)):
+        whole = graph.call(
+            aten.empty_strided.default, layout.shape, layout.stride, dtype=layout.dtype, device=graph.device
+        )
+    start = 0
+    for part in node.args[0]:
+        if not value(part).numel():
+            continue
+        if part in direct:
+            mutates = (*part.target.mutates, len(part.args))
+            with graph.before(part):
+                writer = _writing_into(part.target.launcher, f"whole.narrow({dim}, {start}, {value(part).shape[dim]})")
+                graph.launch(writer, *part.args, whole, returns=None, mutates=mutates)
+        else:
+            with graph.before(node):
+                graph.launch(Launcher("copy_part", _COPY), part, whole, dim, start, returns=None, mutates=[1])
+        start += value(part).shape[dim]
+    graph.replace(node, whole, absorbed=direct)
+    graph.remove(*direct)
+
+
+def _writing_into(launcher: Launcher, part: str) -> Launcher:
+    source = _ALLOCATION.sub(f"    out = {part}", launcher.source)
+    source = re.sub(rf"^(def {launcher.name}\(.*)\):$", r"\1, whole):", source, flags=re.MULTILINE)
+    return replace(launcher, source=re.sub(r"^    return out\n", "", source, flags=re.MULTILINE))

@@ -1,0 +1,71 @@
+"""Folds a batch norm in eval mode, and the scales before it, into the weights of a convolution or a linear layer."""
+
+from __future__ import annotations
+
+import torch
+from torch import fx
+
+from kopt.synth.context import Context
+from kopt.synth.graph.ir import Graph, arguments, is_call, nodes_in, value
+from kopt.synth.kernels.conv.matching import convolution_of
+from kopt.synth.rewrites.algebra import WIDE_FLOATS, can_move, convolve, is_symmetric, linear_of
+
+aten = torch.ops.aten
+
+
+def rewrite(graph: Graph, context: Context) -> None:
+    for norm in graph.find(aten.batch_norm):
+        if arguments(norm)["training"] or value(norm).dtype not in WIDE_FLOATS:
+            continue
+        path = [norm.args[0]]
+        while _scales_channels(path[0]):
+            path.insert(0, path[0].args[0])
+        state = nodes_in([(step.args[1:], step.kwargs) for step in [*path, norm]])
+        if not _is_foldable(path[0]) or not all(map(graph.is_weight, state)) or not can_move(graph, path, norm):
+            continue
+        with graph.before(norm):
+            graph.replace(norm, _folded(graph, path, norm))
+
+
+def _scales_channels(node: fx.Node) -> bool:
+    if not is_call(node, aten.mul.Tensor, aten.div.Tensor) or not isinstance(node.args[0], fx.Node):
+        return False
+    source, scale = value(node.args[:2])
+    sizes = getattr(scale, "shape", ())
+    varying = {source.dim() - len(sizes) + dim for dim, size in enumerate(sizes) if size > 1}
+    return varying <= {1} and source.shape == value(node).shape and source.dtype == value(node).dtype
+
+
+def _is_foldable(node: fx.Node) -> bool:
+    if convolution := convolution_of(node):
+        return is_symmetric(convolution) and (convolution.groups == 1 or not convolution.transposed)
+    return linear_of(node) is not None and value(node).dim() == 2
+
+
+def _folded(graph: Graph, path: list[fx.Node], norm: fx.Node) -> fx.Node:
+    named = arguments(norm)
+    gain = graph.call(aten.rsqrt.default, graph.call(aten.add.Tensor, named["running_var"], named["eps"]))
+    if named["weight"] is not None:
+        gain = graph.call(aten.mul.Tensor, gain, named["weight"])
+    shift = graph.call(aten.neg.default, graph.call(aten.mul.Tensor, named["running_mean"], gain))
+    if named["bias"] is not None:
+        shift = graph.call(aten.add.Tensor, shift, named["bias"])
+    for step in path[1:]:
+        scale = step.args[1]
+        gain = graph.call(
+            step.target, gain, graph.call(aten.reshape.default, scale, [-1]) if nodes_in(scale) else scale
+        )
+
+    def scaled(weight: fx.Node, axis: int) -> fx.Node:
+        column = graph.call(aten.reshape.default, gain, [-1] + [1] * (value(weight).dim() - 1 - axis))
+        return graph.once(graph.call(aten.mul.Tensor, weight, column))
+
+    def shifted(bias: fx.Node | None) -> fx.Node:
+        return graph.once(graph.call(aten.addcmul.default, shift, bias, gain) if bias else shift)
+
+    if convolution := convolution_of(path[0]):
+        weight = scaled(convolution.weight, int(convolution.transposed))
+        return convolve(graph, convolution, weight=weight, bias=shifted(convolution.bias))
+    linear = linear_of(path[0])
+    assert linear is not None
+    return graph.call(aten.linear.default, linear.input, scaled(linear.weight(graph), 0), shifted(linear.bias))

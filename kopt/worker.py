@@ -1,0 +1,135 @@
+"""The fork server's program, and what each forked worker does, by its role."""
+
+from __future__ import annotations
+
+import importlib
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import msgspec
+import torch
+
+from kopt.errors import InputError, UnfitTask
+from kopt.hw.worker import fork_server, messages
+from kopt.hw.worker.channel import Channel, Lease
+from kopt.hw.worker.messages import Message, Refused, Spawn, Verdict
+from kopt.judge import doctor
+from kopt.judge.candidate import dry_run
+from kopt.judge.candidate.runner import Player
+from kopt.judge.reference.referee import Referee
+from kopt.judge.task import loading, setup
+from kopt.judge.task.values import synchronize
+from kopt.synth.planner import PLANS, Planner
+
+_EVERY_WORKER_NEEDS = (
+    "torch._dynamo",
+    "torch._subclasses.fake_tensor",
+    "torch._inductor.compile_fx",
+)
+
+
+def main(listener_descriptor: int, folder: str) -> None:
+    for module in _EVERY_WORKER_NEEDS:
+        importlib.import_module(module)
+    fork_server.serve(listener_descriptor, folder, play)
+
+
+def play(spawn: Spawn, engine: Channel) -> None:
+    containment = setup.become(spawn)
+    match spawn.role:
+        case "referee":
+            _referee(spawn, engine)
+        case "player":
+            _player(spawn, engine)
+        case "compiler":
+            job = engine.receive(messages.Compile)
+            engine.send(dry_run.compile_kernels(spawn, job, engine))
+        case "seeder":
+            job = engine.receive(messages.MakeSeeds)
+            engine.send(_answer(lambda: _seed(spawn, job.plan, engine)))
+        case "doctor":
+            engine.send(_answer(lambda: doctor.diagnose(spawn, containment)))
+
+
+def _answer(work: Callable[[], Message]) -> Message:
+    try:
+        return work()
+    except UnfitTask as error:
+        return Refused("unfit", error.detail, error.reason)
+    except InputError as error:
+        return Refused("input", str(error))
+    except Exception as error:
+        if loading.is_out_of_memory(error):
+            return Refused("memory", str(error)[:400])
+        if loading.is_device_fault(error) or isinstance(error, OSError | EOFError):
+            return Refused("device", f"{type(error).__name__}: {error}"[:400])
+        return Refused("bug", traceback.format_exc())
+
+
+def _referee(spawn: Spawn, engine: Channel) -> None:
+    assert spawn.task is not None
+    lease = Lease(engine)
+    referee = Referee(spawn, spawn.task, lease)
+    plans = PLANS if spawn.task.kind == "module" else ()
+
+    def work() -> Message:
+        match job:
+            case messages.Prepare():
+                return msgspec.structs.replace(referee.prepare(job), plans=plans)
+            case messages.TimeBaselines():
+                return referee.time_baselines(job)
+            case messages.TryShape():
+                return referee.try_shape(job)
+            case messages.Judge():
+                return referee.judge(job)
+        return referee.survey()
+
+    while True:
+        job = engine.receive(messages.Job)
+        answer = _answer(work)
+        if isinstance(answer, Refused) and answer.kind == "memory":
+            torch.cuda.empty_cache()
+        engine.send(answer)
+        lease.forget()
+
+
+def _player(spawn: Spawn, engine: Channel) -> None:
+    listener = socket.socket(socket.AF_UNIX)
+    players = []
+
+    def get_ready() -> Message:
+        loaded = setup.load_on_device(spawn)
+        setup.load_libraries(loaded.device, spawn.ops)
+        players.append(Player(loaded, spawn.timing_cores))
+        listener.bind(str(Path(spawn.scratch, "socket")))
+        listener.listen(1)
+        return Verdict()
+
+    engine.send(_answer(get_ready))
+    engine.socket.close()  # candidate code must have no line to the engine
+    if players:
+        with listener:
+            connection, _ = listener.accept()
+        players[0].serve(connection)
+
+
+def _seed(spawn: Spawn, plan: str, engine: Channel) -> Message:
+    loaded = setup.load_on_device(spawn)
+    lease = Lease(engine)
+
+    def device_turn(hold: messages.Hold = "exclusive") -> AbstractContextManager[None]:
+        synchronize(loaded.device)
+        return lease.holding(hold)
+
+    for seed in Planner(loaded, plan, device_turn, lambda: device_turn("shared")).seeds():
+        torch.cuda.empty_cache()
+        engine.send(messages.Seeded(seed))
+    return Verdict()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])
