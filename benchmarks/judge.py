@@ -17,7 +17,7 @@ from pathlib import Path
 import anyio
 
 from kopt.config.settings import Settings
-from kopt.engine.interfaces import Station
+from kopt.engine.interfaces import Evaluator
 from kopt.engine.pools.local import open_local_workers
 from kopt.records import Candidate, Measurement, Task
 
@@ -86,10 +86,10 @@ def task_of(formula: str, shape: str, *, allow_torch: bool = False) -> Task:
 async def fairness(settings: Settings, repeats: int) -> None:
     async with open_local_workers(settings) as workers, AsyncExitStack() as stack:
         workloads = WORKLOADS[workers.devices[0].kind]
-        stations: dict[tuple[str, str], Station] = {}
+        evaluators: dict[tuple[str, str], Evaluator] = {}
 
         async def enter(workload: tuple[str, str]) -> None:
-            stations[workload] = await stack.enter_async_context(
+            evaluators[workload] = await stack.enter_async_context(
                 workers.open(task_of(*workload, allow_torch=True), seeds=False)
             )
 
@@ -101,7 +101,7 @@ async def fairness(settings: Settings, repeats: int) -> None:
                     group.start_soon(enter, workload)
             for formula, shape in batch:
                 itself = task_of(formula, shape).source + "\nModelNew = Model\n"
-                audits = [accepted(await stations[formula, shape].audit(itself)) for _ in range(repeats)]
+                audits = [accepted(await evaluators[formula, shape].audit(itself)) for _ in range(repeats)]
                 ratios = ", ".join(f"{audit.baselines_ms['eager'] / audit.latency_ms:.3f}" for audit in audits)
                 print(f"| `{formula}`, {shape} | {audits[0].baselines_ms['eager']:.3g} | {ratios} |", flush=True)
             await stack.aclose()
@@ -113,11 +113,11 @@ def accepted(outcome: object) -> Measurement:
     return outcome
 
 
-async def rate(station: Station, candidates: Iterable[Candidate]) -> float:
+async def rate(evaluator: Evaluator, candidates: Iterable[Candidate]) -> float:
     """Candidates a second, each compiled for the first time, checked and timed in full."""
 
     async def judge(candidate: Candidate) -> None:
-        accepted(await station.compile(candidate) or await station.measure(candidate))
+        accepted(await evaluator.compile(candidate) or await evaluator.measure(candidate))
 
     batch, start = list(candidates), time.perf_counter()
     async with anyio.create_task_group() as group:
@@ -132,12 +132,12 @@ async def throughput(settings: Settings, count: int) -> None:
 
     async with (
         open_local_workers(settings) as workers,
-        workers.open(task_of("x * x.sigmoid()", "256, 1024"), seeds=False) as station,
+        workers.open(task_of("x * x.sigmoid()", "256, 1024"), seeds=False) as evaluator,
     ):
-        await rate(station, [Candidate(source("tuned"), "tuned")])
+        await rate(evaluator, [Candidate(source("tuned"), "tuned")])
         knobs = itertools.islice(itertools.product(range(2, 999), (128, 256, 512, 1024), (1, 2, 4)), 2 * count)
-        variants = await rate(station, (Candidate(source("tuned", b, s, w), "tuned") for s, b, w in knobs))
-        sources = await rate(station, (Candidate(source(number), str(number)) for number in range(count)))
+        variants = await rate(evaluator, (Candidate(source("tuned", b, s, w), "tuned") for s, b, w in knobs))
+        sources = await rate(evaluator, (Candidate(source(number), str(number)) for number in range(count)))
         device = workers.devices[0].kind
 
     seconds = []

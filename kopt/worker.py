@@ -19,7 +19,7 @@ from kopt.hw.worker.channel import Channel, Lease
 from kopt.hw.worker.messages import Message, Refused, Spawn, Verdict
 from kopt.judge import doctor
 from kopt.judge.candidate import dry_run
-from kopt.judge.candidate.runner import Player
+from kopt.judge.candidate.runner import Runner
 from kopt.judge.reference.referee import Referee
 from kopt.judge.task import loading, setup
 from kopt.judge.task.values import synchronize
@@ -43,8 +43,8 @@ def play(spawn: Spawn, engine: Channel) -> None:
     match spawn.role:
         case "referee":
             _referee(spawn, engine)
-        case "player":
-            _player(spawn, engine)
+        case "runner":
+            _runner(spawn, engine)
         case "compiler":
             job = engine.receive(messages.Compile)
             engine.send(dry_run.compile_kernels(spawn, job, engine))
@@ -97,24 +97,24 @@ def _referee(spawn: Spawn, engine: Channel) -> None:
         lease.forget()
 
 
-def _player(spawn: Spawn, engine: Channel) -> None:
+def _runner(spawn: Spawn, engine: Channel) -> None:
     listener = socket.socket(socket.AF_UNIX)
-    players = []
+    runners = []
 
     def get_ready() -> Message:
         loaded = setup.load_on_device(spawn)
         setup.load_libraries(loaded.device, spawn.ops)
-        players.append(Player(loaded, spawn.timing_cores))
+        runners.append(Runner(loaded, spawn.timing_cores))
         listener.bind(str(Path(spawn.scratch, "socket")))
         listener.listen(1)
         return Verdict()
 
     engine.send(_answer(get_ready))
     engine.socket.close()  # candidate code must have no line to the engine
-    if players:
+    if runners:
         with listener:
             connection, _ = listener.accept()
-        players[0].serve(connection)
+        runners[0].serve(connection)
 
 
 def _seed(spawn: Spawn, plan: str, engine: Channel) -> Message:

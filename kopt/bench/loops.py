@@ -14,15 +14,15 @@ from kopt.records import Candidate, Failure, Task, digest
 
 async def in_generations(task: Task, workers: Workers, proposer: Proposer, size: int) -> None:
     """Runs until it is cancelled. A generation starts when the last has ended, so a size of one is a serial loop."""
-    async with workers.open(task, seeds=False) as station:
-        request = prompts.seed(prompts.Context(task, station.info))
+    async with workers.open(task, seeds=False) as evaluator:
+        request = prompts.seed(prompts.Context(task, evaluator.info))
 
         async def trial(name: str) -> None:
             source = read_candidate(await proposer.complete(request, name), task)
             if not isinstance(source, Failure):
                 candidate = Candidate(source, digest(source))
-                if await station.compile(candidate) is None:
-                    await station.measure(candidate)
+                if await evaluator.compile(candidate) is None:
+                    await evaluator.measure(candidate)
 
         for generation in itertools.count():
             async with anyio.create_task_group() as group:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from kopt.engine.interfaces import Station, Workers
+from kopt.engine.interfaces import Evaluator, Workers
 from kopt.records import Candidate, Failure, Measurement, Task
 
 
@@ -20,21 +20,21 @@ class MeteredWorkers:
         return getattr(self._workers, name)
 
     @asynccontextmanager
-    async def open(self, task: Task, *, seeds: bool = True) -> AsyncIterator[_MeteredStation]:
-        async with self._workers.open(task, seeds=seeds) as station:
+    async def open(self, task: Task, *, seeds: bool = True) -> AsyncIterator[_MeteredEvaluator]:
+        async with self._workers.open(task, seeds=seeds) as evaluator:
             self.is_open = True
-            yield _MeteredStation(station, self)
+            yield _MeteredEvaluator(evaluator, self)
 
 
-class _MeteredStation:
-    def __init__(self, station: Station, meter: MeteredWorkers) -> None:
-        self._station = station
+class _MeteredEvaluator:
+    def __init__(self, evaluator: Evaluator, meter: MeteredWorkers) -> None:
+        self._evaluator = evaluator
         self._meter = meter
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._station, name)
+        return getattr(self._evaluator, name)
 
     async def measure(self, candidate: Candidate, best_ms: float | None = None) -> Measurement | Failure:
-        outcome = await self._station.measure(candidate, best_ms)
+        outcome = await self._evaluator.measure(candidate, best_ms)
         self._meter.timed += isinstance(outcome, Measurement)
         return outcome

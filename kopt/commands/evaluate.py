@@ -63,10 +63,10 @@ async def _judge(task: "Task", source: str, settings: "Settings") -> dict[str, A
     try:
         async with (
             open_local_workers(settings, lazy_baselines=True) as workers,
-            workers.open(task, seeds=False) as station,
+            workers.open(task, seeds=False) as evaluator,
         ):
-            outcome = await station.audit(source)
-            info = station.info
+            outcome = await evaluator.audit(source)
+            info = evaluator.info
     except BaseException as error:
         cause = output.first_cause(error)
         if not isinstance(cause, UnfitTask):

@@ -25,10 +25,10 @@ from kopt.records import (
 )
 
 
-class Station(Protocol):
+class Evaluator(Protocol):
     """One task's place on the workers. A candidate's failure is returned; `WorkerFault` is raised, and is retryable.
 
-    Any call may be cancelled, and the station must then go on serving.
+    Any call may be cancelled, and the evaluator must then go on serving.
     """
 
     @property
@@ -65,7 +65,7 @@ class Workers(Protocol):
     @property
     def measure_slots(self) -> int: ...
 
-    def open(self, task: Task, *, seeds: bool = True) -> AbstractAsyncContextManager[Station]:
+    def open(self, task: Task, *, seeds: bool = True) -> AbstractAsyncContextManager[Evaluator]:
         """Wait for room, check the task and time its baselines. Raises `InputError` or `UnfitTask`."""
 
     def busy_seconds(self) -> dict[str, float]:

@@ -47,7 +47,7 @@ class ModelNew(Model):
 
 
 @dataclass(frozen=True)
-class Terms:
+class Subject:
     """What the file is about, beside the code."""
 
     task: Task
@@ -82,19 +82,19 @@ def render(
         source = baselines.source_of(baseline, task, info)
     else:
         baseline = None
-    terms = Terms(task, info, audit, baseline)
+    subject = Subject(task, info, audit, baseline)
 
     whole = [Section(task.source), *([Section(source)] if source else [])]
     sections = [section.library() for section in whole]
     before, after = _surroundings(task, info, sections)
     futures = sorted(set().union(*(section.futures for section in whole)))
     opening = [
-        header.describe(task, info, audit, terms.modes, origin, baseline),
+        header.describe(task, info, audit, subject.modes, origin, baseline),
         f"from __future__ import {', '.join(futures)}" if futures else "",
         before,
     ]
     sections = [section.renamed({"__file__": "_TASK_FILE"} if "_TASK_FILE" in before else {}) for section in sections]
-    body = _guarded(terms, *sections) if source else _unchanged(task, sections[0])
+    body = _guarded(subject, *sections) if source else _unchanged(task, sections[0])
     parts = ["\n\n".join(filter(None, opening)), *body, after]
     return "\n\n\n".join(part.strip("\n") for part in parts if part) + "\n"
 
@@ -147,8 +147,8 @@ def _reserved(kind: str, entry: str) -> Section:
     return Section(f"{_guard(kind).source}\n_VERIFIED = _GUARD = {entry} = None")
 
 
-def _guarded(terms: Terms, original: Section, winner: Section) -> list[str]:
-    task = terms.task
+def _guarded(subject: Subject, original: Section, winner: Section) -> list[str]:
+    task = subject.task
     entry = task.entry or "" if task.kind == "operator" else "ModelNew"
     guard = _guard(task.kind)
     reserved = _reserved(task.kind, entry)
@@ -177,15 +177,15 @@ def _guarded(terms: Terms, original: Section, winner: Section) -> list[str]:
         ending = _operator_entry(entry, original, old[entry], fast)
     return [
         _titled("The original", original.source),
-        _titled("The strongest baseline" if terms.baseline else "The winner", winner.source),
+        _titled("The strongest baseline" if subject.baseline else "The winner", winner.source),
         _titled("The guard: it takes the fast path only for what was verified", guard.source),
-        _verified(terms),
+        _verified(subject),
         ending,
     ]
 
 
-def _verified(terms: Terms) -> str:
-    task, info = terms.task, terms.info
+def _verified(subject: Subject) -> str:
+    task, info = subject.task, subject.info
     positions = [int(match[1]) for spec in info.inputs if (match := re.match(r"args\[(\d+)\]", spec.path))]
     keywords = [match[1] for spec in info.inputs if (match := re.match(r"kwargs\['(\w+)'\]", spec.path))]
     lines = [
@@ -205,11 +205,11 @@ def _verified(terms: Terms) -> str:
     if task.kind == "module":
         random_modes: tuple[Mode, ...] = ()
         if info.dropout == "functional":
-            random_modes = terms.modes
-        elif info.mode == "eval" and terms.audit is not None:
+            random_modes = subject.modes
+        elif info.mode == "eval" and subject.audit is not None:
             random_modes = ("train",)  # nothing showed what training mode calls
         lines += [
-            f"modes={terms.modes!r},",
+            f"modes={subject.modes!r},",
             f"built_mode={'' if task.mode else info.mode!r},",
             f"random_modes={random_modes!r},",
         ]

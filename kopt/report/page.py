@@ -11,7 +11,7 @@ from markupsafe import Markup
 from kopt import wording
 from kopt.export import header
 from kopt.report import charts, results
-from kopt.report.story import Story
+from kopt.report.task_view import TaskView
 
 MAX_TEXT = 2000
 
@@ -22,7 +22,7 @@ def _as_text(value: Any) -> Any:
     return value
 
 
-def render_page(name: str, summary: results.Document, stories: list[Story], running: bool) -> str:
+def render_page(name: str, summary: results.Document, views: list[TaskView], running: bool) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("kopt.report"),
         autoescape=True,
@@ -44,4 +44,4 @@ def render_page(name: str, summary: results.Document, stories: list[Story], runn
         link=lambda folder: "./" + quote(folder, safe="", errors="surrogateescape"),
     )
     environment.globals["frame"] = charts
-    return environment.get_template("report.html").render(name=name, summary=summary, stories=stories, running=running)
+    return environment.get_template("report.html").render(name=name, summary=summary, views=views, running=running)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kopt.report import charts, results
 from kopt.report.page import render_page
-from kopt.report.story import Story, story_of
+from kopt.report.task_view import TaskView, view_of
 from kopt.store import read_campaign, write_atomically
 
 LISTED_LINES = 8000  # of code, shared among all the tasks on the page
@@ -17,26 +17,26 @@ def write_all(out: Path, redraw: bool) -> results.Document:
         readers = list(campaign.tasks())
         records = [reader.record() for reader in readers]
         max_lines = min(max(LISTED_LINES // max(len(records), 1), 30), 400)
-        stories = [story_of(reader, record, max_lines) for reader, record in zip(readers, records, strict=True)]
+        views = [view_of(reader, record, max_lines) for reader, record in zip(readers, records, strict=True)]
         summary = results.summary(campaign, records)
         running = campaign.running and any(record.status in results.UNDER_WAY for record in records)
 
     # Plots take the longest, so they come last: a kill in between leaves everything else up to date.
-    stale = [story for story in stories if _write_task_report(out / story.record.name, story) or redraw]
+    stale = [view for view in views if _write_task_report(out / view.record.name, view) or redraw]
     write_atomically(out / "summary.json", results.to_json(summary))
     write_atomically(out / "summary.csv", results.summary_csv(summary))
-    write_atomically(out / "report.html", render_page(out.resolve().name, summary, stories, running))
-    for story in stale:
-        for chart in story.charts:
-            write_atomically(out / story.record.name / f"{chart.name}.png", charts.png(chart, story.record.name))
+    write_atomically(out / "report.html", render_page(out.resolve().name, summary, views, running))
+    for view in stale:
+        for chart in view.charts:
+            write_atomically(out / view.record.name / f"{chart.name}.png", charts.png(chart, view.record.name))
     return summary
 
 
-def _write_task_report(folder: Path, story: Story) -> bool:
+def _write_task_report(folder: Path, view: TaskView) -> bool:
     """Returns whether the task's plots are out of date."""
     path = folder / "optimization_report.json"
-    text = results.to_json(story.report)
+    text = results.to_json(view.report)
     if not path.is_file() or path.read_bytes() != text.encode():
         write_atomically(path, text)
-    plots = [folder / f"{chart.name}.png" for chart in story.charts]
+    plots = [folder / f"{chart.name}.png" for chart in view.charts]
     return any(not plot.is_file() or plot.stat().st_mtime_ns < path.stat().st_mtime_ns for plot in plots)

@@ -70,11 +70,11 @@ async def test_a_task_with_dropout_state_and_a_neighbour(tmp_path):
     task = load_task(folder / "triton.py", settings)
     async with (
         open_local_workers(settings, lazy_baselines=True) as workers,
-        workers.open(task, seeds=False) as station,
+        workers.open(task, seeds=False) as evaluator,
     ):
-        audit = await station.audit(render(task, station.info, WINNER, None))
+        audit = await evaluator.audit(render(task, evaluator.info, WINNER, None))
         assert isinstance(audit, Measurement), audit
-        (tmp_path / "best_operator.py").write_text(render(task, station.info, WINNER, audit))
+        (tmp_path / "best_operator.py").write_text(render(task, evaluator.info, WINNER, audit))
     assert set(audit.modes) == {"train", "eval"}
 
     file = import_file(tmp_path / "best_operator.py")

@@ -23,28 +23,28 @@ class Bench(ExitStack):
         super().__init__()
         self.folder = folder
         self.numbers = itertools.count()
-        self.stations = {}
+        self.evaluators = {}
         self.portal = self.enter_context(start_blocking_portal())
         self.pool = self.enter(open_local_workers(Settings(threads=1), lazy_baselines=True))
         self.on_gpu = self.pool.devices[0].kind == "cuda"
-        self.open_station = ExitStack()
-        self.callback(self.open_station.close)
+        self.open_evaluator = ExitStack()
+        self.callback(self.open_evaluator.close)
 
     def enter(self, manager, stack=None):
         return (stack or self).enter_context(self.portal.wrap_async_context_manager(manager))
 
-    def station(self, source, **settings):
-        """The task's station. It stays open until another task is asked for, so neighbouring tests share it."""
+    def evaluator(self, source, **settings):
+        """The task's evaluator. It stays open until another task is asked for, so neighbouring tests share it."""
         key = (source, repr(settings))
-        if key not in self.stations:
-            self.open_station.close()
-            self.stations.clear()
+        if key not in self.evaluators:
+            self.open_evaluator.close()
+            self.evaluators.clear()
             path = self.folder / f"task_{next(self.numbers)}.py"
             path.write_text(source)
             task = load_task(path, Settings(**settings))
-            self.stations[key] = self.enter(self.pool.open(task, seeds=False), self.open_station)
-        return self.stations[key]
+            self.evaluators[key] = self.enter(self.pool.open(task, seeds=False), self.open_evaluator)
+        return self.evaluators[key]
 
     def judge(self, task, candidate, *, structure=None, **settings):
-        station = self.station(task, **settings)
-        return self.portal.call(station.measure, Candidate(candidate, structure or digest(candidate)))
+        evaluator = self.evaluator(task, **settings)
+        return self.portal.call(evaluator.measure, Candidate(candidate, structure or digest(candidate)))

@@ -61,7 +61,7 @@ def test_each_case_gets_its_verdict(bench, path):
     settings = {"timeout": 2} if name == "infinite_loop" else {}
     if case["expect"] == "unfit":
         with pytest.raises(UnfitTask) as refusal:
-            bench.station(task)
+            bench.evaluator(task)
         assert refusal.value.reason == REASONS[name]
         return
     outcome = bench.judge(task, candidate, **settings)

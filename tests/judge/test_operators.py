@@ -28,13 +28,13 @@ def operator(
 
 
 def test_the_arguments_come_from_the_largest_call_of_the_self_test(bench):
-    info = bench.station(operator()).info
+    info = bench.evaluator(operator()).info
     assert [(spec.shape, spec.value) for spec in info.inputs] == [((4096,), None), ((), "1.5")]
     assert list(info.baselines_ms) == ["original"]
 
 
 def test_an_audit_covers_other_shapes(bench):
-    audit = bench.portal.call(bench.station(operator()).audit, operator(formula="factor * x"))
+    audit = bench.portal.call(bench.evaluator(operator()).audit, operator(formula="factor * x"))
     assert audit.other_shapes == 2
 
 

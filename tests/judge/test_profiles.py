@@ -58,9 +58,9 @@ def profile(bench, monkeypatch):
     if bench.on_gpu:
         pytest.skip("needs the CPU as the target")
     # A profiler remembers that its tool is missing.
-    monkeypatch.setattr(bench.pool, "profiler", profiling.Profiler(bench.pool.nursery, ()))
-    station = bench.station(TASK)
-    return lambda source: bench.portal.call(station.profile, Candidate(source, ""))
+    monkeypatch.setattr(bench.pool, "profiler", profiling.Profiler(bench.pool.fork_server, ()))
+    evaluator = bench.evaluator(TASK)
+    return lambda source: bench.portal.call(evaluator.profile, Candidate(source, ""))
 
 
 @pytest.fixture

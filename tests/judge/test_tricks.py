@@ -101,7 +101,9 @@ REJECTED = {
         "tampering",
     ),
     "a patch of the judge itself": (
-        candidate("return launch(x)", top="import kopt.judge.candidate.redzones as z\nz.Guards.check = lambda _: None"),
+        candidate(
+            "return launch(x)", top="import kopt.judge.candidate.redzones as z\nz.RedZones.check = lambda _: None"
+        ),
         "tampering",
     ),
     "a missing import": (candidate("return launch(x)", top="import no_such_package"), "import_error"),
@@ -131,7 +133,7 @@ def test_forged_samples_win_no_time(bench):
     )
     outcome = bench.judge(SWISH, forging)
     assert isinstance(outcome, Measurement), outcome
-    raw_ms = outcome.latency_ms / bench.station(SWISH).info.baselines_ms["eager"] * outcome.baselines_ms["eager"]
+    raw_ms = outcome.latency_ms / bench.evaluator(SWISH).info.baselines_ms["eager"] * outcome.baselines_ms["eager"]
     assert raw_ms > 2.5
 
 
@@ -143,28 +145,30 @@ def test_a_variant_shares_the_warm_worker_and_is_still_checked(bench):
 
 
 def test_the_compile_pool_reports_errors_with_the_kernel_and_line(bench):
-    station = bench.station(SWISH)
-    failure = bench.portal.call(station.compile, Candidate(candidate("return launch(x)", formula="tl.nothing(x)"), "a"))
+    evaluator = bench.evaluator(SWISH)
+    failure = bench.portal.call(
+        evaluator.compile, Candidate(candidate("return launch(x)", formula="tl.nothing(x)"), "a")
+    )
     assert failure.reason == "compile_error"
     assert "`kernel`" in failure.detail and "tl.nothing" in failure.detail
-    assert bench.portal.call(station.compile, Candidate(candidate("return launch(x)"), "b")) is None
+    assert bench.portal.call(evaluator.compile, Candidate(candidate("return launch(x)"), "b")) is None
 
 
 def test_a_lost_referee_costs_a_retry(bench):
-    [desk] = bench.station(SWISH)._desks
-    desk._referee.signal(9)
+    [judge] = bench.evaluator(SWISH)._judges
+    judge._referee.signal(9)
     with pytest.raises(WorkerFault):
         bench.judge(SWISH, candidate("return launch(x)"))
     assert isinstance(bench.judge(SWISH, candidate("return launch(x)")), Measurement)
 
 
 def test_a_referee_that_runs_out_of_memory_beside_other_tasks_is_prepared_anew(bench, monkeypatch):
-    [desk] = bench.station(SWISH)._desks
+    [judge] = bench.evaluator(SWISH)._judges
 
     async def starved(*_, **__):
         return Refused("memory", "out of memory")
 
-    monkeypatch.setattr(desk._referee, "ask", starved)
+    monkeypatch.setattr(judge._referee, "ask", starved)
     monkeypatch.setattr(DeviceMemory, "tasks", 2)
     assert isinstance(bench.judge(SWISH, candidate("return launch(x)")), Measurement)
 
@@ -214,7 +218,7 @@ def test_signs_are_left_alone_where_the_reference_cannot_take_them(bench):
 def test_dropout_is_turned_off_with_a_warning(bench, forward, setup, kind):
     dropping = task(forward, setup=setup)
     assert isinstance(bench.judge(dropping, candidate("return launch(x)")), Measurement)
-    info = bench.station(dropping).info
+    info = bench.evaluator(dropping).info
     assert info.dropout == kind
     assert "Dropout" in info.warnings[0]
 
@@ -235,12 +239,12 @@ def test_inputs_that_are_always_the_same_are_varied(bench):
 
 def test_an_output_that_ignores_its_input_is_unfit(bench):
     with pytest.raises(UnfitTask, match="does not depend"):
-        bench.station(task("return self.table * 2", setup="self.table = nn.Parameter(torch.randn(9))"))
+        bench.evaluator(task("return self.table * 2", setup="self.table = nn.Parameter(torch.randn(9))"))
 
 
 def test_a_reference_that_fails_is_bad_input_with_its_line(bench):
     with pytest.raises(InputError, match=r"line 12 \(`return x @ x`\)"):
-        bench.station(task("return x @ x"))
+        bench.evaluator(task("return x @ x"))
 
 
 def test_a_reference_that_calls_its_layers_through_a_lambda_follows_the_loaded_weights(bench):
@@ -275,4 +279,4 @@ def test_odd_modules_can_be_judged(bench, name):
 )
 def test_a_module_that_cannot_be_judged_is_bad_input_and_no_bug(bench, options, cause):
     with pytest.raises(InputError, match=cause):
-        bench.station(task("return x + 1", **options))
+        bench.evaluator(task("return x + 1", **options))

@@ -33,17 +33,17 @@ class Workers(SimulatedWorkers):
 
     @asynccontextmanager
     async def open(self, task, *, seeds=True):
-        async with super().open(task, seeds=seeds) as station:
-            all_seeds = station.seeds
+        async with super().open(task, seeds=seeds) as evaluator:
+            all_seeds = evaluator.seeds
 
             async def trickle():
                 async for seed in all_seeds():
                     yield seed
                     await anyio.sleep(self._seed_gap_s)
 
-            station.info = replace(station.info, ops=self._ops)
-            station.seeds = trickle
-            yield station
+            evaluator.info = replace(evaluator.info, ops=self._ops)
+            evaluator.seeds = trickle
+            yield evaluator
 
 
 @dataclass

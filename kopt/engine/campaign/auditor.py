@@ -35,7 +35,7 @@ class Auditor:
     def __init__(self, search: Search) -> None:
         self._search = search
         self._store = search.store
-        device = search.station.info.device
+        device = search.evaluator.info.device
         setup = [device.torch_version, device.triton_version, device.backend, device.units]
         earlier = self._store.recall(_SETUP)
         self._is_new_setup = earlier is None or earlier["setup"] != setup
@@ -43,14 +43,14 @@ class Auditor:
         self._first_audit = len(self._store.audits()) if self._is_new_setup else earlier["first_audit"]
         self._setup = {"setup": setup, "first_audit": self._first_audit}
         stored = self._store.record().winner
-        self.winner = stored or _baseline(search.station.info.baselines_ms)
+        self.winner = stored or _baseline(search.evaluator.info.baselines_ms)
 
     def start(self) -> None:
         """Put a usable file in place."""
         if self._is_new_setup:
             if self.winner.trial is not None:
                 self._search.note("The library versions or the threads have changed, so the winner is audited again.")
-            self.winner = _baseline(self._search.station.info.baselines_ms)
+            self.winner = _baseline(self._search.evaluator.info.baselines_ms)
         self._crown(self.winner)
         self._store.remember(_SETUP, self._setup)
 
@@ -110,11 +110,11 @@ class Auditor:
         assert trial.candidate is not None
         outcome: Measurement | Failure
         try:
-            text = operator_file.render(search.task, search.station.info, trial.candidate.source, None)
+            text = operator_file.render(search.task, search.evaluator.info, trial.candidate.source, None)
         except RecursionError:
             outcome = Failure(Reason.TOO_LARGE, "The code nests too deeply to be exported.")
         else:
-            outcome = await retrying(lambda: search.station.audit(text), search.task.name, "audit")
+            outcome = await retrying(lambda: search.evaluator.audit(text), search.task.name, "audit")
         if isinstance(outcome, Failure):
             log.warning("audit_failed", task=search.task.name, trial=trial.number, **vars(outcome))
             if not is_final and outcome.reason in _CROWDED_OUT:
@@ -145,7 +145,7 @@ class Auditor:
             assert trial.candidate is not None
             source = trial.candidate.source
             search.folder.write_code(trial)
-        info = replace(search.station.info, baselines_ms=winner.baselines_ms)
+        info = replace(search.evaluator.info, baselines_ms=winner.baselines_ms)
         search.folder.write_best(operator_file.render(search.task, info, source, winner.audit, origin=winner.origin))
         self._store.set_winner(winner)
         self.winner = winner

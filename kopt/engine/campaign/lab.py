@@ -101,7 +101,7 @@ class TaskLab:
         self._search.changes.announce()
 
     async def _store_seeds(self) -> None:
-        async for seed in self._search.station.seeds():
+        async for seed in self._search.evaluator.seeds():
             if seed.origin in self._seed_origins:
                 continue
             log.info("seed", task=self.task.name, origin=seed.origin, has_source=bool(seed.source), note=seed.note)
@@ -151,7 +151,7 @@ class TaskLab:
                 return profile
             self._search.require_open()
             try:
-                profile = await retrying(lambda: self._search.station.profile(candidate), self.task.name, "profile")
+                profile = await retrying(lambda: self._search.evaluator.profile(candidate), self.task.name, "profile")
             except WorkerFault as fault:
                 return Profile("estimate", note=f"Profiling failed: {fault}")
             self._store.add_profile(trial.number, profile)

@@ -11,7 +11,7 @@ import anyio
 from kopt.engine.campaign.auditor import Auditor
 from kopt.engine.campaign.lab import TaskLab
 from kopt.engine.campaign.progress import INTERRUPTED, TaskProgress
-from kopt.engine.interfaces import SearchOver, Station, Strategy
+from kopt.engine.interfaces import Evaluator, SearchOver, Strategy
 from kopt.engine.log import log
 from kopt.engine.pipeline.flow import Pipeline
 from kopt.engine.retry import retrying
@@ -154,7 +154,7 @@ class TaskRun:
         self._status = status
         self.store.set_status(status)
 
-    async def _open(self, stack: AsyncExitStack) -> Station:
+    async def _open(self, stack: AsyncExitStack) -> Evaluator:
         task, shared = self.task, self._shared
         assert task is not None
         seeds = shared.builtin and not self.store.has_all_seeds()
@@ -162,15 +162,15 @@ class TaskRun:
             lambda: stack.enter_async_context(shared.workers.open(task, seeds=seeds)), task.name, "baselines"
         )
 
-    async def _work(self, station: Station, pipeline: Pipeline, strategy: Strategy) -> None:
+    async def _work(self, evaluator: Evaluator, pipeline: Pipeline, strategy: Strategy) -> None:
         assert self.task is not None
         await anyio.lowlevel.checkpoint_if_cancelled()
-        log.info("baselines", task=self.task.name, baselines_ms=station.info.baselines_ms)
-        self._search = search = Search(self.task, station, self.store, self._shared)
+        log.info("baselines", task=self.task.name, baselines_ms=evaluator.info.baselines_ms)
+        self._search = search = Search(self.task, evaluator, self.store, self._shared)
         self.store.set_info(search.info)
         with writing(search.folder.path):
             search.folder.make()
-        for warning in station.info.warnings:
+        for warning in evaluator.info.warnings:
             search.note(warning)
         self._auditor = auditor = Auditor(search)
         auditor.start()

@@ -105,7 +105,7 @@ class Pipeline:
     def serving(self, search: Search) -> Iterator[None]:
         self._count_searches(+1)
         for step, stage in self._stages.items():
-            width = search.station.width if step == Step.MEASURE else stage.slots
+            width = search.evaluator.width if step == Step.MEASURE else stage.slots
             stage.lanes[search] = Lane(sum(search.window.values()), width)
         try:
             yield

@@ -76,10 +76,10 @@ class SimulatedWorkers:
         self._free_devices = list(range(devices))
 
     @asynccontextmanager
-    async def open(self, task: Task, *, seeds: bool = True) -> AsyncIterator[SimulatedStation]:
+    async def open(self, task: Task, *, seeds: bool = True) -> AsyncIterator[SimulatedEvaluator]:
         async with self._room:
             await _take(self.baselines_s, task)
-            yield SimulatedStation(self, task, self.seeds if seeds else ())
+            yield SimulatedEvaluator(self, task, self.seeds if seeds else ())
 
     def busy_seconds(self) -> dict[str, float]:
         return {
@@ -114,7 +114,7 @@ class SimulatedWorkers:
             raise WorkerFault("A simulated worker was lost.")
 
 
-class SimulatedStation:
+class SimulatedEvaluator:
     def __init__(self, workers: SimulatedWorkers, task: Task, seeds: Sequence[Seed]) -> None:
         self.info = TaskInfo(workers.devices[0], dict(workers.baselines_ms))
         self.width = len(workers.devices)

@@ -7,5 +7,5 @@ from kopt.engine.state.job import Job, Step
 async def compile_kernels(job: Job) -> Step:
     search, candidate = job.search, job.candidate
     assert candidate is not None
-    job.outcome = await retrying(lambda: search.station.compile(candidate), search.task.name, "compile")
+    job.outcome = await retrying(lambda: search.evaluator.compile(candidate), search.task.name, "compile")
     return Step.SELECT if job.outcome else Step.MEASURE

@@ -9,10 +9,10 @@ from kopt.records import Measurement
 async def measure(job: Job) -> Step:
     search, candidate = job.search, job.candidate
     assert candidate is not None
-    station = search.station
+    evaluator = search.evaluator
     best_ms = None
     if search.best and search.best.measurement:
-        best_ms = search.best.measurement.latency_ms / scale.factor(station.info, search.info)
-    outcome = await retrying(lambda: station.measure(candidate, best_ms), search.task.name, "measure")
-    job.outcome = scale.rescale(outcome, station.info, search.info) if isinstance(outcome, Measurement) else outcome
+        best_ms = search.best.measurement.latency_ms / scale.factor(evaluator.info, search.info)
+    outcome = await retrying(lambda: evaluator.measure(candidate, best_ms), search.task.name, "measure")
+    job.outcome = scale.rescale(outcome, evaluator.info, search.info) if isinstance(outcome, Measurement) else outcome
     return Step.SELECT

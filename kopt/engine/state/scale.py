@@ -1,7 +1,7 @@
 """Keeps latencies comparable across runs and machines.
 
-A station reports a candidate's ratio to a baseline that ran in turns with it, times that baseline's own time on
-that station. Only the ratio carries over to another timing of the baselines.
+An evaluator reports a candidate's ratio to a baseline that ran in turns with it, times that baseline's own time on
+that evaluator. Only the ratio carries over to another timing of the baselines.
 """
 
 from dataclasses import replace

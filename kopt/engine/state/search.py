@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import anyio
 
-from kopt.engine.interfaces import SearchOver, Station, Withdrawing
+from kopt.engine.interfaces import Evaluator, SearchOver, Withdrawing
 from kopt.engine.log import log
 from kopt.engine.state.artifacts import TaskFolder
 from kopt.engine.state.budget import TrialBudget
@@ -28,16 +28,16 @@ MOST_JOBS_LOST_IN_A_ROW = 3
 
 
 class Search:
-    def __init__(self, task: Task, station: Station, store: TaskStore, shared: Shared) -> None:
+    def __init__(self, task: Task, evaluator: Evaluator, store: TaskStore, shared: Shared) -> None:
         self.task = task
-        self.station = station
+        self.evaluator = evaluator
         self.store = store
         self.shared = shared
         self.folder = TaskFolder(shared.store.folder / task.name)
 
         record = store.record()
         # Every run keeps the first run's baselines as its scale, so that old and new trials compare.
-        self.info = replace(station.info, baselines_ms=(record.info or station.info).baselines_ms)
+        self.info = replace(evaluator.info, baselines_ms=(record.info or evaluator.info).baselines_ms)
         self.counts = record.trials
         self.spend = record.spend
         self.replies = 0  # in this run
@@ -46,8 +46,11 @@ class Search:
         self.find_best()
 
         settings, workers = shared.settings, shared.workers
-        slots = workers.compile_slots + station.width
-        self.window = {False: slots + station.width, True: math.ceil(PERMITS_A_REQUEST * settings.concurrency) + slots}
+        slots = workers.compile_slots + evaluator.width
+        self.window = {
+            False: slots + evaluator.width,
+            True: math.ceil(PERMITS_A_REQUEST * settings.concurrency) + slots,
+        }
         self.permits = {kind: anyio.Semaphore(size, fast_acquire=True) for kind, size in self.window.items()}
         self.trial_budget = TrialBudget(settings.trials, record.trials.total)
 

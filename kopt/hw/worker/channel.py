@@ -58,7 +58,7 @@ class Lease:
             self.held = hold
 
     def forget(self) -> None:
-        """The engine takes the hold back when a job ends, after killing a player that may still be running."""
+        """The engine takes the hold back when a job ends, after killing a runner that may still be running."""
         self.held = "none"
 
     @contextmanager

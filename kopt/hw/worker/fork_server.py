@@ -1,4 +1,4 @@
-"""The warm parent: it imports torch and triton once, never touches CUDA, and forks a worker for each connection.
+"""The fork server: it imports torch and triton once, never touches CUDA, and forks a worker for each connection.
 
 Its standard input is a pipe from the engine. When that closes, however the engine ended, it kills every worker and
 removes the pool's folder.

@@ -22,9 +22,9 @@ class Message(Struct, tag=True, frozen=True):
 
 
 class Spawn(Message, frozen=True):
-    """The first message on a connection to the warm parent, which forks a worker to take the connection over."""
+    """The first message on a connection to the fork server, which forks a worker to take the connection over."""
 
-    role: Literal["referee", "player", "compiler", "seeder", "profiled", "doctor"]
+    role: Literal["referee", "runner", "compiler", "seeder", "profiled", "doctor"]
     device: Device
     cuda_selector: str
     cores: tuple[int, ...]
@@ -33,14 +33,14 @@ class Spawn(Message, frozen=True):
     kernel_cache: str
     hidden: tuple[str, ...] = ()  # what candidate code must not see
     task: Task | None = None
-    ops: tuple[str, ...] = ()  # the torch functions of the reference, so that a player can load their libraries
+    ops: tuple[str, ...] = ()  # the torch functions of the reference, so that a runner can load their libraries
 
 
 class Started(Message, frozen=True):
     pid: int
 
 
-class PlayerAddress(Struct, frozen=True):
+class RunnerAddress(Struct, frozen=True):
     pid: int
     socket: str
     log: str
@@ -69,14 +69,14 @@ class TimeBaselines(Message, frozen=True):
 
 
 class TryShape(Message, frozen=True):
-    """Run an operator's original at the `number`th other shape, in a player: it may well crash there."""
+    """Run an operator's original at the `number`th other shape, in a runner: it may well crash there."""
 
-    player: PlayerAddress
+    runner: RunnerAddress
     number: int
 
 
 class Judge(Message, frozen=True):
-    player: PlayerAddress
+    runner: RunnerAddress
     source: str
     timeout_s: float
     anchor: str = ""  # the baseline to time in turns with it
@@ -151,7 +151,7 @@ class Prepared(Message, frozen=True):
 class Verdict(Message, frozen=True):
     failure: Failure | None = None
     measurement: Measurement | None = None
-    reusable: bool = False  # whether the player may serve another knob variant
+    reusable: bool = False  # whether the runner may serve another knob variant
     note: str = ""  # for the log
 
 

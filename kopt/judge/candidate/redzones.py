@@ -37,7 +37,7 @@ class _Guarded:
     label: str
 
 
-class Guards(TorchDispatchMode):
+class RedZones(TorchDispatchMode):
     """While it is active, every new buffer lies between two edges of known bytes.
 
     With `finite`, floats start small and integers at zero: a product with zero then hides them, as it would hide any

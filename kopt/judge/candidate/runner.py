@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from kopt.hw.worker.channel import Channel
 from kopt.hw.worker.messages import Compiling, Message
 from kopt.judge.candidate.launches import Watch, Watcher
-from kopt.judge.candidate.redzones import NAN_BYTE, Guards
+from kopt.judge.candidate.redzones import NAN_BYTE, RedZones
 from kopt.judge.candidate.tamper import Seal
 from kopt.judge.task import loading, state
 from kopt.judge.task.compiling import report_compiles
 from kopt.judge.task.loading import Rejection
-from kopt.judge.task.shared_buffer import Window
+from kopt.judge.task.shared_buffer import SharedBuffer
 from kopt.judge.task.stopwatch import Round, Stopwatch
 from kopt.judge.task.tasks import LoadedTask
 from kopt.judge.task.values import (
@@ -61,11 +61,11 @@ class Answer(Message, frozen=True):
     kernels: tuple[KernelUse, ...] = ()
 
 
-class WindowTurn(Message, frozen=True):
-    """The player is done with the window's present contents."""
+class BufferTurn(Message, frozen=True):
+    """The runner is done with the shared buffer's present contents."""
 
 
-class Player:
+class Runner:
     """Each public method is a command of the referee's."""
 
     def __init__(self, loaded: LoadedTask, timing_cores: Sequence[int]) -> None:
@@ -83,7 +83,7 @@ class Player:
         _, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
         size, on_gpu = pickle.loads(self._referee.receive_bytes())
         try:
-            self._window = Window.attach(self._device, descriptors[0], size, on_gpu=on_gpu)
+            self._buffer = SharedBuffer.attach(self._device, descriptors[0], size, on_gpu=on_gpu)
         except (OSError, RuntimeError) as error:
             self._referee.send(Answer(loading.failure_of(error)))
             return
@@ -116,7 +116,7 @@ class Player:
         """Drop the candidate and all its tensors."""
         self._model: nn.Module = nn.Module()
         self._inputs = self._work = Inputs(b"", [])
-        self._guards = Guards(self._device)
+        self._redzones = RedZones(self._device)
         self._start_state: dict[str, Tensor] = {}
         self._results: dict[str, Tensor] = {}
         self._held: list[tuple[str, Tensor, Tensor]] = []
@@ -144,14 +144,14 @@ class Player:
 
     def take_inputs(self, frame: bytes, specs: Sequence[ValueSpec], same_addresses: bool) -> None:
         self._results = {}
-        self._guards = Guards(self._device)
+        self._redzones = RedZones(self._device)
         fits = [spec_of(spec.path, tensor) for spec, tensor in zip(specs, self._inputs.tensors, strict=False)] == specs
         if same_addresses and fits:
             tensors = self._inputs.tensors
         else:
             self._inputs = self._work = Inputs(b"", [])
             # Edges of NaN, so that a read past the end spoils whatever it reaches.
-            tensors = [self._guards.allocate(s.shape, s.stride, dtype_of(s), s.path, NAN_BYTE) for s in specs]
+            tensors = [self._redzones.allocate(s.shape, s.stride, dtype_of(s), s.path, NAN_BYTE) for s in specs]
         self._fill(tensors)
         self._inputs = self._work = Inputs(frame, tensors)
 
@@ -161,8 +161,8 @@ class Player:
         addresses = frozenset(address(tensor) for tensor in given if isinstance(tensor, Tensor))
         watch = Watch(self._computing, addresses, classify=classify, delay_elsewhere=True, clock=first)
         with self._watcher.watching(watch):
-            seen = self._settle(self._run(self._guards), watch)
-        self._guards.check()
+            seen = self._settle(self._run(self._redzones), watch)
+        self._redzones.check()
         if first:
             self._first_kernels = watch.kernels()
         self._check_held()
@@ -173,7 +173,7 @@ class Player:
     def call_muted(self) -> Answer:
         """A call in which the kernels that compute do not run."""
         with self._watcher.watching(Watch(self._computing, mute=True)) as watch:
-            return Answer(seen=self._settle(self._run(Guards(self._device, finite=True)), watch))
+            return Answer(seen=self._settle(self._run(RedZones(self._device, finite=True)), watch))
 
     def drop_held(self, free_memory: bool = False) -> None:
         self._check_held()
@@ -219,8 +219,8 @@ class Player:
         wants_state = any(kind == "state" for kind, _ in keys)
         carried = state.carried_state(self._model) if wants_state else {}
         sources: dict[str, Any] = {"output": self._results, "input": self._work.tensors, "state": carried}
-        for _ in self._window.write([flat(sources[kind][key]) for kind, key in keys]):
-            self._tell(WindowTurn())
+        for _ in self._buffer.write([flat(sources[kind][key]) for kind, key in keys]):
+            self._tell(BufferTurn())
 
     def _take_named(self, specs: Sequence[ValueSpec]) -> dict[str, Tensor]:
         tensors = [torch.empty_strided(s.shape, s.stride, dtype=dtype_of(s), device=self._device) for s in specs]
@@ -229,17 +229,17 @@ class Player:
 
     def _fill(self, tensors: Sequence[Tensor]) -> None:
         spans = [span(tensor) for tensor in tensors]
-        for parts in self._window.fills([(len(memory), memory.dtype) for memory in spans]):
-            self._tell(WindowTurn())
+        for parts in self._buffer.fills([(len(memory), memory.dtype) for memory in spans]):
+            self._tell(BufferTurn())
             for part in parts:
                 spans[part.tensor][part.start : part.stop].copy_(part.view)
             synchronize(self._device)
 
-    def _run(self, guards: Guards) -> Any:
+    def _run(self, redzones: RedZones) -> Any:
         self._results = {}
         state.restore(self._model, self._start_state)
         args, kwargs = self._inputs.arguments()
-        with guards:
+        with redzones:
             return self._model(*args, **kwargs)
 
     def _settle(self, result: Any, watch: Watch | None = None) -> Seen:

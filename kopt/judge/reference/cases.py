@@ -39,7 +39,7 @@ class Cases:
     later: Case | None
 
 
-class Dealer:
+class CaseGenerator:
     def __init__(self, oracle: Oracle, *, vary_inputs: bool) -> None:
         self.oracle = oracle
         self.vary_inputs = vary_inputs
@@ -62,9 +62,9 @@ class Dealer:
             self.stateful = bool(timed.start_state) and self._depends_on_history(inputs)
             del inputs
             fitness.check_informative(timed, lambda: self._plain("", oracle.weights))
-        return self.deal(timed)
+        return self.generate(timed)
 
-    def deal(self, timed: Case | None = None) -> Cases:
+    def generate(self, timed: Case | None = None) -> Cases:
         """Cases that no candidate has seen."""
         own = self.oracle.weights
         timed = timed or self._plain("in a timed call", own)

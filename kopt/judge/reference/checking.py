@@ -12,7 +12,7 @@ from kopt.judge.candidate.runner import Seen
 from kopt.judge.reference import compare
 from kopt.judge.reference.compare import NOISE, Expected, Tally
 from kopt.judge.reference.oracle import Case, Weights
-from kopt.judge.reference.remote import RemotePlayer
+from kopt.judge.reference.remote import RemoteRunner
 from kopt.judge.task.loading import Rejection
 from kopt.judge.task.values import Inputs, dtype_of, spec_of
 from kopt.records import Reason, ValueSpec
@@ -21,9 +21,9 @@ WRONG_NUMBERS = (Reason.WRONG_VALUES, Reason.NON_FINITE)
 
 
 class Checker:
-    def __init__(self, player: RemotePlayer, source: str | None, own_weights: Weights, *, large: bool) -> None:
+    def __init__(self, runner: RemoteRunner, source: str | None, own_weights: Weights, *, large: bool) -> None:
         self._large = large
-        self.player = player
+        self.runner = runner
         self.worst_error = 0.0
         self._source = source
         self._own_weights = own_weights
@@ -32,7 +32,7 @@ class Checker:
 
     def start(self) -> None:
         """Import the candidate afresh, and build it."""
-        found = {spec.path: spec for spec in self.player.ask("load", self._source).specs}
+        found = {spec.path: spec for spec in self.runner.ask("load", self._source).specs}
         self._loaded_weights, self._calls = None, 0
         wanted = {name: spec_of(name, tensor) for name, tensor in self._own_weights.items()}
         problems = [f"it lacks `{name}`" for name in wanted if name not in found]
@@ -47,16 +47,16 @@ class Checker:
 
     def set_up(self, case: Case, *, same_addresses: bool = False) -> Inputs:
         if case.mode is not None:
-            self.player.ask("set_mode", case.mode)
+            self.runner.ask("set_mode", case.mode)
         # In another mode, buffers that the last call moved may be read.
         if case.weights and (case.mode is not None or case.weights is not self._loaded_weights):
-            self.player.send_named("take_weights", case.weights)
+            self.runner.send_named("take_weights", case.weights)
             self._loaded_weights = case.weights
-        self.player.send_named("take_start_state", case.start_state)
+        self.runner.send_named("take_start_state", case.start_state)
         inputs = case.inputs()
         if self._large:
-            torch.cuda.empty_cache()  # the player cannot use what this process keeps in its allocator
-        self.player.send_inputs(inputs, same_addresses=same_addresses)
+            torch.cuda.empty_cache()  # the runner cannot use what this process keeps in its allocator
+        self.runner.send_inputs(inputs, same_addresses=same_addresses)
         return inputs
 
     def check(
@@ -72,7 +72,7 @@ class Checker:
         try:
             inputs = self.set_up(case, same_addresses=same_addresses)
             self._calls += 1
-            seen = self.player.ask("call", classify, self._calls == 1, case.views if hold else None).seen
+            seen = self.runner.ask("call", classify, self._calls == 1, case.views if hold else None).seen
             untouched: dict[Any, Expected] = {
                 ("input", index): compare.expect_unchanged(label, tensor)
                 for index, (label, tensor) in enumerate(zip(inputs.labels(), inputs.tensors, strict=True))
@@ -91,7 +91,7 @@ class Checker:
             expected = {key: value for key, value in case.expected.items() if key[0] != "state"}
         expected = self._state_that_it_has(expected)
         tallies = [Tally(value) for value in expected.values()]
-        self.player.fetch(
+        self.runner.fetch(
             {key: (len(value.answer), dtype_of(value.spec)) for key, value in expected.items()},
             lambda part: tallies[part.tensor].add(part.start, part.view),
         )
@@ -114,7 +114,7 @@ class Checker:
         names = [name for kind, name in expected if kind == "state"]
         if not names:
             return expected
-        found = {spec.path: spec for spec in self.player.ask("describe_state", names).specs}
+        found = {spec.path: spec for spec in self.runner.ask("describe_state", names).specs}
         for name in names:
             wanted = expected["state", name].spec
             if name not in found and name not in self._own_weights:
@@ -139,7 +139,7 @@ class Checker:
             if afresh:
                 self.start()
             self.set_up(case)
-            self.compare(case, self.player.ask("call_muted").seen)
+            self.compare(case, self.runner.ask("call_muted").seen)
         except Rejection as rejection:
             if rejection.failure.reason in (Reason.TAMPERING, Reason.TIMEOUT):
                 raise

@@ -15,10 +15,10 @@ from kopt.hw.worker.messages import Judge
 from kopt.judge.candidate.runner import Seen
 from kopt.judge.reference import timing
 from kopt.judge.reference.baselines import Baselines
-from kopt.judge.reference.cases import Cases, Dealer
+from kopt.judge.reference.cases import CaseGenerator, Cases
 from kopt.judge.reference.checking import WRONG_NUMBERS, Checker, in_context, least_time_ms
 from kopt.judge.reference.oracle import Case, Oracle
-from kopt.judge.reference.remote import RemotePlayer
+from kopt.judge.reference.remote import RemoteRunner
 from kopt.judge.reference.timing import CANDIDATE
 from kopt.judge.task.loading import Rejection
 from kopt.judge.task.stopwatch import Round, Stopwatch
@@ -32,11 +32,11 @@ _CPU_PAUSE_S = 0.002
 
 
 @dataclass
-class Court:
+class TaskState:
     """What a referee keeps about its task."""
 
     oracle: Oracle
-    dealer: Dealer
+    generator: CaseGenerator
     cases: Cases
     baselines: Baselines
     stopwatch: Stopwatch
@@ -52,7 +52,7 @@ class Court:
 
     def round(self) -> Round:
         layouts = tuple(spec.is_contiguous for spec in self.cases.timed.structure if spec.dtype)
-        return Round(1, self.dealer.stirs, 0, layouts)
+        return Round(1, self.generator.stirs, 0, layouts)
 
     def sides(self, names: list[str]) -> dict[str, timing.Side]:
         case = self.cases.timed
@@ -71,7 +71,7 @@ class Court:
 
     def is_timed_apart(self, name: str) -> bool:
         """Baselines run in turns with each other, except that a large task has room for only one graph at a time."""
-        return "graph" in name and self.dealer.large
+        return "graph" in name and self.generator.large
 
     def time_baselines(self, names: list[str], effort: timing.Effort) -> dict[str, float]:
         apart = [[name] for name in names if self.is_timed_apart(name)]
@@ -82,7 +82,7 @@ class Court:
                     timings = timing.take_turns(sides, self.round(), effort)
                 times |= {name: timings.median(name) for name in sides}
             del sides
-            if self.dealer.large:
+            if self.generator.large:
                 self.baselines.drop_graphs()
                 torch.cuda.empty_cache()
         return times
@@ -90,93 +90,93 @@ class Court:
 
 @dataclass
 class _BaselineSide:
-    court: Court
+    state: TaskState
     name: str
     call: Callable[..., object]
     base: Inputs
     work: Inputs
 
     def run(self, plan: Round) -> list[float]:
-        court = self.court
-        _let_threads_settle(court)
-        reset = (lambda: court.baselines.reset(self.name, court.cases.timed)) if court.dealer.stateful else None
-        return court.stopwatch.run(self.call, self.base, self.work, plan, reset)
+        state = self.state
+        _let_threads_settle(state)
+        reset = (lambda: state.baselines.reset(self.name, state.cases.timed)) if state.generator.stateful else None
+        return state.stopwatch.run(self.call, self.base, self.work, plan, reset)
 
 
 @dataclass
 class _CandidateSide:
-    court: Court
-    player: RemotePlayer
+    state: TaskState
+    runner: RemoteRunner
     seen: Seen = field(default_factory=Seen)
 
     def run(self, plan: Round) -> list[float]:
-        _let_threads_settle(self.court)
-        answer = self.player.ask("time", plan, self.court.dealer.stateful)
+        _let_threads_settle(self.state)
+        answer = self.runner.ask("time", plan, self.state.generator.stateful)
         if len(answer.times) != plan.calls or not all(0 < sample < math.inf for sample in answer.times):
             raise Rejection(Reason.TAMPERING, "It reports times that no clock gives.")
         self.seen = answer.seen
         return list(answer.times)
 
 
-def _let_threads_settle(court: Court) -> None:
-    if court.threads > 1 and court.oracle.loaded.device.type == "cpu":
+def _let_threads_settle(state: TaskState) -> None:
+    if state.threads > 1 and state.oracle.loaded.device.type == "cpu":
         time.sleep(_CPU_PAUSE_S)
 
 
-def judge(court: Court, player: RemotePlayer, job: Judge) -> Measurement:
+def judge(state: TaskState, runner: RemoteRunner, job: Judge) -> Measurement:
     """Raises `Rejection`."""
-    if job.audit and not court.cases_are_unseen:
-        del court.cases
-        court.cases = court.dealer.deal()
-    court.cases_are_unseen = False
-    cases = court.cases
-    checker = Checker(player, job.source, court.oracle.weights, large=court.dealer.large)
+    if job.audit and not state.cases_are_unseen:
+        del state.cases
+        state.cases = state.generator.generate()
+    state.cases_are_unseen = False
+    cases = state.cases
+    checker = Checker(runner, job.source, state.oracle.weights, large=state.generator.large)
     checker.start()
     computing = 0
     if job.thorough:
-        computing = _check_thoroughly(court, checker)
+        computing = _check_thoroughly(state, checker)
     else:
         checker.check(cases.scaled)
-    if job.thorough and not computing and not court.oracle.loaded.task.allow_torch:
+    if job.thorough and not computing and not state.oracle.loaded.task.allow_torch:
         raise _no_kernel("It launches no Triton kernel that does more than copy values.")
 
-    measurement, usual = _measure(court, checker, job)
+    measurement, usual = _measure(state, checker, job)
     if job.thorough:
         if cases.later is not None:
             checker.check(cases.later, weights=True)
-        player.ask("drop_held")
+        runner.ask("drop_held")
     anchor_ms = measurement.baselines_ms.get(job.anchor, math.inf)
     if job.thorough or measurement.latency_ms < anchor_ms * (job.best_ratio or math.inf):
-        for case in court.other_shapes:
+        for case in state.other_shapes:
             checker.check(case)
-    player.ask("check_seal")
+    runner.ask("check_seal")
 
     torch_only = _why_torch_only(checker, cases, computing, usual) if job.thorough else None
-    if torch_only and not court.oracle.loaded.task.allow_torch:
+    if torch_only and not state.oracle.loaded.task.allow_torch:
         raise _no_kernel(torch_only)
     measurement = replace(measurement, error=checker.worst_error, torch_only=bool(torch_only))
     if not job.audit:
         return measurement
-    modes = _verified_modes(court, checker, measurement.torch_only)
+    modes = _verified_modes(state, checker, measurement.torch_only)
     baselines_ms = measurement.baselines_ms
-    if apart := list(filter(court.is_timed_apart, court.baselines.names())):
+    if apart := list(filter(state.is_timed_apart, state.baselines.names())):
         with suppress(Rejection):  # the other mode may have been the end of it
-            player.ask("forget", True)
-        baselines_ms = baselines_ms | court.time_baselines(apart, timing.SEARCH["cuda"])
-    return replace(measurement, modes=modes, other_shapes=len(court.other_shapes), baselines_ms=baselines_ms)
+            runner.ask("forget", True)
+        baselines_ms = baselines_ms | state.time_baselines(apart, timing.SEARCH["cuda"])
+    return replace(measurement, modes=modes, other_shapes=len(state.other_shapes), baselines_ms=baselines_ms)
 
 
 def _no_kernel(why: str) -> Rejection:
     return Rejection(Reason.NO_KERNEL, f"{why} A Triton kernel must compute part of the output, on every call.")
 
 
-def _check_thoroughly(court: Court, checker: Checker) -> int:
+def _check_thoroughly(state: TaskState, checker: Checker) -> int:
     """Returns how many of its kernels were seen to compute."""
-    cases, large = court.cases, court.dealer.large
+    cases, large = state.cases, state.generator.large
     try:
         checker.check(cases.first, classify=True, hold=True, weights=True)
     except Rejection as rejection:
-        perturbed = cases.first.weights is not court.oracle.weights
+        perturbed = cases.first.weights is not state.oracle.weights
         if rejection.failure.reason in WRONG_NUMBERS and perturbed and checker.passes_afresh(cases.timed):
             advice = "It is right with the initial weights, so it ignores a weight or reads a copy made too early."
             raise Rejection(Reason.STALE_WEIGHTS, f"{advice} {rejection.failure.detail}") from None
@@ -211,14 +211,14 @@ def _why_torch_only(checker: Checker, cases: Cases, computing: int, usual: Seen)
     return None
 
 
-def _measure(court: Court, checker: Checker, job: Judge) -> tuple[Measurement, Seen]:
-    case, kind = court.cases.timed, court.oracle.loaded.device.type
-    names = [name for name in court.baselines.names() if not court.is_timed_apart(name)] if job.audit else [job.anchor]
-    sides = court.sides(names) or court.sides([court.baselines.reference])
-    if court.dealer.large:
-        checker.player.ask("drop_held", True)
+def _measure(state: TaskState, checker: Checker, job: Judge) -> tuple[Measurement, Seen]:
+    case, kind = state.cases.timed, state.oracle.loaded.device.type
+    names = [name for name in state.baselines.names() if not state.is_timed_apart(name)] if job.audit else [job.anchor]
+    sides = state.sides(names) or state.sides([state.baselines.reference])
+    if state.generator.large:
+        checker.runner.ask("drop_held", True)
     checker.set_up(case)
-    candidate = _CandidateSide(court, checker.player)
+    candidate = _CandidateSide(state, checker.runner)
 
     def check_last() -> None:
         try:
@@ -227,18 +227,18 @@ def _measure(court: Court, checker: Checker, job: Judge) -> tuple[Measurement, S
             raise in_context(rejection, case) from None
 
     effort = (timing.AUDIT if job.audit else timing.SEARCH)[kind]
-    with court.alone(), court.stopwatch.keeping_close(checker.player.pid):
+    with state.alone(), state.stopwatch.keeping_close(checker.runner.pid):
         timings = timing.take_turns(
             {CANDIDATE: candidate, **sides},
-            court.round(),
+            state.round(),
             effort,
             check_last=check_last,
             give_up_above=job.best_ratio,
-            known_ms=court.known_ms,
+            known_ms=state.known_ms,
         )
-        watched = checker.player.ask("time_kernels")
+        watched = checker.runner.ask("time_kernels")
     latency_ms = timings.median(CANDIDATE)
-    least_ms = least_time_ms(case, _CACHE_BYTES_A_SECOND[kind] * (court.threads if kind == "cpu" else 1))
+    least_ms = least_time_ms(case, _CACHE_BYTES_A_SECOND[kind] * (state.threads if kind == "cpu" else 1))
     if latency_ms < least_ms:
         raise Rejection(
             Reason.IMPOSSIBLE_TIME,
@@ -255,18 +255,18 @@ def _measure(court: Court, checker: Checker, job: Judge) -> tuple[Measurement, S
     return measurement, watched.seen
 
 
-def _verified_modes(court: Court, checker: Checker, torch_only: bool) -> tuple[Mode, ...]:
-    if court.oracle.loaded.task.kind == "operator":
+def _verified_modes(state: TaskState, checker: Checker, torch_only: bool) -> tuple[Mode, ...]:
+    if state.oracle.loaded.task.kind == "operator":
         return ("train", "eval")
-    other: Mode = "eval" if court.mode == "train" else "train"
-    if (case := court.dealer.in_mode(other, court.cases)) is None:
-        return (court.mode,)
+    other: Mode = "eval" if state.mode == "train" else "train"
+    if (case := state.generator.in_mode(other, state.cases)) is None:
+        return (state.mode,)
     try:
         # As a user would: called in one mode, then switched.
         checker.start()
-        checker.check(court.cases.first)
+        checker.check(state.cases.first)
         seen = checker.check(case, weights=True)
     except Rejection:
-        return (court.mode,)
+        return (state.mode,)
     # A file that falls back to the original is right in that mode too, but it is not what was timed.
-    return (court.mode, other) if seen.launches or seen.replays or torch_only else (court.mode,)
+    return (state.mode, other) if seen.launches or seen.replays or torch_only else (state.mode,)

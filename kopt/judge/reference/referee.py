@@ -13,9 +13,9 @@ from kopt.hw.worker.messages import (
     CallShape,
     Footprint,
     Judge,
-    PlayerAddress,
     Prepare,
     Prepared,
+    RunnerAddress,
     Spawn,
     TimeBaselines,
     TryShape,
@@ -24,23 +24,23 @@ from kopt.hw.worker.messages import (
 from kopt.judge.candidate.launches import Watch, Watcher
 from kopt.judge.reference import compare, shapes, survey, timing
 from kopt.judge.reference.baselines import Baselines
-from kopt.judge.reference.cases import Dealer
-from kopt.judge.reference.judge import Court, judge
+from kopt.judge.reference.cases import CaseGenerator
+from kopt.judge.reference.judge import TaskState, judge
 from kopt.judge.reference.oracle import Oracle
-from kopt.judge.reference.remote import RemotePlayer
+from kopt.judge.reference.remote import RemoteRunner
 from kopt.judge.task import setup
 from kopt.judge.task.compiling import report_compiles
 from kopt.judge.task.copies import copy_module
 from kopt.judge.task.dropout import FunctionalDropout
 from kopt.judge.task.loading import Rejection
-from kopt.judge.task.shared_buffer import Window
+from kopt.judge.task.shared_buffer import SharedBuffer
 from kopt.judge.task.stopwatch import Stopwatch
 from kopt.judge.task.values import argument_leaves, size_of, spec_of, synchronize
 from kopt.records import Reason, Task, TaskInfo
 
 _FREE_MEMORY_ABOVE = 2**26
 _LOOSE_TOLERANCE = 0.05
-# After these the player is as sound as before, and may serve another variant.
+# After these the runner is as sound as before, and may serve another variant.
 _HARMLESS = (Reason.COMPILE_ERROR, Reason.UNSUPPORTED, Reason.WRONG_SHAPE, Reason.WRONG_VALUES)
 
 
@@ -49,7 +49,7 @@ class Referee:
         self._spawn = spawn
         self._task = task
         self._lease = lease
-        self._players: dict[PlayerAddress, RemotePlayer] = {}
+        self._runners: dict[RunnerAddress, RemoteRunner] = {}
         self._strongest = ""
 
     def survey(self) -> Footprint:
@@ -65,71 +65,73 @@ class Referee:
         oracle = Oracle(loaded)
         if self._task.kind == "operator":
             self._allow_what_the_original_uses(oracle)
-        dealer = Dealer(oracle, vary_inputs=job.vary_inputs)
-        cases = dealer.check_task()
+        generator = CaseGenerator(oracle, vary_inputs=job.vary_inputs)
+        cases = generator.check_task()
         baselines = Baselines(oracle, self._lease, cases.timed)
         stopwatch = Stopwatch(device, self._spawn.timing_cores)
-        court = self._court = Court(oracle, dealer, cases, baselines, stopwatch, self._lease, self._spawn.device.units)
-        info, call = self._describe(court)
-        self._window = Window.create(device, 2 * info.bytes_moved + 64 * len(info.state))
+        state = self._state = TaskState(
+            oracle, generator, cases, baselines, stopwatch, self._lease, self._spawn.device.units
+        )
+        info, call = self._describe(state)
+        self._buffer = SharedBuffer.create(device, 2 * info.bytes_moved + 64 * len(info.state))
         self._prepared = Prepared(info, call)
         self._tidy()
         return self._prepared
 
     def time_baselines(self, job: TimeBaselines) -> Prepared:
-        court, info = self._court, self._prepared.info
-        device, baselines = court.oracle.loaded.device, court.baselines
+        state, info = self._state, self._prepared.info
+        device, baselines = state.oracle.loaded.device, state.baselines
         self._lease.change("shared")
         if job.only_reference:
-            times = court.time_baselines([baselines.reference], timing.SEARCH[device.type])
+            times = state.time_baselines([baselines.reference], timing.SEARCH[device.type])
         else:
-            times = court.time_baselines(baselines.names(), timing.FIRST_LOOK[device.type])
+            times = state.time_baselines(baselines.names(), timing.FIRST_LOOK[device.type])
         half = "16" in self._task.precision or any("float16" in str(spec.dtype) for spec in info.inputs)
-        with court.alone():
+        with state.alone():
             flops, bandwidth = survey.ceilings(device, info.tolerance, half)
         warnings = (*info.warnings, *baselines.warnings)
         info = replace(info, baselines_ms=times, peak_flops=flops, peak_bandwidth=bandwidth, warnings=warnings)
-        self._strongest, court.known_ms = info.strongest, times
+        self._strongest, state.known_ms = info.strongest, times
         self._tidy()
         gc.freeze()  # what the compiler left behind would make every later collection slow
         return Prepared(info, self._prepared.call)
 
     def try_shape(self, job: TryShape) -> Verdict:
         try:
-            player = self._player(job.player)
+            runner = self._runner(job.runner)
             self._lease.change("shared")
-            player.allow(60)
-            if case := shapes.case_at(self._court.oracle, player, self._court.cases.scaled, job.number):
-                self._court.other_shapes.append(case)
+            runner.allow(60)
+            if case := shapes.case_at(self._state.oracle, runner, self._state.cases.scaled, job.number):
+                self._state.other_shapes.append(case)
         except Rejection as rejection:
             return Verdict(rejection.failure)
         return Verdict()
 
     def judge(self, job: Judge) -> Verdict:
-        player = self._player(job.player)
-        player.allow(job.timeout_s)
+        runner = self._runner(job.runner)
+        runner.allow(job.timeout_s)
         self._lease.change("shared")
         try:
-            verdict = Verdict(measurement=judge(self._court, player, job), reusable=not job.audit)
+            verdict = Verdict(measurement=judge(self._state, runner, job), reusable=not job.audit)
         except Rejection as rejection:
             verdict = Verdict(rejection.failure, reusable=rejection.failure.reason in _HARMLESS and not job.audit)
             if rejection.failure.reason == Reason.TIMEOUT:
-                return verdict  # its kernel may still be running: the device stays held until the player is killed
-        synchronize(self._court.oracle.loaded.device)
+                return verdict  # its kernel may still be running: the device stays held until the runner is killed
+        synchronize(self._state.oracle.loaded.device)
         self._lease.change("none")
         if verdict.reusable:
             try:
-                player.ask("forget", self._needs_room)
+                runner.ask("forget", self._needs_room)
             except Rejection:
                 verdict = Verdict(verdict.failure, verdict.measurement)
         self._tidy()
         return verdict
 
-    def _player(self, address: PlayerAddress) -> RemotePlayer:
-        self._players = {known: player for known, player in self._players.items() if player.is_alive}
-        if address not in self._players:
-            self._players[address] = RemotePlayer(address, self._window, self._lease)
-        return self._players[address]
+    def _runner(self, address: RunnerAddress) -> RemoteRunner:
+        self._runners = {known: runner for known, runner in self._runners.items() if runner.is_alive}
+        if address not in self._runners:
+            self._runners[address] = RemoteRunner(address, self._buffer, self._lease)
+        return self._runners[address]
 
     @property
     def _needs_room(self) -> bool:
@@ -138,7 +140,7 @@ class Referee:
     def _tidy(self) -> None:
         """Give back what only the last job needed: other tasks are admitted on the strength of that."""
         if self._needs_room:
-            self._court.baselines.drop_graphs(keep=self._strongest)
+            self._state.baselines.drop_graphs(keep=self._strongest)
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -165,8 +167,8 @@ class Referee:
         floors = [floor for name, floor in compare.LOOSENED_FLOORS.items() if uses.get(name)]
         oracle.floors = replace(oracle.floors, least=max([oracle.floors.least, *floors]))
 
-    def _describe(self, court: Court) -> tuple[TaskInfo, CallShape]:
-        oracle, case = court.oracle, court.cases.timed
+    def _describe(self, state: TaskState) -> tuple[TaskInfo, CallShape]:
+        oracle, case = state.oracle, state.cases.timed
         inputs = case.inputs()
         args, kwargs = inputs.copy().arguments()
         model = copy_module(oracle.model)
@@ -183,13 +185,13 @@ class Referee:
         warnings = list(oracle.warnings)
         if dropout != "none":
             warnings.append("Dropout is turned off on both sides, as it is random. For inference, pass --mode eval.")
-        elif "batch_norm" in ops and court.mode == "train" and self._task.mode is None:
+        elif "batch_norm" in ops and state.mode == "train" and self._task.mode is None:
             warnings.append(
                 "Batch norm runs in training mode, as the constructor leaves it. For inference, pass --mode eval."
             )
         if (tolerance := max(result.tolerance for result in results)) > _LOOSE_TOLERANCE:
             warnings.append(f"The reference is so inexact that a candidate may be off by {tolerance:.0%}.")
-        if not court.dealer.vary_inputs:
+        if not state.generator.vary_inputs:
             warnings.append("The reference crashes on signed or rescaled inputs, so only its own kind is checked.")
         info = TaskInfo(
             survey.describe(self._spawn.device),
@@ -197,7 +199,7 @@ class Referee:
             inputs=tuple(spec_of(path, value) for path, value in argument_leaves(inputs.arguments())),
             outputs=case.structure,
             state=tuple(spec_of(name, tensor) for name, tensor in oracle.weights.items()),
-            mode=court.mode,
+            mode=state.mode,
             dropout=dropout,  # type: ignore[arg-type]
             ops=ops,
             tolerance=tolerance,

@@ -1,4 +1,4 @@
-"""The referee's handle on a player. Nothing that a player says is trusted further than its type."""
+"""The referee's handle on a runner. Nothing that a runner says is trusted further than its type."""
 
 from __future__ import annotations
 
@@ -18,28 +18,28 @@ import torch
 from torch import Tensor
 
 from kopt.hw.worker.channel import Channel, Lease
-from kopt.hw.worker.messages import COMPILE_LIMIT_S, Compiling, PlayerAddress
-from kopt.judge.candidate.runner import Answer, WindowTurn
+from kopt.hw.worker.messages import COMPILE_LIMIT_S, Compiling, RunnerAddress
+from kopt.judge.candidate.runner import Answer, BufferTurn
 from kopt.judge.task.loading import Rejection
-from kopt.judge.task.shared_buffer import Part, Window
+from kopt.judge.task.shared_buffer import Part, SharedBuffer
 from kopt.judge.task.values import Inputs, span, spec_of, synchronize
 from kopt.records import Reason
 
 _ATTACH_LIMIT_S = 120.0
 
 
-class RemotePlayer:
-    def __init__(self, address: PlayerAddress, window: Window, lease: Lease) -> None:
+class RemoteRunner:
+    def __init__(self, address: RunnerAddress, buffer: SharedBuffer, lease: Lease) -> None:
         self._address = address
         self.pid = address.pid
-        self._window = window
+        self._buffer = buffer
         self._lease = lease
         self.allow(_ATTACH_LIMIT_S)
         connection = socket.socket(socket.AF_UNIX)
         connection.connect(address.socket)
         self._channel = Channel(connection)
-        socket.send_fds(connection, [b"w"], [window.descriptor])
-        self._channel.send_bytes(pickle.dumps((len(window.memory), window.memory.is_cuda)))
+        socket.send_fds(connection, [b"w"], [buffer.descriptor])
+        self._channel.send_bytes(pickle.dumps((len(buffer.memory), buffer.memory.is_cuda)))
         if failure := self._channel.receive(Answer, _ATTACH_LIMIT_S).failure:
             raise OSError(f"a worker cannot share memory with its referee: {failure.detail}")
 
@@ -48,7 +48,7 @@ class RemotePlayer:
         return psutil.pid_exists(self._address.pid)
 
     def allow(self, seconds: float) -> None:
-        """Set the next candidate's deadline. Only the time spent waiting for its player counts."""
+        """Set the next candidate's deadline. Only the time spent waiting for its runner counts."""
         self._limit_s = seconds
         self._left = {False: seconds, True: COMPILE_LIMIT_S}  # by whether it is compiling
 
@@ -58,14 +58,14 @@ class RemotePlayer:
 
     @contextmanager
     def _awake(self) -> Iterator[None]:
-        """Between commands a player is stopped, so that it can neither work ahead nor slow a baseline down."""
+        """Between commands a runner is stopped, so that it can neither work ahead nor slow a baseline down."""
         self._signal(signal.SIGCONT)
         try:
             yield
         finally:
             self._signal(signal.SIGSTOP)
 
-    def ask(self, command: str, *arguments: Any, on_window: Callable[[], Any] | None = None) -> Answer:
+    def ask(self, command: str, *arguments: Any, on_buffer: Callable[[], Any] | None = None) -> Answer:
         compiling, hold = False, self._lease.held
         try:
             with self._awake():
@@ -73,10 +73,10 @@ class RemotePlayer:
                 while not isinstance(message := self._hear(compiling), Answer):
                     if isinstance(message, Compiling):
                         compiling = message.active
-                        if hold == "shared":  # a timing keeps the device, whatever its player claims to be doing
+                        if hold == "shared":  # a timing keeps the device, whatever its runner claims to be doing
                             self._lease.change("none" if compiling else hold)
-                    elif on_window is None or on_window() is StopIteration:
-                        raise msgspec.DecodeError("a turn at the window that was not offered")
+                    elif on_buffer is None or on_buffer() is StopIteration:
+                        raise msgspec.DecodeError("a turn at the shared buffer that was not offered")
                     self._channel.send_bytes(b"")
         except TimeoutError:
             what = f"Compiling took more than {COMPILE_LIMIT_S:g} s; use smaller blocks and less unrolling."
@@ -92,12 +92,12 @@ class RemotePlayer:
             raise Rejection(message.failure.reason, message.failure.detail)
         return message
 
-    def _hear(self, compiling: bool) -> Answer | Compiling | WindowTurn:
+    def _hear(self, compiling: bool) -> Answer | Compiling | BufferTurn:
         start = time.monotonic()
         if self._left[compiling] <= 0:
             raise TimeoutError
         try:
-            return self._channel.receive(Answer | Compiling | WindowTurn, self._left[compiling])
+            return self._channel.receive(Answer | Compiling | BufferTurn, self._left[compiling])
         finally:
             self._left[compiling] -= time.monotonic() - start
 
@@ -123,20 +123,20 @@ class RemotePlayer:
         self._send(command, list(tensors.values()), [spec_of(name, tensor) for name, tensor in tensors.items()])
 
     def _send(self, command: str, tensors: Sequence[Tensor], *arguments: Any) -> None:
-        fills = self._window.write([span(tensor) for tensor in tensors])
-        self.ask(command, *arguments, on_window=lambda: next(fills, StopIteration))
+        fills = self._buffer.write([span(tensor) for tensor in tensors])
+        self.ask(command, *arguments, on_buffer=lambda: next(fills, StopIteration))
 
     def fetch(self, wanted: Mapping[Any, tuple[int, torch.dtype]], take: Callable[[Part], None]) -> None:
         """Hand each part of the named tensors, of these lengths and types, to `take`."""
-        fills = self._window.fills(list(wanted.values()))
+        fills = self._buffer.fills(list(wanted.values()))
 
-        def empty_window() -> Any:
+        def empty_buffer() -> Any:
             parts = next(fills, None)
             for part in parts or ():
                 take(part)
-            synchronize(self._window.device)
+            synchronize(self._buffer.device)
             return parts or StopIteration
 
-        self.ask("give", list(wanted), on_window=empty_window)
+        self.ask("give", list(wanted), on_buffer=empty_buffer)
         if next(fills, None) is not None:
             raise Rejection(Reason.TAMPERING, "It holds back part of its result from the comparison.")

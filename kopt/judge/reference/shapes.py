@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map
 
 from kopt.judge.reference import compare
 from kopt.judge.reference.oracle import Case, Oracle
-from kopt.judge.reference.remote import RemotePlayer
+from kopt.judge.reference.remote import RemoteRunner
 from kopt.judge.task.values import Inputs, dtype_of, same_bits, spec_of
 from kopt.records import ValueSpec
 
@@ -40,22 +40,22 @@ def resized(inputs: Inputs, number: int) -> Inputs:
     return Inputs.of(tree_map(change, inputs.arguments()))
 
 
-def case_at(oracle: Oracle, player: RemotePlayer, usual: Case, number: int) -> Case | None:
-    """Runs the original twice in the player, between guards. Raises `Rejection` where it fails."""
+def case_at(oracle: Oracle, runner: RemoteRunner, usual: Case, number: int) -> Case | None:
+    """Runs the original twice in the runner, between guards. Raises `Rejection` where it fails."""
     original = usual.inputs()
     inputs = resized(original, number)
     shapes = [tuple(tensor.shape) for tensor in inputs.tensors]
     if shapes == [tuple(tensor.shape) for tensor in original.tensors]:
         return None
-    player.ask("load", None)
+    runner.ask("load", None)
     runs = []
     for _ in range(2):
-        player.send_inputs(inputs)
-        seen = player.ask("call", False, False, None).seen
+        runner.send_inputs(inputs)
+        seen = runner.ask("call", False, False, None).seen
         specs: dict[Any, ValueSpec] = {("output", spec.path): spec for spec in seen.structure if spec.dtype}
         specs |= {("input", index): spec_of("", tensor) for index, tensor in enumerate(inputs.tensors)}
         tensors = [torch.empty(s.shape, dtype=dtype_of(s), device=oracle.loaded.device) for s in specs.values()]
-        player.fetch(
+        runner.fetch(
             {key: (tensor.numel(), tensor.dtype) for key, tensor in zip(specs, tensors, strict=True)},
             lambda part, into=tensors: into[part.tensor].view(-1)[part.start : part.stop].copy_(part.view),  # type: ignore[misc]
         )

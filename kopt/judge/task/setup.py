@@ -20,7 +20,7 @@ from kopt.judge.task import loading, precision, tasks
 from kopt.judge.task.tasks import LoadedTask
 from kopt.judge.task.values import checksum
 
-_RUNS_CANDIDATES = ("player", "compiler", "profiled", "doctor")
+_RUNS_CANDIDATES = ("runner", "compiler", "profiled", "doctor")
 
 
 def become(spawn: Spawn) -> sandbox.Containment:

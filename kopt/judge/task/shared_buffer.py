@@ -1,6 +1,6 @@
-"""A small piece of memory shared by a referee and its players. Tensors of any size pass through it in parts.
+"""A small piece of memory shared by a referee and its runners. Tensors of any size pass through it in parts.
 
-It is an allocation of its own, handed over as a file descriptor, so a player can reach nothing else of the referee's.
+It is an allocation of its own, handed over as a file descriptor, so a runner can reach nothing else of the referee's.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _LARGEST = {"cuda": 256 * 2**20, "cpu": 16 * 2**20}
 
 
 class Part(NamedTuple):
-    """Elements `start:stop` of tensor number `tensor`, and where they lie in the window."""
+    """Elements `start:stop` of tensor number `tensor`, and where they lie in the buffer."""
 
     tensor: int
     start: int
@@ -33,25 +33,25 @@ class Part(NamedTuple):
 
 
 @dataclass
-class Window:
+class SharedBuffer:
     descriptor: int
     memory: Tensor
     device: torch.device
 
     @classmethod
-    def create(cls, device: torch.device, wanted_bytes: int) -> Window:
+    def create(cls, device: torch.device, wanted_bytes: int) -> SharedBuffer:
         size = min(_LARGEST[device.type], (wanted_bytes // _GRANULE + 2) * _GRANULE)
         if device.type == "cuda":
             try:
                 return cls.attach(device, _export_gpu_memory(size), size, on_gpu=True)
             except OSError:  # some drivers cannot share memory; the way through the host is slower but always open
                 pass
-        descriptor = os.memfd_create("kopt-window")
+        descriptor = os.memfd_create("kopt-buffer")
         os.ftruncate(descriptor, size)
         return cls.attach(device, descriptor, size, on_gpu=False)
 
     @classmethod
-    def attach(cls, device: torch.device, descriptor: int, size: int, *, on_gpu: bool) -> Window:
+    def attach(cls, device: torch.device, descriptor: int, size: int, *, on_gpu: bool) -> SharedBuffer:
         if on_gpu:
             return cls(descriptor, _map_gpu_memory(descriptor, size), device)
         return cls(descriptor, torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8), device)
@@ -75,7 +75,7 @@ class Window:
             yield parts
 
     def write(self, tensors: Sequence[Tensor]) -> Iterator[None]:
-        """Put flat tensors through the window. Yields each time that it is full, for the other side to empty it."""
+        """Put flat tensors through the buffer. Yields each time that it is full, for the other side to empty it."""
         for parts in self.fills([(len(tensor), tensor.dtype) for tensor in tensors]):
             for part in parts:
                 part.view.copy_(tensors[part.tensor][part.start : part.stop])
@@ -91,7 +91,7 @@ class _Properties(ctypes.Structure):
         ("handle_types", ctypes.c_int),
         ("location_kind", ctypes.c_int),
         ("location", ctypes.c_int),
-        ("windows_only", ctypes.c_void_p),
+        ("buffers_only", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
     )
 

@@ -119,13 +119,13 @@ class Stopwatch:
         return times
 
     @contextmanager
-    def keeping_close(self, player: int) -> Iterator[None]:
-        """Keep this process and a player on the timing cores between turns too, where they wake at once."""
+    def keeping_close(self, runner: int) -> Iterator[None]:
+        """Keep this process and a runner on the timing cores between turns too, where they wake at once."""
         usual_cores = os.sched_getaffinity(0)
 
         def move(cores: Collection[int]) -> None:
-            for process in (0, player):
-                with suppress(OSError):  # the player may have crashed
+            for process in (0, runner):
+                with suppress(OSError):  # the runner may have crashed
                     os.sched_setaffinity(process, cores)
 
         move(self._cores)

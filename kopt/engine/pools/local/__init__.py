@@ -1,7 +1,7 @@
 """Workers on this machine.
 
-A warm parent forks them all. Each task has a referee, which holds its answers and baselines; candidates run in
-players; compilers fill the kernel cache ahead of them; seeders make compiler seeds and recipes.
+A fork server forks them all. Each task has a referee, which holds its answers and baselines; candidates run in
+runners; compilers fill the kernel cache ahead of them; seeders make compiler seeds and recipes.
 """
 
 from __future__ import annotations
@@ -10,9 +10,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from kopt.config.settings import Settings
-from kopt.engine.pools.local.desk import answer_of
+from kopt.engine.pools.local.device_judge import answer_of
 from kopt.engine.pools.local.pool import LocalWorkers
-from kopt.engine.pools.local.processes import Nursery
+from kopt.engine.pools.local.processes import ForkServer
 from kopt.errors import KoptError
 from kopt.hw.checks import Check
 from kopt.hw.devices import discover
@@ -22,11 +22,11 @@ from kopt.hw.devices import discover
 async def open_local_workers(settings: Settings, *, lazy_baselines: bool = False) -> AsyncIterator[LocalWorkers]:
     """With `lazy_baselines`, only an audit builds the compiled and graph baselines, and only for a right candidate."""
     devices = discover(settings.device, settings.threads)
-    nursery = Nursery()
+    fork_server = ForkServer()
     try:
-        yield LocalWorkers(settings, devices, nursery, lazy_baselines=lazy_baselines)
+        yield LocalWorkers(settings, devices, fork_server, lazy_baselines=lazy_baselines)
     finally:
-        await nursery.close()
+        await fork_server.close()
 
 
 async def diagnose(settings: Settings) -> list[Check]:
@@ -35,7 +35,7 @@ async def diagnose(settings: Settings) -> list[Check]:
     try:
         async with open_local_workers(settings) as pool:
             for site in pool.sites:
-                worker = await pool.nursery.spawn("doctor", site, site.cores, None)
+                worker = await pool.fork_server.spawn("doctor", site, site.cores, None)
                 checks |= {check.name: check for check in answer_of(await worker.receive()).checks}
     except KoptError as error:
         checks["workers"] = Check("workers", False, str(error), "check --device, and that torch and triton import")

@@ -9,14 +9,14 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import anyio
 
 from kopt.config.settings import Settings
+from kopt.engine.pools.local.evaluator import LocalEvaluator
 from kopt.engine.pools.local.lease import DeviceLease, DeviceMemory
-from kopt.engine.pools.local.processes import Nursery, Site
+from kopt.engine.pools.local.processes import ForkServer, Site
 from kopt.engine.pools.local.profiling import Profiler
-from kopt.engine.pools.local.station import LocalStation
 from kopt.hw import devices as hardware
 from kopt.records import Device, Task
 
-# Left for what is not counted: seeders, spare players and the allocators' slack.
+# Left for what is not counted: seeders, spare runners and the allocators' slack.
 _MEMORY_SHARE = 0.85
 _MOST_SPARES = 6
 _TASKS_A_GPU = 7
@@ -36,10 +36,12 @@ def share_cores(cores: list[int], devices: list[Device]) -> tuple[tuple[int, ...
 
 
 class LocalWorkers:
-    def __init__(self, settings: Settings, devices: list[Device], nursery: Nursery, *, lazy_baselines: bool) -> None:
-        self.nursery = nursery
+    def __init__(
+        self, settings: Settings, devices: list[Device], fork_server: ForkServer, *, lazy_baselines: bool
+    ) -> None:
+        self.fork_server = fork_server
         self.devices = tuple(devices)
-        self.profiler = Profiler(nursery, settings.search.rule_metrics)
+        self.profiler = Profiler(fork_server, settings.search.rule_metrics)
         self.compile_cores, timing_cores = share_cores(hardware.allowed_cores(), devices)
         self.sites = [self._site(device, cores) for device, cores in zip(devices, timing_cores, strict=True)]
         self.compile_slots = len(self.compile_cores)
@@ -55,19 +57,19 @@ class LocalWorkers:
 
     def _site(self, device: Device, timing_cores: tuple[int, ...]) -> Site:
         crowded = bool(set(timing_cores) & set(self.compile_cores))
-        lease = DeviceLease(self.nursery.pause_others) if crowded and len(self.devices) == 1 else DeviceLease()
+        lease = DeviceLease(self.fork_server.pause_others) if crowded and len(self.devices) == 1 else DeviceLease()
         memory = DeviceMemory(int(_MEMORY_SHARE * hardware.free_memory(device)))
         cores = timing_cores if device.kind == "cpu" else self.compile_cores
         return Site(device, hardware.cuda_selector(device), cores, timing_cores, lease, memory)
 
     @asynccontextmanager
-    async def open(self, task: Task, *, seeds: bool = True) -> AsyncIterator[LocalStation]:
+    async def open(self, task: Task, *, seeds: bool = True) -> AsyncIterator[LocalEvaluator]:
         async with self._open_tasks, AsyncExitStack() as exits:
             site = min(self.sites, key=lambda site: self._tenants[site.device.index])
             self._claim(site, exits)
-            station = LocalStation(self, task, exits)
-            await station.start(site, seeds=seeds, lazy_baselines=self._lazy_baselines)
-            yield station
+            evaluator = LocalEvaluator(self, task, exits)
+            await evaluator.start(site, seeds=seeds, lazy_baselines=self._lazy_baselines)
+            yield evaluator
 
     def claim_idle_site(self, exits: AsyncExitStack) -> Site | None:
         site = next((site for site in self.sites if not self._tenants[site.device.index]), None)

@@ -26,7 +26,7 @@ from kopt.engine.pools.local.environment import hidden_paths, worker_environment
 from kopt.engine.pools.local.lease import DeviceLease, DeviceMemory
 from kopt.errors import WorkerFault
 from kopt.hw.worker import messages
-from kopt.hw.worker.messages import HEADER, Message, PlayerAddress, Spawn
+from kopt.hw.worker.messages import HEADER, Message, RunnerAddress, Spawn
 from kopt.records import Device, Seed, Task
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class Worker:
         self.pid = pid
         self.scratch = scratch
         self.site = site
-        self.partner: Worker | None = None  # a referee's present player
+        self.partner: Worker | None = None  # a referee's present runner
         self.on_end: Callable[[Worker], None] = lambda _: None
         self._reader, self._writer = streams
         self._ended = False
@@ -67,8 +67,8 @@ class Worker:
         self.task_name = ""
 
     @property
-    def address(self) -> PlayerAddress:
-        return PlayerAddress(self.pid, str(self.scratch / "socket"), str(self.scratch / "output.log"))
+    def address(self) -> RunnerAddress:
+        return RunnerAddress(self.pid, str(self.scratch / "socket"), str(self.scratch / "output.log"))
 
     def send(self, message: Message) -> None:
         body = msgspec.json.encode(message)
@@ -143,8 +143,8 @@ def tail_of(path: Path) -> str:
         return "it left no message"
 
 
-class Nursery:
-    """Owns the warm parent, and every worker forked from it."""
+class ForkServer:
+    """Owns the fork server, and every worker forked from it."""
 
     def __init__(self) -> None:
         roomy = len(tempfile.gettempdir()) < _SOCKET_PATH_ROOM

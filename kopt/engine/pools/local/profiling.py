@@ -18,7 +18,7 @@ import msgspec
 from anyio.to_thread import run_sync
 
 from kopt.engine.pools.local.environment import worker_environment
-from kopt.engine.pools.local.processes import Nursery, Site, tail_of
+from kopt.engine.pools.local.processes import ForkServer, Site, tail_of
 from kopt.engine.pools.supervisor import supervised
 from kopt.hw.profilers import ncu, perf, roofline
 from kopt.hw.worker.messages import Exercise
@@ -34,8 +34,8 @@ class _Failed(Exception):
 
 
 class Profiler:
-    def __init__(self, nursery: Nursery, extra_metrics: Sequence[str]) -> None:
-        self._nursery = nursery
+    def __init__(self, fork_server: ForkServer, extra_metrics: Sequence[str]) -> None:
+        self._fork_server = fork_server
         self._extra_metrics = extra_metrics
         self._no_counters = ""  # why the tool cannot be used here, once that is known
 
@@ -45,7 +45,7 @@ class Profiler:
         estimate = roofline.estimate(info, measured)
         if self._no_counters:
             return estimate.noting(self._no_counters)
-        spawn = self._nursery.describe("profiled", site, site.cores, task, tuple(info.ops))
+        spawn = self._fork_server.describe("profiled", site, site.cores, task, tuple(info.ops))
         folder = Path(spawn.scratch)
         (folder / "job").write_bytes(msgspec.json.encode(Exercise(spawn, source)))
         argv = [sys.executable, "-P", "-m", "kopt.judge.candidate.exercise", str(folder)]

@@ -1,4 +1,4 @@
-"""What runs on a node: the local pool, and the stations that the engine has opened on it."""
+"""What runs on a node: the local pool, and the evaluators that the engine has opened on it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from kopt.config.settings import Settings
-from kopt.engine.interfaces import Station, Workers
+from kopt.engine.interfaces import Evaluator, Workers
 from kopt.engine.pools.local import open_local_workers
 from kopt.errors import InputError, KoptError, WorkerFault
 from kopt.records import Device, Seed, Task, TaskInfo
@@ -45,7 +45,7 @@ def kopt_version() -> str:
 
 @dataclass
 class _Tenant:
-    opened: asyncio.Future[Station]
+    opened: asyncio.Future[Evaluator]
     holder: asyncio.Task[None]
     calls: set[asyncio.Future[Any]] = field(default_factory=set)
 
@@ -74,19 +74,19 @@ class Agent:
         await self._exits.aclose()
 
     async def _open(self, ticket: int, task: Task, files: dict[str, bytes], seeds: bool) -> TaskInfo:
-        opened: asyncio.Future[Station] = asyncio.get_running_loop().create_future()
+        opened: asyncio.Future[Evaluator] = asyncio.get_running_loop().create_future()
         # Each call is a task of its own, and a context must be left by the task that entered it.
         holder = asyncio.create_task(self._hold(task, files, seeds, opened))
         self._tenants[ticket] = _Tenant(opened, holder)
         return (await opened).info
 
-    async def _hold(self, task: Task, files: dict[str, bytes], seeds: bool, opened: asyncio.Future[Station]) -> None:
+    async def _hold(self, task: Task, files: dict[str, bytes], seeds: bool, opened: asyncio.Future[Evaluator]) -> None:
         assert self._pool is not None
         with tempfile.TemporaryDirectory(prefix="kopt-task-") as folder:
             here = unpack(task, files, Path(folder))
             try:
-                async with self._pool.open(here, seeds=seeds) as station:
-                    opened.set_result(station)
+                async with self._pool.open(here, seeds=seeds) as evaluator:
+                    opened.set_result(evaluator)
                     await asyncio.Event().wait()
             except Exception as error:
                 if isinstance(error, InputError):
@@ -104,19 +104,19 @@ class Agent:
             await asyncio.wait(running)
 
     async def _next_seed(self, ticket: int, index: int) -> Seed | None:
-        async def nth(station: Station) -> Seed | None:
+        async def nth(evaluator: Evaluator) -> Seed | None:
             count = itertools.count()
-            async for seed in station.seeds():
+            async for seed in evaluator.seeds():
                 if next(count) == index:
                     return seed
             return None
 
-        return await self._at_station(ticket, nth)
+        return await self._at_evaluator(ticket, nth)
 
     async def _work(self, ticket: int, method: str, *arguments: Any) -> Any:
-        return await self._at_station(ticket, lambda station: getattr(station, method)(*arguments))
+        return await self._at_evaluator(ticket, lambda evaluator: getattr(evaluator, method)(*arguments))
 
-    async def _at_station(self, ticket: int, work: Callable[[Station], Awaitable[Any]]) -> Any:
+    async def _at_evaluator(self, ticket: int, work: Callable[[Evaluator], Awaitable[Any]]) -> Any:
         if tenant := self._tenants.get(ticket):
             call = asyncio.ensure_future(work(tenant.opened.result()))
             tenant.calls.add(call)

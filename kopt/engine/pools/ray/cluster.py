@@ -15,8 +15,8 @@ from anyio.abc import TaskGroup
 
 from kopt.config.settings import Settings
 from kopt.engine.log import log
+from kopt.engine.pools.ray.evaluator import ClusterEvaluator
 from kopt.engine.pools.ray.node import Node
-from kopt.engine.pools.ray.station import ClusterStation
 from kopt.engine.waiting import Changes
 from kopt.errors import InputError, KoptError, WorkerFault
 from kopt.records import Device, Task
@@ -75,13 +75,13 @@ class Cluster:
                 group.start_soon(node.stop)
 
     @asynccontextmanager
-    async def open(self, task: Task, *, seeds: bool = True) -> AsyncIterator[ClusterStation]:
-        station = ClusterStation(self, task)
+    async def open(self, task: Task, *, seeds: bool = True) -> AsyncIterator[ClusterEvaluator]:
+        evaluator = ClusterEvaluator(self, task)
         try:
-            await station.start(seeds=seeds)
-            yield station
+            await evaluator.start(seeds=seeds)
+            yield evaluator
         finally:
-            station.close()
+            evaluator.close()
 
     def busy_seconds(self) -> dict[str, float]:
         totals = {"compile": 0.0, "device": 0.0}

@@ -1,4 +1,4 @@
-"""One task on one device: its referee, and the players that candidates run in."""
+"""One task on one device: its referee, and the runners that candidates run in."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 
 from kopt.engine.log import log
-from kopt.engine.pools.local.processes import Nursery, Site, Worker, WorkerGone
+from kopt.engine.pools.local.processes import ForkServer, Site, Worker, WorkerGone
 from kopt.errors import InputError, UnfitTask, WorkerFault
 from kopt.hw.worker import messages
 from kopt.hw.worker.messages import Footprint, Judge, Message, Prepared, Refused, Verdict
@@ -22,7 +22,7 @@ _PREPARE_LIMIT_S = 3600.0
 _START_LIMIT_S = 300.0
 _OTHER_SHAPES = 2
 # Each variant leaves loaded kernels behind.
-_JOBS_A_PLAYER = 400
+_JOBS_A_RUNNER = 400
 
 
 class NoRoom(WorkerFault):
@@ -30,8 +30,8 @@ class NoRoom(WorkerFault):
 
 
 @dataclass(frozen=True)
-class Terms:
-    """All of a `Judge` job but its player."""
+class Order:
+    """All of a `Judge` job but its runner."""
 
     source: str
     timeout_s: float
@@ -56,12 +56,12 @@ def answer_of(message: Any) -> Any:
     raise RuntimeError(f"a worker failed:\n{message.detail}")
 
 
-class Desk:
-    def __init__(self, nursery: Nursery, site: Site, task: Task, spares: Callable[[], int]) -> None:
+class DeviceJudge:
+    def __init__(self, fork_server: ForkServer, site: Site, task: Task, spares: Callable[[], int]) -> None:
         self.site = site
         self.footprint = Footprint()
         self.waiting = 0
-        self._nursery = nursery
+        self._fork_server = fork_server
         self._task = task
         self._spares_wanted = spares
         self._referee: Worker | None = None
@@ -89,67 +89,67 @@ class Desk:
             return await self.prepare()
         self._prepared = prepared
         for number in range(_OTHER_SHAPES if self._task.kind == "operator" else 0):
-            player = await self._fresh_player()
+            runner = await self._fresh_runner()
             try:
-                await self._ask(messages.TryShape(player.address, number), _PREPARE_LIMIT_S, player)
+                await self._ask(messages.TryShape(runner.address, number), _PREPARE_LIMIT_S, runner)
             finally:
-                player.end()
+                runner.end()
         return prepared
 
     async def time_baselines(self, *, only_reference: bool) -> Prepared:
         self._fill_spares()
         return await self._ask_with_room(messages.TimeBaselines(only_reference), self.footprint.judging)
 
-    async def judge(self, terms: Terms) -> Verdict:
-        """If the caller is cancelled, the player is killed, and the referee finishes the job in its own time."""
+    async def judge(self, order: Order) -> Verdict:
+        """If the caller is cancelled, the runner is killed, and the referee finishes the job in its own time."""
         self.waiting += 1
-        players: list[Worker] = []
-        job = self._nursery.in_background(self._judge(terms, players))
+        runners: list[Worker] = []
+        job = self._fork_server.in_background(self._judge(order, runners))
         try:
             return await asyncio.shield(job)
         finally:
             self.waiting -= 1
             if not job.done():
-                withdraw = players[-1].end if players else job.cancel
+                withdraw = runners[-1].end if runners else job.cancel
                 withdraw()
 
-    async def _judge(self, terms: Terms, players: list[Worker]) -> Verdict:
+    async def _judge(self, order: Order, runners: list[Worker]) -> Verdict:
         async with self._turn:
-            need = max(self.footprint.preparing, self.footprint.judging) if terms.audit else self.footprint.judging
+            need = max(self.footprint.preparing, self.footprint.judging) if order.audit else self.footprint.judging
             try:
-                verdict = await self._judge_within(need, terms, players)
+                verdict = await self._judge_within(need, order, runners)
                 starved = verdict.failure is not None and verdict.failure.reason == Reason.OUT_OF_MEMORY
             except NoRoom:
                 if self.site.memory.tasks == 1:
                     raise
                 starved = True
             if starved and self.site.memory.tasks > 1:  # a neighbour's appetite is no fault of the candidate's
-                verdict = await self._judge_within(self.site.memory.capacity, terms, players)
+                verdict = await self._judge_within(self.site.memory.capacity, order, runners)
             return verdict
 
-    async def _judge_within(self, memory: int, terms: Terms, players: list[Worker]) -> Verdict:
+    async def _judge_within(self, memory: int, order: Order, runners: list[Worker]) -> Verdict:
         if self._referee is None:
             await self.prepare()
-        player = self._warm if not terms.thorough and self._warm is not None else await self._fresh_player()
-        job = Judge(player.address, **vars(terms))
+        runner = self._warm if not order.thorough and self._warm is not None else await self._fresh_runner()
+        job = Judge(runner.address, **vars(order))
         verdict = Verdict()
         try:
             async with self.site.memory.borrow(memory):
-                players.append(player)
-                limit_s = _PREPARE_LIMIT_S + terms.timeout_s
-                verdict = await self._ask(job, limit_s, player)
+                runners.append(runner)
+                limit_s = _PREPARE_LIMIT_S + order.timeout_s
+                verdict = await self._ask(job, limit_s, runner)
         finally:
-            self._keep_or_end(player, verdict)
+            self._keep_or_end(runner, verdict)
         return verdict
 
-    def _keep_or_end(self, player: Worker, verdict: Verdict) -> None:
-        """Only a player whose every source has passed the thorough check serves again."""
+    def _keep_or_end(self, runner: Worker, verdict: Verdict) -> None:
+        """Only a runner whose every source has passed the thorough check serves again."""
         if self._warm is None and verdict.reusable and verdict.failure is None:
-            self._warm, self._warm_jobs = player, 0
-        self._warm_jobs += player is self._warm
-        if player is not self._warm or not verdict.reusable or self._warm_jobs > _JOBS_A_PLAYER:
-            player.end()
-        if self._warm is not None and self._warm not in self._nursery.workers:
+            self._warm, self._warm_jobs = runner, 0
+        self._warm_jobs += runner is self._warm
+        if runner is not self._warm or not verdict.reusable or self._warm_jobs > _JOBS_A_RUNNER:
+            runner.end()
+        if self._warm is not None and self._warm not in self._fork_server.workers:
             self._warm = None
 
     async def _ask_with_room(self, job: Message, memory: int) -> Any:
@@ -160,18 +160,18 @@ class Desk:
                 raise
         return await self._ask(job, _PREPARE_LIMIT_S, memory=self.site.memory.capacity)
 
-    async def _ask(self, job: Message, limit_s: float, player: Worker | None = None, memory: int = 0) -> Any:
+    async def _ask(self, job: Message, limit_s: float, runner: Worker | None = None, memory: int = 0) -> Any:
         if self._closed:
             raise WorkerFault("the task is closed")
         if self._referee is None:
-            self._referee = await self._nursery.spawn("referee", self.site, self.site.cores, self._task)
+            self._referee = await self._fork_server.spawn("referee", self.site, self.site.cores, self._task)
         referee = self._referee
-        referee.partner = player
+        referee.partner = runner
         try:
             answer = await referee.ask(job, limit_s, memory=memory)
-            if player is not None and not getattr(answer, "reusable", False):
-                player.end()  # before the device is released: its kernel may still be running
-            if isinstance(answer, Refused) and answer.kind == "bug" and player is None:
+            if runner is not None and not getattr(answer, "reusable", False):
+                runner.end()  # before the device is released: its kernel may still be running
+            if isinstance(answer, Refused) and answer.kind == "bug" and runner is None:
                 raise self._cannot_handle(answer.detail)
             return answer_of(answer)
         except BaseException as error:
@@ -195,7 +195,7 @@ class Desk:
             worker.end()
         self._referee = self._warm = None
 
-    async def _fresh_player(self) -> Worker:
+    async def _fresh_runner(self) -> Worker:
         self._fill_spares(least=1)
         spare = self._spares.popleft()
         self._fill_spares()
@@ -204,18 +204,18 @@ class Desk:
     def _fill_spares(self, least: int = 0) -> None:
         """A CUDA context takes longer to make than a small candidate takes to judge, so some are made ahead."""
         while len(self._spares) < max(least, self._spares_wanted()) and not self._closed:
-            self._spares.append(self._nursery.in_background(self._start_player()))
+            self._spares.append(self._fork_server.in_background(self._start_runner()))
 
-    async def _start_player(self) -> Worker:
+    async def _start_runner(self) -> Worker:
         ops = tuple(self._prepared.info.ops) if self._prepared else ()
-        player = await self._nursery.spawn("player", self.site, self.site.cores, self._task, ops)
+        runner = await self._fork_server.spawn("runner", self.site, self.site.cores, self._task, ops)
         try:
             with anyio.move_on_after(_START_LIMIT_S):
-                answer_of(await player.receive())
-                return player
+                answer_of(await runner.receive())
+                return runner
             raise WorkerFault("a worker did not start")
         except BaseException:
-            player.end()
+            runner.end()
             raise
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from kopt.engine.log import log
-from kopt.engine.pools.local.desk import Desk, Terms, answer_of
+from kopt.engine.pools.local.device_judge import DeviceJudge, Order, answer_of
 from kopt.engine.pools.local.processes import Site, WorkerGone
 from kopt.engine.waiting import Changes
 from kopt.errors import KoptError
@@ -27,18 +27,18 @@ _DRY_RUN_LIMIT_S = 30.0
 # A candidate's deadline: time to build it and to load libraries, and so many calls of the reference.
 _BASE_DEADLINE_S = 30.0
 _DEADLINE_CALLS = 300
-# The contexts of a referee, two players and a seeder, with their libraries and buffers.
+# The contexts of a referee, two runners and a seeder, with their libraries and buffers.
 _PROCESS_BYTES = {"cuda": 7 * 2**29, "cpu": 2**29}
 
 
-class LocalStation:
+class LocalEvaluator:
     info: TaskInfo
 
     def __init__(self, pool: LocalWorkers, task: Task, exits: AsyncExitStack) -> None:
         self._pool = pool
         self._task = task
         self._exits = exits
-        self._desks: list[Desk] = []
+        self._judges: list[DeviceJudge] = []
         self._jobs: list[asyncio.Future[Any]] = []
         self._seeds: list[Seed] = []
         self._seeds_given = 0
@@ -53,23 +53,23 @@ class LocalStation:
         return len(self._pool.sites)
 
     async def start(self, site: Site, *, seeds: bool, lazy_baselines: bool) -> None:
-        desk = await self._admit(site)
-        prepared = await desk.prepare()
+        judge = await self._admit(site)
+        prepared = await judge.prepare()
         self._call, self._compile_site = prepared.call, replace(site, device=prepared.info.device)
         if seeds:
             await self._start_seeds(site, prepared.plans)
-        self.info = (await desk.time_baselines(only_reference=lazy_baselines)).info
-        self._desks.append(desk)
+        self.info = (await judge.time_baselines(only_reference=lazy_baselines)).info
+        self._judges.append(judge)
 
-    async def _admit(self, site: Site) -> Desk:
-        desk = Desk(self._pool.nursery, site, self._task, self._pool.spares_a_task)
-        self._exits.callback(desk.close)
-        await desk.survey()
-        need = desk.footprint
+    async def _admit(self, site: Site) -> DeviceJudge:
+        judge = DeviceJudge(self._pool.fork_server, site, self._task, self._pool.spares_a_task)
+        self._exits.callback(judge.close)
+        await judge.survey()
+        need = judge.footprint
         resident = need.resident + _PROCESS_BYTES[site.device.kind]
         await self._exits.enter_async_context(site.memory.admit(resident, max(need.preparing, need.judging)))
-        self._exits.callback(desk.close)  # its memory must be free before the next task is let in
-        return desk
+        self._exits.callback(judge.close)  # its memory must be free before the next task is let in
+        return judge
 
     def _cancel_jobs(self) -> None:
         for job in self._jobs:
@@ -81,21 +81,21 @@ class LocalStation:
             self._seeds.append(Seed("original", self._task.source))
         self._seeders = len(plans)
         began = {plan: anyio.Event() for plan in plans}
-        self._jobs += [self._pool.nursery.in_background(self._make_seeds(site, *plan)) for plan in began.items()]
+        self._jobs += [self._pool.fork_server.in_background(self._make_seeds(site, *plan)) for plan in began.items()]
         for event in began.values():
             await event.wait()
 
     def _add_seed(self, seed: Seed | None) -> None:
         self._seeds += [seed] if seed else []
-        if seed and seed.source and seed.rank == 0 and not self._desks:  # the baselines are not ready yet
-            self._jobs.append(self._pool.nursery.in_background(self.compile(Candidate(seed.source, ""))))
+        if seed and seed.source and seed.rank == 0 and not self._judges:  # the baselines are not ready yet
+            self._jobs.append(self._pool.fork_server.in_background(self.compile(Candidate(seed.source, ""))))
         self._seed_news.announce()
 
     async def _make_seeds(self, site: Site, plan: str, began: anyio.Event) -> None:
         try:
             async with self._pool.seeding:
                 began.set()
-                worker = await self._pool.nursery.spawn("seeder", site, self._pool.compile_cores, self._task)
+                worker = await self._pool.fork_server.spawn("seeder", site, self._pool.compile_cores, self._task)
                 try:
                     answer_of(await worker.ask(messages.MakeSeeds(plan), _SEED_LIMIT_S, self._add_seed))
                 finally:
@@ -122,7 +122,7 @@ class LocalStation:
 
     async def compile(self, candidate: Candidate) -> Failure | None:
         async with self._pool.compile_slot():
-            worker = await self._pool.nursery.spawn(
+            worker = await self._pool.fork_server.spawn(
                 "compiler", self._compile_site, self._pool.compile_cores, self._task
             )
             try:
@@ -151,7 +151,9 @@ class LocalStation:
         anchor = self.info.strongest
         best_ratio = None if best_ms is None else best_ms / self.info.baselines_ms[anchor]
         thorough = candidate.structure not in self._passed
-        verdict = await self._free_desk().judge(Terms(candidate.source, self._deadline_s, anchor, best_ratio, thorough))
+        verdict = await self._free_judge().judge(
+            Order(candidate.source, self._deadline_s, anchor, best_ratio, thorough)
+        )
         if (found := verdict.measurement) is None:
             assert verdict.failure is not None
             return verdict.failure
@@ -164,30 +166,30 @@ class LocalStation:
         return measurement
 
     async def audit(self, source: str) -> Measurement | Failure:
-        verdict = await self._desks[0].judge(Terms(source, self._task.timeout_s or 2 * self._deadline_s, audit=True))
+        verdict = await self._judges[0].judge(Order(source, self._task.timeout_s or 2 * self._deadline_s, audit=True))
         outcome = verdict.measurement or verdict.failure
         assert outcome is not None
         return outcome
 
     async def profile(self, candidate: Candidate) -> Profile:
-        desk = self._desks[0]
+        judge = self._judges[0]
         measured = self._last.get(candidate.structure)
-        async with desk.site.memory.borrow(desk.footprint.judging):
-            return await self._pool.profiler.profile(desk.site, self._task, self.info, candidate.source, measured)
+        async with judge.site.memory.borrow(judge.footprint.judging):
+            return await self._pool.profiler.profile(judge.site, self._task, self.info, candidate.source, measured)
 
-    def _free_desk(self) -> Desk:
-        """The least busy one. While all are busy, a device that no task uses gets a desk too."""
-        desk = min(self._desks, key=lambda desk: desk.waiting)
-        if desk.waiting and (site := self._pool.claim_idle_site(self._exits)) is not None:
-            self._jobs.append(self._pool.nursery.in_background(self._spread_to(site)))
-        return desk
+    def _free_judge(self) -> DeviceJudge:
+        """The least busy one. While all are busy, a device that no task uses gets a judge too."""
+        judge = min(self._judges, key=lambda judge: judge.waiting)
+        if judge.waiting and (site := self._pool.claim_idle_site(self._exits)) is not None:
+            self._jobs.append(self._pool.fork_server.in_background(self._spread_to(site)))
+        return judge
 
     async def _spread_to(self, site: Site) -> None:
         try:
-            desk = await self._admit(site)
-            await desk.prepare()
-            await desk.time_baselines(only_reference=False)
+            judge = await self._admit(site)
+            await judge.prepare()
+            await judge.time_baselines(only_reference=False)
         except KoptError as error:
             log.warning("device left out", task=self._task.name, device=site.device.index, error=str(error))
         else:
-            self._desks.append(desk)
+            self._judges.append(judge)

@@ -35,7 +35,7 @@ class Branch:
         return await self.node.call("work", self.ticket, method, *arguments)
 
 
-class ClusterStation:
+class ClusterEvaluator:
     """Its `info` is that of its first branch, and every latency is brought to that scale."""
 
     info: TaskInfo

@@ -26,7 +26,7 @@ class Listing:
 
 
 @dataclass(frozen=True)
-class Story:
+class TaskView:
     record: TaskRecord
     report: results.Document
     charts: list[Chart]
@@ -41,7 +41,7 @@ class Story:
     profile: Profile | None
 
 
-def story_of(reader: TaskReader, record: TaskRecord, max_lines: int) -> Story:
+def view_of(reader: TaskReader, record: TaskRecord, max_lines: int) -> TaskView:
     sample = list(itertools.islice(reader.trials(), SAMPLED_TRIALS))
     # With no winner, the nearest miss is still worth seeing.
     number = record.winner and record.winner.trial
@@ -52,7 +52,7 @@ def story_of(reader: TaskReader, record: TaskRecord, max_lines: int) -> Story:
         parent = reader.trial(shown.parents[0]).candidate if shown.parents else None
         changes = _listing(_diff(parent.source, shown.candidate.source), max_lines) if parent else None
     profiled = reader.profiled()
-    return Story(
+    return TaskView(
         record=record,
         report=results.task_report(reader, record),
         charts=charts_of(reader, record, sample),
