@@ -23,7 +23,7 @@ import psutil
 from kopt.config.settings import Settings
 from kopt.engine.campaign.progress import Progress
 from kopt.engine.campaign.run import run_campaign
-from kopt.engine.interfaces import Lab, Proposal
+from kopt.engine.interfaces import Proposal, Study
 from kopt.engine.pools.simulated import SimulatedWorkers
 from kopt.engine.search import strategies
 from kopt.records import Seed, Task, Trial
@@ -72,7 +72,7 @@ def seed_source(kernels: int) -> str:
 
 
 class RandomMove:
-    uses_model = False
+    uses_llm = False
 
     def __init__(self, seed: Trial) -> None:
         assert seed.candidate is not None
@@ -89,22 +89,22 @@ class RandomMove:
         return Proposal("knobs:random", (self.seed,), source, structure=self.candidate.structure)
 
 
-async def random_moves(lab: Lab) -> None:
+async def random_moves(study: Study) -> None:
     class Given:
-        uses_model = False
+        uses_llm = False
 
         def breed(self, source: str, rng: random.Random) -> Proposal:
             return Proposal("compiler", source=source)
 
     async def keep_attempting() -> None:
         for number in numbers:
-            await lab.attempt(f"move/{number}", move)
+            await study.attempt(f"move/{number}", move)
 
-    (seed,) = [await lab.attempt("seed", Given(), seed.source) async for seed in lab.seeds()]
+    (seed,) = [await study.attempt("seed", Given(), seed.source) async for seed in study.seeds()]
     move = RandomMove(seed)
-    numbers = itertools.count(lab.next_index("move"))
+    numbers = itertools.count(study.next_index("move"))
     async with anyio.create_task_group() as group:
-        for _ in range(lab.window(uses_model=False)):
+        for _ in range(study.window(uses_llm=False)):
             group.start_soon(keep_attempting)
 
 

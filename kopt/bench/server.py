@@ -102,7 +102,7 @@ class LoopbackServer:
             self.peak_in_flight = max(self.peak_in_flight, self.in_flight)
 
     def answer(self, path: str, headers: dict[str, str], body: dict[str, Any]) -> tuple[Call, Answer]:
-        """Takes as long as the model would."""
+        """Takes as long as the LLM would."""
         messages = body.get("messages", [])
         system = _text(body.get("system")) or "".join(_text(m["content"]) for m in messages if m["role"] == "system")
         prompt = "".join(_text(each["content"]) for each in messages if each["role"] == "user")

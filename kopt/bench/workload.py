@@ -1,4 +1,4 @@
-"""The task of `kopt bench`, and a stand-in for a model that answers each prompt with a new, right kernel for it."""
+"""The task of `kopt bench`, and a stand-in for an LLM that answers each prompt with a new, right kernel for it."""
 
 import json
 from pathlib import Path

@@ -10,7 +10,7 @@ Price = Annotated[float, Meta(ge=0)]  # dollars for a million tokens
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 
 
-class ModelSettings(Struct, frozen=True, forbid_unknown_fields=True):
+class PerLLMSettings(Struct, frozen=True, forbid_unknown_fields=True):
     input_price: Price | None = None
     output_price: Price | None = None
     cached_price: Price | None = None  # None is the input price
@@ -44,4 +44,4 @@ class LLMSettings(Struct, frozen=True, forbid_unknown_fields=True):
     key_requests_per_minute: Count | None = None
     key_tokens_per_minute: Count | None = None
     accounts: tuple[AccountSettings, ...] = ()
-    models: dict[str, ModelSettings] = field(default_factory=dict)  # by PROVIDER/NAME
+    models: dict[str, PerLLMSettings] = field(default_factory=dict)  # by PROVIDER/NAME

@@ -49,7 +49,7 @@ class SearchSettings(Struct, frozen=True, forbid_unknown_fields=True):
     rewrite_share: Share = 0.3
 
     # Roles and the meta-agent
-    maco: bool | None = None  # None turns them on when there is a model
+    maco: bool | None = None  # None turns them on when there is an LLM
     roles: dict[str, str] = field(default_factory=dict)  # instructions by name; an empty one drops a built-in role
     advice_every: Positive = 10
 

@@ -22,7 +22,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     model: tuple[Text, ...] = ()
     base_url: Text | None = None
     concurrency: Annotated[int, Meta(ge=1, le=10_000)] = 16
-    proposer: Literal["builtin", "llm", "both"] | None = None  # None is "both" with a model, else "builtin"
+    proposer: Literal["builtin", "llm", "both"] | None = None  # None is "both" with an LLM, else "builtin"
     strategy: str = "auto"
     seed: Annotated[int, Meta(ge=0, le=2**62)] = 0
 

@@ -76,7 +76,7 @@ class Proposer(Protocol):
     """The LLM pool, with its keys and its one retry layer."""
 
     @property
-    def models(self) -> tuple[str, ...]: ...
+    def llms(self) -> tuple[str, ...]: ...
 
     def worst_case(self, request: Request) -> Usage:
         """The most that `complete` can spend on it, for budgets to reserve."""
@@ -110,7 +110,7 @@ class Proposal:
 
 class Operator(Protocol):
     @property
-    def uses_model(self) -> bool: ...
+    def uses_llm(self) -> bool: ...
 
     def breed(self, shard: Any, rng: random.Random) -> Proposal | None:
         """Choose parents from the live shard, now that a permit is free. None means that there is nothing to try."""
@@ -120,11 +120,11 @@ class SearchOver(Exception):
     """A budget is spent or the run is stopping, so no new work is admitted."""
 
 
-class ModelsGone(SearchOver):
+class LLMsGone(SearchOver):
     """No more LLM requests are admitted (no usable key, or no tokens or money left), but built-in moves still are."""
 
 
-class Lab(Protocol):
+class Study(Protocol):
     """All that a strategy sees of one task."""
 
     @property
@@ -137,7 +137,7 @@ class Lab(Protocol):
     def settings(self) -> Settings: ...
 
     @property
-    def models(self) -> tuple[str, ...]:
+    def llms(self) -> tuple[str, ...]:
         """Empty when no request may be sent."""
 
     @property
@@ -147,7 +147,7 @@ class Lab(Protocol):
     @property
     def best(self) -> Trial | None: ...
 
-    def window(self, uses_model: bool) -> int:
+    def window(self, uses_llm: bool) -> int:
         """How many concurrent attempts of this kind keep the pipeline full."""
 
     def seeds(self) -> AsyncIterator[Seed]:
@@ -190,4 +190,4 @@ class Lab(Protocol):
         """Tell the user something, once."""
 
 
-Strategy = Callable[[Lab], Awaitable[None]]
+Strategy = Callable[[Study], Awaitable[None]]

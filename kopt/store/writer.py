@@ -39,7 +39,7 @@ class Begun:
 
 
 @dataclass(frozen=True)
-class Terms:
+class TaskIdentity:
     """What a task's trials depend on. They stop being comparable if it changes."""
 
     task: Task
@@ -54,19 +54,21 @@ class TaskStore(TaskReader):
 
     # The task
 
-    def terms(self) -> Terms | None:
+    def identity(self) -> TaskIdentity | None:
         """None while the task has no baselines, and so nothing to lose by changing."""
         row = self._query("SELECT task, neighbours, devices FROM tasks WHERE id = ?1 AND info IS NOT NULL").fetchone()
         if row is None:
             return None
-        return Terms(load(row["task"], Task), json.loads(row["neighbours"]), load(row["devices"], tuple[Device, ...]))
+        return TaskIdentity(
+            load(row["task"], Task), json.loads(row["neighbours"]), load(row["devices"], tuple[Device, ...])
+        )
 
-    def set_terms(self, terms: Terms) -> None:
+    def set_identity(self, identity: TaskIdentity) -> None:
         self._update(
-            path=plain(terms.task.path),
-            task=dump(terms.task),
-            neighbours=dump(terms.neighbours),
-            devices=dump(terms.devices),
+            path=plain(identity.task.path),
+            task=dump(identity.task),
+            neighbours=dump(identity.neighbours),
+            devices=dump(identity.devices),
         )
 
     def set_status(self, status: TaskStatus, *, ended_by: str = "", error: str = "", exit_code: int = 0) -> None:

@@ -1,4 +1,4 @@
-"""A task, a model and strategies that are simple enough to reason about."""
+"""A task, an LLM and strategies that are simple enough to reason about."""
 
 import itertools
 import random
@@ -71,8 +71,8 @@ def workers(**options):
 class FakeProposer:
     """Answers each name with a kernel of its own, unless `respond(request, name)` says otherwise."""
 
-    def __init__(self, latency_s=1.0, respond=None, models=("fake/model",), price=None, lasts=None, output_tokens=300):
-        self.models = models
+    def __init__(self, latency_s=1.0, respond=None, llms=("fake/model",), price=None, lasts=None, output_tokens=300):
+        self.llms = llms
         self.latency_s = latency_s
         self.respond = respond or self._a_new_kernel
         self.price = price  # dollars a token
@@ -98,7 +98,7 @@ class FakeProposer:
             self.in_flight -= 1
         self.answered.append(name)
         usage = self._usage(min(self.output_tokens, request.max_tokens or Settings().llm.max_tokens))
-        return Reply(self.respond(request, name), request.model or self.models[0], usage=usage)
+        return Reply(self.respond(request, name), request.model or self.llms[0], usage=usage)
 
     def _usage(self, output_tokens):
         return Usage(100, 0, output_tokens, None if self.price is None else self.price * (100 + output_tokens))
@@ -110,7 +110,7 @@ class FakeProposer:
 
 
 class Ask:
-    uses_model = True
+    uses_llm = True
 
     def breed(self, shard, rng):
         return Proposal("ask", request=Request("You write kernels.", "Write one."))
@@ -119,41 +119,41 @@ class Ask:
 @dataclass
 class Given:
     source: str
-    uses_model = False
+    uses_llm = False
 
     def breed(self, shard, rng):
         return Proposal("given", source=self.source)
 
 
 class Tweak:
-    """A knob move on the lab's best trial, which it takes as its shard."""
+    """A knob move on the study's best trial, which it takes as its shard."""
 
-    uses_model = False
+    uses_llm = False
 
-    def breed(self, lab, rng):
+    def breed(self, study, rng):
         source = kernel(round(rng.uniform(0.3, 2), 9))
-        return Proposal("tweak", (lab.best,), source=source, structure="tweaked") if lab.best else None
+        return Proposal("tweak", (study.best,), source=source, structure="tweaked") if study.best else None
 
 
-def loops(*, model=True, knobs=True):
-    """A strategy that keeps both windows full until the lab ends it."""
+def loops(*, llm=True, knobs=True):
+    """A strategy that keeps both windows full until the study ends it."""
 
-    async def keep_attempting(lab, prefix, numbers, operator):
+    async def keep_attempting(study, prefix, numbers, operator):
         try:
             while True:
-                if await lab.attempt(f"{prefix}/{next(numbers)}", operator, lab) is None:
+                if await study.attempt(f"{prefix}/{next(numbers)}", operator, study) is None:
                     await anyio.sleep(0.5)
         except SearchOver:
             pass
 
-    async def strategy(lab):
+    async def strategy(study):
         async with anyio.create_task_group() as tasks:
-            for prefix, operator, is_on in (("ask", Ask(), model and lab.models), ("tweak", Tweak(), knobs)):
-                if operator.uses_model is False and is_on:
-                    await lab.attempt("seed", Given(kernel(1.5)))
-                numbers = itertools.count(lab.next_index(prefix))
-                for _ in range(lab.window(operator.uses_model) if is_on else 0):
-                    tasks.start_soon(keep_attempting, lab, prefix, numbers, operator)
+            for prefix, operator, is_on in (("ask", Ask(), llm and study.llms), ("tweak", Tweak(), knobs)):
+                if operator.uses_llm is False and is_on:
+                    await study.attempt("seed", Given(kernel(1.5)))
+                numbers = itertools.count(study.next_index(prefix))
+                for _ in range(study.window(operator.uses_llm) if is_on else 0):
+                    tasks.start_soon(keep_attempting, study, prefix, numbers, operator)
 
     return strategy
 

@@ -20,9 +20,9 @@ def finish(out, sources, audits=None, **options):
         audited.append(stated_latency(task, text))
         return (audits or {}).get(audited[-1], audited[-1])
 
-    async def strategy(lab):
+    async def strategy(study):
         for source in sources:
-            await lab.attempt(f"given/{lab.next_index('given')}", Given(source))
+            await study.attempt(f"given/{study.next_index('given')}", Given(source))
 
     pool = workers(audit=audit, baselines_ms={"eager": 2.0, "compile": 1.0})
     vars(pool).update(options)
@@ -65,9 +65,9 @@ def test_a_structure_that_fails_twice_is_given_up(tmp_path):
         assert [trial.number for trial in reader.task("double").top(9)] == [5]
         assert WRONG.detail in reader.task("double").record().notes[0]
 
-    async def another_variant(lab):
-        await lab.attempt("again", Given(kernel(0.1, block=4)))
-        assert lab.best.number == 5
+    async def another_variant(study):
+        await study.attempt("again", Given(kernel(0.1, block=4)))
+        assert study.best.number == 5
 
     campaign(tmp_path, another_variant)
 
@@ -104,8 +104,8 @@ def test_the_file_is_usable_from_the_start_and_improves_during_a_long_run(tmp_pa
 def test_running_out_of_memory_beside_the_search_discredits_nothing(tmp_path):
     outcomes = iter([Failure(Reason.OUT_OF_MEMORY, "")])
 
-    async def strategy(lab):
-        await lab.attempt("only", Given(kernel(0.5)))
+    async def strategy(study):
+        await study.attempt("only", Given(kernel(0.5)))
         await anyio.sleep(90)
 
     (task,) = campaign(tmp_path, strategy, pool=workers(audit=lambda task, text: next(outcomes, 0.5))).tasks
@@ -119,9 +119,9 @@ def test_a_profile_is_taken_once_and_its_flame_graph_is_saved(tmp_path):
         taken.append(source)
         return Profile("perf", ({"name": "double", "time_ms": 2.0},), flame_graph="<svg/>")
 
-    async def strategy(lab):
-        trial = await lab.attempt("only", Given(kernel(2)))
-        assert (await lab.profile(trial)).kernels == ({"name": "double", "time_ms": 2.0},)
+    async def strategy(study):
+        trial = await study.attempt("only", Given(kernel(2)))
+        assert (await study.profile(trial)).kernels == ({"name": "double", "time_ms": 2.0},)
 
     for _ in range(2):
         campaign(tmp_path, strategy, pool=workers(profile=profile))

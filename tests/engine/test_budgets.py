@@ -1,7 +1,7 @@
 import anyio
 import pytest
 
-from kopt.engine.interfaces import ModelsGone, SearchOver
+from kopt.engine.interfaces import LLMsGone, SearchOver
 from kopt.errors import InputError
 from kopt.records import Request
 from tests.engine.fakes import FakeProposer, Given, campaign, kernel, loops, make_task, workers
@@ -17,15 +17,15 @@ def test_trials_count_over_all_runs(tmp_path):
 
 def test_an_attempt_that_breeds_nothing_gives_its_trial_back(tmp_path):
     class Barren:
-        uses_model = False
+        uses_llm = False
 
         def breed(self, shard, rng):
             return None
 
-    async def strategy(lab):
+    async def strategy(study):
         async with anyio.create_task_group() as group:
-            group.start_soon(lab.attempt, "barren", Barren())
-            group.start_soon(lab.attempt, "fertile", Given(kernel()))
+            group.start_soon(study.attempt, "barren", Barren())
+            group.start_soon(study.attempt, "fertile", Given(kernel()))
 
     assert campaign(tmp_path, strategy, trials=1).tasks[0].trials.accepted == 1
 
@@ -61,10 +61,10 @@ def test_an_unknown_price_is_not_reported_as_free(tmp_path):
 
 
 def test_advice_is_bought_once_and_within_the_budget(tmp_path):
-    async def strategy(lab):
-        assert (await lab.consult("why/1", Request("", "Why?"))).text == "Memory."
-        with pytest.raises(ModelsGone):
-            await lab.consult("why/2", Request("", "And why?"))
+    async def strategy(study):
+        assert (await study.consult("why/1", Request("", "Why?"))).text == "Memory."
+        with pytest.raises(LLMsGone):
+            await study.consult("why/2", Request("", "And why?"))
 
     proposer = FakeProposer(respond=lambda request, name: "Memory.")
     for _ in range(2):

@@ -49,18 +49,18 @@ def test_random_campaigns_end_with_every_bound_kept(tmp_path, seed):
     strategy = loops(knobs=rng.random() < 0.7)
     windows = {}
 
-    async def watched(lab):
-        attempt = lab.attempt
-        windows[lab.task.name] = lab.window(True) + lab.window(False)
+    async def watched(study):
+        attempt = study.attempt
+        windows[study.task.name] = study.window(True) + study.window(False)
 
         async def counting(key, operator, shard=None):
             trial = await attempt(key, operator, shard)
             if trial:
-                returned[lab.task.name, trial.number, trial.key] += 1
+                returned[study.task.name, trial.number, trial.key] += 1
             return trial
 
-        lab.attempt = counting
-        await strategy(lab)
+        study.attempt = counting
+        await strategy(study)
 
     result = campaign(
         tmp_path,
@@ -107,13 +107,13 @@ def test_a_flood_of_attempts_is_bred_only_as_room_appears(tmp_path):
             self.finished_then = len(finished)
             return super().breed(finished, rng)
 
-    async def flood(lab):
+    async def flood(study):
         finished = []
 
         async def one(number):
             operator = Watching()
-            finished.append(await lab.attempt(f"ask/{number}", operator, finished))
-            ages.append((len(finished) - operator.finished_then) / lab.window(True))
+            finished.append(await study.attempt(f"ask/{number}", operator, finished))
+            ages.append((len(finished) - operator.finished_then) / study.window(True))
 
         async with anyio.create_task_group() as group:
             for number in range(80):
@@ -177,10 +177,10 @@ def test_replies_asked_for_in_time_are_still_judged(tmp_path):
 
 
 def test_queued_seeds_outlast_the_time_limit_only_until_there_is_a_result(tmp_path):
-    async def judge_seeds(lab):
+    async def judge_seeds(study):
         async with anyio.create_task_group() as group:
-            async for seed in lab.seeds():
-                group.start_soon(lab.attempt, seed.origin, Given(seed.source))
+            async for seed in study.seeds():
+                group.start_soon(study.attempt, seed.origin, Given(seed.source))
 
     seeds = [Seed(f"recipe{n}", kernel(variant=n)) for n in range(10)]
     result = campaign(tmp_path, judge_seeds, pool=workers(seeds=seeds, compile_s=3, device_s=20), time_limit=10)
@@ -194,9 +194,9 @@ def judged(tmp_path, *sources, **options):
         reached_a_worker.append(source)
         return 2.0
 
-    async def strategy(lab):
+    async def strategy(study):
         for number, source in enumerate(sources):
-            await lab.attempt(f"given/{number}", Given(source))
+            await study.attempt(f"given/{number}", Given(source))
 
     campaign(tmp_path, strategy, pool=workers(judge=judge), **options)
     return stored_trials(tmp_path), reached_a_worker
@@ -225,7 +225,7 @@ def test_code_beyond_the_limits_of_python_costs_only_its_trial(tmp_path, line, i
     source = f"{kernel()}\n{line}\n"
     proposer = FakeProposer(respond=lambda request, name: f"```python\n{source}```")
     operator = Ask() if is_reply else Given(source)
-    (task,) = campaign(tmp_path, lambda lab: lab.attempt("odd", operator), proposer=proposer).tasks
+    (task,) = campaign(tmp_path, lambda study: study.attempt("odd", operator), proposer=proposer).tasks
     assert (task.status, task.trials.total) == ("done", 1)
 
 
@@ -241,13 +241,13 @@ def test_duplicates_are_found_through_comments_and_format(tmp_path):
 
 
 def test_a_duplicate_of_a_candidate_in_flight_is_not_timed(tmp_path):
-    async def twice(lab):
+    async def twice(study):
         async with anyio.create_task_group() as group:
-            group.start_soon(lab.attempt, "a", Given(kernel(2)))
-            group.start_soon(lab.attempt, "b", Given(kernel(2)))
+            group.start_soon(study.attempt, "a", Given(kernel(2)))
+            group.start_soon(study.attempt, "b", Given(kernel(2)))
             await anyio.sleep(1)
-            assert lab.seen(kernel(2))
-            assert not lab.seen(kernel(3))
+            assert study.seen(kernel(2))
+            assert not study.seen(kernel(3))
 
     pool = workers(device_s=5)
     counts = campaign(tmp_path, twice, pool=pool).tasks[0].trials
@@ -255,10 +255,10 @@ def test_a_duplicate_of_a_candidate_in_flight_is_not_timed(tmp_path):
 
 
 def test_one_key_attempted_twice_at_once_is_bought_once(tmp_path):
-    async def twice(lab):
+    async def twice(study):
         async with anyio.create_task_group() as group:
-            group.start_soon(lab.attempt, "ask/1", Ask())
-            group.start_soon(lab.attempt, "ask/1", Ask())
+            group.start_soon(study.attempt, "ask/1", Ask())
+            group.start_soon(study.attempt, "ask/1", Ask())
 
     proposer = FakeProposer()
     assert campaign(tmp_path, twice, proposer=proposer).tasks[0].trials.total == len(proposer.asked) == 1
@@ -266,15 +266,15 @@ def test_one_key_attempted_twice_at_once_is_bought_once(tmp_path):
 
 def test_breeding_depends_on_the_seed_and_the_key_alone(tmp_path):
     class Random:
-        uses_model = False
+        uses_llm = False
 
         def breed(self, shard, rng):
             return Proposal("random", source=kernel(rng.random() + 1))
 
     def sources(folder, keys, seed):
-        async def strategy(lab):
+        async def strategy(study):
             for key in keys:
-                await lab.attempt(key, Random())
+                await study.attempt(key, Random())
 
         campaign(tmp_path / folder, strategy, seed=seed)
         return {trial.key: trial.candidate.source for trial in stored_trials(tmp_path / folder)}
@@ -298,9 +298,9 @@ def test_a_candidate_that_always_breaks_the_workers_is_left_out(tmp_path):
             raise WorkerFault("the pipe broke")
         return 2.0
 
-    async def strategy(lab):
-        assert await lab.attempt("bad", Given(kernel(variant=13))) is None
-        await lab.attempt("good", Given(kernel()))
+    async def strategy(study):
+        assert await study.attempt("bad", Given(kernel(variant=13))) is None
+        await study.attempt("good", Given(kernel()))
 
     (task,) = campaign(tmp_path, strategy, pool=workers(judge=judge)).tasks
     assert (task.status, task.trials.total) == ("done", 1)
@@ -312,7 +312,7 @@ def test_workers_that_never_recover_stop_the_task_and_keep_its_replies(tmp_path)
     result = campaign(tmp_path, loops(knobs=False), pool=workers(fault_rate=1), proposer=proposer, concurrency=1)
     assert (result.exit_code, result.tasks[0].status, result.tasks[0].trials.total) == (4, "stopped", 0)
 
-    async def nothing(lab):
+    async def nothing(study):
         pass
 
     assert campaign(tmp_path, nothing).tasks[0].trials.accepted == len(proposer.answered) > 0
@@ -324,8 +324,8 @@ def test_a_bug_stops_the_run_loudly(tmp_path, place):
         def breed(self, shard, rng):
             return super().breed(shard, rng) if place != "operator" else 1 / 0
 
-    async def strategy(lab):
-        await lab.attempt("a", Buggy(kernel()))
+    async def strategy(study):
+        await study.attempt("a", Buggy(kernel()))
         return 1 / 0 if place == "strategy" else None
 
     with pytest.raises(ZeroDivisionError):

@@ -83,11 +83,11 @@ def test_a_reply_is_on_the_disk_before_it_is_read(tmp_path, monkeypatch):
 
 def test_a_mailbox_request_outlasts_the_run_under_its_name(tmp_path):
     options = {"concurrency": 2, "time_limit": 10}
-    waiting = FakeProposer(1e6, models=("mailbox/box",))
+    waiting = FakeProposer(1e6, llms=("mailbox/box",))
     result = campaign(tmp_path, loops(knobs=False), proposer=waiting, **options)
     assert (result.tasks[0].trials.total, result.tasks[0].elapsed_s) == (0, pytest.approx(10))
 
-    answering = FakeProposer(models=("mailbox/box",))
+    answering = FakeProposer(llms=("mailbox/box",))
     assert campaign(tmp_path, loops(knobs=False), proposer=answering, trials=2, **options).tasks[0].trials.total == 2
     assert answering.asked == waiting.asked
 
@@ -95,8 +95,8 @@ def test_a_mailbox_request_outlasts_the_run_under_its_name(tmp_path):
 def test_seeds_are_made_once(tmp_path):
     origins = []
 
-    async def list_seeds(lab):
-        origins.append([seed.origin async for seed in lab.seeds()])
+    async def list_seeds(study):
+        origins.append([seed.origin async for seed in study.seeds()])
 
     seeds = [Seed("compiler", None, "It emits no Triton."), Seed("first", kernel()), Seed("second", kernel(2))]
     campaign(tmp_path, list_seeds, pool=workers(seeds=seeds, compile_s=4), time_limit=10)
@@ -107,21 +107,21 @@ def test_seeds_are_made_once(tmp_path):
 
 
 def test_a_strategy_finds_its_place_again(tmp_path):
-    async def first(lab):
-        assert lab.next_index("ga") == 1
+    async def first(study):
+        assert study.next_index("ga") == 1
         for key, latency in (("ga/9", 2), ("ga/10/repair/77", 3), ("gap/50", 1.5), ("ga/x", 4)):
-            await lab.attempt(key, Given(kernel(latency)))
-        assert lab.next_index("ga") == 11
-        lab.remember("shards", {"stalled": [1, 2]})
-        lab.record_stage("tiling", skipped=True, reason="full")
+            await study.attempt(key, Given(kernel(latency)))
+        assert study.next_index("ga") == 11
+        study.remember("shards", {"stalled": [1, 2]})
+        study.record_stage("tiling", skipped=True, reason="full")
 
-    async def second(lab):
-        assert (lab.next_index("ga"), lab.next_index("ga/10/repair"), lab.next_index("g_")) == (11, 78, 1)
-        assert [trial.key for trial in lab.top(2)] == ["gap/50", "ga/9"]
-        assert lab.best.candidate.source == kernel(1.5)
-        assert (lab.recall("shards"), lab.recall("other")) == ({"stalled": [1, 2]}, None)
-        assert (await lab.attempt("ga/9", Given("unused"))).number == 1
-        lab.record_stage("tiling", skipped=True, reason="full")
+    async def second(study):
+        assert (study.next_index("ga"), study.next_index("ga/10/repair"), study.next_index("g_")) == (11, 78, 1)
+        assert [trial.key for trial in study.top(2)] == ["gap/50", "ga/9"]
+        assert study.best.candidate.source == kernel(1.5)
+        assert (study.recall("shards"), study.recall("other")) == ({"stalled": [1, 2]}, None)
+        assert (await study.attempt("ga/9", Given("unused"))).number == 1
+        study.record_stage("tiling", skipped=True, reason="full")
 
     campaign(tmp_path, first)
     campaign(tmp_path, second)
@@ -131,7 +131,7 @@ def test_a_strategy_finds_its_place_again(tmp_path):
 
 def test_a_moved_campaign_on_a_slower_day_keeps_its_scale(tmp_path):
     def one(key, latency_ms):
-        return lambda lab: lab.attempt(key, Given(kernel(latency_ms)))
+        return lambda study: study.attempt(key, Given(kernel(latency_ms)))
 
     campaign(tmp_path / "here", one("first", 0.5), pool=workers(baselines_ms={"eager": 2, "compile": 1}))
     shutil.move(tmp_path / "here", tmp_path / "there")
@@ -151,7 +151,7 @@ def test_a_moved_campaign_on_a_slower_day_keeps_its_scale(tmp_path):
         ({"device_name": "other"}, r"from simulated \(cpu\) to other \(cpu\)"),
     ],
 )
-def test_other_terms_are_refused_and_nothing_is_lost(tmp_path, change, cause):
+def test_a_changed_task_or_flag_is_refused_and_nothing_is_lost(tmp_path, change, cause):
     campaign(tmp_path, loops(), trials=3)
     pool = workers(device_name=change.get("device_name", "simulated"))
     with pytest.raises(InputError, match=cause):

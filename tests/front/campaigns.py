@@ -5,7 +5,7 @@ import random
 from kopt.config.settings import Settings
 from kopt.records import Candidate, Failure, KernelUse, Measurement, Reason, Reply, Task, TaskInfo, Trial, Usage
 from kopt.store import Loads, StageLoad, StageRecord, Winner
-from kopt.store.writer import Terms, open_store
+from kopt.store.writer import TaskIdentity, open_store
 from tests.front.exports import CPU, MATRIX
 
 MARKUP = "<script>document.title='run'</script><img src=x>\x1b[2J[red]$\\frac$"
@@ -19,7 +19,7 @@ def source(number):
 def add_task(store, name, latency_ms, trials=60):
     """With `latency_ms` None, the baseline wins. Every fifth trial fails, and each gain builds on the last."""
     task = store.enrol(name, f"/tasks/{name}.py")
-    task.set_terms(Terms(Task(name, f"/tasks/{name}.py", "class Model: ..."), {}, CPU))
+    task.set_identity(TaskIdentity(Task(name, f"/tasks/{name}.py", "class Model: ..."), {}, CPU))
     peaks = {"flops": 10**8, "bytes_moved": 10**6, "peak_flops": 1e11, "peak_bandwidth": 1e10}
     task.set_info(TaskInfo(CPU, BASELINES, inputs=(MATRIX,), **peaks))
     rng = random.Random(0)

@@ -47,9 +47,9 @@ ENGINE = """
 import anyio, pathlib, sys
 from kopt.engine.pools.local import profiling
 
-site = type("Site", (), {"cuda_selector": ""})
+placement = type("Placement", (), {"cuda_selector": ""})
 chain = ["sh", "-c", "sh -c 'sleep 600 & wait' & wait"]
-anyio.run(profiling._run, site, chain, pathlib.Path(sys.argv[1]))
+anyio.run(profiling._run, placement, chain, pathlib.Path(sys.argv[1]))
 """
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from kopt.bench import workload
 from kopt.bench.server import Answer, LoopbackServer
-from kopt.config.llm import LLMSettings, ModelSettings
+from kopt.config.llm import LLMSettings, PerLLMSettings
 from kopt.config.settings import Settings
 from kopt.engine.campaign.run import run_campaign
 from kopt.engine.pools.simulated import SimulatedWorkers
@@ -52,7 +52,7 @@ async def test_an_outage_does_not_hold_a_run_past_its_time_limit(run):
 
 
 async def test_a_cost_cap_holds_with_faulty_replies(run):
-    llm = LLMSettings(max_tokens=1000, backoff_s=0.001, models={"openai/mock": ModelSettings(1000, 1000)})
+    llm = LLMSettings(max_tokens=1000, backoff_s=0.001, models={"openai/mock": PerLLMSettings(1000, 1000)})
     faults = ("hang_up", None, None)
     with LoopbackServer(lambda call: Answer(workload.respond(call), breaks=faults[call.number % 3])) as server:
         result = await run(server, proposer="llm", max_cost=20, llm=llm)

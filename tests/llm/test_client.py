@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from kopt.bench.server import Answer, LoopbackServer
-from kopt.config.llm import LLMSettings, ModelSettings
+from kopt.config.llm import LLMSettings, PerLLMSettings
 from kopt.config.settings import Settings
 from kopt.engine.interfaces import SearchOver
 from kopt.engine.log import own_log
@@ -145,7 +145,7 @@ BODIES = {
 
 @pytest.mark.parametrize(("model", "body", "usage"), BODIES.values(), ids=BODIES)
 async def test_each_providers_counts_become_tokens_and_dollars(model, body, usage):
-    price = ModelSettings(input_price=2, cached_price=0.5, output_price=10)
+    price = PerLLMSettings(input_price=2, cached_price=0.5, output_price=10)
     reply, _ = await ask(raw(body), model=model, llm={"models": {model: price}})
     assert (reply.text, reply.reasoning) == ("Hi", "Hm")
     assert reply.usage == replace(usage, cost_usd=pytest.approx(usage.cost_usd))
@@ -240,7 +240,7 @@ async def test_an_unknown_model_stops_the_run_and_other_models_take_over():
             await proposer.complete(REQUEST, "a")
     async with connected(respond, model=("openai/bad", "openai/good")) as (_, proposer):
         assert (await proposer.complete(REQUEST, "a")).model == "openai/good"
-        assert proposer.models == ("openai/good",)
+        assert proposer.llms == ("openai/good",)
 
 
 async def test_endless_rejections_stop_the_run():

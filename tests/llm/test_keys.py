@@ -3,7 +3,7 @@ import math
 import anyio
 import pytest
 
-from kopt.config.llm import AccountSettings, LLMSettings, ModelSettings
+from kopt.config.llm import AccountSettings, LLMSettings, PerLLMSettings
 from kopt.config.settings import Settings
 from kopt.engine.pools.llm import describe
 from kopt.engine.pools.llm.faults import Fault, Kind
@@ -92,14 +92,14 @@ def test_an_outage_is_probed_by_one_request_at_a_time_and_all_go_on_after_it():
 
         async def request():
             while True:
-                sending = await server.turn(1)
+                lease = await server.turn(1)
                 sent.append(anyio.current_time() - start)
                 await anyio.sleep(0.1)
                 if sent[-1] >= 300:
-                    server.answering(sending)
-                    server.finished(sending, 1, None)
+                    server.answering(lease)
+                    server.finished(lease, 1, None)
                     return done.append(anyio.current_time() - start)
-                server.finished(sending, 0, Fault(Kind.TRANSIENT, "down"))
+                server.finished(lease, 0, Fault(Kind.TRANSIENT, "down"))
 
         server.has_answered = True
         async with anyio.create_task_group() as group:
@@ -127,7 +127,7 @@ def test_an_outage_is_probed_by_one_request_at_a_time_and_all_go_on_after_it():
         ({"model": (f"mailbox/{__file__}/box",)}, {}, "not a folder"),
         ({"model": ("vllm/x",), "llm": LLMSettings(accounts=(AccountSettings("vllm", "TEAM"),))}, {}, "TEAM, which"),
         ({"model": ("vllm/x",), "llm": LLMSettings(accounts=(AccountSettings("vllm", "sk-secret"),))}, {}, "not a key"),
-        ({"model": ("vllm/x",), "llm": LLMSettings(models={"vllm/x": ModelSettings(input_price=1)})}, {}, "both"),
+        ({"model": ("vllm/x",), "llm": LLMSettings(models={"vllm/x": PerLLMSettings(input_price=1)})}, {}, "both"),
     ],
 )
 def test_bad_models_and_missing_keys_are_explained(settings, environ, message):

@@ -85,7 +85,7 @@ def run(out, name, pool, proposer=None, search=None, **settings):
 
 
 def tune(out, landscape, sources, name="auto", seed_gap_s=0.0, compile_slots=4, **settings):
-    """With no model, from these seeds."""
+    """With no LLM, from these seeds."""
     seeds = [Seed(f"recipe:{number}", source) for number, source in enumerate(sources, 1)]
     pool = Workers(
         seeds=seeds,
@@ -136,7 +136,7 @@ class Script(FakeProposer):
 
 
 def scripted(out, name, script, *, counters=None, ops=None, seeds=(), **settings):
-    """With a model, and unless `kind` says otherwise, nothing else."""
+    """With an LLM, and unless `kind` says otherwise, nothing else."""
     profile = Profile("ncu", ({"name": "double", "time_ms": 1.0, **(counters or {})},))
     pool = Workers(judge=judge, profile=lambda task, source: profile, ops=ops, seeds=seeds)
-    return run(out, name, pool, script, **{"kind": "llm", "model": script.models, **settings})
+    return run(out, name, pool, script, **{"kind": "llm", "model": script.llms, **settings})

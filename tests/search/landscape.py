@@ -1,4 +1,4 @@
-"""Made-up kernels whose times are a noisy function of their knobs, and a lab that measures them."""
+"""Made-up kernels whose times are a noisy function of their knobs, and a study that measures them."""
 
 import math
 import random

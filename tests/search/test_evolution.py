@@ -108,7 +108,7 @@ def test_auto_favours_the_model_and_the_operator_that_pay(tmp_path):
     def reply(request, key):
         return scores(request, key) if request.model == "a/good" and "Rewrite the candidate" in request.prompt else 0.5
 
-    script = Script(otherwise=reply, models=("a/poor", "a/good"))
+    script = Script(otherwise=reply, llms=("a/poor", "a/good"))
     late = scripted(tmp_path, "auto", script, trials=90, concurrency=1).trials[50:]
     assert sum(trial.model == "a/good" for trial in late) > 30
     assert sum(trial.origin == "llm:rewrite" for trial in late) > 20

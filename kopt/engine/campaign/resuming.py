@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kopt.errors import InputError
 from kopt.records import Device, Task, digest
 from kopt.source.neighbours import neighbours
-from kopt.store.writer import Terms
+from kopt.store.writer import TaskIdentity
 
 _FLAGS = {
     "entry": "--entry",
@@ -16,13 +16,13 @@ _FLAGS = {
 }
 
 
-def terms_of(task: Task, devices: Sequence[Device]) -> Terms:
+def identity_of(task: Task, devices: Sequence[Device]) -> TaskIdentity:
     # A checkout on another machine may have other line ends.
     texts = {name: data.replace(b"\r\n", b"\n").decode("latin-1") for name, data in neighbours(task).items()}
-    return Terms(task, {name: digest(text) for name, text in texts.items()}, tuple(devices))
+    return TaskIdentity(task, {name: digest(text) for name, text in texts.items()}, tuple(devices))
 
 
-def refusal(stored: Terms | None, current: Terms) -> InputError | None:
+def refusal(stored: TaskIdentity | None, current: TaskIdentity) -> InputError | None:
     cause = stored and _difference(stored, current)
     if not cause:
         return None
@@ -32,7 +32,7 @@ def refusal(stored: Terms | None, current: Terms) -> InputError | None:
     )
 
 
-def _difference(stored: Terms, current: Terms) -> str | None:
+def _difference(stored: TaskIdentity, current: TaskIdentity) -> str | None:
     if stored.task.source != current.task.source:
         return f"the task {current.task.path} has changed since the campaign began"
     for name in sorted(stored.neighbours | current.neighbours):
@@ -43,7 +43,7 @@ def _difference(stored: Terms, current: Terms) -> str | None:
         if before != now:
             return f"{flag} has changed from {_spell(before)} to {_spell(now)}"
     if not _kinds(current.devices) <= _kinds(stored.devices):
-        before, now = (" and ".join(sorted(_kinds(terms.devices))) for terms in (stored, current))
+        before, now = (" and ".join(sorted(_kinds(identity.devices))) for identity in (stored, current))
         return f"the device has changed from {before} to {now}"
     return None
 

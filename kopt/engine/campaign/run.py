@@ -16,7 +16,7 @@ from kopt.config.settings import Settings
 from kopt.engine.campaign.interrupt import Interrupt
 from kopt.engine.campaign.progress import INTERRUPTED, CampaignResult, Progress
 from kopt.engine.campaign.reporting import Reporter
-from kopt.engine.campaign.resuming import refusal, terms_of
+from kopt.engine.campaign.resuming import identity_of, refusal
 from kopt.engine.campaign.task_run import TaskRun, first_leaf
 from kopt.engine.interfaces import Proposer, Strategy, Workers
 from kopt.engine.log import log, own_log
@@ -87,12 +87,12 @@ async def run_campaign(
 
 
 async def _open_proposer(settings: Settings, given: Proposer | None, stack: AsyncExitStack) -> Proposer | None:
-    has_model = bool(given or settings.model)
-    kind = proposer_kind(settings, has_model)
-    if kind == "builtin" or (kind == "both" and not has_model):
+    has_llm = bool(given or settings.model)
+    kind = proposer_kind(settings, has_llm)
+    if kind == "builtin" or (kind == "both" and not has_llm):
         return None
-    if not has_model:
-        raise InputError("--proposer llm needs a model. Pass --model PROVIDER/NAME, or set KOPT_MODEL.")
+    if not has_llm:
+        raise InputError("--proposer llm needs an LLM. Pass --model PROVIDER/NAME, or set KOPT_MODEL.")
     if given is None:
         from kopt.engine.pools.llm import open_proposer
 
@@ -148,11 +148,11 @@ class Campaign:
     def enrol(self, tasks: Sequence[Task | BrokenTask]) -> None:
         """If no task can run, raises before it has changed anything."""
         devices = self._shared.workers.devices
-        terms = {task.name: terms_of(task, devices) for task in tasks if isinstance(task, Task)}
+        identities = {task.name: identity_of(task, devices) for task in tasks if isinstance(task, Task)}
         errors = {task.name: task.error for task in tasks if isinstance(task, BrokenTask)}
-        for name, current in terms.items():
+        for name, current in identities.items():
             stored = self._store.find(name)
-            if error := refusal(stored.terms() if stored else None, current):
+            if error := refusal(stored.identity() if stored else None, current):
                 errors[name] = error
         if len(errors) == len(tasks):
             raise _nothing_to_run(list(errors.values()))
@@ -164,14 +164,14 @@ class Campaign:
                 run = TaskRun(None, store, self._shared)
                 run.finish(errors[task.name])
             else:
-                store.set_terms(terms[task.name])
-                run = TaskRun(terms[task.name].task, store, self._shared)
+                store.set_identity(identities[task.name])
+                run = TaskRun(identities[task.name].task, store, self._shared)
                 run.enlist()
             self._runs.append(run)
 
     async def run(self, strategy: Strategy) -> CampaignResult:
         settings = self._shared.settings
-        log.info("run_started", tasks=len(self._runs), strategy=settings.strategy, models=self._shared.models)
+        log.info("run_started", tasks=len(self._runs), strategy=settings.strategy, models=self._shared.llms)
         with self._at_once:
             try:
                 await self._run_tasks(strategy)
@@ -198,7 +198,7 @@ class Campaign:
             out=self._store.folder,
             exit_code=exit_code,
             tasks=tuple(run.record() for run in self._runs),
-            spend=self._shared.wallet.spent,
+            spend=self._shared.spend_budget.spent,
             loads=self._loads(),
             elapsed_s=anyio.current_time() - self._started,
             message=message,
@@ -277,14 +277,14 @@ class Campaign:
         with suppress(OSError):
             disk = shutil.disk_usage(self._store.folder)
             # Some network file systems report no size at all.
-            if self._shared.models and disk.total and disk.free < LEAST_FREE_BYTES:
+            if self._shared.llms and disk.total and disk.free < LEAST_FREE_BYTES:
                 self._stop(disk_full(self._store.folder))
 
     def _progress(self) -> Progress:
         return Progress(
             elapsed_s=anyio.current_time() - self._started,
             tasks=tuple(run.progress() for run in self._runs),
-            spend=self._shared.wallet.spent,
+            spend=self._shared.spend_budget.spent,
             loads=self._loads(),
             stopping=self._is_interrupted or self._stopped is not None,
         )

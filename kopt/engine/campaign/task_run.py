@@ -9,8 +9,8 @@ from dataclasses import replace
 import anyio
 
 from kopt.engine.campaign.auditor import Auditor
-from kopt.engine.campaign.lab import TaskLab
 from kopt.engine.campaign.progress import INTERRUPTED, TaskProgress
+from kopt.engine.campaign.study import TaskStudy
 from kopt.engine.interfaces import Evaluator, SearchOver, Strategy
 from kopt.engine.log import log
 from kopt.engine.pipeline.flow import Pipeline
@@ -179,32 +179,32 @@ class TaskRun:
         async with anyio.create_task_group() as audits:
             audits.start_soon(auditor.keep_current)
             with pipeline.serving(search):
-                await _explore(search, TaskLab(search, pipeline), strategy)
+                await _explore(search, TaskStudy(search, pipeline), strategy)
             _report_loose_ends(search)
             self._set_status("auditing")
         await auditor.settle(is_final=True)
 
 
-async def _explore(search: Search, lab: TaskLab, strategy: Strategy) -> None:
+async def _explore(search: Search, study: TaskStudy, strategy: Strategy) -> None:
     strategy_ended = anyio.Event()
 
     async def follow_strategy() -> None:
         shared = search.shared
         try:
-            if (lab.builtin or lab.models) and not search.ended_by:
-                await strategy(lab)
+            if (study.builtin or study.llms) and not search.ended_by:
+                await strategy(study)
         except* SearchOver:
             pass
         except* InputError as group:
             search.fail(InputError(str(first_leaf(group))))
-        search.close("budget" if shared.proposer and shared.models_gone and not lab.builtin else "strategy")
+        search.close("budget" if shared.proposer and shared.llms_gone and not study.builtin else "strategy")
         strategy_ended.set()
 
     if search.trial_budget.is_spent:
         search.close("trials")
     try:
         async with anyio.create_task_group() as tasks:
-            lab.start(tasks)
+            study.start(tasks)
             tasks.start_soon(follow_strategy)
             await search.wait_until_over()
             with anyio.move_on_after(WIND_UP_S):
@@ -223,7 +223,7 @@ def _report_loose_ends(search: Search) -> None:
         advice = "The same command takes them up again."
         search.shared.notify(f"{search.task.name}: Requests left unfinished: {unfinished}. {advice}")
     if search.ended_by == "time" and search.requests_withdrawn and not search.replies:
-        silence = "No model could be reached within the time limit; kopt.log has the errors."
+        silence = "No LLM could be reached within the time limit; kopt.log has the errors."
         if search.shared.builtin:
             search.note(silence)
         else:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from anyio.abc import TaskGroup
 
-from kopt.engine.interfaces import ModelsGone
+from kopt.engine.interfaces import LLMsGone
 from kopt.engine.pipeline.inbox import Inbox, Lane
 from kopt.engine.stages.admit import admit
 from kopt.engine.stages.breed import breed
@@ -177,7 +177,7 @@ class Pipeline:
 
 async def _breed_and_propose(job: Job) -> Step | None:
     """A request is bred once it has a place among those in flight, so that its parents are the newest there are."""
-    if gone := job.search.shared.models_gone:
-        raise ModelsGone(gone)
+    if gone := job.search.shared.llms_gone:
+        raise LLMsGone(gone)
     step = await breed(job) if job.proposal is None else Step.PROPOSE
     return await propose(job) if step == Step.PROPOSE else step

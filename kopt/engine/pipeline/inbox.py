@@ -48,7 +48,7 @@ class Lane:
         return self._urgent.length + self._fillers.length
 
     def put(self, job: Job) -> None:
-        (self._fillers if job.is_filler else self._urgent).put(job)
+        (self._fillers if job.is_knob_move else self._urgent).put(job)
 
     def take(self) -> Job:
         is_fillers_turn = self._fillers.length and self._fillers_passed_over >= TURNS_BEFORE_A_FILLER

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kopt.engine.interfaces import ModelsGone, SearchOver
+from kopt.engine.interfaces import LLMsGone, SearchOver
 from kopt.engine.log import log
 from kopt.engine.state.job import Job, Step
 from kopt.errors import Stopped
@@ -18,18 +18,18 @@ async def propose(job: Job) -> Step | None:
     shared = job.search.shared
     assert job.proposal is not None and job.proposal.request is not None
     if shared.proposer is None:
-        raise ModelsGone(shared.models_gone)
+        raise LLMsGone(shared.llms_gone)
     request = job.proposal.request
-    if request.model not in shared.proposer.models:  # it may have been lost, or be that of an earlier run
-        request = replace(request, model=next(iter(shared.proposer.models), None))
+    if request.model not in shared.proposer.llms:  # it may have been lost, or be that of an earlier run
+        request = replace(request, model=next(iter(shared.proposer.llms), None))
     try:
-        async with shared.wallet.reserve(request, shared.proposer.worst_case) as affordable:
-            if shared.models_gone:
-                raise ModelsGone(shared.models_gone)
+        async with shared.spend_budget.reserve(request, shared.proposer.worst_case) as affordable:
+            if shared.llms_gone:
+                raise LLMsGone(shared.llms_gone)
             _begin(job, request)
             _store(job, await _ask(job, affordable))
-    except ModelsGone as gone:
-        shared.lose_models(str(gone))
+    except LLMsGone as gone:
+        shared.lose_llms(str(gone))
         raise
     return None if job.is_advice else Step.SCREEN
 
@@ -55,10 +55,10 @@ async def _ask(job: Job, request: Request) -> Reply:
         raise
     except Stopped as stopped:
         if shared.builtin:
-            raise ModelsGone(str(stopped)) from stopped
-        shared.models_gone = str(stopped)
+            raise LLMsGone(str(stopped)) from stopped
+        shared.llms_gone = str(stopped)
         shared.stop(stopped)
-        raise ModelsGone(str(stopped)) from stopped
+        raise LLMsGone(str(stopped)) from stopped
     finally:
         shared.requests.add(-1)
 
@@ -69,7 +69,7 @@ def _store(job: Job, reply: Reply) -> None:
     job.reply = reply
     job.reply_stored_at = search.shared.store.changes
     job.is_paid_for = True
-    search.shared.wallet.charge(reply.usage)
+    search.shared.spend_budget.charge(reply.usage)
     search.spend += Spend.of(reply.usage)
     search.replies += 1
     search.folder.write_reply(job.key, reply)

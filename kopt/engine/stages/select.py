@@ -20,7 +20,7 @@ async def select(job: Job) -> None:
     if improved:
         search.best = trial
     # Knob moves come by the hundred thousand. The store has them all; only their records get a file.
-    if trial.candidate and trial.status != "duplicate" and (improved or not job.is_filler):
+    if trial.candidate and trial.status != "duplicate" and (improved or not job.is_knob_move):
         search.folder.write_code(trial)
     log.info(
         "trial",

@@ -11,7 +11,7 @@ from dataclasses import replace
 import anyio
 
 from kopt.config.settings import Settings
-from kopt.engine.interfaces import ModelsGone, Proposer, SearchOver
+from kopt.engine.interfaces import LLMsGone, Proposer, SearchOver
 from kopt.engine.waiting import Changes
 from kopt.errors import InputError
 from kopt.records import Request, Usage
@@ -47,15 +47,14 @@ class TrialBudget:
 def require_prices(settings: Settings, proposer: Proposer) -> None:
     if settings.max_cost is None:
         return
-    for model in proposer.models:
-        if proposer.worst_case(Request("", "", model)).cost_usd is None:
+    for llm in proposer.llms:
+        if proposer.worst_case(Request("", "", llm)).cost_usd is None:
             raise InputError(
-                f"--max-cost needs the price of {model}, which is not known. "
-                "Give it in kopt.toml, or use --token-budget."
+                f"--max-cost needs the price of {llm}, which is not known. Give it in kopt.toml, or use --token-budget."
             )
 
 
-class Wallet:
+class SpendBudget:
     """The campaign's tokens and dollars, over all its tasks and runs."""
 
     def __init__(self, settings: Settings, spent: Spend, known_cost_usd: float) -> None:
@@ -76,7 +75,7 @@ class Wallet:
     async def reserve(self, request: Request, worst_case: Callable[[Request], Usage]) -> AsyncIterator[Request]:
         """Hold the most that the request can cost. Yields it, with a lower `max_tokens` if only that fits.
 
-        Raises `ModelsGone` when no useful request fits.
+        Raises `LLMsGone` when no useful request fits.
         """
         async with self._turn:
             reservation = worst_case(request)
@@ -108,7 +107,7 @@ class Wallet:
         most = request.max_tokens or self._max_tokens
         least = min(most, max(LEAST_USEFUL_TOKENS, self.spent.output_tokens // max(self.spent.calls, 1)))
         if flag := exceeded_at(least):
-            raise ModelsGone(f"What is left of {flag} does not cover another request.")
+            raise LLMsGone(f"What is left of {flag} does not cover another request.")
         sizes = range(least, most + 1)
         first_too_large = bisect_left(sizes, True, key=lambda size: exceeded_at(size) is not None)
         return replace(request, max_tokens=sizes[first_too_large - 1])

@@ -33,7 +33,7 @@ class Step(IntEnum):
 class Job:
     search: Search
     key: str
-    uses_model: bool
+    uses_llm: bool
     operator: Operator | None = None  # None where the proposal is given
     shard: Any = None
     is_advice: bool = False  # it ends with its reply, and is no trial
@@ -62,9 +62,9 @@ class Job:
         return f"{self.search.task.name}/{self.key}"
 
     @property
-    def is_filler(self) -> bool:
+    def is_knob_move(self) -> bool:
         """A knob move: it costs nothing to breed again, so it yields to replies and seeds."""
-        return not self.uses_model and (self.proposal is None or bool(self.proposal.parents))
+        return not self.uses_llm and (self.proposal is None or bool(self.proposal.parents))
 
     @property
     def is_being_worked_on(self) -> bool:

@@ -20,7 +20,7 @@ from kopt.errors import KoptError, WorkerFault
 from kopt.records import Task, Trial
 from kopt.store.writer import TaskStore
 
-# With only as many permits as requests, replies that wait for the device would leave the model idle.
+# With only as many permits as requests, replies that wait for the device would leave the LLM idle.
 PERMITS_A_REQUEST = 1.5
 # How long a knob move that is being timed may run past the end of the search.
 GRACE_S = 5.0
@@ -146,10 +146,10 @@ class Search:
             if self.ended_by == "time":
                 # Seeds that still queue are stored for the next run, and are judged late only for want of any result.
                 await self.changes.until(lambda: self.best or not self.jobs)
-                self._abandon(lambda job: not job.uses_model and not _is_being_measured(job))
+                self._abandon(lambda job: not job.uses_llm and not _is_being_measured(job))
             with anyio.move_on_after(GRACE_S):
                 await self.changes.until(lambda: not self.jobs)
-            self._abandon(lambda job: job.is_filler)
+            self._abandon(lambda job: job.is_knob_move)
             await self.changes.until(lambda: not self.jobs)
         self.abandon_all()
         await self.changes.until(lambda: not self.jobs)
@@ -164,9 +164,9 @@ class Search:
 def _has_cost_nothing(job: Job) -> bool:
     if job.step == Step.SELECT:
         return False
-    if job.uses_model:
+    if job.uses_llm:
         return not job.is_paid_for
-    return job.is_filler and not _is_being_measured(job)
+    return job.is_knob_move and not _is_being_measured(job)
 
 
 def _is_being_measured(job: Job) -> bool:

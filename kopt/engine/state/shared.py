@@ -10,15 +10,15 @@ import anyio
 from kopt.config.settings import Settings
 from kopt.engine.interfaces import Proposer, Workers
 from kopt.engine.log import log
-from kopt.engine.state.budget import Wallet
+from kopt.engine.state.budget import SpendBudget
 from kopt.engine.state.gauges import Gauge
 from kopt.errors import Stopped
 from kopt.store import Spend
 from kopt.store.writer import Store
 
 
-def proposer_kind(settings: Settings, has_model: bool) -> str:
-    return settings.proposer or ("both" if has_model else "builtin")
+def proposer_kind(settings: Settings, has_llm: bool) -> str:
+    return settings.proposer or ("both" if has_llm else "builtin")
 
 
 class Shared:
@@ -37,24 +37,24 @@ class Shared:
         self.stop = stop
         self.builtin = proposer_kind(settings, proposer is not None) != "llm"
         spends = [spend for task in store.tasks() for spend in task.spend_by_model().values()]
-        self.wallet = Wallet(settings, sum(spends, Spend()), sum(spend.cost_usd or 0.0 for spend in spends))
+        self.spend_budget = SpendBudget(settings, sum(spends, Spend()), sum(spend.cost_usd or 0.0 for spend in spends))
         self.requests = Gauge()
-        self.models_gone = "" if proposer else "No model is configured."
+        self.llms_gone = "" if proposer else "No LLM is configured."
         self.notices: list[str] = []
         self._synced_changes = 0
         self._syncing = anyio.Lock()
 
     @property
-    def models(self) -> tuple[str, ...]:
-        return self.proposer.models if self.proposer and not self.models_gone else ()
+    def llms(self) -> tuple[str, ...]:
+        return self.proposer.llms if self.proposer and not self.llms_gone else ()
 
     def notify(self, text: str) -> None:
         log.info("notice", text=text)
         self.notices.append(text)
 
-    def lose_models(self, why: str) -> None:
-        if not self.models_gone:
-            self.models_gone = why
+    def lose_llms(self, why: str) -> None:
+        if not self.llms_gone:
+            self.llms_gone = why
             self.notify(f"{why} The built-in search goes on." if self.builtin else why)
 
     async def make_durable(self, changes: int | None = None) -> None:

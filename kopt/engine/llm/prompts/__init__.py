@@ -1,4 +1,4 @@
-"""What kopt asks of a model, and how it reads the answers that are not code."""
+"""What kopt asks of an LLM, and how it reads the answers that are not code."""
 
 from kopt.engine.llm.prompts.findings import Advice, Analysis, parse_advice, parse_analysis
 from kopt.engine.llm.prompts.requests import (

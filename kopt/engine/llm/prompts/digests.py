@@ -139,7 +139,7 @@ def failures(history: Sequence[Trial], apart_from: Sequence[Trial]) -> list[str]
 
 
 def slower(history: Sequence[Trial], parents: Sequence[Trial]) -> list[str]:
-    """What models said they were trying, in the latest candidates that did not beat their own parents."""
+    """What LLMs said they were trying, in the latest candidates that did not beat their own parents."""
     scores = {trial.number: trial.score for trial in (*history, *parents)}
     shown = {_idea(trial) for trial in parents}
     lines: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""Reads a model's analysis or advice. Neither is worth a failure, so prose stands in for JSON that is missing."""
+"""Reads an LLM's analysis or advice. Neither is worth a failure, so prose stands in for JSON that is missing."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One function for each thing that kopt asks of a model. The wording is in templates/."""
+"""One function for each thing that kopt asks of an LLM. The wording is in templates/."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _EXAMPLE_CHARS = 12_000
 class Context:
     task: Task
     info: TaskInfo
-    model: str | None = None
+    llm: str | None = None
     role: Role | None = None
     advice: str = ""
     examples: Sequence[str] = ()
@@ -123,7 +123,7 @@ def _request(
         facts, excerpts=_excerpts(parents, wanted, _SHORT_CODE_CHARS), examples=[], failures=[], slower=[]
     )
     system = _templates().get_template("system.md").render(facts)
-    return Request(_tidy(system), _tidy(prompt), context.model, _tidy(short) if len(short) < len(prompt) else None)
+    return Request(_tidy(system), _tidy(prompt), context.llm, _tidy(short) if len(short) < len(prompt) else None)
 
 
 def _source(trial: Trial) -> str:

@@ -1,4 +1,4 @@
-"""Points of view that a model is asked to take, so that its proposals differ."""
+"""Points of view that an LLM is asked to take, so that its proposals differ."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Turns a model's reply into a whole candidate file, or into the reason why there is none."""
+"""Turns an LLM's reply into a whole candidate file, or into the reason why there is none."""
 
 from kopt.engine.llm.replies.reader import read_candidate
 

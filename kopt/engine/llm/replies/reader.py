@@ -31,7 +31,7 @@ def read_candidate(reply: Reply, task: Task, parent_source: str | None = None) -
     if reply.finish == "error":
         return Failure(Reason.LLM_ERROR, reply.error or "The request failed.")
     if reply.finish == "refusal":
-        return Failure(Reason.REFUSED, f"The model declined to answer. {reply.text[:200]}".strip())
+        return Failure(Reason.REFUSED, f"The LLM declined to answer. {reply.text[:200]}".strip())
     if len(reply.text) > MAX_SOURCE_BYTES:
         return _TOO_LARGE
     text = answer_of(reply.text)
@@ -74,7 +74,7 @@ def _whole_file(text: str, task: Task, base: str | None) -> str | Failure:
     blocks = code_blocks(without_edits(text) if edits else text)
     if blocks and not blocks[-1].closed and not _ends_properly(blocks[-1], entries):
         return _CUT_OFF
-    # Models quote the file that they were given, before or after their own.
+    # LLMs quote the file that they were given, before or after their own.
     fresh = [block.code for block in blocks if not parses(block.code) or not _was_given(block.code, task, base)]
     if whole := _last_whole_file(fresh, entries, base):
         return whole

@@ -1,4 +1,4 @@
-"""What the pool needs of a model, however it is reached."""
+"""What the pool needs of an LLM, however it is reached."""
 
 from __future__ import annotations
 

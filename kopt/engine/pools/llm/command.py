@@ -18,7 +18,7 @@ from kopt.config.settings import Settings
 from kopt.engine.pools.llm import prices
 from kopt.engine.pools.llm.backend import Ticket, as_text
 from kopt.engine.pools.llm.keys import Unusable, backoff
-from kopt.engine.pools.llm.providers import Model
+from kopt.engine.pools.llm.providers import LLM
 from kopt.engine.pools.llm.redaction import Redactor, own_variables
 from kopt.engine.pools.supervisor import supervised
 from kopt.errors import InputError
@@ -30,25 +30,25 @@ _STDERR_BYTES = 2**16
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
-def command_line(model: Model, environ: Mapping[str, str]) -> list[str]:
+def command_line(llm: LLM, environ: Mapping[str, str]) -> list[str]:
     try:
-        program, *arguments = shlex.split(model.name)
+        program, *arguments = shlex.split(llm.name)
     except ValueError as error:
-        raise InputError(f"--model {model.spec}: the command cannot be read: {error}") from None
-    if operators := {"|", "||", "&&", ";", "<", ">", "2>&1"} & set(model.name.split()) & set(arguments):
-        raise InputError(f"--model {model.spec}: no shell runs the command, so put {min(operators)} in a script")
+        raise InputError(f"--model {llm.spec}: the command cannot be read: {error}") from None
+    if operators := {"|", "||", "&&", ";", "<", ">", "2>&1"} & set(llm.name.split()) & set(arguments):
+        raise InputError(f"--model {llm.spec}: no shell runs the command, so put {min(operators)} in a script")
     # In `command/usr/bin/agent`, the one slash is both the provider's and the root.
     spellings = [os.path.expanduser(program), *([f"/{program}"] if "/" in program else [])]
     for spelling in spellings:
         if found := shutil.which(spelling, path=environ.get("PATH")):
             return [os.path.abspath(found), *arguments]
-    raise InputError(f"--model {model.spec}: there is no executable program {program!r}")
+    raise InputError(f"--model {llm.spec}: there is no executable program {program!r}")
 
 
-class CommandModel:
-    def __init__(self, model: Model, settings: Settings, environ: Mapping[str, str], redactor: Redactor) -> None:
-        self._model = model
-        self._line = command_line(model, environ)
+class CommandLLM:
+    def __init__(self, llm: LLM, settings: Settings, environ: Mapping[str, str], redactor: Redactor) -> None:
+        self._llm = llm
+        self._line = command_line(llm, environ)
         self._settings = settings.llm
         # An agent expects its provider's usual variable, but has no use for kopt's.
         self._environ = {name: value for name, value in environ.items() if name not in own_variables(settings)}
@@ -69,18 +69,18 @@ class CommandModel:
             except OSError as error:
                 problem = f"could not start: {error}"
         text = _COLOURS.sub("", output.decode(errors="replace"))
-        usage = prices.priced(prices.estimate(prompt, text), self._model)
+        usage = prices.priced(prices.estimate(prompt, text), self._llm)
         if len(output) > MAX_SOURCE_BYTES:
-            return Reply(text[:_STDERR_BYTES], self._model.spec, "length", usage)
+            return Reply(text[:_STDERR_BYTES], self._llm.spec, "length", usage)
         if not problem and text.strip():
             self._failures = 0
-            return Reply(text, self._model.spec, usage=usage)
+            return Reply(text, self._llm.spec, usage=usage)
         said = self._redactor.text(errors.decode(errors="replace") or text)[-400:]
         error_text = self._redactor.message(f"The command {problem or 'printed nothing'}. {said}")
         self._failures += 1
         if self._failures >= _FAILURES_TO_GIVE_UP:
             raise Unusable(f"it failed {self._failures} times in a row. {error_text}")
-        return Reply("", self._model.spec, "error", Usage(cost_usd=0.0), error=error_text)
+        return Reply("", self._llm.spec, "error", Usage(cost_usd=0.0), error=error_text)
 
     async def _run(self, prompt: bytes, output: bytearray, errors: bytearray, name: str) -> int | None:
         ours, theirs = socket.socketpair()

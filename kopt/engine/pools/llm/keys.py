@@ -20,18 +20,18 @@ def backoff(first_s: float, failures: int) -> float:
 
 
 class Unusable(Exception):
-    """A model cannot be asked, and waiting will not mend it."""
+    """An LLM cannot be asked, and waiting will not mend it."""
 
 
 @dataclass(eq=False)
-class Sending:
+class KeyLease:
     key: Key
     started: float
     tokens: int  # an estimate at first, and the real count once it is over
 
 
 @dataclass(eq=False)
-class Allowance:
+class RateLimits:
     """The limits of one key, or of an account."""
 
     concurrency: int | None = None
@@ -41,7 +41,7 @@ class Allowance:
     cool_until: float = -math.inf
     parked_until: float = -math.inf
     parked_for: str = ""
-    recent: deque[Sending] = field(default_factory=deque)
+    recent: deque[KeyLease] = field(default_factory=deque)
 
     def free_at(self, tokens: int, now: float) -> float:
         """When it admits a request of this size. Infinite if one has to end first."""
@@ -65,21 +65,21 @@ class Allowance:
 class Key:
     secret: str = field(repr=False)  # empty for a server that is asked without one
     label: str
-    allowances: tuple[Allowance, ...]  # its own, then its account's
+    limits: tuple[RateLimits, ...]  # its own, then its account's
     dropped_for: str = ""
     strikes: int = 0  # refusals since its last reply
     last_turn: int = 0
 
     def trouble(self, now: float) -> str:
-        parked = (each.parked_for for each in self.allowances if each.parked_until > now)
+        parked = (each.parked_for for each in self.limits if each.parked_until > now)
         return self.dropped_for or next(parked, "")
 
     def cool(self, until: float) -> None:
-        for each in self.allowances:
+        for each in self.limits:
             each.cool_until = max(each.cool_until, until)
 
     def park(self, until: float, why: str, *, with_account: bool) -> None:
-        for each in self.allowances if with_account else self.allowances[:1]:
+        for each in self.limits if with_account else self.limits[:1]:
             each.parked_until, each.parked_for = until, why
 
 
@@ -91,41 +91,41 @@ class KeyPool:
         for source in sources or [KeySource("", ("",))]:
             account = source.account
             shared = (
-                [Allowance(account.concurrency, account.requests_per_minute, account.tokens_per_minute)]
+                [RateLimits(account.concurrency, account.requests_per_minute, account.tokens_per_minute)]
                 if account
                 else []
             )
             for number, secret in enumerate(source.keys, 1):
-                own = Allowance(
+                own = RateLimits(
                     settings.key_concurrency, settings.key_requests_per_minute, settings.key_tokens_per_minute
                 )
                 label = f"key {number} of {source.variable}" if secret else "a request with no key"
                 self.keys.append(Key(secret, label, (own, *shared)))
 
-    def take(self, tokens: int, now: float, avoid: Sequence[Key] = ()) -> Sending | float:
+    def take(self, tokens: int, now: float, avoid: Sequence[Key] = ()) -> KeyLease | float:
         """The least busy key that is free, or else the time at which to ask again. Raises `Unusable`."""
         usable = [key for key in self.keys if not key.trouble(now)]
         if not usable:
             troubles = [f"{key.label} {key.trouble(now)}" for key in self.keys]
             raise Unusable("no usable key is left: " + "; ".join(troubles[:3]) + ("; ..." if troubles[3:] else ""))
         usable = [key for key in usable if key not in avoid] or usable
-        moments = {key: max(each.free_at(tokens, now) for each in key.allowances) for key in usable}
+        moments = {key: max(each.free_at(tokens, now) for each in key.limits) for key in usable}
         soonest = min(moments.values())
         if now + self._longest_wait_s < soonest < math.inf and math.inf not in moments.values():
             raise Unusable(f"every key is told to wait for {soonest - now:.0f} s or more")
         if soonest > now:
             return soonest
         free = (key for key in usable if moments[key] <= now)
-        key = min(free, key=lambda key: (key.allowances[0].in_flight, key.last_turn))
+        key = min(free, key=lambda key: (key.limits[0].in_flight, key.last_turn))
         self._turns += 1
         key.last_turn = self._turns
-        sending = Sending(key, now, tokens)
-        for each in key.allowances:
+        lease = KeyLease(key, now, tokens)
+        for each in key.limits:
             each.in_flight += 1
-            each.recent.append(sending)
-        return sending
+            each.recent.append(lease)
+        return lease
 
-    def give_back(self, sending: Sending, tokens: int) -> None:
-        sending.tokens = tokens
-        for each in sending.key.allowances:
+    def give_back(self, lease: KeyLease, tokens: int) -> None:
+        lease.tokens = tokens
+        for each in lease.key.limits:
             each.in_flight -= 1

@@ -14,7 +14,7 @@ from kopt.config.llm import LLMSettings
 from kopt.engine.pools.llm import prices
 from kopt.engine.pools.llm.backend import Ticket, as_text
 from kopt.engine.pools.llm.keys import Unusable
-from kopt.engine.pools.llm.providers import Model
+from kopt.engine.pools.llm.providers import LLM
 from kopt.errors import InputError
 from kopt.records import Reply, Request, digest
 from kopt.source.tasks import MAX_SOURCE_BYTES
@@ -27,11 +27,11 @@ _REPLY_SUFFIXES = (".reply.md", ".reply.txt", ".reply.py")
 _LONGEST_STEM = 200
 
 
-def folder_of(model: Model) -> Path:
-    folder = Path(model.name).expanduser().absolute()
+def folder_of(llm: LLM) -> Path:
+    folder = Path(llm.name).expanduser().absolute()
     nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"--model {model.spec}: {nearest} is not a folder that can be written to")
+        raise InputError(f"--model {llm.spec}: {nearest} is not a folder that can be written to")
     return folder
 
 
@@ -41,10 +41,10 @@ def stem_of(name: str) -> str:
     return stem if len(stem) <= _LONGEST_STEM else f"{stem[: _LONGEST_STEM - 25]}-{digest(name)}"
 
 
-class MailboxModel:
-    def __init__(self, model: Model, settings: LLMSettings) -> None:
-        self._model = model
-        self._folder = folder_of(model)
+class MailboxLLM:
+    def __init__(self, llm: LLM, settings: LLMSettings) -> None:
+        self._llm = llm
+        self._folder = folder_of(llm)
         self._deadline_s = settings.deadline_s
         self._last_reply = anyio.current_time()
 
@@ -54,8 +54,8 @@ class MailboxModel:
         with ticket.waiting():
             text = await self._await_reply(stem)
         self._last_reply = anyio.current_time()
-        usage = prices.priced(prices.estimate(prompt, text), self._model)
-        return Reply(text, self._model.spec, "length" if _ending(text) == "open" else "stop", usage)
+        usage = prices.priced(prices.estimate(prompt, text), self._llm)
+        return Reply(text, self._llm.spec, "length" if _ending(text) == "open" else "stop", usage)
 
     async def _await_reply(self, stem: str) -> str:
         asked = since = anyio.current_time()

@@ -1,4 +1,4 @@
-"""All of a run's models behind one limit on requests in flight."""
+"""All of a run's LLMs behind one limit on requests in flight."""
 
 from __future__ import annotations
 
@@ -13,33 +13,33 @@ from kopt.config.settings import Settings
 from kopt.engine.log import log
 from kopt.engine.pools.llm import prices
 from kopt.engine.pools.llm.backend import Backend, Ticket
-from kopt.engine.pools.llm.command import CommandModel, command_line
+from kopt.engine.pools.llm.command import CommandLLM, command_line
 from kopt.engine.pools.llm.keys import Unusable
-from kopt.engine.pools.llm.mailbox import MailboxModel, folder_of
-from kopt.engine.pools.llm.providers import Model, find_keys, read_models
+from kopt.engine.pools.llm.mailbox import MailboxLLM, folder_of
+from kopt.engine.pools.llm.providers import LLM, find_keys, read_llms
 from kopt.engine.pools.llm.redaction import Redactor
 from kopt.engine.pools.llm.server import Server
 from kopt.errors import InputError, Stopped
 from kopt.records import Reply, Request, Usage
 
 
-class ModelPool:
-    def __init__(self, backends: Mapping[str, tuple[Model, Backend]], settings: Settings, redactor: Redactor) -> None:
+class LLMPool:
+    def __init__(self, backends: Mapping[str, tuple[LLM, Backend]], settings: Settings, redactor: Redactor) -> None:
         self._backends = backends
         self._settings = settings
         self._redactor = redactor
         self._places = anyio.Semaphore(settings.concurrency, fast_acquire=True)
-        self._lost: dict[str, str] = {}  # why, by model
+        self._lost: dict[str, str] = {}  # why, by LLM
         self._tickets: dict[str, Ticket] = {}
 
     @property
-    def models(self) -> tuple[str, ...]:
+    def llms(self) -> tuple[str, ...]:
         """Those that can still be asked, or all of them once none can."""
         return tuple(spec for spec in self._backends if spec not in self._lost) or tuple(self._backends)
 
     def worst_case(self, request: Request) -> Usage:
-        model, _ = self._backends[self._choose(request)]
-        return prices.most_usage(request, self._max_tokens(request, model), model)
+        llm, _ = self._backends[self._choose(request)]
+        return prices.most_usage(request, self._max_tokens(request, llm), llm)
 
     async def complete(self, request: Request, name: str) -> Reply:
         ticket = self._tickets[name] = Ticket(name)
@@ -63,73 +63,73 @@ class ModelPool:
 
     async def _ask(self, request: Request, ticket: Ticket) -> Reply:
         while len(self._lost) < len(self._backends):
-            model, backend = self._backends[self._choose(request)]
+            llm, backend = self._backends[self._choose(request)]
             try:
-                return await backend.ask(request, self._max_tokens(request, model), ticket)
+                return await backend.ask(request, self._max_tokens(request, llm), ticket)
             except Unusable as cause:
-                if model.spec not in self._lost:
-                    self._lost[model.spec] = f"{model.spec}: {cause}"
-                    log.error("model_lost", model=model.spec, why=str(cause))
-                # The money that was set aside for this request was reckoned at the lost model's price.
+                if llm.spec not in self._lost:
+                    self._lost[llm.spec] = f"{llm.spec}: {cause}"
+                    log.error("model_lost", model=llm.spec, why=str(cause))
+                # The money that was set aside for this request was reckoned at the lost LLM's price.
                 if self._settings.max_cost is not None and len(self._lost) < len(self._backends):
-                    return Reply("", model.spec, "error", Usage(cost_usd=0.0), error=self._lost[model.spec])
+                    return Reply("", llm.spec, "error", Usage(cost_usd=0.0), error=self._lost[llm.spec])
         raise Stopped(". ".join(self._lost.values()) + ".")
 
     def _choose(self, request: Request) -> str:
-        models = self.models
-        return request.model if request.model is not None and request.model in models else models[0]
+        llms = self.llms
+        return request.model if request.model is not None and request.model in llms else llms[0]
 
-    def _max_tokens(self, request: Request, model: Model) -> int:
-        configured = model.settings.max_tokens or self._settings.llm.max_tokens
+    def _max_tokens(self, request: Request, llm: LLM) -> int:
+        configured = llm.settings.max_tokens or self._settings.llm.max_tokens
         return min(request.max_tokens or configured, configured)
 
 
 @asynccontextmanager
-async def open_proposer(settings: Settings, environ: Mapping[str, str] | None = None) -> AsyncIterator[ModelPool]:
-    """Raises `InputError` for a bad model or a missing key. It sends nothing."""
+async def open_proposer(settings: Settings, environ: Mapping[str, str] | None = None) -> AsyncIterator[LLMPool]:
+    """Raises `InputError` for a bad LLM or a missing key. It sends nothing."""
     environ = os.environ if environ is None else environ
-    models = read_models(settings)
+    llms = read_llms(settings)
     redactor = Redactor(settings, environ)
-    backends: dict[str, tuple[Model, Backend]] = {}
+    backends: dict[str, tuple[LLM, Backend]] = {}
     servers: dict[object, Server] = {}
     async with AsyncExitStack() as stack:
-        for model in models:
+        for llm in llms:
             backend: Backend
-            if model.provider == "command":
-                backend = CommandModel(model, settings, environ, redactor)
-            elif model.provider == "mailbox":
-                backend = MailboxModel(model, settings.llm)
+            if llm.provider == "command":
+                backend = CommandLLM(llm, settings, environ, redactor)
+            elif llm.provider == "mailbox":
+                backend = MailboxLLM(llm, settings.llm)
             else:
                 from kopt.engine.pools.llm.connections import Connections
-                from kopt.engine.pools.llm.remote import RemoteModel
+                from kopt.engine.pools.llm.remote import RemoteLLM
 
-                assert model.url is not None
-                sources = find_keys(model, models, settings, environ)
-                server = servers.setdefault((model.address, *sources), Server(model.address, sources, settings.llm))
+                assert llm.url is not None
+                sources = find_keys(llm, llms, settings, environ)
+                server = servers.setdefault((llm.address, *sources), Server(llm.address, sources, settings.llm))
                 try:
-                    connections = Connections(model.url, settings.llm.silence_s)
+                    connections = Connections(llm.url, settings.llm.silence_s)
                 except (ImportError, ValueError, OSError) as error:
                     problem = redactor.message(str(error))
                     raise InputError(f"The proxy or certificate variables cannot be used: {problem}") from None
                 stack.push_async_callback(connections.aclose)
-                backend = RemoteModel(model, server, connections, settings, redactor)
-            backends[model.spec] = model, backend
-        yield ModelPool(backends, settings, redactor)
+                backend = RemoteLLM(llm, server, connections, settings, redactor)
+            backends[llm.spec] = llm, backend
+        yield LLMPool(backends, settings, redactor)
 
 
 def describe(settings: Settings, environ: Mapping[str, str] | None = None) -> list[str]:
-    """A line for each model, on where it is and what keys it has. Raises as `open_proposer` does."""
+    """A line for each LLM, on where it is and what keys it has. Raises as `open_proposer` does."""
     environ = os.environ if environ is None else environ
-    models = read_models(settings) if settings.model else []
+    llms = read_llms(settings) if settings.model else []
     lines = []
-    for model in models:
-        if model.provider == "command":
-            place = f"runs {command_line(model, environ)[0]}"
-        elif model.provider == "mailbox":
-            place = f"uses the folder {folder_of(model)}"
+    for llm in llms:
+        if llm.provider == "command":
+            place = f"runs {command_line(llm, environ)[0]}"
+        elif llm.provider == "mailbox":
+            place = f"uses the folder {folder_of(llm)}"
         else:
-            sources = find_keys(model, models, settings, environ)
+            sources = find_keys(llm, llms, settings, environ)
             keys = ", ".join(f"{len(each.keys)} key(s) from {each.variable}" for each in sources)
-            place = f"is at {model.address}, with {keys or 'no key'}"
-        lines.append(f"{model.spec} {place}{'' if model.settings.input_price is not None else '; no price is set'}")
+            place = f"is at {llm.address}, with {keys or 'no key'}"
+        lines.append(f"{llm.spec} {place}{'' if llm.settings.input_price is not None else '; no price is set'}")
     return lines

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kopt.engine.pools.llm.providers import Model
+from kopt.engine.pools.llm.providers import LLM
 from kopt.records import Request, Usage
 
 _CHARS_A_TOKEN = 4
@@ -32,30 +32,30 @@ def most_input_tokens(request: Request) -> int:
     return (len(text.encode(errors="replace")) + sum(map(text.count, "0123456789"))) // 2 + _FRAMING_TOKENS
 
 
-def priced(tokens: Tokens, model: Model) -> Usage:
-    prices, cost = model.settings, tokens.cost_usd
+def priced(tokens: Tokens, llm: LLM) -> Usage:
+    prices, cost = llm.settings, tokens.cost_usd
     if cost is None and prices.input_price is not None and prices.output_price is not None:
         read = prices.input_price if prices.cached_price is None else prices.cached_price
         fresh = max(0, tokens.input - tokens.cached - tokens.cache_written)
         cost = (
             fresh * prices.input_price
             + tokens.cached * read
-            + tokens.cache_written * _write_price(model)
+            + tokens.cache_written * _write_price(llm)
             + tokens.output * prices.output_price
         ) / 1e6
     return Usage(tokens.input, tokens.cached, tokens.output, cost)
 
 
-def most_usage(request: Request, max_tokens: int, model: Model) -> Usage:
+def most_usage(request: Request, max_tokens: int, llm: LLM) -> Usage:
     count = most_input_tokens(request)
-    dearer_to_write = _write_price(model) > (model.settings.input_price or 0.0)
-    return priced(Tokens(count, max_tokens, cache_written=count if dearer_to_write else 0), model)
+    dearer_to_write = _write_price(llm) > (llm.settings.input_price or 0.0)
+    return priced(Tokens(count, max_tokens, cache_written=count if dearer_to_write else 0), llm)
 
 
-def _write_price(model: Model) -> float:
-    if model.settings.cache_write_price is not None:
-        return model.settings.cache_write_price
-    return (model.settings.input_price or 0.0) * (_ANTHROPIC_CACHE_WRITE if model.provider == "anthropic" else 1)
+def _write_price(llm: LLM) -> float:
+    if llm.settings.cache_write_price is not None:
+        return llm.settings.cache_write_price
+    return (llm.settings.input_price or 0.0) * (_ANTHROPIC_CACHE_WRITE if llm.provider == "anthropic" else 1)
 
 
 def total(usages: list[Usage]) -> Usage:

@@ -1,4 +1,4 @@
-"""Reads `--model PROVIDER/NAME`, and finds each model's address and keys."""
+"""Reads `--model PROVIDER/NAME`, and finds each LLM's address and keys."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 from urllib.parse import SplitResult, urlsplit
 
-from kopt.config.llm import AccountSettings, ModelSettings
+from kopt.config.llm import AccountSettings, PerLLMSettings
 from kopt.config.settings import Settings
 from kopt.errors import InputError
 
@@ -39,11 +39,11 @@ _ALIASES = {"llama.cpp": "llamacpp", "llama-cpp": "llamacpp", "llama_cpp": "llam
 
 
 @dataclass(frozen=True)
-class Model:
+class LLM:
     spec: str
     provider: str
     name: str
-    settings: ModelSettings
+    settings: PerLLMSettings
     url: SplitResult | None = None  # None for a command or a mailbox
 
     @property
@@ -64,29 +64,29 @@ class KeySource:
     account: AccountSettings | None = None
 
 
-def read_models(settings: Settings) -> list[Model]:
+def read_llms(settings: Settings) -> list[LLM]:
     if not settings.model:
-        raise InputError("There is no model. Pass --model PROVIDER/NAME, or set KOPT_MODEL.")
+        raise InputError("There is no LLM. Pass --model PROVIDER/NAME, or set KOPT_MODEL.")
     for account in settings.llm.accounts:
         if _provider_name(account.provider, "llm.accounts") not in PROVIDERS:
             raise InputError(f"llm.accounts: {account.provider} takes no keys")
-    return [_read_model(spec, settings) for spec in dict.fromkeys(settings.model)]
+    return [_read_llm(spec, settings) for spec in dict.fromkeys(settings.model)]
 
 
-def _read_model(spec: str, settings: Settings) -> Model:
+def _read_llm(spec: str, settings: Settings) -> LLM:
     prefix, slash, name = spec.partition("/")
     if not slash or not name.strip():
         raise InputError(f"--model must be PROVIDER/NAME, not {spec!r}. The providers are {', '.join(_NAMES)}.")
     provider = _provider_name(prefix, f"--model {spec}")
-    own = settings.llm.models.get(spec, ModelSettings())
+    own = settings.llm.models.get(spec, PerLLMSettings())
     if (own.input_price is None) != (own.output_price is None):
         raise InputError(f'llm.models."{spec}" needs both input_price and output_price, or neither')
     if provider not in PROVIDERS:
-        return Model(spec, provider, name, own)
+        return LLM(spec, provider, name, own)
     url = _read_url(own.base_url or settings.base_url or PROVIDERS[provider].base_url)
     if own.base_url and ("@" in url.netloc or url.query):
         raise InputError(f'llm.models."{spec}".base_url is saved with the campaign, so it takes no password or query')
-    return Model(spec, provider, name.strip(), own, url)
+    return LLM(spec, provider, name.strip(), own, url)
 
 
 def _provider_name(spelled: str, place: str) -> str:
@@ -110,14 +110,14 @@ def _read_url(text: str) -> SplitResult:
     return url._replace(path=re.sub(r"(/chat/completions|/messages)?/*$", "", url.path), fragment="")
 
 
-def find_keys(model: Model, models: Sequence[Model], settings: Settings, environ: Mapping[str, str]) -> list[KeySource]:
+def find_keys(llm: LLM, llms: Sequence[LLM], settings: Settings, environ: Mapping[str, str]) -> list[KeySource]:
     """Empty for a server that is to be asked without a key."""
-    if accounts := _accounts(model, settings):
+    if accounts := _accounts(llm, settings):
         return [_account_keys(account, environ) for account in accounts]
-    provider = PROVIDERS[model.provider]
+    provider = PROVIDERS[llm.provider]
     shared, own = _read_keys(KEYS_VARIABLE, environ), _read_keys(provider.variable, environ)
-    needs_key = provider.needs_key and model.is_at_home
-    others = [each for each in models if each.url and not _accounts(each, settings)]
+    needs_key = provider.needs_key and llm.is_at_home
+    others = [each for each in llms if each.url and not _accounts(each, settings)]
     if shared and len({each.url.netloc for each in others if each.url}) > 1:
         # One list must not go to two hosts: it is for the one that has no keys of its own.
         wanting = [each for each in others if not _read_keys(PROVIDERS[each.provider].variable, environ)]
@@ -127,16 +127,16 @@ def find_keys(model: Model, models: Sequence[Model], settings: Settings, environ
                 f"{KEYS_VARIABLE} would go to more than one server. Give each provider its own variable: "
                 + ", ".join(dict.fromkeys(PROVIDERS[each.provider].variable for each in wanting))
             )
-        shared = shared if model in wanting else ()
+        shared = shared if llm in wanting else ()
     if shared or own:
         return [KeySource(KEYS_VARIABLE, shared) if shared else KeySource(provider.variable, own)]
     if needs_key:
-        raise InputError(f"{model.spec} needs a key. Set {KEYS_VARIABLE} or {provider.variable}.")
+        raise InputError(f"{llm.spec} needs a key. Set {KEYS_VARIABLE} or {provider.variable}.")
     return []
 
 
-def _accounts(model: Model, settings: Settings) -> list[AccountSettings]:
-    return [each for each in settings.llm.accounts if _provider_name(each.provider, "llm.accounts") == model.provider]
+def _accounts(llm: LLM, settings: Settings) -> list[AccountSettings]:
+    return [each for each in settings.llm.accounts if _provider_name(each.provider, "llm.accounts") == llm.provider]
 
 
 def _account_keys(account: AccountSettings, environ: Mapping[str, str]) -> KeySource:

@@ -10,7 +10,7 @@ import anyio
 from kopt.config.llm import LLMSettings
 from kopt.engine.log import log
 from kopt.engine.pools.llm.faults import Fault, Kind
-from kopt.engine.pools.llm.keys import Key, KeyPool, Sending, Unusable, backoff
+from kopt.engine.pools.llm.keys import Key, KeyLease, KeyPool, Unusable, backoff
 from kopt.engine.pools.llm.providers import KeySource
 
 _FAILURES_OF_AN_OUTAGE = 4
@@ -29,7 +29,7 @@ class Server:
         self._failures = 0  # in a row
         self._last_failure = ""
         self._down_since: float | None = None
-        self._probe: Sending | None = None
+        self._probe: KeyLease | None = None
         self._probes = 0
         self._next_probe = 0.0
 
@@ -37,12 +37,12 @@ class Server:
     def is_down(self) -> bool:
         return self._down_since is not None
 
-    async def turn(self, tokens: int, avoid: Sequence[Key] = ()) -> Sending:
+    async def turn(self, tokens: int, avoid: Sequence[Key] = ()) -> KeyLease:
         """Wait for a key. In an outage, one request at a time goes ahead as a probe. Raises `Unusable`."""
         while True:
             now = anyio.current_time()
             outcome = self._paused_until(now) or self.pool.take(tokens, now, avoid)
-            if isinstance(outcome, Sending):
+            if isinstance(outcome, KeyLease):
                 self._probe = outcome if self.is_down else None
                 return outcome
             with anyio.move_on_after(outcome - now):
@@ -58,9 +58,9 @@ class Server:
             raise Unusable(f"{self.address} has failed for {now - self._down_since:.0f} s ({self._last_failure})")
         return min(self._next_probe, self._down_since + patience_s) if now < self._next_probe else None
 
-    def answering(self, sending: Sending) -> None:
+    def answering(self, lease: KeyLease) -> None:
         """A reply has begun to arrive."""
-        sending.key.strikes = 0
+        lease.key.strikes = 0
         self.has_answered = True
         self._up()
 
@@ -71,29 +71,29 @@ class Server:
             self._down_since, self._probe, self._probes = None, None, 0
             self._announce()
 
-    def finished(self, sending: Sending, tokens: int, fault: Fault | None) -> None:
+    def finished(self, lease: KeyLease, tokens: int, fault: Fault | None) -> None:
         """The fault's message must be free of keys."""
-        self.pool.give_back(sending, tokens)
+        self.pool.give_back(lease, tokens)
         if fault and fault.kind is Kind.TRANSIENT:
-            self._failed(sending, fault)
+            self._failed(lease, fault)
         elif fault:
             self._up()
-            self._refused(sending.key, fault)
-        if self._probe is sending:
+            self._refused(lease.key, fault)
+        if self._probe is lease:
             self._probe = None
         self._announce()
 
-    def _failed(self, sending: Sending, fault: Fault) -> None:
+    def _failed(self, lease: KeyLease, fault: Fault) -> None:
         now = anyio.current_time()
         self._failures += 1
         self._last_failure = fault.message
         if fault.wait_s:
-            sending.key.cool(now + fault.wait_s)
+            lease.key.cool(now + fault.wait_s)
         begins = not self.is_down and self._failures >= _FAILURES_OF_AN_OUTAGE
         if begins:
             log.warning("outage", server=self.address, error=fault.message)
             self._down_since = now
-        if begins or self._probe is sending:
+        if begins or self._probe is lease:
             self._probes += 1
             self._next_probe = now + max(fault.wait_s or 0.0, backoff(2 * self._settings.backoff_s, self._probes))
 
@@ -101,7 +101,7 @@ class Server:
         now = anyio.current_time()
         if fault.kind is Kind.RATE_LIMIT:
             # Requests that were sent together are refused together, which is one refusal.
-            key.strikes += key.allowances[0].cool_until <= now
+            key.strikes += key.limits[0].cool_until <= now
             key.cool(now + (fault.wait_s or backoff(self._settings.backoff_s, max(1, key.strikes))))
         elif key.trouble(now):
             return

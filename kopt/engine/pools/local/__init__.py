@@ -34,8 +34,8 @@ async def diagnose(settings: Settings) -> list[Check]:
     checks: dict[str, Check] = {}
     try:
         async with open_local_workers(settings) as pool:
-            for site in pool.sites:
-                worker = await pool.fork_server.spawn("doctor", site, site.cores, None)
+            for placement in pool.placements:
+                worker = await pool.fork_server.spawn("doctor", placement, placement.cores, None)
                 checks |= {check.name: check for check in answer_of(await worker.receive()).checks}
     except KoptError as error:
         checks["workers"] = Check("workers", False, str(error), "check --device, and that torch and triton import")

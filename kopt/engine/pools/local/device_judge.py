@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 
 from kopt.engine.log import log
-from kopt.engine.pools.local.processes import ForkServer, Site, Worker, WorkerGone
+from kopt.engine.pools.local.processes import ForkServer, Placement, Worker, WorkerGone
 from kopt.errors import InputError, UnfitTask, WorkerFault
 from kopt.hw.worker import messages
 from kopt.hw.worker.messages import Footprint, Judge, Message, Prepared, Refused, Verdict
@@ -57,8 +57,8 @@ def answer_of(message: Any) -> Any:
 
 
 class DeviceJudge:
-    def __init__(self, fork_server: ForkServer, site: Site, task: Task, spares: Callable[[], int]) -> None:
-        self.site = site
+    def __init__(self, fork_server: ForkServer, placement: Placement, task: Task, spares: Callable[[], int]) -> None:
+        self.placement = placement
         self.footprint = Footprint()
         self.waiting = 0
         self._fork_server = fork_server
@@ -120,11 +120,11 @@ class DeviceJudge:
                 verdict = await self._judge_within(need, order, runners)
                 starved = verdict.failure is not None and verdict.failure.reason == Reason.OUT_OF_MEMORY
             except NoRoom:
-                if self.site.memory.tasks == 1:
+                if self.placement.memory.tasks == 1:
                     raise
                 starved = True
-            if starved and self.site.memory.tasks > 1:  # a neighbour's appetite is no fault of the candidate's
-                verdict = await self._judge_within(self.site.memory.capacity, order, runners)
+            if starved and self.placement.memory.tasks > 1:  # a neighbour's appetite is no fault of the candidate's
+                verdict = await self._judge_within(self.placement.memory.capacity, order, runners)
             return verdict
 
     async def _judge_within(self, memory: int, order: Order, runners: list[Worker]) -> Verdict:
@@ -134,7 +134,7 @@ class DeviceJudge:
         job = Judge(runner.address, **vars(order))
         verdict = Verdict()
         try:
-            async with self.site.memory.borrow(memory):
+            async with self.placement.memory.borrow(memory):
                 runners.append(runner)
                 limit_s = _PREPARE_LIMIT_S + order.timeout_s
                 verdict = await self._ask(job, limit_s, runner)
@@ -156,15 +156,15 @@ class DeviceJudge:
         try:
             return await self._ask(job, _PREPARE_LIMIT_S, memory=memory)
         except NoRoom:
-            if self.site.memory.tasks == 1:
+            if self.placement.memory.tasks == 1:
                 raise
-        return await self._ask(job, _PREPARE_LIMIT_S, memory=self.site.memory.capacity)
+        return await self._ask(job, _PREPARE_LIMIT_S, memory=self.placement.memory.capacity)
 
     async def _ask(self, job: Message, limit_s: float, runner: Worker | None = None, memory: int = 0) -> Any:
         if self._closed:
             raise WorkerFault("the task is closed")
         if self._referee is None:
-            self._referee = await self._fork_server.spawn("referee", self.site, self.site.cores, self._task)
+            self._referee = await self._fork_server.spawn("referee", self.placement, self.placement.cores, self._task)
         referee = self._referee
         referee.partner = runner
         try:
@@ -181,7 +181,7 @@ class DeviceJudge:
                 raise InputError(f"{self._task.path} does not finish within {limit_s:g} s") from None
             raise
         finally:
-            self.site.lease.release(referee)
+            self.placement.lease.release(referee)
 
     def _cannot_handle(self, traceback: str) -> InputError:
         """Before any candidate has run, the cause is something in this task, and the rest of a batch can go on."""
@@ -208,7 +208,7 @@ class DeviceJudge:
 
     async def _start_runner(self) -> Worker:
         ops = tuple(self._prepared.info.ops) if self._prepared else ()
-        runner = await self._fork_server.spawn("runner", self.site, self.site.cores, self._task, ops)
+        runner = await self._fork_server.spawn("runner", self.placement, self.placement.cores, self._task, ops)
         try:
             with anyio.move_on_after(_START_LIMIT_S):
                 answer_of(await runner.receive())

@@ -13,7 +13,7 @@ import anyio
 
 from kopt.engine.log import log
 from kopt.engine.pools.local.device_judge import DeviceJudge, Order, answer_of
-from kopt.engine.pools.local.processes import Site, WorkerGone
+from kopt.engine.pools.local.processes import Placement, WorkerGone
 from kopt.engine.waiting import Changes
 from kopt.errors import KoptError
 from kopt.hw.worker import messages
@@ -50,24 +50,24 @@ class LocalEvaluator:
 
     @property
     def width(self) -> int:
-        return len(self._pool.sites)
+        return len(self._pool.placements)
 
-    async def start(self, site: Site, *, seeds: bool, lazy_baselines: bool) -> None:
-        judge = await self._admit(site)
+    async def start(self, placement: Placement, *, seeds: bool, lazy_baselines: bool) -> None:
+        judge = await self._admit(placement)
         prepared = await judge.prepare()
-        self._call, self._compile_site = prepared.call, replace(site, device=prepared.info.device)
+        self._call, self._compile_placement = prepared.call, replace(placement, device=prepared.info.device)
         if seeds:
-            await self._start_seeds(site, prepared.plans)
+            await self._start_seeds(placement, prepared.plans)
         self.info = (await judge.time_baselines(only_reference=lazy_baselines)).info
         self._judges.append(judge)
 
-    async def _admit(self, site: Site) -> DeviceJudge:
-        judge = DeviceJudge(self._pool.fork_server, site, self._task, self._pool.spares_a_task)
+    async def _admit(self, placement: Placement) -> DeviceJudge:
+        judge = DeviceJudge(self._pool.fork_server, placement, self._task, self._pool.spares_a_task)
         self._exits.callback(judge.close)
         await judge.survey()
         need = judge.footprint
-        resident = need.resident + _PROCESS_BYTES[site.device.kind]
-        await self._exits.enter_async_context(site.memory.admit(resident, max(need.preparing, need.judging)))
+        resident = need.resident + _PROCESS_BYTES[placement.device.kind]
+        await self._exits.enter_async_context(placement.memory.admit(resident, max(need.preparing, need.judging)))
         self._exits.callback(judge.close)  # its memory must be free before the next task is let in
         return judge
 
@@ -75,13 +75,15 @@ class LocalEvaluator:
         for job in self._jobs:
             job.cancel()
 
-    async def _start_seeds(self, site: Site, plans: Sequence[str]) -> None:
+    async def _start_seeds(self, placement: Placement, plans: Sequence[str]) -> None:
         """Returns once all have begun: the search's time must not run out while they queue behind other tasks'."""
         if self._task.kind == "operator":
             self._seeds.append(Seed("original", self._task.source))
         self._seeders = len(plans)
         began = {plan: anyio.Event() for plan in plans}
-        self._jobs += [self._pool.fork_server.in_background(self._make_seeds(site, *plan)) for plan in began.items()]
+        self._jobs += [
+            self._pool.fork_server.in_background(self._make_seeds(placement, *plan)) for plan in began.items()
+        ]
         for event in began.values():
             await event.wait()
 
@@ -91,11 +93,11 @@ class LocalEvaluator:
             self._jobs.append(self._pool.fork_server.in_background(self.compile(Candidate(seed.source, ""))))
         self._seed_news.announce()
 
-    async def _make_seeds(self, site: Site, plan: str, began: anyio.Event) -> None:
+    async def _make_seeds(self, placement: Placement, plan: str, began: anyio.Event) -> None:
         try:
             async with self._pool.seeding:
                 began.set()
-                worker = await self._pool.fork_server.spawn("seeder", site, self._pool.compile_cores, self._task)
+                worker = await self._pool.fork_server.spawn("seeder", placement, self._pool.compile_cores, self._task)
                 try:
                     answer_of(await worker.ask(messages.MakeSeeds(plan), _SEED_LIMIT_S, self._add_seed))
                 finally:
@@ -123,7 +125,7 @@ class LocalEvaluator:
     async def compile(self, candidate: Candidate) -> Failure | None:
         async with self._pool.compile_slot():
             worker = await self._pool.fork_server.spawn(
-                "compiler", self._compile_site, self._pool.compile_cores, self._task
+                "compiler", self._compile_placement, self._pool.compile_cores, self._task
             )
             try:
                 job = messages.Compile(candidate.source, self._call)
@@ -174,22 +176,22 @@ class LocalEvaluator:
     async def profile(self, candidate: Candidate) -> Profile:
         judge = self._judges[0]
         measured = self._last.get(candidate.structure)
-        async with judge.site.memory.borrow(judge.footprint.judging):
-            return await self._pool.profiler.profile(judge.site, self._task, self.info, candidate.source, measured)
+        async with judge.placement.memory.borrow(judge.footprint.judging):
+            return await self._pool.profiler.profile(judge.placement, self._task, self.info, candidate.source, measured)
 
     def _free_judge(self) -> DeviceJudge:
         """The least busy one. While all are busy, a device that no task uses gets a judge too."""
         judge = min(self._judges, key=lambda judge: judge.waiting)
-        if judge.waiting and (site := self._pool.claim_idle_site(self._exits)) is not None:
-            self._jobs.append(self._pool.fork_server.in_background(self._spread_to(site)))
+        if judge.waiting and (placement := self._pool.claim_idle_placement(self._exits)) is not None:
+            self._jobs.append(self._pool.fork_server.in_background(self._spread_to(placement)))
         return judge
 
-    async def _spread_to(self, site: Site) -> None:
+    async def _spread_to(self, placement: Placement) -> None:
         try:
-            judge = await self._admit(site)
+            judge = await self._admit(placement)
             await judge.prepare()
             await judge.time_baselines(only_reference=False)
         except KoptError as error:
-            log.warning("device left out", task=self._task.name, device=site.device.index, error=str(error))
+            log.warning("device left out", task=self._task.name, device=placement.device.index, error=str(error))
         else:
             self._judges.append(judge)

@@ -11,7 +11,7 @@ import anyio
 from kopt.config.settings import Settings
 from kopt.engine.pools.local.evaluator import LocalEvaluator
 from kopt.engine.pools.local.lease import DeviceLease, DeviceMemory
-from kopt.engine.pools.local.processes import ForkServer, Site
+from kopt.engine.pools.local.processes import ForkServer, Placement
 from kopt.engine.pools.local.profiling import Profiler
 from kopt.hw import devices as hardware
 from kopt.records import Device, Task
@@ -43,7 +43,7 @@ class LocalWorkers:
         self.devices = tuple(devices)
         self.profiler = Profiler(fork_server, settings.search.rule_metrics)
         self.compile_cores, timing_cores = share_cores(hardware.allowed_cores(), devices)
-        self.sites = [self._site(device, cores) for device, cores in zip(devices, timing_cores, strict=True)]
+        self.placements = [self._placement(device, cores) for device, cores in zip(devices, timing_cores, strict=True)]
         self.compile_slots = len(self.compile_cores)
         self.seeding = anyio.Semaphore(max(2, self.compile_slots))
         # Overlapping tasks share the device and the cores, but each has only its own time limit.
@@ -55,31 +55,33 @@ class LocalWorkers:
         self._compile_s = 0.0
         self._tenants: Counter[int] = Counter()  # tasks by device index
 
-    def _site(self, device: Device, timing_cores: tuple[int, ...]) -> Site:
+    def _placement(self, device: Device, timing_cores: tuple[int, ...]) -> Placement:
         crowded = bool(set(timing_cores) & set(self.compile_cores))
         lease = DeviceLease(self.fork_server.pause_others) if crowded and len(self.devices) == 1 else DeviceLease()
         memory = DeviceMemory(int(_MEMORY_SHARE * hardware.free_memory(device)))
         cores = timing_cores if device.kind == "cpu" else self.compile_cores
-        return Site(device, hardware.cuda_selector(device), cores, timing_cores, lease, memory)
+        return Placement(device, hardware.cuda_selector(device), cores, timing_cores, lease, memory)
 
     @asynccontextmanager
     async def open(self, task: Task, *, seeds: bool = True) -> AsyncIterator[LocalEvaluator]:
         async with self._open_tasks, AsyncExitStack() as exits:
-            site = min(self.sites, key=lambda site: self._tenants[site.device.index])
-            self._claim(site, exits)
+            placement = min(self.placements, key=lambda placement: self._tenants[placement.device.index])
+            self._claim(placement, exits)
             evaluator = LocalEvaluator(self, task, exits)
-            await evaluator.start(site, seeds=seeds, lazy_baselines=self._lazy_baselines)
+            await evaluator.start(placement, seeds=seeds, lazy_baselines=self._lazy_baselines)
             yield evaluator
 
-    def claim_idle_site(self, exits: AsyncExitStack) -> Site | None:
-        site = next((site for site in self.sites if not self._tenants[site.device.index]), None)
-        if site is not None:
-            self._claim(site, exits)
-        return site
+    def claim_idle_placement(self, exits: AsyncExitStack) -> Placement | None:
+        placement = next(
+            (placement for placement in self.placements if not self._tenants[placement.device.index]), None
+        )
+        if placement is not None:
+            self._claim(placement, exits)
+        return placement
 
-    def _claim(self, site: Site, exits: AsyncExitStack) -> None:
-        self._tenants[site.device.index] += 1
-        exits.callback(self._tenants.subtract, [site.device.index])
+    def _claim(self, placement: Placement, exits: AsyncExitStack) -> None:
+        self._tenants[placement.device.index] += 1
+        exits.callback(self._tenants.subtract, [placement.device.index])
 
     def spares_a_task(self) -> int:
         if self.devices[0].kind == "cpu" or self._lazy_baselines:
@@ -96,5 +98,5 @@ class LocalWorkers:
                 self._compile_s += anyio.current_time() - start
 
     def busy_seconds(self) -> dict[str, float]:
-        device_s = sum(site.lease.busy_seconds() for site in self.sites) / len(self.sites)
+        device_s = sum(placement.lease.busy_seconds() for placement in self.placements) / len(self.placements)
         return {"compile": self._compile_s / self.compile_slots, "device": device_s}

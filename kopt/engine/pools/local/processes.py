@@ -37,7 +37,7 @@ _TRIM_EVERY = 500
 
 
 @dataclass
-class Site:
+class Placement:
     """A device, with the cores and the rules that go with it."""
 
     device: Device
@@ -54,11 +54,11 @@ class WorkerGone(WorkerFault):
 
 class Worker:
     def __init__(
-        self, pid: int, streams: tuple[asyncio.StreamReader, asyncio.StreamWriter], scratch: Path, site: Site
+        self, pid: int, streams: tuple[asyncio.StreamReader, asyncio.StreamWriter], scratch: Path, placement: Placement
     ) -> None:
         self.pid = pid
         self.scratch = scratch
-        self.site = site
+        self.placement = placement
         self.partner: Worker | None = None  # a referee's present runner
         self.on_end: Callable[[Worker], None] = lambda _: None
         self._reader, self._writer = streams
@@ -103,8 +103,8 @@ class Worker:
                     if message.hold == "none":
                         await borrowed.aclose()
                     elif memory and hold == "none":
-                        await borrowed.enter_async_context(self.site.memory.borrow(memory))
-                    await self.site.lease.change(self, message.hold)
+                        await borrowed.enter_async_context(self.placement.memory.borrow(memory))
+                    await self.placement.lease.change(self, message.hold)
                     hold = message.hold
                     self.send(messages.Granted())
                 elif isinstance(message, messages.Compiling) and not self.compiling:
@@ -129,7 +129,7 @@ class Worker:
         self.signal(signal.SIGKILL)
         self._ended = True
         self._writer.close()
-        self.site.lease.release(self)
+        self.placement.lease.release(self)
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.on_end(self)
 
@@ -174,7 +174,7 @@ class ForkServer:
             )
 
     def describe(
-        self, role: Any, site: Site, cores: tuple[int, ...], task: Task | None, ops: tuple[str, ...] = ()
+        self, role: Any, placement: Placement, cores: tuple[int, ...], task: Task | None, ops: tuple[str, ...] = ()
     ) -> Spawn:
         number = next(self._numbers)
         if number % _TRIM_EVERY == 0:
@@ -182,19 +182,21 @@ class ForkServer:
         scratch = self.folder / str(number)
         scratch.mkdir(parents=True)
         folders = str(scratch), str(self._kernel_cache), self._hidden
-        return Spawn(role, site.device, site.cuda_selector, cores, site.timing_cores, *folders, task, ops)
+        return Spawn(
+            role, placement.device, placement.cuda_selector, cores, placement.timing_cores, *folders, task, ops
+        )
 
     async def spawn(
-        self, role: Any, site: Site, cores: tuple[int, ...], task: Task | None, ops: tuple[str, ...] = ()
+        self, role: Any, placement: Placement, cores: tuple[int, ...], task: Task | None, ops: tuple[str, ...] = ()
     ) -> Worker:
         if self._parent.poll() is not None:
             self._start_parent()
-        spawn = self.describe(role, site, cores, task, ops)
+        spawn = self.describe(role, placement, cores, task, ops)
         try:
             reader, writer = await asyncio.open_unix_connection(self.folder / "parent")
         except OSError:
             raise self._parent_failed() from None
-        worker = Worker(0, (reader, writer), Path(spawn.scratch), site)
+        worker = Worker(0, (reader, writer), Path(spawn.scratch), placement)
         try:
             worker.pid = (await worker.receive()).pid
         except BaseException as error:

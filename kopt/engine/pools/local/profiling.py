@@ -18,7 +18,7 @@ import msgspec
 from anyio.to_thread import run_sync
 
 from kopt.engine.pools.local.environment import worker_environment
-from kopt.engine.pools.local.processes import ForkServer, Site, tail_of
+from kopt.engine.pools.local.processes import ForkServer, Placement, tail_of
 from kopt.engine.pools.supervisor import supervised
 from kopt.hw.profilers import ncu, perf, roofline
 from kopt.hw.worker.messages import Exercise
@@ -40,29 +40,29 @@ class Profiler:
         self._no_counters = ""  # why the tool cannot be used here, once that is known
 
     async def profile(
-        self, site: Site, task: Task, info: TaskInfo, source: str, measured: Measurement | None
+        self, placement: Placement, task: Task, info: TaskInfo, source: str, measured: Measurement | None
     ) -> Profile:
         estimate = roofline.estimate(info, measured)
         if self._no_counters:
             return estimate.noting(self._no_counters)
-        spawn = self._fork_server.describe("profiled", site, site.cores, task, tuple(info.ops))
+        spawn = self._fork_server.describe("profiled", placement, placement.cores, task, tuple(info.ops))
         folder = Path(spawn.scratch)
         (folder / "job").write_bytes(msgspec.json.encode(Exercise(spawn, source)))
         argv = [sys.executable, "-P", "-m", "kopt.judge.candidate.exercise", str(folder)]
         try:
-            if site.device.kind == "cuda":
-                return await self._with_ncu(site, argv, folder, estimate)
-            return await self._with_perf(site, argv, folder, estimate)
+            if placement.device.kind == "cuda":
+                return await self._with_ncu(placement, argv, folder, estimate)
+            return await self._with_perf(placement, argv, folder, estimate)
         except _Failed as error:
             return estimate.noting(str(error))
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    async def _with_ncu(self, site: Site, argv: list[str], folder: Path, estimate: Profile) -> Profile:
+    async def _with_ncu(self, placement: Placement, argv: list[str], folder: Path, estimate: Profile) -> Profile:
         if (program := ncu.find()) is None:
             raise _Failed("ncu is not installed, so there are no counters.")
         hottest = [str(row["name"]) for row in estimate.kernels[:_HOT_KERNELS]]
-        await _run(site, ncu.command(argv, hottest, program=program, extra=self._extra_metrics), folder)
+        await _run(placement, ncu.command(argv, hottest, program=program, extra=self._extra_metrics), folder)
         try:
             profile = await run_sync(ncu.parse, (folder / "tool.log").read_text(errors="replace"))
         except ncu.NoCounters as error:
@@ -71,24 +71,24 @@ class Profiler:
             raise _Failed(str(error)) from None
         return replace(profile, totals=estimate.totals | profile.totals)
 
-    async def _with_perf(self, site: Site, argv: list[str], folder: Path, estimate: Profile) -> Profile:
+    async def _with_perf(self, placement: Placement, argv: list[str], folder: Path, estimate: Profile) -> Profile:
         if reason := await run_sync(perf.unavailable):
             self._no_counters = reason
             raise _Failed(reason)
         (folder / "perf").mkdir()
-        if not await _run(site, perf.command(argv, folder / "perf"), folder):
+        if not await _run(placement, perf.command(argv, folder / "perf"), folder):
             raise _Failed(f"The run under perf failed: {tail_of(folder / 'output.log')[-300:]}")
         return await run_sync(perf.read, folder / "perf", estimate)
 
 
-async def _run(site: Site, command: list[str], folder: Path) -> bool:
+async def _run(placement: Placement, command: list[str], folder: Path) -> bool:
     """Start the tool, hold the device from when the candidate is loaded until it ends, and say if it succeeded."""
     ours, theirs = socket.socketpair()
     with theirs, (folder / "tool.log").open("wb") as log:
         process = subprocess.Popen(
             supervised(command, theirs.fileno()),  # the tools start chains of processes, which outlive their parents
             env=worker_environment()
-            | {"HOME": str(folder), "TMPDIR": str(folder), "CUDA_VISIBLE_DEVICES": site.cuda_selector},
+            | {"HOME": str(folder), "TMPDIR": str(folder), "CUDA_VISIBLE_DEVICES": placement.cuda_selector},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -103,7 +103,7 @@ async def _run(site: Site, command: list[str], folder: Path) -> bool:
 
     try:
         await wait(until="ready")
-        await site.lease.change(process, "exclusive")
+        await placement.lease.change(process, "exclusive")
         (folder / "go").touch()
         await wait()
         return ours.recv(16) == b"0"
@@ -114,4 +114,4 @@ async def _run(site: Site, command: list[str], folder: Path) -> bool:
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
         ours.close()
-        site.lease.release(process)
+        placement.lease.release(process)

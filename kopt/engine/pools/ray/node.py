@@ -38,7 +38,7 @@ class Node:
         self._actor = ray.remote(Agent).options(**options).remote()
 
     async def start(self, settings: Settings) -> None:
-        # A node has no use for anything about the models, and an address may hold a password.
+        # A node has no use for anything about the LLMs, and an address may hold a password.
         settings = msgspec.structs.replace(settings, model=(), base_url=None, llm=LLMSettings())
         try:
             with anyio.fail_after(_START_S):

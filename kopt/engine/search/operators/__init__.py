@@ -1,4 +1,4 @@
-"""Ways to breed. Parents are chosen alike in both forms; `numeric` then moves knobs, and `written` asks a model."""
+"""Ways to breed. Parents are chosen alike in both forms; `numeric` then moves knobs, and `llm_edits` asks an LLM."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kopt.engine.interfaces import Proposal
 class Breeding:
     """The operator of one attempt. It breeds only once the attempt has its permit, and keeps what it bred."""
 
-    uses_model: bool
+    uses_llm: bool
     build: Callable[[random.Random], Proposal | None]
     generation: int = 0
     proposal: Proposal | None = None

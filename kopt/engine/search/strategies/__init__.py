@@ -1,4 +1,4 @@
-"""The search strategies. Each is a plain async function of a `Lab`."""
+"""The search strategies. Each is a plain async function of a `Study`."""
 
 from __future__ import annotations
 

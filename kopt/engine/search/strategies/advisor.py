@@ -11,10 +11,10 @@ from kopt.engine.search.strategies.session import Session
 
 async def advise(session: Session, written: Callable[[], int], wanted: Callable[[], bool]) -> None:
     """A profile holds the device for seconds, so the gaps between them grow with the `written` trials."""
-    lab = session.lab
-    advised, due = lab.recall("advised"), 0
+    study = session.study
+    advised, due = study.recall("advised"), 0
     while session.may_ask and wanted():
-        best = lab.best
+        best = study.best
         if best is None or written() < due or structure(best) in session.profiles:
             await session.wait()
             continue
@@ -22,9 +22,9 @@ async def advise(session: Session, written: Callable[[], int], wanted: Callable[
         profile = await session.profile(best)
         if session.config.maco is False or structure(best) == advised:
             continue
-        request = prompts.advice(session.context(session.model(1)), best, profile)
+        request = prompts.advice(session.context(session.llm(1)), best, profile)
         reply = await session.consult(f"advice/{best.number}", request)
         if reply is not None and (advice := str(prompts.parse_advice(reply.text))):
             session.advice, advised = advice, structure(best)
-            lab.remember("advice", advice)
-            lab.remember("advised", advised)
+            study.remember("advice", advice)
+            study.remember("advised", advised)

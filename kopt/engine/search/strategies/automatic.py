@@ -1,4 +1,4 @@
-"""`auto`: every source of candidates at once, with more trials for the operators and models that pay off."""
+"""`auto`: every source of candidates at once, with more trials for the operators and LLMs that pay off."""
 
 from __future__ import annotations
 
@@ -7,34 +7,34 @@ import random
 
 import anyio
 
-from kopt.engine.interfaces import Lab, Proposal
+from kopt.engine.interfaces import Proposal, Study
 from kopt.engine.search.operators.selection import Mating, Method
 from kopt.engine.search.population import structure
 from kopt.engine.search.strategies import loops
 from kopt.engine.search.strategies.early_exit import reason_to_skip
-from kopt.engine.search.strategies.evolution import Birth, WrittenEvolution
-from kopt.engine.search.strategies.knobwork import KnobWork, first_tuning
+from kopt.engine.search.strategies.evolution import LLMEvolution, Offspring
+from kopt.engine.search.strategies.knob_search import KnobSearch, first_tuning
 from kopt.engine.search.strategies.payoff import Payoff
 from kopt.engine.search.strategies.repair import rescue, write_seed
 from kopt.engine.search.strategies.routing import family
 from kopt.engine.search.strategies.session import Session
-from kopt.engine.search.strategies.stagework import PERSISTENT, is_persistent_trial, stage_proposal
+from kopt.engine.search.strategies.stage_beam import PERSISTENT, is_persistent_trial, stage_proposal
 from kopt.records import Trial
 
 _METHODS: dict[str, Method] = {"de": "de", "ga": "ga", "edit": "hill", "rewrite": "hill"}
 
 
-async def auto(lab: Lab) -> None:
-    session = Session(lab)
-    knobs = KnobWork(session, ["de", "ga"], to_the_end=True)
-    await loops.run(session, with_model=lambda: _Mixture(session).run(), with_knobs=knobs.run)
+async def auto(study: Study) -> None:
+    session = Session(study)
+    knobs = KnobSearch(session, ["de", "ga"], to_the_end=True)
+    await loops.run(session, with_llm=lambda: _Mixture(session).run(), with_knobs=knobs.run)
 
 
-class _Mixture(WrittenEvolution):
+class _Mixture(LLMEvolution):
     def __init__(self, session: Session) -> None:
         super().__init__(session, "de")
-        self._operators = Payoff(session.lab, "operators")
-        self._models = Payoff(session.lab, "models")
+        self._operators = Payoff(session.study, "operators")
+        self._llms = Payoff(session.study, "models")
         self._stages: dict[str, list[str]] = {}  # by structure: those still to run on it
         self._barren = 0  # replies in a row that brought no new code
         self._openings = session.config.num_seeds or 2
@@ -59,34 +59,34 @@ class _Mixture(WrittenEvolution):
         self.session.generation = self.progress.generation(self.running)
         return self.session.generation
 
-    def breed(self, birth: Birth, rng: random.Random) -> Proposal:
-        session, best = self.session, self.session.lab.best
+    def breed(self, offspring: Offspring, rng: random.Random) -> Proposal:
+        session, best = self.session, self.session.study.best
         stages = self._open_stages(best) if best else []
-        birth.model = self._models.choose(session.lab.models, rng) if session.lab.models else None
-        birth.operator = self._operators.choose([*_METHODS, *(["stage"] if stages else [])], rng)
-        if best is None or birth.operator != "stage":
-            birth.method = _METHODS[birth.operator]
-            return super().breed(birth, rng)
+        offspring.llm = self._llms.choose(session.study.llms, rng) if session.study.llms else None
+        offspring.operator = self._operators.choose([*_METHODS, *(["stage"] if stages else [])], rng)
+        if best is None or offspring.operator != "stage":
+            offspring.method = _METHODS[offspring.operator]
+            return super().breed(offspring, rng)
         stage = stages.pop(0)
-        birth.mating = Mating("mutate", (best,))
+        offspring.mating = Mating("mutate", (best,))
         self._record(best, stage, reason="")
-        return stage_proposal(session, stage, best, session.profiles[structure(best)], birth.model)
+        return stage_proposal(session, stage, best, session.profiles[structure(best)], offspring.llm)
 
-    def settle(self, birth: Birth, child: Trial) -> None:
+    def settle(self, offspring: Offspring, child: Trial) -> None:
         self._barren = 0 if child.candidate is not None and child.status != "duplicate" else self._barren + 1
-        reward = self._reward(birth, child)
-        if birth.model is not None:
-            self._models.reward(birth.model, reward)
-        if birth.mating is not None and birth.mating.parents:
-            self._operators.reward(birth.operator, reward)
-        super().settle(birth, child)
+        reward = self._reward(offspring, child)
+        if offspring.llm is not None:
+            self._llms.reward(offspring.llm, reward)
+        if offspring.mating is not None and offspring.mating.parents:
+            self._operators.reward(offspring.operator, reward)
+        super().settle(offspring, child)
 
-    def _reward(self, birth: Birth, child: Trial) -> float:
+    def _reward(self, offspring: Offspring, child: Trial) -> float:
         """Most for a new best, some for beating its parent, and a little for running at all."""
         if child.status != "accepted":
             return 0.0
-        best = self.session.lab.best
-        parent_score = birth.mating.parents[0].score if birth.mating and birth.mating.parents else 0.0
+        best = self.session.study.best
+        parent_score = offspring.mating.parents[0].score if offspring.mating and offspring.mating.parents else 0.0
         if child.score <= parent_score * (1 + self.session.config.min_gain):
             return 0.05
         return 1.0 if best is None or child.score >= best.score else 0.4
@@ -99,12 +99,12 @@ class _Mixture(WrittenEvolution):
             persistent = is_persistent_trial(best)
             stages = self._stages[structure(best)] = []
             for stage in session.config.stage_names:
-                if session.lab.recall(f"stage/{stage}/{structure(best)}"):
+                if session.study.recall(f"stage/{stage}/{structure(best)}"):
                     continue
                 reason = (
                     PERSISTENT
                     if persistent
-                    else reason_to_skip(stage, profile, session.lab.info.device, session.config)
+                    else reason_to_skip(stage, profile, session.study.info.device, session.config)
                 )
                 if reason:
                     self._record(best, stage, reason)
@@ -113,8 +113,8 @@ class _Mixture(WrittenEvolution):
         return self._stages[structure(best)]
 
     def _record(self, trial: Trial, stage: str, reason: str) -> None:
-        self.session.lab.record_stage(f"{stage}/{trial.number}", skipped=bool(reason), reason=reason)
-        self.session.lab.remember(f"stage/{stage}/{structure(trial)}", True)
+        self.session.study.record_stage(f"{stage}/{trial.number}", skipped=bool(reason), reason=reason)
+        self.session.study.remember(f"stage/{stage}/{structure(trial)}", True)
 
     async def _open_with_seed(self, number: int) -> None:
         session = self.session
@@ -123,7 +123,10 @@ class _Mixture(WrittenEvolution):
             return
         seed = await first_tuning(session, seed)
         self.population.admit(seed)
-        if seed.score < session.config.hybrid_rescue_below and family(session.lab.task, session.lab.info) != "single":
+        if (
+            seed.score < session.config.hybrid_rescue_below
+            and family(session.study.task, session.study.info) != "single"
+        ):
             rescued = await rescue(session, f"rescue/{number}", seed)
             if rescued is not None and rescued.status == "accepted":
                 self.population.admit(await first_tuning(session, rescued))

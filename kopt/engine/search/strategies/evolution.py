@@ -10,10 +10,10 @@ import anyio
 from anyio.abc import TaskGroup
 
 from kopt.engine.interfaces import Proposal
-from kopt.engine.search.operators import Breeding, numeric, written
+from kopt.engine.search.operators import Breeding, llm_edits, numeric
 from kopt.engine.search.operators.selection import Mating, Method, choose, place
 from kopt.engine.search.population import Population, Shard
-from kopt.engine.search.strategies import knobwork
+from kopt.engine.search.strategies import knob_search
 from kopt.engine.search.strategies.advisor import advise
 from kopt.engine.search.strategies.loops import finish_unfinished, keep_busy
 from kopt.engine.search.strategies.repair import attempt_with_repairs
@@ -29,7 +29,7 @@ class Progress:
     def __init__(self, session: Session, name: str) -> None:
         self._session = session
         self._name = f"progress/{name}"
-        finished, gained_at, mark = session.lab.recall(self._name) or (0, 0, 0.0)
+        finished, gained_at, mark = session.study.recall(self._name) or (0, 0, 0.0)
         self.finished, self._gained_at, self._mark = int(finished), int(gained_at), float(mark)
         self.limit = session.config.population * session.config.generations
 
@@ -43,14 +43,14 @@ class Progress:
 
     def count(self) -> None:
         self.finished += 1
-        best = self._session.lab.best
+        best = self._session.study.best
         if best is not None and best.score > self._mark * (1 + self._session.config.min_gain):
             self._gained_at, self._mark = self.finished, best.score
-        self._session.lab.remember(self._name, [self.finished, self._gained_at, self._mark])
+        self._session.study.remember(self._name, [self.finished, self._gained_at, self._mark])
 
 
 @dataclass
-class Birth:
+class Offspring:
     """One child in the making. What is chosen when it is bred decides where it goes when it returns."""
 
     number: int
@@ -58,44 +58,44 @@ class Birth:
     method: Method
     mating: Mating | None = None
     operator: str = ""
-    model: str | None = None
+    llm: str | None = None
 
 
 class Evolution:
-    def __init__(self, session: Session, method: Method, *, uses_model: bool) -> None:
+    def __init__(self, session: Session, method: Method, *, uses_llm: bool) -> None:
         config = session.config
         self.session = session
         self.method = method
         self.population = Population(
             min(config.hill_size, config.population) if method == "hill" else config.population,
             config,
-            distinct=uses_model,
+            distinct=uses_llm,
         )
-        self.progress = Progress(session, "written" if uses_model else "numeric")
+        self.progress = Progress(session, "written" if uses_llm else "numeric")
         self.running = 0
         self._admitted = 0
         for trial in session.restored:
             self.population.admit(trial)
 
-    def birth(self, number: int) -> Birth:
+    def offspring(self, number: int) -> Offspring:
         shards = self.population.shards
-        return Birth(number, shards[number % len(shards)], self.method)
+        return Offspring(number, shards[number % len(shards)], self.method)
 
-    def mate(self, birth: Birth, rng: random.Random) -> Mating:
+    def mate(self, offspring: Offspring, rng: random.Random) -> Mating:
         self.admit_seeds()
-        birth.mating = choose(birth.method, birth.shard, self.session.config, rng)
-        return birth.mating
+        offspring.mating = choose(offspring.method, offspring.shard, self.session.config, rng)
+        return offspring.mating
 
     def admit_seeds(self) -> None:
         for seed in self.session.seeds[self._admitted :]:
             self.population.admit(self.session.portfolio.best_variant(seed))
         self._admitted = len(self.session.seeds)
 
-    def settle(self, birth: Birth, child: Trial) -> None:
-        improved = child.score > birth.shard.best_score * (1 + self.session.config.min_gain)
+    def settle(self, offspring: Offspring, child: Trial) -> None:
+        improved = child.score > offspring.shard.best_score * (1 + self.session.config.min_gain)
         if child.status == "accepted":
-            place(birth.method, birth.shard, birth.mating, child)
-        self.population.count_child(birth.shard, improved=improved)
+            place(offspring.method, offspring.shard, offspring.mating, child)
+        self.population.count_child(offspring.shard, improved=improved)
 
     def is_finished(self) -> bool:
         return self.progress.finished >= self.progress.limit or (self.progress.converged and not self.session.seeding)
@@ -106,50 +106,50 @@ class Evolution:
 
 
 class NumericEvolution(Evolution):
-    """With no model, the members are knob variants."""
+    """With no LLM, the members are knob variants."""
 
     def __init__(self, session: Session, method: Method) -> None:
-        super().__init__(session, method, uses_model=False)
+        super().__init__(session, method, uses_llm=False)
 
     async def run(self) -> None:
         session = self.session
-        await finish_unfinished(session, "knobs", uses_model=False)
+        await finish_unfinished(session, "knobs", uses_llm=False)
         await keep_busy(session, self._step, width=self._width, done=self.is_finished, fed=lambda: session.seeding)
 
     def _width(self, running: int) -> int:
         limit = self.progress.limit // 3 if self.session.seeding else self.progress.limit
-        return min(knobwork.knob_width(self.session, running), limit - self.progress.finished)
+        return min(knob_search.knob_width(self.session, running), limit - self.progress.finished)
 
     async def _step(self) -> bool:
-        birth = self.birth(self.session.knob_keys.take())
-        breeding = Breeding(False, lambda rng: self._breed(birth, rng), self.next_generation())
+        offspring = self.offspring(self.session.knob_keys.take())
+        breeding = Breeding(False, lambda rng: self._breed(offspring, rng), self.next_generation())
         self.running += 1
-        child = await knobwork.attempt_knobs(self.session, birth.number, breeding)
+        child = await knob_search.attempt_knobs(self.session, offspring.number, breeding)
         self.running -= 1
         if child is not None:
-            self.settle(birth, child)
+            self.settle(offspring, child)
             self.progress.count()
         return bool(child or breeding.proposal)
 
-    def _breed(self, birth: Birth, rng: random.Random) -> Proposal | None:
-        session, shard = self.session, birth.shard
+    def _breed(self, offspring: Offspring, rng: random.Random) -> Proposal | None:
+        session, shard = self.session, offspring.shard
         self.admit_seeds()
-        if proposal := knobwork.guided(session, rng, session.portfolio.newcomers()):
+        if proposal := knob_search.guided(session, rng, session.portfolio.newcomers()):
             return proposal
         if shard.stalls or len(shard.members) >= min(_FOUNDERS, shard.capacity):
-            mating, weight = self.mate(birth, rng), session.config.de_weight
-            if proposal := numeric.breed(self.method, mating, session.portfolio, weight, session.lab.seen, rng):
+            mating, weight = self.mate(offspring, rng), session.config.de_weight
+            if proposal := numeric.breed(self.method, mating, session.portfolio, weight, session.study.seen, rng):
                 return proposal
-        birth.mating = None
-        return knobwork.guided(session, rng, session.portfolio.by_prospect())
+        offspring.mating = None
+        return knob_search.guided(session, rng, session.portfolio.by_prospect())
 
 
-class WrittenEvolution(Evolution):
-    """With a model, the members are structures, each at its best tuning so far."""
+class LLMEvolution(Evolution):
+    """With an LLM, the members are structures, each at its best tuning so far."""
 
     def __init__(self, session: Session, method: Method) -> None:
-        super().__init__(session, method, uses_model=True)
-        self.keys = Numbering(session.lab, "child")
+        super().__init__(session, method, uses_llm=True)
+        self.keys = Numbering(session.study, "child")
         self._breeding = True
         session.listeners.append(self._note)
 
@@ -163,7 +163,7 @@ class WrittenEvolution(Evolution):
                 session,
                 lambda: self._step(group),
                 width=self._width,
-                done=lambda: session.models_gone or self.is_finished(),
+                done=lambda: session.llms_gone or self.is_finished(),
                 fed=lambda: session.seeding,
             )
             self._breeding = False
@@ -176,16 +176,20 @@ class WrittenEvolution(Evolution):
         """Trials left before the generation limit."""
         return self.progress.limit - self.progress.finished
 
-    def breed(self, birth: Birth, rng: random.Random) -> Proposal:
+    def breed(self, offspring: Offspring, rng: random.Random) -> Proposal:
         session = self.session
-        context = session.context(birth.model or session.model(birth.number))
-        rewrite = birth.operator == "rewrite" or (not birth.operator and rng.random() < session.config.rewrite_share)
-        number = birth.number + (session.config.num_seeds or 2)
-        origin = birth.operator or birth.method
-        return written.breed(origin, self.mate(birth, rng), context, session.roles, rng, number=number, rewrite=rewrite)
+        context = session.context(offspring.llm or session.llm(offspring.number))
+        rewrite = offspring.operator == "rewrite" or (
+            not offspring.operator and rng.random() < session.config.rewrite_share
+        )
+        number = offspring.number + (session.config.num_seeds or 2)
+        origin = offspring.operator or offspring.method
+        return llm_edits.breed(
+            origin, self.mate(offspring, rng), context, session.roles, rng, number=number, rewrite=rewrite
+        )
 
     async def _resume(self) -> None:
-        for child in await finish_unfinished(self.session, "child", uses_model=True):
+        for child in await finish_unfinished(self.session, "child", uses_llm=True):
             if child.status == "accepted":
                 self.population.admit(child)
 
@@ -201,25 +205,25 @@ class WrittenEvolution(Evolution):
 
     def _width(self, running: int) -> int:
         """A whole window, but not a whole small budget at once: repairs, seeds and children need their part."""
-        session, budget = self.session, self.session.lab.settings.trials
+        session, budget = self.session, self.session.study.settings.trials
         share = math.inf if budget is None else math.ceil(budget / 2)
         if session.seeding and self.keys.taken >= share:
             return 0
-        return int(min(session.lab.window(True), share, self.room()))
+        return int(min(session.study.window(True), share, self.room()))
 
     async def _step(self, group: TaskGroup) -> bool:
-        birth = self.birth(self.keys.take())
-        breeding = Breeding(True, lambda rng: self.breed(birth, rng), self.next_generation())
+        offspring = self.offspring(self.keys.take())
+        breeding = Breeding(True, lambda rng: self.breed(offspring, rng), self.next_generation())
         self.running += 1
-        child = await attempt_with_repairs(self.session, f"child/{birth.number}", breeding)
+        child = await attempt_with_repairs(self.session, f"child/{offspring.number}", breeding)
         self.running -= 1
         if child is None:
             return breeding.proposal is not None
-        if self.session.lab.builtin and child.status == "accepted":
-            group.start_soon(self._tune_and_settle, birth, child)  # aside, so that the next request is not held up
+        if self.session.study.builtin and child.status == "accepted":
+            group.start_soon(self._tune_and_settle, offspring, child)  # aside, so that the next request is not held up
         else:
-            self.settle(birth, child)
+            self.settle(offspring, child)
         return True
 
-    async def _tune_and_settle(self, birth: Birth, child: Trial) -> None:
-        self.settle(birth, await knobwork.first_tuning(self.session, child))
+    async def _tune_and_settle(self, offspring: Offspring, child: Trial) -> None:
+        self.settle(offspring, await knob_search.first_tuning(self.session, child))

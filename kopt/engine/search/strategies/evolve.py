@@ -1,28 +1,28 @@
-"""`hill`, `ga` and `de`: one operator, in its LLM form where there is a model and else in its numeric one."""
+"""`hill`, `ga` and `de`: one operator, in its LLM form where there is an LLM and else in its numeric one."""
 
 from __future__ import annotations
 
-from kopt.engine.interfaces import Lab
+from kopt.engine.interfaces import Study
 from kopt.engine.search.operators.selection import Method
 from kopt.engine.search.strategies import loops
-from kopt.engine.search.strategies.evolution import NumericEvolution, WrittenEvolution
-from kopt.engine.search.strategies.knobwork import KnobWork
+from kopt.engine.search.strategies.evolution import LLMEvolution, NumericEvolution
+from kopt.engine.search.strategies.knob_search import KnobSearch
 from kopt.engine.search.strategies.session import Session
 
 
-async def hill(lab: Lab) -> None:
-    await _evolve(lab, "hill")
+async def hill(study: Study) -> None:
+    await _evolve(study, "hill")
 
 
-async def ga(lab: Lab) -> None:
-    await _evolve(lab, "ga")
+async def ga(study: Study) -> None:
+    await _evolve(study, "ga")
 
 
-async def de(lab: Lab) -> None:
-    await _evolve(lab, "de")
+async def de(study: Study) -> None:
+    await _evolve(study, "de")
 
 
-async def _evolve(lab: Lab, method: Method) -> None:
-    session = Session(lab)
-    knobs = KnobWork(session, [method]) if lab.models else NumericEvolution(session, method)
-    await loops.run(session, with_model=lambda: WrittenEvolution(session, method).run(), with_knobs=knobs.run)
+async def _evolve(study: Study, method: Method) -> None:
+    session = Session(study)
+    knobs = KnobSearch(session, [method]) if study.llms else NumericEvolution(session, method)
+    await loops.run(session, with_llm=lambda: LLMEvolution(session, method).run(), with_knobs=knobs.run)

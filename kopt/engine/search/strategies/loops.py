@@ -1,4 +1,4 @@
-"""The frame that every strategy runs in: seeds, a model's work and knob moves, side by side."""
+"""The frame that every strategy runs in: seeds, an LLM's work and knob moves, side by side."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ Job = Callable[[], Coroutine[Any, Any, None]]
 _SEEDS_AT_ONCE = 4
 
 
-async def run(session: Session, *, with_model: Job, with_knobs: Job) -> None:
+async def run(session: Session, *, with_llm: Job, with_knobs: Job) -> None:
     async def ask() -> None:
-        await with_model()
+        await with_llm()
         session.asking = False
         session.wake()
 
     async with anyio.create_task_group() as group:
-        if session.lab.builtin:
+        if session.study.builtin:
             group.start_soon(_measure_seeds, session)
             group.start_soon(with_knobs)
         if session.asking:
@@ -81,17 +81,17 @@ async def together(jobs: Iterable[Callable[[], Awaitable[T]]]) -> list[T]:
     return [results[index] for index in sorted(results)]
 
 
-async def finish_unfinished(session: Session, prefix: str, *, uses_model: bool) -> list[Trial]:
+async def finish_unfinished(session: Session, prefix: str, *, uses_llm: bool) -> list[Trial]:
     """Attempts that an earlier run began. Their replies may be paid for already."""
-    nothing_new = Breeding(uses_model, lambda rng: None)
-    trials = await together(partial(session.attempt, key, nothing_new) for key in session.lab.unfinished(prefix))
+    nothing_new = Breeding(uses_llm, lambda rng: None)
+    trials = await together(partial(session.attempt, key, nothing_new) for key in session.study.unfinished(prefix))
     return [trial for trial in trials if trial is not None]
 
 
 async def _measure_seeds(session: Session) -> None:
     """A few at a time: a long list queued at once would leave no trial, and no time, to tune the best of it."""
-    budget = session.lab.settings.trials
-    window = min(session.lab.window(False), _SEEDS_AT_ONCE)
+    budget = session.study.settings.trials
+    window = min(session.study.window(False), _SEEDS_AT_ONCE)
     turns = anyio.Semaphore(window if budget is None else min(window, max(2, budget // 4)))
 
     async def measure(seed: Seed) -> None:
@@ -101,7 +101,7 @@ async def _measure_seeds(session: Session) -> None:
     async with anyio.create_task_group() as group:
         with session.seed_scope:
             try:
-                async for seed in session.lab.seeds():
+                async for seed in session.study.seeds():
                     if seed.example:
                         session.examples.append(seed.example)
                     if seed.source is not None:

@@ -6,7 +6,7 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 
-from kopt.engine.interfaces import Lab
+from kopt.engine.interfaces import Study
 
 _MEMORY = 0.98  # what is left of an outcome after each later one, since payoffs change as a search goes on
 _SAVE_EVERY = 10
@@ -15,10 +15,10 @@ _SAVE_EVERY = 10
 class Payoff:
     """Thompson sampling over named choices."""
 
-    def __init__(self, lab: Lab, name: str) -> None:
-        self._lab = lab
+    def __init__(self, study: Study, name: str) -> None:
+        self._lab = study
         self._name = f"payoff/{name}"
-        self._records: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0], lab.recall(self._name) or {})
+        self._records: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0], study.recall(self._name) or {})
         self._outcomes = 0
 
     def choose(self, choices: Sequence[str], rng: random.Random) -> str:

@@ -12,7 +12,7 @@ from kopt.engine.search.tuning import is_too_large
 from kopt.records import Reason, Trial
 
 _SHRINKS = 3
-_BEYOND_REPAIR = (Reason.LLM_ERROR, Reason.REFUSED)  # the client has retried already, or the model would refuse again
+_BEYOND_REPAIR = (Reason.LLM_ERROR, Reason.REFUSED)  # the client has retried already, or the LLM would refuse again
 
 
 async def attempt_with_repairs(session: Session, key: str, breeding: Breeding) -> Trial | None:
@@ -31,8 +31,8 @@ async def attempt_with_repairs(session: Session, key: str, breeding: Breeding) -
 
 
 async def shrunk(session: Session, key: str, trial: Trial) -> Trial:
-    """Tiles that are too large for the device need no model to mend them."""
-    for number in range(_SHRINKS if session.lab.builtin else 0):
+    """Tiles that are too large for the device need no LLM to mend them."""
+    for number in range(_SHRINKS if session.study.builtin else 0):
         if not is_too_large(trial.failure):
             break
         if (smaller := await session.attempt(f"{key}/shrink/{number}", _shrinking(session, trial))) is None:
@@ -45,7 +45,7 @@ async def rescue(session: Session, key: str, slow: Trial) -> Trial | None:
     """Profile it, ask what holds it back, then ask for a rewrite by that plan."""
     if not session.may_ask:
         return None
-    context = session.context(slow.model or session.model(1))
+    context = session.context(slow.model or session.llm(1))
     profile = await session.profile(slow)
     reply = await session.consult(f"{key}/analysis", prompts.rescue_analysis(context, slow, profile))
     if reply is None:
@@ -60,13 +60,13 @@ async def rescue(session: Session, key: str, slow: Trial) -> Trial | None:
 
 async def write_seed(session: Session, number: int) -> Trial | None:
     def ask(rng: random.Random) -> Proposal:
-        return Proposal("llm:seed", request=prompts.seed(session.context(session.model(number)), number))
+        return Proposal("llm:seed", request=prompts.seed(session.context(session.llm(number)), number))
 
     return await attempt_with_repairs(session, f"seed/{number}", Breeding(True, ask))
 
 
 def _shrinking(session: Session, failed: Trial) -> Breeding:
-    return Breeding(False, lambda rng: numeric.shrink(failed, session.lab.seen), failed.generation)
+    return Breeding(False, lambda rng: numeric.shrink(failed, session.study.seen), failed.generation)
 
 
 def _repair_of(session: Session, failed: Trial, before: Breeding) -> Breeding:

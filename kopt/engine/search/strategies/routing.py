@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Literal
 
-from kopt.engine.interfaces import Lab
+from kopt.engine.interfaces import Study
 from kopt.engine.search.strategies.staged import analysis, search
 from kopt.records import Task, TaskInfo
 
@@ -20,9 +20,9 @@ _LONGEST_BLOCK = 16
 _SHORTEST_SEQUENCE = 4
 
 
-async def route(lab: Lab) -> None:
-    strategy = analysis if family(lab.task, lab.info) in ("recurrent", "attention", "fused") else search
-    await strategy(lab)
+async def route(study: Study) -> None:
+    strategy = analysis if family(study.task, study.info) in ("recurrent", "attention", "fused") else search
+    await strategy(study)
 
 
 def family(task: Task, info: TaskInfo) -> Family:

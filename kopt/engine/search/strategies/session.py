@@ -9,10 +9,10 @@ from contextlib import contextmanager
 
 import anyio
 
-from kopt.engine.interfaces import Lab, ModelsGone, SearchOver
+from kopt.engine.interfaces import LLMsGone, SearchOver, Study
 from kopt.engine.llm import prompts
 from kopt.engine.search.operators import Breeding
-from kopt.engine.search.operators.written import roles_with
+from kopt.engine.search.operators.llm_edits import roles_with
 from kopt.engine.search.population import structure
 from kopt.engine.search.tuning import Portfolio
 from kopt.records import Profile, Reply, Request, Trial
@@ -26,9 +26,9 @@ _MOST_TIME_THINKING = 0.8
 class Numbering:
     """The keys `prefix/1`, `prefix/2` and so on, over all runs of a campaign."""
 
-    def __init__(self, lab: Lab, prefix: str) -> None:
+    def __init__(self, study: Study, prefix: str) -> None:
         self.prefix = prefix
-        self._next = lab.next_index(prefix)
+        self._next = study.next_index(prefix)
         self._unused: list[int] = []
 
     @property
@@ -46,21 +46,21 @@ class Numbering:
 
 
 class Session:
-    """A lab whose refusals are flags: raised inside a task group, they would cancel attempts that are paid for."""
+    """A study whose refusals are flags: raised inside a task group, they would cancel attempts that are paid for."""
 
-    def __init__(self, lab: Lab) -> None:
-        self.lab = lab
-        self.config = lab.settings.search
-        self.portfolio = Portfolio(self.config, gpu=lab.info.device.kind == "cuda")
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        self.config = study.settings.search
+        self.portfolio = Portfolio(self.config, gpu=study.info.device.kind == "cuda")
         self.roles = roles_with(self.config.roles) if self.config.maco is not False else {}
-        self.knob_keys = Numbering(lab, "knobs")
+        self.knob_keys = Numbering(study, "knobs")
         self.over = False
-        self.seeding = lab.builtin  # more built-in seeds may come
-        self.asking = bool(lab.models)  # more model-written candidates may come
-        self.models_gone = not lab.models
+        self.seeding = study.builtin  # more built-in seeds may come
+        self.asking = bool(study.llms)  # more LLM-written candidates may come
+        self.llms_gone = not study.llms
         self.seeds: list[Trial] = []  # the built-in ones that ran
         self.examples: list[str] = []
-        self.advice: str = lab.recall("advice") or ""
+        self.advice: str = study.recall("advice") or ""
         self.profiles: dict[str, Profile] = {}  # by structure
         self.generation = 0
         self.trials = 0  # finished, over all runs, as far as their numbers show
@@ -78,7 +78,7 @@ class Session:
 
     @property
     def may_ask(self) -> bool:
-        return not (self.over or self.models_gone)
+        return not (self.over or self.llms_gone)
 
     @property
     def hurried(self) -> bool:
@@ -92,36 +92,36 @@ class Session:
 
     async def attempt(self, key: str, breeding: Breeding) -> Trial | None:
         """None if nothing was bred, or nothing more is admitted."""
-        if self.over or (breeding.uses_model and self.models_gone):
+        if self.over or (breeding.uses_llm and self.llms_gone):
             return None
         trial = None
         with self._refusals():
-            trial = await self.lab.attempt(key, breeding)
+            trial = await self.study.attempt(key, breeding)
         if trial is not None:
             self._observe(trial)
         return trial
 
     async def consult(self, key: str, request: Request) -> Reply | None:
         with self._refusals():
-            return await self.lab.consult(key, request)
+            return await self.study.consult(key, request)
         return None
 
     async def profile(self, trial: Trial) -> Profile | None:
         with self._refusals():
-            self.profiles[structure(trial)] = await self.lab.profile(trial)
+            self.profiles[structure(trial)] = await self.study.profile(trial)
             return self.profiles[structure(trial)]
         return None
 
-    def context(self, model: str | None, role: str = "") -> prompts.Context:
+    def context(self, llm: str | None, role: str = "") -> prompts.Context:
         history, examples = tuple(self._history), tuple(self.examples)
         return prompts.Context(
-            self.lab.task, self.lab.info, model, self.roles.get(role), self.advice, examples, history
+            self.study.task, self.study.info, llm, self.roles.get(role), self.advice, examples, history
         )
 
-    def model(self, number: int) -> str | None:
-        """The configured models in turn."""
-        models = self.lab.models
-        return models[(number - 1) % len(models)] if models else None
+    def llm(self, number: int) -> str | None:
+        """The configured LLMs in turn."""
+        llms = self.study.llms
+        return llms[(number - 1) % len(llms)] if llms else None
 
     def wake(self, *, news: bool = True) -> None:
         self.news += news
@@ -133,7 +133,7 @@ class Session:
 
     def _leaders(self) -> list[Trial]:
         """The fastest trials, and the best of the other structures, which knob variants would crowd out."""
-        trials = [*self.lab.top(_RESTORED), *self.lab.top(min(self.config.population, _RESTORED), distinct=True)]
+        trials = [*self.study.top(_RESTORED), *self.study.top(min(self.config.population, _RESTORED), distinct=True)]
         return list({trial.number: trial for trial in trials}.values())
 
     def _observe(self, trial: Trial) -> None:
@@ -149,16 +149,16 @@ class Session:
         self.wake()
 
     def _forget_discredited(self) -> None:
-        """A trial faster than the lab's best has failed its audit, and must not lead the search."""
-        best = self.lab.best
+        """A trial faster than the study's best has failed its audit, and must not lead the search."""
+        best = self.study.best
         self.portfolio.forget_above(best.score * (1 + 1e-9) if best else 0.0, self._leaders)
 
     @contextmanager
     def _refusals(self) -> Iterator[None]:
         try:
             yield
-        except ModelsGone:
-            self.models_gone = True
+        except LLMsGone:
+            self.llms_gone = True
             self.wake()
         except SearchOver:
             self.over = True

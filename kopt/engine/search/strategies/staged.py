@@ -7,30 +7,30 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from kopt.engine.interfaces import Lab
+from kopt.engine.interfaces import Study
 from kopt.engine.search.population import ranked, structure
 from kopt.engine.search.strategies import loops
-from kopt.engine.search.strategies.knobwork import KnobWork, first_tuning
+from kopt.engine.search.strategies.knob_search import KnobSearch, first_tuning
 from kopt.engine.search.strategies.repair import rescue, write_seed
 from kopt.engine.search.strategies.session import Session
-from kopt.engine.search.strategies.stagework import run_stages
+from kopt.engine.search.strategies.stage_beam import run_stages
 from kopt.records import Trial
 
 
-async def search(lab: Lab) -> None:
-    await _run(lab, _search)
+async def search(study: Study) -> None:
+    await _run(study, _search)
 
 
-async def analysis(lab: Lab) -> None:
-    await _run(lab, partial(_rescue_slow_seeds, count=1, below=lab.settings.search.analysis_rescue_below))
+async def analysis(study: Study) -> None:
+    await _run(study, partial(_rescue_slow_seeds, count=1, below=study.settings.search.analysis_rescue_below))
 
 
-async def hybrid(lab: Lab) -> None:
-    await _run(lab, partial(_rescue_slow_seeds, count=2, below=lab.settings.search.hybrid_rescue_below))
+async def hybrid(study: Study) -> None:
+    await _run(study, partial(_rescue_slow_seeds, count=2, below=study.settings.search.hybrid_rescue_below))
 
 
-async def adaptive(lab: Lab) -> None:
-    await _run(lab, _adaptive)
+async def adaptive(study: Study) -> None:
+    await _run(study, _adaptive)
 
 
 async def _search(session: Session) -> None:
@@ -53,11 +53,11 @@ async def _adaptive(session: Session) -> None:
     if not starts or not session.may_ask:
         return
     best, scores = starts[0], [seed.score if seed else 0.0 for seed in seeds]
-    if (branch := session.lab.recall("adaptive")) is None:  # by a resume, tuning may have moved the scores
+    if (branch := session.study.recall("adaptive")) is None:  # by a resume, tuning may have moved the scores
         varied = len(scores) > 1 and statistics.variance(scores) > config.adaptive_variance
         promising = varied and best.score >= config.adaptive_fair
         branch = "stages" if best.score >= config.adaptive_good else "search" if promising else "rescue"
-        session.lab.remember("adaptive", branch)
+        session.study.remember("adaptive", branch)
     if branch == "search":
         await run_stages(session, starts, config.beam)
         return
@@ -67,10 +67,10 @@ async def _adaptive(session: Session) -> None:
     )
 
 
-async def _run(lab: Lab, steps: Callable[[Session], Coroutine[Any, Any, None]]) -> None:
-    """With no model there is nobody to ask, and what remains is to tune the built-in seeds until they converge."""
-    session = Session(lab)
-    await loops.run(session, with_model=partial(steps, session), with_knobs=KnobWork(session).run)
+async def _run(study: Study, steps: Callable[[Session], Coroutine[Any, Any, None]]) -> None:
+    """With no LLM there is nobody to ask, and what remains is to tune the built-in seeds until they converge."""
+    session = Session(study)
+    await loops.run(session, with_llm=partial(steps, session), with_knobs=KnobSearch(session).run)
 
 
 async def _write_seeds(session: Session, count: int) -> list[Trial | None]:

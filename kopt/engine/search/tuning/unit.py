@@ -90,7 +90,7 @@ class Unit:
     def release(self, setting: Values) -> None:
         self.tried.add(setting)
         self.pending.discard(setting)
-        if len(self.tried) > 2 * _ENUMERABLE:  # the lab still knows them all
+        if len(self.tried) > 2 * _ENUMERABLE:  # the study still knows them all
             self.tried = {self.first, setting, *self._leaders, *self.pending}
             self.costs = {each: cost for each, cost in self.costs.items() if each in self.tried}
             self._readings = {each: self._readings[each] for each in self.costs}

@@ -13,7 +13,7 @@ from kopt.engine.search.knobs import is_persistent
 from kopt.engine.search.operators import Breeding
 from kopt.engine.search.population import structure
 from kopt.engine.search.strategies.early_exit import reason_to_skip
-from kopt.engine.search.strategies.knobwork import first_tuning
+from kopt.engine.search.strategies.knob_search import first_tuning
 from kopt.engine.search.strategies.loops import together
 from kopt.engine.search.strategies.repair import attempt_with_repairs
 from kopt.engine.search.strategies.session import Session
@@ -38,8 +38,8 @@ async def run_stages(session: Session, starts: Sequence[Trial], width: int = 1) 
         beam = _survivors(session, beam + children, width)
 
 
-def stage_proposal(session: Session, stage: str, parent: Trial, profile: Profile | None, model: str | None) -> Proposal:
-    return Proposal(f"llm:{stage}", (parent,), request=prompts.stage(session.context(model), parent, stage, profile))
+def stage_proposal(session: Session, stage: str, parent: Trial, profile: Profile | None, llm: str | None) -> Proposal:
+    return Proposal(f"llm:{stage}", (parent,), request=prompts.stage(session.context(llm), parent, stage, profile))
 
 
 def is_persistent_trial(trial: Trial) -> bool:
@@ -64,26 +64,26 @@ def _survivors(session: Session, entries: list[_Entry], width: int) -> list[_Ent
 
 
 async def _run_stage(session: Session, stage: str, lane: int, parent: Trial) -> Trial | None:
-    lab, key = session.lab, f"stage/{stage}/{lane}"
+    study, key = session.study, f"stage/{stage}/{lane}"
     name = stage if lane == 1 else f"{stage}/{lane}"
-    recorded = lab.recall(key)  # by an earlier run
+    recorded = study.recall(key)  # by an earlier run
     if recorded == "skipped" or not session.may_ask:
         return None
     profile = None
     if recorded is None:
         reason = PERSISTENT if is_persistent_trial(parent) else ""
         if not reason and (profile := await session.profile(parent)) is not None:
-            reason = reason_to_skip(stage, profile, lab.info.device, session.config)
+            reason = reason_to_skip(stage, profile, study.info.device, session.config)
         if reason:
-            lab.record_stage(name, skipped=True, reason=reason)
-            lab.remember(key, "skipped")
+            study.record_stage(name, skipped=True, reason=reason)
+            study.remember(key, "skipped")
             return None
 
     def ask(rng: random.Random) -> Proposal:
-        return stage_proposal(session, stage, parent, profile, parent.model or session.model(lane))
+        return stage_proposal(session, stage, parent, profile, parent.model or session.llm(lane))
 
     child = await attempt_with_repairs(session, key, Breeding(True, ask, session.generation))
     if child is not None and recorded is None:
-        lab.record_stage(name, skipped=False)
-        lab.remember(key, "executed")
+        study.record_stage(name, skipped=False)
+        study.remember(key, "executed")
     return child and await first_tuning(session, child)

@@ -1,4 +1,4 @@
-"""Knob moves: all of the search without a model, and what fills the device's gaps with one."""
+"""Knob moves: all of the search without an LLM, and what fills the device's gaps with one."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ def knob_width(session: Session, running: int) -> int:
 
     Each is chosen without the others' results, so few go at once while there is little to go on or to spend.
     """
-    taken, budget = session.knob_keys.taken, session.lab.settings.trials
-    width = min(session.lab.window(False), 2 + (taken - running) // 3)
+    taken, budget = session.knob_keys.taken, session.study.settings.trials
+    width = min(session.study.window(False), 2 + (taken - running) // 3)
     if budget is None:
         return width
     if session.seeding and taken >= budget // 3:
@@ -38,7 +38,7 @@ def knob_width(session: Session, running: int) -> int:
 
 def guided(session: Session, rng: random.Random, tuners: Sequence[Tuner]) -> Proposal | None:
     """The best next move of the first of these structures that has one."""
-    seen, budget = session.lab.seen, session.lab.settings.trials
+    seen, budget = session.study.seen, session.study.settings.trials
     closing = budget is not None and budget - session.trials <= 3
     for tuner in tuners:
         proposal = tuner.assemble(seen, urgent=closing) or session.portfolio.carry_over(tuner, seen)
@@ -61,7 +61,7 @@ def candidates(session: Session, number: int) -> list[Tuner]:
 async def first_tuning(session: Session, trial: Trial) -> Trial:
     """A structure's best variant after a little tuning, so that unlucky block sizes do not sink a good idea."""
     tuner = session.portfolio.tuner_of(trial)
-    if tuner is None or not session.lab.builtin:
+    if tuner is None or not session.study.builtin:
         return trial
 
     def move(rng: random.Random) -> Proposal | None:
@@ -80,21 +80,21 @@ async def attempt_knobs(session: Session, number: int, breeding: Breeding) -> Tr
     return trial
 
 
-class KnobWork:
+class KnobSearch:
     """Guided moves, and once a structure has had a population's worth, also `methods` on its shard, by their payoff."""
 
     def __init__(self, session: Session, methods: Sequence[Method] = (), *, to_the_end: bool = False) -> None:
         self._session = session
         self._methods = {str(method): method for method in methods}
         self._to_the_end = to_the_end
-        self._payoff = Payoff(session.lab, "knobs")
-        mark, gained_at = session.lab.recall("knobs/last_gain") or (0.0, 0)
+        self._payoff = Payoff(session.study, "knobs")
+        mark, gained_at = session.study.recall("knobs/last_gain") or (0.0, 0)
         self._mark, self._gained_at = float(mark), int(gained_at)
         session.listeners.append(self._note_gain)
 
     async def run(self) -> None:
         session = self._session
-        await finish_unfinished(session, "knobs", uses_model=False)
+        await finish_unfinished(session, "knobs", uses_llm=False)
         await keep_busy(
             session,
             self._step,
@@ -106,19 +106,19 @@ class KnobWork:
     def _note_gain(self, trial: Trial) -> None:
         if trial.score > self._mark * (1 + self._session.config.min_gain):
             self._mark, self._gained_at = trial.score, self._session.knob_keys.taken
-            self._session.lab.remember("knobs/last_gain", [self._mark, self._gained_at])
+            self._session.study.remember("knobs/last_gain", [self._mark, self._gained_at])
 
     def _converged(self) -> bool:
         session, config = self._session, self._session.config
         if self._to_the_end or session.seeding or session.asking:
             return False
-        patience = config.patience * config.population if session.models_gone else config.stall_trials
+        patience = config.patience * config.population if session.llms_gone else config.stall_trials
         return session.knob_keys.taken - self._gained_at >= patience
 
     async def _step(self) -> bool:
         session = self._session
         number = session.knob_keys.take()
-        if not session.lab.models:
+        if not session.study.llms:
             session.generation = 1 + (number - 1) // session.config.population
         breeding = Breeding(False, lambda rng: self._breed(number, rng), session.generation)
         trial = await attempt_knobs(session, number, breeding)
@@ -136,7 +136,7 @@ class KnobWork:
             if choice != _GUIDED:
                 mating = choose(self._methods[choice], tuners[0].shard, config, rng)
                 if proposal := numeric.breed(
-                    choice, mating, session.portfolio, config.de_weight, session.lab.seen, rng
+                    choice, mating, session.portfolio, config.de_weight, session.study.seen, rng
                 ):
                     return proposal
         return guided(session, rng, tuners)

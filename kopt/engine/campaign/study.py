@@ -1,4 +1,4 @@
-"""The `Lab` that a strategy is given."""
+"""The `Study` that a strategy is given."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from kopt.store import StageRecord
 _ADVICE = ".advice"
 
 
-class TaskLab:
+class TaskStudy:
     def __init__(self, search: Search, pipeline: Pipeline) -> None:
         self._search = search
         self._pipeline = pipeline
@@ -48,8 +48,8 @@ class TaskLab:
         return self._search.shared.settings
 
     @property
-    def models(self) -> tuple[str, ...]:
-        return self._search.shared.models
+    def llms(self) -> tuple[str, ...]:
+        return self._search.shared.llms
 
     @property
     def builtin(self) -> bool:
@@ -59,8 +59,8 @@ class TaskLab:
     def best(self) -> Trial | None:
         return self._search.best
 
-    def window(self, uses_model: bool) -> int:
-        return self._search.window[uses_model]
+    def window(self, uses_llm: bool) -> int:
+        return self._search.window[uses_llm]
 
     def start(self, tasks: TaskGroup) -> None:
         """Take up what an earlier run left, ahead of anything new, and begin to make seeds."""
@@ -115,9 +115,7 @@ class TaskLab:
         if trial := self._store.trial_by_key(key):
             await anyio.lowlevel.checkpoint()
             return trial
-        job = await self._run(
-            self._search.jobs.get(key) or Job(self._search, key, operator.uses_model, operator, shard)
-        )
+        job = await self._run(self._search.jobs.get(key) or Job(self._search, key, operator.uses_llm, operator, shard))
         return job.trial
 
     async def consult(self, key: str, request: Request) -> Reply:
