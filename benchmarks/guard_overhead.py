@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from kopt.export.operator_file import render
-from kopt.records import Device, Task, TaskInfo, ValueSpec
+from kopt.records import Device, Task, TaskInfo, TensorSpec
 
 MODULE = """
 import torch
@@ -37,7 +37,7 @@ def exported(task: Task, winner: str, folder: Path) -> dict[str, Any]:
         device = Device("cuda", "", arch="sm_{}{}".format(*torch.cuda.get_device_capability()))
     else:
         device = Device("cpu", "")
-    x, y = (ValueSpec(path, "float32", (4, 8), (8, 1)) for path in ("args[0]", "output"))
+    x, y = (TensorSpec(path, "float32", (4, 8), (8, 1)) for path in ("args[0]", "output"))
     path = folder / "best_operator.py"
     path.write_text(render(task, TaskInfo(device, {"eager": 1.0}, (x,), (y,)), winner, None))
     return runpy.run_path(str(path))

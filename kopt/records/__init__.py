@@ -3,9 +3,21 @@
 from kopt.records.device import Device
 from kopt.records.digests import digest
 from kopt.records.llm import Reply, Request, Usage
-from kopt.records.signature import ValueSpec
+from kopt.records.signature import Size, TensorSpec, size_at
 from kopt.records.task import Mode, Precision, Task, TaskInfo, TaskKind
-from kopt.records.trial import Candidate, Failure, KernelUse, Measurement, Profile, Reason, Seed, Trial
+from kopt.records.trial import (
+    Candidate,
+    Failure,
+    KernelUse,
+    Measurement,
+    PointTiming,
+    Profile,
+    Reason,
+    Seed,
+    Standing,
+    Trial,
+)
+from kopt.records.workload import Point, Range, Region, Sizes, Workload, geometric_mean
 
 __all__ = [
     "Candidate",
@@ -14,17 +26,27 @@ __all__ = [
     "KernelUse",
     "Measurement",
     "Mode",
+    "Point",
+    "PointTiming",
     "Precision",
     "Profile",
+    "Range",
     "Reason",
+    "Region",
     "Reply",
     "Request",
     "Seed",
+    "Size",
+    "Sizes",
+    "Standing",
     "Task",
     "TaskInfo",
     "TaskKind",
+    "TensorSpec",
     "Trial",
     "Usage",
-    "ValueSpec",
+    "Workload",
     "digest",
+    "geometric_mean",
+    "size_at",
 ]

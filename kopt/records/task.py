@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kopt.records.device import Device
-from kopt.records.signature import ValueSpec
+from kopt.records.signature import TensorSpec
+from kopt.records.workload import Workload
 
 Mode = Literal["train", "eval"]
 Precision = Literal["reference", "tf32", "fp16", "bf16"]
@@ -15,14 +16,14 @@ TaskKind = Literal["module", "operator"]
 
 @dataclass(frozen=True)
 class Task:
-    """What to optimise, and the terms on which candidates are judged."""
+    """What to optimise, and how candidates are judged."""
 
     name: str  # unique within a campaign, and the name of the task's folder
     path: str  # its folder serves imports of neighbouring files
     source: str
     kind: TaskKind = "module"
     entry: str | None = None  # an operator's function
-    inputs: str | None = None  # an operator's arguments, as `--inputs` spells them
+    inputs: str | tuple[str, ...] | None = None  # the text of `--inputs`, or of each where there are several
     mode: Mode | None = None  # None keeps the mode that the constructor leaves
     precision: Precision = "reference"
     allow_torch: bool = False
@@ -31,23 +32,24 @@ class Task:
 
 @dataclass(frozen=True)
 class TaskInfo:
-    """What running the reference revealed."""
+    """What running the reference revealed. Baselines' times are geometric means; all else is of the main point."""
 
     device: Device
     baselines_ms: dict[str, float]  # eager, compile, graph, compile_graph; or original
-    inputs: tuple[ValueSpec, ...] = ()
-    outputs: tuple[ValueSpec, ...] = ()
-    state: tuple[ValueSpec, ...] = ()  # the `state_dict`, by key
+    inputs: tuple[TensorSpec, ...] = ()
+    outputs: tuple[TensorSpec, ...] = ()
+    state: tuple[TensorSpec, ...] = ()  # the `state_dict`, by key
     mode: Mode = "train"
     dropout: Literal["none", "modules", "functional"] = "none"  # how the dropout that was turned off is written
     ops: dict[str, int] = field(default_factory=dict)  # calls by torch function: {"conv2d": 13, "relu": 15}
     tolerance: float = 1e-5  # the relative error that a candidate may have
     reference_error: float = 0.0
-    flops: int = 0
+    flops: int = 0  # of matmuls, convolutions and attention; 0 where they could not all be counted
     bytes_moved: int = 0  # inputs, weights and outputs, once each
     peak_flops: float = 0.0  # a second, measured on this device with its fastest admissible arithmetic
     peak_bandwidth: float = 0.0  # bytes a second, measured
     warnings: tuple[str, ...] = ()
+    workload: Workload = field(default_factory=Workload)  # without inputs in a campaign stored before there were any
 
     @property
     def reference_ms(self) -> float:

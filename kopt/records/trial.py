@@ -7,6 +7,9 @@ from enum import StrEnum
 from typing import Literal
 
 from kopt.records.task import Mode
+from kopt.records.workload import Region, Sizes, geometric_mean
+
+Standing = Literal["faster", "tie", "slower", "unmeasured"]
 
 
 @dataclass(frozen=True)
@@ -87,8 +90,29 @@ class KernelUse:
 
 
 @dataclass(frozen=True)
+class PointTiming:
+    """A candidate and its baselines at one point of the workload."""
+
+    sizes: Sizes
+    shapes: tuple[tuple[int, ...], ...]  # of the tensors among the arguments
+    latency_ms: float
+    baselines_ms: dict[str, float]
+    weight: float = 1.0
+    interval: tuple[float, float] | None = None  # 95%, of the speed-up over the strongest baseline
+
+    @property
+    def speedup(self) -> dict[str, float]:
+        return _speedup(self.latency_ms, self.baselines_ms)
+
+
+def _speedup(latency_ms: float, baselines_ms: dict[str, float]) -> dict[str, float]:
+    rivals = {name: baselines_ms[name] for name in ("eager", "original") if name in baselines_ms}
+    return {name: ms / latency_ms for name, ms in (rivals | {"strongest": min(baselines_ms.values())}).items()}
+
+
+@dataclass(frozen=True)
 class Measurement:
-    """An accepted candidate's figures.
+    """An accepted candidate's figures. Times are weighted geometric means over the points.
 
     In a search, `latency_ms` is the candidate's ratio to a baseline that ran in turns with it, times that
     baseline's entry in `TaskInfo`, so that trials compare across hours and devices. An audit gives raw times, and
@@ -105,6 +129,28 @@ class Measurement:
     torch_only: bool = False  # admitted by `--allow-torch`
     modes: tuple[Mode, ...] = ()  # audits: the modes in which it is right
     other_shapes: int = 0  # audits of operators: further shapes on which it is right
+    points: tuple[PointTiming, ...] = ()  # empty in what was stored before there were any
+    interval: tuple[float, float] | None = None  # audits: 95%, of the speed-up over the strongest baseline
+    disturbed: bool = False  # audits: other work kept the times from settling, so they prove nothing
+    losing: tuple[Region, ...] = ()  # audits: where in the ranges a baseline is faster
+    ceded: tuple[Region, ...] = ()  # audits: where the audited file already leaves the call to a baseline
+    tf32_ms: float | None = None  # audits in float32 on a GPU: eager with TF32 on. It is less exact, so no baseline
+
+    @property
+    def speedup(self) -> dict[str, float]:
+        """Over `eager` or `original`, and over the `strongest` baseline, which may be another at each point."""
+        if not self.points:
+            return _speedup(self.latency_ms, self.baselines_ms)
+        each, weights = [point.speedup for point in self.points], [point.weight for point in self.points]
+        return {name: geometric_mean([speedup[name] for speedup in each], weights) for name in each[0]}
+
+    @property
+    def standing(self) -> Standing:
+        """Against the strongest baseline. An interval that includes 1 is a tie."""
+        if self.disturbed:
+            return "unmeasured"
+        low, high = self.interval or (self.speedup["strongest"],) * 2
+        return "faster" if low > 1 else "slower" if high < 1 else "tie"
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass
 from typing import Any
 
 from kopt.errors import InputError
 from kopt.parsing import parse_expression
+from kopt.records import TensorSpec
 
 _SHORT_NAMES = {
     "f16": "float16",
@@ -25,12 +25,6 @@ _SHORT_NAMES = {
     "bool": "bool",
 }
 _DTYPES = _SHORT_NAMES | {name: name for name in _SHORT_NAMES.values()}
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    dtype: str
-    shape: tuple[int, ...]
 
 
 def parse_inputs(text: str) -> tuple[list[Any], dict[str, Any]]:
@@ -58,4 +52,4 @@ def _argument(node: ast.expr) -> Any:
     shape = sizes if isinstance(sizes, tuple) else (sizes,)
     if not all(type(size) is int and size > 0 for size in shape):
         raise InputError(f"--inputs: the sizes of {text} must be positive whole numbers")
-    return TensorSpec(_DTYPES[name], shape)
+    return TensorSpec("", _DTYPES[name], shape)

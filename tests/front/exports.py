@@ -6,10 +6,10 @@ import textwrap
 import uuid
 
 from kopt.export.operator_file import render
-from kopt.records import Device, Measurement, Task, TaskInfo, ValueSpec
+from kopt.records import Device, Measurement, Task, TaskInfo, TensorSpec
 
 CPU = Device("cpu", "Test processor", arch="avx2", units=2, torch_version="2.11", triton_version="3.6")
-MATRIX = ValueSpec("args[0]", "float32", (4, 8), (8, 1))
+MATRIX = TensorSpec("args[0]", "float32", (4, 8), (8, 1))
 
 
 def import_file(path):

@@ -8,7 +8,7 @@ import textwrap
 import pytest
 import torch
 
-from kopt.records import ValueSpec
+from kopt.records import TensorSpec
 from kopt.source.scopes import rename
 from tests.front.exports import MATRIX, export
 
@@ -49,7 +49,7 @@ def test_an_operator_keeps_its_name_and_signature(tmp_path):
 
 
 def test_an_operator_checks_plain_arguments(tmp_path):
-    inputs = (MATRIX, ValueSpec("args[1]", value="3.0"))
+    inputs = (MATRIX, TensorSpec("args[1]", value="3.0"))
     original = "def scale(x, factor):\n    return x * factor\n"
     winner = "def scale(x, factor):\n    return x * -3\n"
     file = export(tmp_path, original, winner, inputs=inputs, task={"kind": "operator", "entry": "scale"})

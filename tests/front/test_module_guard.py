@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 
-from kopt.records import ValueSpec
+from kopt.records import TensorSpec
 from tests.front.exports import MATRIX, export
 
 ORIGINAL = """
@@ -185,7 +185,7 @@ def test_autocast_and_tracing_run_the_original(file):
 
 
 def test_the_output_is_contiguous_where_the_original_is(tmp_path):
-    output = ValueSpec("output", "float32", (4, 8), (8, 1))
+    output = TensorSpec("output", "float32", (4, 8), (8, 1))
     file = export(tmp_path, ORIGINAL, WINNER.replace(".detach()", ".T.contiguous().T"), outputs=(output,))
     assert file.ModelNew(8)(torch.randn(4, 8)).is_contiguous()
     assert file.CALLS
@@ -307,10 +307,10 @@ def test_nested_and_keyword_inputs(tmp_path):
     """
     inputs = (
         MATRIX,
-        ValueSpec("kwargs['mask']", value="None"),
-        ValueSpec("kwargs['pair'][0]", "float32", (1, 8), (8, 1)),
-        ValueSpec("kwargs['pair'][1]", value="2"),
-        ValueSpec("kwargs['bias']", value="1"),
+        TensorSpec("kwargs['mask']", value="None"),
+        TensorSpec("kwargs['pair'][0]", "float32", (1, 8), (8, 1)),
+        TensorSpec("kwargs['pair'][1]", value="2"),
+        TensorSpec("kwargs['bias']", value="1"),
     )
     file = export(tmp_path, original, winner, inputs=inputs)
     new, old = pair(file)

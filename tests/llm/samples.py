@@ -1,6 +1,6 @@
 """Small tasks and model-written candidates for the tests of prompts and replies."""
 
-from kopt.records import Candidate, Device, KernelUse, Measurement, Task, TaskInfo, Trial, ValueSpec
+from kopt.records import Candidate, Device, KernelUse, Measurement, Task, TaskInfo, TensorSpec, Trial
 
 REFERENCE = """\
 import torch
@@ -63,8 +63,8 @@ CPU = Device("cpu", "Xeon", 0, "avx512", 2, 2**34, 2**25, "kopt-cpu", "2.13.0", 
 INFO = TaskInfo(
     GPU,
     {"eager": 2.0, "compile": 1.5},
-    inputs=(ValueSpec("args[0]", "float32", (64, 100), (100, 1)),),
-    outputs=(ValueSpec("output", "float32", (64, 100), (1, 64)),),
+    inputs=(TensorSpec("args[0]", "float32", (64, 100), (100, 1)),),
+    outputs=(TensorSpec("output", "float32", (64, 100), (1, 64)),),
 )
 
 

@@ -6,7 +6,7 @@ from kopt.engine.search import strategies
 from kopt.engine.search.strategies.early_exit import reason_to_skip
 from kopt.engine.search.strategies.routing import family
 from kopt.errors import InputError
-from kopt.records import Profile, TaskInfo, ValueSpec
+from kopt.records import Profile, TaskInfo, TensorSpec
 from tests.engine.fakes import make_task
 from tests.search.harness import GPU
 
@@ -101,5 +101,5 @@ def test_an_unknown_strategy_is_told_the_choices():
     ],
 )
 def test_families(ops, matrices, expected):
-    info = TaskInfo(GPU, {"eager": 1.0}, ops=ops, state=(ValueSpec("w", "float32", (8, 8)),) * matrices)
+    info = TaskInfo(GPU, {"eager": 1.0}, ops=ops, state=(TensorSpec("w", "float32", (8, 8)),) * matrices)
     assert family(make_task("gru_attention_resnet"), info) == expected

@@ -4,7 +4,8 @@ import pytest
 
 from kopt.config.settings import Settings
 from kopt.errors import InputError
-from kopt.source.inputs import TensorSpec, parse_inputs
+from kopt.records import TensorSpec
+from kopt.source.inputs import parse_inputs
 from kopt.source.tasks import MAX_SOURCE_BYTES, BrokenTask, load_task, load_tasks, read_source
 
 MODULE = "# 归一化\nclass Model:\n\tpass\ndef get_inputs():\n\treturn ()\n"
@@ -75,7 +76,7 @@ def test_a_folder_gives_its_tasks_distinct_names_and_leaves_helpers_out(tmp_path
 
 
 def test_inputs_hold_tensors_and_plain_values():
-    tensors = [TensorSpec("float32", (2, 3)), TensorSpec("int64", ())]
+    tensors = [TensorSpec("", "float32", (2, 3)), TensorSpec("", "int64", ())]
     assert parse_inputs("f32[2, 3],i64[],1e-5,causal=True") == ([*tensors, 1e-5], {"causal": True})
 
 

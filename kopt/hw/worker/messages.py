@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from kopt.hw.checks import Check
-from kopt.records import Device, Failure, Measurement, Seed, Task, TaskInfo, ValueSpec
+from kopt.records import Device, Failure, Measurement, Seed, Task, TaskInfo, TensorSpec
 
 HEADER = struct.Struct("!I")
 MAX_MESSAGE_BYTES = 64 * 2**20
@@ -50,7 +50,7 @@ class CallShape(Struct, frozen=True):
     """The reference's arguments without their values: enough to compile a candidate."""
 
     frame: bytes
-    tensors: tuple[ValueSpec, ...]
+    tensors: tuple[TensorSpec, ...]
 
 
 # Jobs

@@ -36,7 +36,7 @@ from kopt.judge.task.values import (
     spec_of,
     synchronize,
 )
-from kopt.records import Failure, KernelUse, Mode, Reason, ValueSpec
+from kopt.records import Failure, KernelUse, Mode, Reason, TensorSpec
 
 _STRAGGLER_WAIT_S = 0.25
 _THREAD_WAIT_S = 1.0
@@ -47,7 +47,7 @@ class Seen(Struct, frozen=True):
     """What a call returned, as far as that is not in the values."""
 
     container: str = ""
-    structure: tuple[ValueSpec, ...] = ()
+    structure: tuple[TensorSpec, ...] = ()
     launches: int = 0
     replays: int = 0
     computing: int = 0  # kernels seen, in any call, to do more than copy
@@ -55,7 +55,7 @@ class Seen(Struct, frozen=True):
 
 class Answer(Message, frozen=True):
     failure: Failure | None = None
-    specs: tuple[ValueSpec, ...] = ()
+    specs: tuple[TensorSpec, ...] = ()
     seen: Seen = Seen()
     times: tuple[float, ...] = ()
     kernels: tuple[KernelUse, ...] = ()
@@ -136,13 +136,13 @@ class Runner:
     def set_mode(self, mode: Mode) -> None:
         self._model.train(mode == "train")
 
-    def take_weights(self, specs: Sequence[ValueSpec]) -> None:
+    def take_weights(self, specs: Sequence[TensorSpec]) -> None:
         state.load_weights(self._model, self._take_named(specs))
 
-    def take_start_state(self, specs: Sequence[ValueSpec]) -> None:
+    def take_start_state(self, specs: Sequence[TensorSpec]) -> None:
         self._start_state = self._take_named(specs)
 
-    def take_inputs(self, frame: bytes, specs: Sequence[ValueSpec], same_addresses: bool) -> None:
+    def take_inputs(self, frame: bytes, specs: Sequence[TensorSpec], same_addresses: bool) -> None:
         self._results = {}
         self._redzones = RedZones(self._device)
         fits = [spec_of(spec.path, tensor) for spec, tensor in zip(specs, self._inputs.tensors, strict=False)] == specs
@@ -222,7 +222,7 @@ class Runner:
         for _ in self._buffer.write([flat(sources[kind][key]) for kind, key in keys]):
             self._tell(BufferTurn())
 
-    def _take_named(self, specs: Sequence[ValueSpec]) -> dict[str, Tensor]:
+    def _take_named(self, specs: Sequence[TensorSpec]) -> dict[str, Tensor]:
         tensors = [torch.empty_strided(s.shape, s.stride, dtype=dtype_of(s), device=self._device) for s in specs]
         self._fill(tensors)
         return {spec.path: tensor for spec, tensor in zip(specs, tensors, strict=True)}

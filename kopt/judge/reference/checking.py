@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from kopt.judge.reference.oracle import Case, Weights
 from kopt.judge.reference.remote import RemoteRunner
 from kopt.judge.task.loading import Rejection
 from kopt.judge.task.values import Inputs, dtype_of, spec_of
-from kopt.records import Reason, ValueSpec
+from kopt.records import Reason, TensorSpec
 
 WRONG_NUMBERS = (Reason.WRONG_VALUES, Reason.NON_FINITE)
 
@@ -179,16 +178,16 @@ def _check_structure(case: Case, seen: Seen) -> None:
 def least_time_ms(case: Case, bytes_a_second: float) -> float:
     """How long writing the result takes, at least. Views of inputs and broadcast results cost nothing."""
     written = [spec for spec in case.structure if spec.dtype and spec.path not in case.views and 0 not in spec.stride]
-    return sum(math.prod(spec.shape) * dtype_of(spec).itemsize for spec in written) / bytes_a_second * 1e3
+    return sum(spec.numel * dtype_of(spec).itemsize for spec in written) / bytes_a_second * 1e3
 
 
-def _paths(structure: Sequence[ValueSpec]) -> list[str]:
+def _paths(structure: Sequence[TensorSpec]) -> list[str]:
     return [spec.path for spec in structure]
 
 
-def _shown(spec: ValueSpec) -> str:
+def _shown(spec: TensorSpec) -> str:
     return f"{spec.dtype}{list(spec.shape)}" if spec.dtype else str(spec.value)
 
 
-def _listed(container: str, structure: Sequence[ValueSpec]) -> str:
+def _listed(container: str, structure: Sequence[TensorSpec]) -> str:
     return f"a {container} ({', '.join(f'{spec.path}: {_shown(spec)}' for spec in structure[:8])})"

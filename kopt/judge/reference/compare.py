@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kopt.judge.task.values import flat, spec_of
-from kopt.records import Failure, Precision, Reason, ValueSpec
+from kopt.records import Failure, Precision, Reason, TensorSpec
 
 OWN_ERROR_FACTOR = 5
 # The worst of many elements lies far out in the tail of the errors whose norm the tolerance bounds.
@@ -41,7 +41,7 @@ class Floors:
 
 @dataclass(frozen=True)
 class Expected:
-    spec: ValueSpec
+    spec: TensorSpec
     answer: Tensor  # flat
     norm: float = 0.0
     floor: float = 0.0

@@ -19,7 +19,7 @@ from kopt.judge.task.state import carried_state, load_weights, saved_state
 from kopt.judge.task.tasks import LoadedTask
 from kopt.judge.task.values import Inputs, address, container_of, flat, result_leaves, same_bits, size_of, spec_of
 from kopt.judge.task.variation import is_continuous
-from kopt.records import Mode, ValueSpec
+from kopt.records import Mode, TensorSpec
 
 Weights = dict[str, Tensor]
 
@@ -52,7 +52,7 @@ class Case:
     weights: Weights
     mode: Mode | None
     container: str
-    structure: tuple[ValueSpec, ...]
+    structure: tuple[TensorSpec, ...]
     views: tuple[str, ...]
     start_state: dict[str, Tensor]
     expected: dict[Any, Expected] = field(

@@ -12,7 +12,7 @@ from kopt.judge.reference import compare
 from kopt.judge.reference.oracle import Case, Oracle
 from kopt.judge.reference.remote import RemoteRunner
 from kopt.judge.task.values import Inputs, dtype_of, same_bits, spec_of
-from kopt.records import ValueSpec
+from kopt.records import TensorSpec
 
 COUNT = 2
 _KEPT_UP_TO = 8  # small sizes tend to be structure, such as colour channels, and not amounts
@@ -52,7 +52,7 @@ def case_at(oracle: Oracle, runner: RemoteRunner, usual: Case, number: int) -> C
     for _ in range(2):
         runner.send_inputs(inputs)
         seen = runner.ask("call", False, False, None).seen
-        specs: dict[Any, ValueSpec] = {("output", spec.path): spec for spec in seen.structure if spec.dtype}
+        specs: dict[Any, TensorSpec] = {("output", spec.path): spec for spec in seen.structure if spec.dtype}
         specs |= {("input", index): spec_of("", tensor) for index, tensor in enumerate(inputs.tensors)}
         tensors = [torch.empty(s.shape, dtype=dtype_of(s), device=oracle.loaded.device) for s in specs.values()]
         runner.fetch(

@@ -18,8 +18,8 @@ from kopt.judge.task.loading import Rejection
 from kopt.judge.task.placement import build_on
 from kopt.judge.task.values import Arguments, Inputs, checksum
 from kopt.judge.task.variation import draw_like
-from kopt.records import Reason, Task
-from kopt.source.inputs import TensorSpec, parse_inputs
+from kopt.records import Reason, Task, TensorSpec
+from kopt.source.inputs import parse_inputs
 
 # Both sides are built from one seed, so that tensors outside the state_dict can agree.
 _CONSTRUCTOR_SEED = 42
@@ -139,7 +139,7 @@ class LoadedTask:
         return inputs.holding([tensor.to(device) for tensor in inputs.tensors])
 
     def _arguments(self, device: torch.device) -> Arguments:
-        if self.task.inputs is not None:
+        if isinstance(self.task.inputs, str):
             args, kwargs = parse_inputs(self.task.inputs)
             return tuple(map(_made, args)), {name: _made(value) for name, value in kwargs.items()}
         if hasattr(self.module, "get_inputs") or self.task.kind == "module":
@@ -186,7 +186,7 @@ def _as_arguments(values: Any, kwargs: dict[str, Any]) -> Arguments:
 def _made(value: Any) -> Any:
     if not isinstance(value, TensorSpec):
         return value
-    dtype = getattr(torch, value.dtype)
+    dtype = getattr(torch, str(value.dtype))
     if dtype.is_floating_point:
         return torch.randn(value.shape, dtype=dtype)
     # Integers may be indices into something whose size is unknown, so they stay small.

@@ -13,7 +13,7 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from kopt.records import ValueSpec
+from kopt.records import TensorSpec
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -93,15 +93,15 @@ def container_of(result: Any) -> str:
     return next((name for kind, name in kinds.items() if isinstance(result, kind)), type(result).__name__)
 
 
-def spec_of(path: str, value: Any) -> ValueSpec:
+def spec_of(path: str, value: Any) -> TensorSpec:
     if isinstance(value, Tensor):
-        return ValueSpec(path, str(value.dtype).removeprefix("torch."), tuple(value.shape), tuple(value.stride()))
+        return TensorSpec(path, str(value.dtype).removeprefix("torch."), tuple(value.shape), tuple(value.stride()))
     # An object in a result may print its address or its tensors, which differ between two right answers.
     plain = not path.startswith("output") or value is None or isinstance(value, bool | int | str | torch.dtype)
-    return ValueSpec(path, value=repr(value) if plain else f"<{type(value).__name__}>")
+    return TensorSpec(path, value=repr(value) if plain else f"<{type(value).__name__}>")
 
 
-def dtype_of(spec: ValueSpec) -> torch.dtype:
+def dtype_of(spec: TensorSpec) -> torch.dtype:
     return getattr(torch, str(spec.dtype))
 
 

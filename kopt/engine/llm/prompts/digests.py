@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from kopt.records import Profile, TaskInfo, Trial, ValueSpec
+from kopt.records import Profile, TaskInfo, TensorSpec, Trial
 
 _KERNELS_SHOWN = 4
 _METRICS_SHOWN = 24
@@ -49,14 +49,14 @@ def clip(text: str, limit: int) -> str:
     return f"{text[: limit // 2]} [...] {text[-(limit // 2) :]}"
 
 
-def value(spec: ValueSpec) -> str:
+def value(spec: TensorSpec) -> str:
     if spec.dtype is None:
         return f"{spec.path} = {clip(spec.value or 'None', 80)}"
     layout = "" if spec.is_contiguous else f", strides {list(spec.stride)}"
     return f"{spec.path}: {spec.dtype}{list(spec.shape)}{layout}"
 
 
-def values(specs: Sequence[ValueSpec], limit: int) -> str:
+def values(specs: Sequence[TensorSpec], limit: int) -> str:
     more = f"; and {len(specs) - limit} more" if len(specs) > limit else ""
     return "; ".join(map(value, specs[:limit])) + more
 
