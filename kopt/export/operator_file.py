@@ -10,6 +10,7 @@ from pathlib import Path
 from kopt.export import baselines, header
 from kopt.export.entry import Subject, ending
 from kopt.records import Measurement, Task, TaskInfo
+from kopt.source.outline import Statement, is_docstring
 from kopt.source.splice import Section, fresh_names, without_copies
 
 RUNTIME = Path(__file__).with_name("runtime")
@@ -88,6 +89,10 @@ def _surroundings(task: Task, info: TaskInfo, sections: list[Section]) -> tuple[
     return "\n\n".join(before), after
 
 
+def _is_opening(statement: Statement) -> bool:
+    return statement.is_import or is_docstring(statement.node)
+
+
 @cache
 def _guard(kind: str) -> Section:
     """The guard's files as one, with their imports gathered at the top."""
@@ -96,7 +101,7 @@ def _guard(kind: str) -> Section:
         section = Section((RUNTIME / f"{name}.py").read_text(encoding="utf-8"))
         opening = [node for node in section.tree.body if isinstance(node, (ast.Import, ast.ImportFrom, ast.Expr))]
         imports |= {ast.unparse(node) for node in opening[1:] if not ast.unparse(node).startswith("from kopt")}
-        bodies.append(section.without(opening.__contains__).source.strip())
+        bodies.append(section.without(_is_opening).source.strip())
     ordered = sorted(imports, key=lambda line: (line.startswith("from"), line))
     return Section("\n\n\n".join(["\n".join(ordered), *bodies]))
 
@@ -115,8 +120,8 @@ def _guarded(subject: Subject, original: Section, winner: Section) -> list[str]:
 
     shadowed, defined = original.shadows(winner), winner.bound
     winner = without_copies(winner, original, keep=entry)
-    used = set().union(*(mentioned - bound for _, bound, mentioned in winner.statements))
-    winner = winner.without(lambda node: getattr(node, "name", "") in set(TASK_FUNCTIONS) - used)
+    used = set().union(*(each.uses for each in winner.statements))
+    winner = winner.without(lambda each: each.is_definition and each.name in set(TASK_FUNCTIONS) - used)
 
     # The original keeps its names wherever it can, since other code may import them.
     old = fresh_names(original.clashes(reserved) | shadowed, "original", original, winner, guard)

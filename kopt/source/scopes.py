@@ -49,6 +49,8 @@ def _own_mentions(node: ast.AST) -> Iterator[Mention]:
         yield from (Mention(name, node, False) for name in node.names)
     elif isinstance(node, (ast.ExceptHandler, ast.MatchAs, ast.MatchStar)) and node.name:
         yield Mention(node.name, node, True)
+    elif isinstance(node, ast.MatchMapping) and node.rest:
+        yield Mention(node.rest, node, True)
 
 
 def mentions(root: ast.AST) -> list[Mention]:
@@ -67,11 +69,22 @@ def mentions(root: ast.AST) -> list[Mention]:
     return found
 
 
+def global_names(tree: ast.Module) -> set[str]:
+    """The names that a file binds, with "*" among them if it may take any name from another."""
+    names = {each.name for each in mentions(tree) if each.binds}
+    return names | {"*" for node in ast.walk(tree) if isinstance(node, ast.alias) and node.name == "*"}
+
+
 def _escaping(scope: ast.AST, inside: list[ast.AST]) -> Iterator[Mention]:
     statements = [mentions(part) for part in inside]
     everything = [mention for statement in statements for mention in statement]
     declared = {m.name for m in everything if isinstance(m.node, ast.Global)}
     local: set[str] = set()
+    if isinstance(scope, COMPREHENSIONS):  # its `:=` binds a name of the scope around it
+        targets = {node.target for node in ast.walk(scope) if isinstance(node, ast.NamedExpr)}
+        yield from (m for m in everything if m.node in targets and not m.nested)
+        statements = [[m for m in everything if m.node not in targets or m.nested]]
+        everything = statements[0]
     if not isinstance(scope, ast.ClassDef):
         local = {m.name for m in everything if m.binds and not m.nested}
     if isinstance(scope, FUNCTIONS):
@@ -94,6 +107,7 @@ def _escaping(scope: ast.AST, inside: list[ast.AST]) -> Iterator[Mention]:
 
 def rename(source: str, names: Mapping[str, str]) -> str:
     """`source` with the given global names replaced."""
+    names = {old: new for old, new in names.items() if old != new}
     if not names:
         return source
     tree = parse_module(source)
@@ -126,6 +140,8 @@ def _rename_node(node: ast.AST, old: str, new: str, lines: list[bytes]) -> list[
         node.id = new
     elif isinstance(node, ast.Global):
         node.names = [new if name == old else name for name in node.names]
+    elif isinstance(node, ast.MatchMapping):
+        node.rest = new
     else:
         node.name = new  # type: ignore[attr-defined]
     match = re.compile(rb"(?<!\w)" + re.escape(old.encode()) + rb"(?!\w)").search(lines[row], column)

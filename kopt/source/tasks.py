@@ -16,6 +16,8 @@ from kopt.errors import InputError
 from kopt.parsing import parse_module
 from kopt.records import Task
 from kopt.source.inputs import parse_inputs
+from kopt.source.outline import is_kernel
+from kopt.source.scopes import global_names
 
 MAX_SOURCE_BYTES = 4 * 2**20
 
@@ -93,7 +95,7 @@ def load_task(path: str | Path, settings: Settings) -> Task:
         allow_torch=settings.allow_torch,
         timeout_s=settings.timeout,
     )
-    names = set(_bound_names(tree))
+    names = global_names(tree)
     if settings.inputs is not None:
         parse_inputs(settings.inputs)
     if "Model" in names and settings.entry not in names:
@@ -163,7 +165,7 @@ def _is_helper(file: Path, imported: set[str]) -> bool:
         tree = _parse(read_source(file), file)
     except InputError:
         return False
-    names = set(_bound_names(tree))
+    names = global_names(tree)
     if "get_inputs" in names:
         return False
     return file.stem in imported or not ("Model" in names or _kernels(tree))
@@ -192,24 +194,8 @@ def main_block(tree: ast.Module) -> ast.If | None:
     return None
 
 
-def _bound_names(node: ast.AST) -> Iterator[str]:
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.FunctionDef | ast.ClassDef):
-            yield child.name
-        elif isinstance(child, ast.alias):
-            yield child.asname or child.name
-        elif isinstance(child, ast.Name) and isinstance(child.ctx, ast.Store):
-            yield child.id
-        else:
-            yield from _bound_names(child)
-
-
 def _kernels(tree: ast.Module) -> set[str]:
-    def is_jit(decorator: ast.expr) -> bool:
-        return ast.unparse(decorator.func if isinstance(decorator, ast.Call) else decorator).split(".")[-1] == "jit"
-
-    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
-    return {function.name for function in functions if any(map(is_jit, function.decorator_list))}
+    return {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and is_kernel(node)}
 
 
 def _entry(tree: ast.Module, names: set[str], wanted: str | None, path: Path) -> str:

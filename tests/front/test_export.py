@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from kopt.records import TensorSpec
-from kopt.source.scopes import rename
 from tests.front.exports import MATRIX, export
 
 OPERATOR = """
@@ -91,12 +90,6 @@ def test_names_do_not_leak_between_the_two(tmp_path, original, slow, winner, fas
     assert model(torch.ones(4, 8)).unique().tolist() == [2]
     with pytest.warns(UserWarning, match="original code"):
         assert model(torch.ones(3)).unique().tolist() == [1]
-
-
-def test_renaming_keeps_comments_and_leaves_locals_alone():
-    source = "N = 1  # N\n\ndef f(a, N=N):\n    return [N for N in a], N, a.N\n\ng = lambda: f(N=N)\n"
-    expected = "M = 1  # N\n\ndef f(a, N=M):\n    return [N for N in a], N, a.N\n\ng = lambda: f(N=M)\n"
-    assert rename(source, {"N": "M"}) == expected
 
 
 def test_the_header_gives_the_figures_and_keeps_names_as_text(tmp_path):

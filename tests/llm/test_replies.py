@@ -6,8 +6,8 @@ import textwrap
 import pytest
 
 from kopt.engine.llm.replies import read_candidate
-from kopt.engine.llm.replies.outline import bound_by, outline, undefined_names
 from kopt.records import Failure, Reason, Reply
+from kopt.source.outline import bound_by, outline, undefined_names
 from kopt.source.tasks import MAX_SOURCE_BYTES
 from tests.llm.samples import CANDIDATE, IMPORTS, KERNEL, LAUNCHER, MODULE, OPERATOR, REFERENCE, TASK, network
 

@@ -1,6 +1,5 @@
 """Turns a proposal into a candidate, and keeps from the workers what cannot run or has run already."""
 
-import ast
 import re
 
 from kopt.engine.llm.replies import read_candidate
@@ -8,6 +7,7 @@ from kopt.engine.search.knobs import structure_of
 from kopt.engine.state.job import Job, Step
 from kopt.parsing import parse_module
 from kopt.records import Candidate, Failure, Reason, Task, digest
+from kopt.source.scopes import global_names
 from kopt.source.tasks import MAX_SOURCE_BYTES
 
 # Comments and docstrings. Other strings are matched so that a "#" in one starts no comment, and are captured.
@@ -66,21 +66,9 @@ def check(source: str, task: Task) -> Failure | None:
     except (ValueError, RecursionError, MemoryError) as error:
         return Failure(Reason.SYNTAX_ERROR, f"The file cannot be parsed: {error}.")
     wanted = task.entry if task.kind == "operator" else "ModelNew"
-    if wanted and not _may_define(tree, wanted):
+    if wanted and not {wanted, "*"} & global_names(tree):
         return Failure(Reason.INTERFACE, f"The file does not define `{wanted}`.")
     return None
-
-
-def _may_define(tree: ast.Module, name: str) -> bool:
-    for node in ast.walk(tree):
-        match node:
-            case ast.ClassDef(name=bound) | ast.FunctionDef(name=bound) | ast.Name(id=bound, ctx=ast.Store()):
-                if bound == name:
-                    return True
-            case ast.alias():
-                if (node.asname or node.name) in (name, "*"):
-                    return True
-    return False
 
 
 def fingerprint(candidate: Candidate) -> str:

@@ -11,8 +11,9 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from kopt.export import runtime
+from kopt.source.outline import defined_names
 from kopt.synth.codegen.emit import Emitter
-from kopt.synth.codegen.program import Program, top_level_names
+from kopt.synth.codegen.program import Program
 from kopt.synth.graph.capture import NotCapturable
 from kopt.synth.graph.ir import Graph, nodes_in, value
 
@@ -123,7 +124,7 @@ class Draft:
         if kind.__module__ == torch.return_types.__name__:
             return f"torch.return_types.{kind.__name__}"
         outermost = kind.__qualname__.partition(".")[0]
-        if outermost not in top_level_names(self.emitter.program.task_source):
+        if outermost not in defined_names(self.emitter.program.task_source):
             self.emitter.program.share(f"from {kind.__module__} import {outermost}")
         return kind.__qualname__
 

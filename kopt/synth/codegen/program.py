@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ast
 import builtins
-import io
 import keyword
 import re
-import tokenize
 from collections.abc import Hashable
 
 from kopt.export import runtime
+from kopt.source.outline import defined_names
+from kopt.source.scopes import rename
 from kopt.synth.graph.launcher import Launcher
 
 _KNOB_TABLES = ("_KNOBS", "_CHOICES", "_PRESETS")
@@ -25,7 +25,7 @@ class Program:
         self.definitions: list[object] = []  # each is rendered by `str`
         self.inlined: dict[str, str] = {}  # the names of copied device functions, by their source
         self.examples: dict[str, str] = {}  # the first use of each launcher, with what it shares
-        self._globals = set(top_level_names(task_source)) | _ALWAYS_TAKEN
+        self._globals = set(defined_names(task_source)) | _ALWAYS_TAKEN
         self._locals: set[str] = set()
         self._instances: dict[Hashable, str] = {}
 
@@ -54,7 +54,7 @@ class Program:
             section = self.imports if isinstance(statement, ast.Import | ast.ImportFrom) else self.helpers
             if block not in section:
                 section.append(block)
-        self._locals.update(top_level_names(text))
+        self._locals.update(defined_names(text))
 
     def support(self, name: str) -> str:
         self.share(runtime.inline("support", name))
@@ -69,7 +69,7 @@ class Program:
         if key not in self._instances:
             for text in launcher.shared:
                 self.share(text)
-            names = self._fresh_names(top_level_names(launcher.source))
+            names = self._fresh_names(defined_names(launcher.source))
             self.define(rename(launcher.source, names))
             self._instances[key] = names[launcher.name]
             self.examples.setdefault(launcher.name, "\n\n".join([*launcher.shared, launcher.source]))
@@ -94,26 +94,3 @@ class Program:
         imports = "\n".join(sorted(self.imports, key=lambda line: (line.startswith("from"), line)))
         blocks = [self.task_source, imports, *self.helpers, *self.definitions, model_class]
         return "\n\n\n".join(str(block).strip("\n") for block in blocks) + "\n"
-
-
-def top_level_names(source: str) -> list[str]:
-    """What a file defines or assigns. Imports are left out."""
-    names = []
-    for statement in ast.parse(source).body:
-        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-            names.append(statement.name)
-        elif isinstance(statement, ast.Assign | ast.AnnAssign):
-            stored = (each for each in ast.walk(statement) if isinstance(each, ast.Name))
-            names.extend(each.id for each in stored if isinstance(each.ctx, ast.Store))
-    return names
-
-
-def rename(source: str, names: dict[str, str]) -> str:
-    """Change identifiers, but not attributes, strings or comments."""
-    lines = source.splitlines(keepends=True)
-    tokens = list(tokenize.generate_tokens(io.StringIO(source).readline))
-    for previous, token in reversed(list(zip([None, *tokens], tokens, strict=False))):
-        if token.type == tokenize.NAME and token.string in names and (previous is None or previous.string != "."):
-            (row, start), (_, end) = token.start, token.end
-            lines[row - 1] = lines[row - 1][:start] + names[token.string] + lines[row - 1][end:]
-    return "".join(lines)

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from kopt.engine.llm.replies.outline import Statement, bound_by, join, knob_tables, needed_for, outline
+from kopt.source.outline import Statement, bound_by, join, knob_tables, needed_for, outline
 
 _LAUNCHER_CHARS = 3000
 _MAX_KERNELS = 6

@@ -7,7 +7,7 @@ import re
 import textwrap
 from dataclasses import dataclass
 
-from kopt.engine.llm.replies.outline import parses
+from kopt.source.outline import parses
 
 _THINK = "think|thinking|reasoning|thought"
 # A tag that a quote follows is part of some code.

@@ -7,17 +7,17 @@ import re
 
 from kopt.engine.llm.replies.edits import EditMisfit, apply_edits, find_edits, without_edits
 from kopt.engine.llm.replies.fences import Block, answer_of, code_blocks
-from kopt.engine.llm.replies.outline import (
+from kopt.engine.llm.replies.splice import borrow, is_placeholder, splice
+from kopt.records import Failure, Reason, Reply, Task
+from kopt.source.outline import (
     Function,
     bound_by,
-    is_main_guard,
+    is_main_block,
     outline,
     parses,
     same_code,
     undefined_names,
 )
-from kopt.engine.llm.replies.splice import borrow, is_placeholder, splice
-from kopt.records import Failure, Reason, Reply, Task
 from kopt.source.tasks import MAX_SOURCE_BYTES
 
 _DEFINES = re.compile(r"^(?:def|class) +(\w+)", re.MULTILINE)
@@ -122,7 +122,7 @@ def _is_part(code: str) -> bool:
     """Whether a block adds to the file, as against showing a call, an output or a line under discussion."""
     if not parses(code):
         return bool(_DEFINES.search(code))
-    statements = [each for each in outline(code) if not is_main_guard(each.node)]
+    statements = [each for each in outline(code) if not is_main_block(each.node)]
     if any(each.is_definition for each in statements):
         return True
     return bool(statements) and all(each.is_import or each.name.isupper() for each in statements)

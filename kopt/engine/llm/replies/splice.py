@@ -6,7 +6,7 @@ import ast
 import textwrap
 from collections.abc import Sequence
 
-from kopt.engine.llm.replies.outline import (
+from kopt.source.outline import (
     Function,
     Statement,
     bound_by,
