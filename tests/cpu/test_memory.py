@@ -131,3 +131,24 @@ def test_atomic_loads_stores_and_polls():
     flags, out = torch.arange(4, dtype=torch.int32), torch.zeros(2)
     hand_over[(1,)](flags, out)
     assert (flags.tolist(), out.tolist()) == ([1, 2, 3, 3], [1, 0.25])
+
+
+@triton.jit
+def hopper_matmul(a, b, out, depth):
+    tl.extra.cuda.gdc_wait()
+    row, column = tl.program_id(0) * 32, tl.program_id(1) * 16
+    total = tl.zeros((32, 16), tl.float32)
+    for k in tl.range(0, depth, 16, warp_specialize=True):
+        # The first row of `a` is one before the tensor, as a convolution's padding is.
+        total = tl.dot(a.load([1, row - 1, k]).reshape(32, 16), b.load([column, k]).T, total)
+    tl.extra.cuda.gdc_launch_dependents()
+    out.store([row, column], total.to(out.dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_kernel_written_for_hopper_runs(dtype):
+    a, b, out = torch.randn(2, 40, 24).to(dtype), torch.randn(24, 24).to(dtype), torch.zeros(41, 24, dtype=dtype)
+    blocks = ([1, 32, 16], [16, 16], [32, 16])
+    descriptors = [TensorDescriptor.from_tensor(each, block) for each, block in zip((a, b, out), blocks, strict=True)]
+    hopper_matmul[(2, 2)](*descriptors, 24, launch_pdl=True)
+    torch.testing.assert_close(out, (torch.nn.functional.pad(a[1], (0, 0, 1, 0)).float() @ b.float().T).to(dtype))

@@ -6,10 +6,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 from kopt.hw import cpu
+from kopt.records.target import target_of
 from tests.synth.helpers import assert_close, load, seed_of
 
 # With these, recipes write what they would for a GPU's tensor cores, and the CPU backend runs it.
-TENSOR_CORES = {"capability": (8, 0), "units": 2, "shared_bytes": 160 * 1024}
+TENSOR_CORES = {"target": target_of("sm_80"), "units": 2}
 
 _TASK = """
 import torch

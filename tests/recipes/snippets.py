@@ -6,11 +6,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch.utils import _pytree as pytree
 
+from kopt.records.target import target_of
 from kopt.synth.codegen.assemble import Draft
 from kopt.synth.context import Context
 from kopt.synth.recipes import RECIPES
 from kopt.synth.rewriting import rewrite
 from tests.synth.helpers import graph_of, load
+
+# With these, recipes plan for that card, and the CPU backend runs what they write.
+H100 = {"target": target_of("sm_90"), "units": 132}
 
 TASK = """\
 import math
@@ -61,7 +65,7 @@ class Snippet:
 
 
 def rewritten(snippet, recipe, on="cpu", **context):
-    """The graph after one recipe. A `device` keyword makes the recipe plan for a device other than `on`."""
+    """The graph after one recipe. Keywords set fields of its `Context`."""
     graph = graph_of(snippet.source, on, snippet.training)
     recipes = [each for each in RECIPES if each.name in recipe.split()]
     result = rewrite(graph, recipes, replace(Context.of(graph.device), **context))

@@ -1,13 +1,11 @@
 import pytest
-import torch
 
 import kopt.hw.cpu
 from kopt.synth.kernels.attention import recipe as attention
-from tests.recipes.snippets import Snippet, assert_accurate, leftovers, rewritten, seed_for
+from tests.recipes.snippets import H100, Snippet, assert_accurate, leftovers, rewritten, seed_for
 
 HEADS = "randn(2, 3, 133, 21), randn(2, 3, 150, 21), randn(2, 3, 150, 19)"
 SCORES = "x @ y.transpose(-2, -1)"
-H100 = {"device": torch.device("cuda"), "units": 132, "capability": (9, 0), "shared_bytes": 232448}
 
 QUICK = {
     "causal": Snippet(

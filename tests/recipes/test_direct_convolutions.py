@@ -8,7 +8,7 @@ import torch
 
 import kopt.hw.cpu
 from kopt.synth import overhead
-from tests.recipes.snippets import Snippet, assert_accurate, errors, rewritten, seed_for
+from tests.recipes.snippets import H100, Snippet, assert_accurate, errors, rewritten, seed_for
 
 RECIPES = "folded_norms direct_convolutions reductions pointwise_runs concatenation"
 OWN = {"channels_last": True, "chosen": {"depthwise": "own", "convolutions": "fp32"}}
@@ -86,7 +86,7 @@ def test_agrees_with_float64(name):
 @pytest.mark.parametrize("name", ["inverted bottleneck", "multiplied depthwise", "groups, dilation and uneven padding"])
 def test_the_tiles_of_a_gpu_agree_too(name):
     kopt.hw.cpu.activate()
-    assert_accurate(seed_for(CASES[name], "direct_convolutions", device=torch.device("cuda"), units=132, **OWN))
+    assert_accurate(seed_for(CASES[name], "direct_convolutions", **H100, **OWN))
 
 
 @pytest.mark.gpu

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import kopt.hw.cpu
+from kopt.records.target import target_of
 from kopt.synth.kernels.reduction import fusing
-from kopt.synth.kernels.reduction.schedule import Target
+from kopt.synth.kernels.reduction.schedule import Limits
 from tests.recipes.snippets import Snippet, assert_accurate, seed_for
 
 
@@ -66,7 +67,7 @@ def test_agrees_with_float64(monkeypatch, seed):
     kopt.hw.cpu.activate()
     rng = random.Random(seed)
     snippet = random_snippet(rng)
-    monkeypatch.setattr(fusing, "Target", functools.partial(Target, largest_tile=rng.choice([32, 256, 16384])))
-    plan = {"device": torch.device(rng.choice(["cpu", "cuda"])), "units": rng.choice([1, 16])}
+    monkeypatch.setattr(fusing, "Limits", functools.partial(Limits, largest_tile=rng.choice([32, 256, 16384])))
+    plan = {"target": target_of(rng.choice(["cpu", "sm_90"])), "units": rng.choice([1, 16])}
     print(snippet, plan)
-    assert_accurate(seed_for(snippet, "reductions", **plan), floor=2e-5, calls=1)
+    assert_accurate(seed_for(snippet, "reductions", chosen={"long rows": "two passes"}, **plan), floor=2e-5, calls=1)

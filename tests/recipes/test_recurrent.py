@@ -2,12 +2,9 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 import kopt.hw.cpu
-from tests.recipes.snippets import Snippet, assert_accurate, errors, leftovers, rewritten, seed_for
-
-H100 = {"device": torch.device("cuda"), "units": 132, "capability": (9, 0), "shared_bytes": 232448, "cudnn_tf32": True}
+from tests.recipes.snippets import H100, Snippet, assert_accurate, errors, leftovers, rewritten, seed_for
 
 QUICK = {
     "stacked gru": Snippet("randn(7, 3, 5), randn(3, 3, 37)", "self.a(x, y)", "nn.GRU(5, 37, 3)"),
@@ -67,7 +64,7 @@ def test_is_as_accurate_as_the_library_on_a_gpu(name):
 
 @pytest.mark.gpu
 def test_is_true_fp32_when_the_library_is():
-    error, _ = errors(seed_for(CASES["stacked gru"], "recurrent", "cuda", cudnn_tf32=False), "cuda")
+    error, _ = errors(seed_for(CASES["stacked gru"], "recurrent", "cuda", rnn_tf32=False), "cuda")
     assert error <= 3e-6
 
 
@@ -90,19 +87,21 @@ def test_a_wait_that_gives_up_is_an_error(tmp_path):
 
 @pytest.mark.parametrize("name", CASES)
 def test_plans_a_wavefront_for_a_gpu(name):
-    graph = rewritten(CASES[name], "recurrent", **H100)
+    graph = rewritten(CASES[name], "recurrent", **H100, rnn_tf32=True)
     assert [each.target.launcher.name for each in graph.launches()] == ["pack_recurrent", "wavefront"]
     assert not {"gru", "lstm", "rnn_tanh", "rnn_relu"} & set(leftovers(graph))
 
 
 @pytest.mark.parametrize("layer", ["nn.LSTM(4, 8, proj_size=3)", "nn.LSTM(4, 3000)"])
 def test_leaves_projections_and_huge_layers_to_the_library(layer):
-    assert not rewritten(Snippet("randn(5, 2, 4)", "self.a(x)[0]", layer), "recurrent", **H100).launches()
+    assert not rewritten(
+        Snippet("randn(5, 2, 4)", "self.a(x)[0]", layer), "recurrent", **H100, rnn_tf32=True
+    ).launches()
 
 
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_loop_over_steps_becomes_one_layer_at_the_precision_of_products(name):
-    graph = rewritten(LOOPS[name], "recurrent_loops recurrent", **H100)
+    graph = rewritten(LOOPS[name], "recurrent_loops recurrent", **H100, rnn_tf32=True)
     assert leftovers(graph).count("linear") <= 1
     assert not {"stack", "cat", "gru_cell", "lstm_cell"} & set(leftovers(graph))
     assert '"tf32x3"' in graph.launches()[-1].target.launcher.source

@@ -1,8 +1,7 @@
 import pytest
-import torch
 
 import kopt.hw.cpu
-from tests.recipes.snippets import Snippet, assert_accurate, leftovers, rewritten, seed_for
+from tests.recipes.snippets import H100, Snippet, assert_accurate, leftovers, rewritten, seed_for
 
 RMS = "x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)"
 CENTRED = "d = x - x.mean(-1, keepdim=True); d / torch.sqrt((d**2).mean(-1, keepdim=True) + 1e-5)"
@@ -80,7 +79,7 @@ THOROUGH = {
 }
 CASES = QUICK | THOROUGH
 NAMES = [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in THOROUGH)]
-GPU_PLAN = {"device": torch.device("cuda"), "units": 8}  # with no capability, programs never wait for each other
+GPU_PLAN = {**H100, "units": 8, "chosen": {"long rows": "two passes"}}  # on a CPU, no program can wait for another
 
 
 @pytest.fixture
@@ -129,7 +128,7 @@ def test_leaves_only_the_batch_counter_to_pytorch(name):
     ],
 )
 def test_takes_the_fewest_passes_on_a_gpu(snippet, kernels):
-    [launch] = rewritten(snippet, "reductions", **GPU_PLAN | {"units": 132, "capability": (9, 0)}).launches()
+    [launch] = rewritten(snippet, "reductions", **H100).launches()
     assert launch.target.launcher.source.count("@triton.jit") == kernels
 
 

@@ -8,10 +8,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kopt.synth.kernels.conv.rounding import exact_in_library
-from tests.recipes.snippets import Snippet, rewritten
+from tests.recipes.snippets import H100, Snippet, rewritten
 from tests.synth.helpers import graph_of
 
-H100 = {"device": torch.device("cuda"), "units": 132, "capability": (9, 0), "cudnn_tf32": True}
 NETWORK = Snippet(
     "randn(2, 3, 9, 9)",
     "self.c(self.b(self.a(x).relu()).relu())",
@@ -36,7 +35,7 @@ def probed(snippet):
 
 def rounds(snippet, recipes, **context):
     """For each convolution in turn, whether its kernel rounds."""
-    launches = rewritten(snippet, recipes, **H100, **context).launches()
+    launches = rewritten(snippet, recipes, **H100, cudnn_tf32=True, **context).launches()
     sources = [each.target.launcher.source for each in launches if not each.meta.get("once")]
     return ["_nearest_tf32(x)" in source for source in sources]
 

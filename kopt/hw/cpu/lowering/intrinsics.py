@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from kopt.hw.cpu.errors import UnsupportedOp
 from kopt.hw.cpu.ir import Op
 from kopt.hw.cpu.lowering.context import Context, lowers
 
@@ -23,6 +24,14 @@ def num_programs(context: Context, op: Op) -> None:
 )
 def nothing(context: Context, op: Op) -> None:
     """One thread runs a whole program and launches never overlap, so there is nothing to wait for."""
+
+
+@lowers("tt.elementwise_inline_asm")
+def assembly(context: Context, op: Op) -> None:
+    """PTX cannot run here. But `gdc_wait` and `gdc_launch_dependents` are PTX that only orders launches."""
+    if not re.fullmatch(r"griddepcontrol\.\w+;( //.*)?", _message(op).decode()):
+        raise UnsupportedOp(op.name)
+    context.bind(op.result, "0")
 
 
 @lowers("tt.assert")

@@ -42,7 +42,7 @@ _WORTH_SPLITTING = 2**31  # multiply-adds, below which three more launches cost 
 def rewrite(graph: Graph, context: Context) -> None:
     for node in graph.find(aten.softmax.int, aten._softmax, aten.scaled_dot_product_attention):
         is_built_in = is_call(node, aten.scaled_dot_product_attention)
-        if is_built_in and (context.device.type != "cuda" or value(node).dtype != torch.float32):
+        if is_built_in and (not context.target.is_gpu or value(node).dtype != torch.float32):
             continue  # the library streams these as well as we could
         try:
             found = built_in(node) if is_built_in else written_out(graph, node)
@@ -51,7 +51,7 @@ def rewrite(graph: Graph, context: Context) -> None:
         operands = [value(each.node) for each in (found.query, found.key, found.values)] if found else []
         if not found or not all(each.numel() and each.dtype in FLOATS for each in operands):
             continue
-        is_wide = context.device.type == "cuda" and found.values.shape[-1] > _WIDEST_HEAD
+        is_wide = context.target.is_gpu and found.values.shape[-1] > _WIDEST_HEAD
         if not is_wide or context.choose("wide heads", ("stored scores", "streamed")) == "streamed":
             _substitute(graph, found, context)
         elif is_built_in:
@@ -107,7 +107,7 @@ def _arithmetic(found: Attention, work: int, context: Context) -> tuple[int, str
     if any(value(each.node).dtype != torch.float32 for each in (found.query, found.values)):
         is_mixed = value(found.query.node).dtype != value(found.values.node).dtype
         return 0, "ieee" if is_mixed else ""
-    if context.device.type != "cuda" or context.capability < (8, 0):
+    if not context.target.has_tensor_cores:
         return 0, "ieee"
     if work >= _WORTH_SPLITTING and found.query.shape[-2] >= 128:
         return 1 if context.matmul_tf32 else 2, ""
@@ -176,11 +176,11 @@ def _score_lines(found: Attention) -> list[str]:
 def _knobs(queries: int, keys: int, heads: int, width: int, planes: int, precision: str, context: Context) -> str:
     def setting(rows: int, columns: int, warps: int, stages: int) -> Knobs:
         tile = {"BLOCK_M": power_of_two(queries, 16, rows), "BLOCK_N": power_of_two(keys, 16, columns)}
-        return tile | {"num_warps": warps, "num_stages": stages} if context.device.type == "cuda" else tile
+        return tile | {"num_warps": warps, "num_stages": stages} if context.target.is_gpu else tile
 
-    if context.device.type != "cuda":
+    if not context.target.is_gpu:
         settings = [setting(64, 64, 1, 1), setting(32, 128, 1, 1)]
-    elif precision or heads * ceil_div(queries, 128) < context.units or context.shared_bytes < 200_000:
+    elif precision or heads * ceil_div(queries, 128) < context.units or context.target.shared_bytes < 200_000:
         settings = [setting(64, 32 if width > 64 else 64, 4, 2), setting(64, 32, 4, 1), setting(32, 32, 2, 2)]
     elif width > 64 and planes == 2:
         settings = [setting(128, 64, 8, 2), setting(128, 32, 8, 3), setting(64, 32, 4, 2)]

@@ -51,7 +51,7 @@ def rewrite(graph: Graph, context: Context) -> None:
         end = tail.result if tail.nodes else node.next
         if _is_better_packed(head, tail) or not graph.can_delay_all((*head.nodes, node), end):
             continue
-        if context.device.type == "cuda" and _is_starved(convolution, context):
+        if context.target.is_gpu and _is_starved(convolution, context):
             continue
         method = method_for(graph, convolution, context)
         if method != "library":
@@ -99,7 +99,7 @@ def _substitute(
 ) -> None:
     layout, source = layout_for(tail.result), pool.args[0] if pool else head.source
     batch, channels, *sizes = layout.shape
-    is_gpu = context.device.type == "cuda"
+    is_gpu = context.target.is_gpu
     depth, places = value(source).shape[1], batch * math.prod(sizes)
     pointers = pointers_for([source, *head.operands, *filter(None, [convolution.bias]), *tail.operands])
 

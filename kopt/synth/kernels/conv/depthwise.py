@@ -39,7 +39,7 @@ def rewrite(graph: Graph, context: Context) -> None:
 def replace(graph: Graph, convolution: Convolution, context: Context) -> bool:
     """Gives the convolution a kernel, if it is depthwise and this seed wants one."""
     neighbours = neighbours_of(graph, convolution) if _is_depthwise(convolution) else None
-    options = ("own", "library") if context.device.type == "cuda" else ("library", "own")
+    options = ("own", "library") if context.target.is_gpu else ("library", "own")
     if neighbours is None or context.choose("depthwise", options) != "own":
         return False
     _substitute(graph, convolution, neighbours, context)
@@ -107,7 +107,7 @@ def _substitute(graph: Graph, convolution: Convolution, neighbours: Neighbours, 
         shared_rows=shared_rows,
         is_unrolled=rows <= _FEW_ROWS and (len(shared_rows) + kernel[0]) * kernel[1] <= _MOST_LOADS,
         places=places,
-        places_last=runs_along_last(context.device.type == "cuda") != is_channels_last,
+        places_last=runs_along_last(context.target.is_gpu) != is_channels_last,
         size=_planar(x.shape, 1, rank)[2:],
         strides=_planar(x.stride(), 0, rank),
         weight_strides=_planar(value(weight).stride(), 0, rank),
@@ -123,9 +123,9 @@ def _rows(layout: Layout, height: int, taps: int, is_channels_last: bool, contex
     """How many a thread computes."""
     if taps == 1:
         return 1
-    if is_channels_last and context.device.type == "cuda":
+    if is_channels_last and context.target.is_gpu:
         return ceil_div(height, ceil_div(height, _MOST_ROWS))
-    is_large = context.device.type != "cuda" or math.prod(layout.shape) >= 2048 * 4 * context.units
+    is_large = not context.target.is_gpu or math.prod(layout.shape) >= 2048 * 4 * context.units
     return _FEW_ROWS if is_large and height >= 12 else 1
 
 

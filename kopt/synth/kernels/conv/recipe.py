@@ -54,7 +54,7 @@ def _is_supported(graph: Graph, convolution: Convolution) -> bool:
 def _is_worthwhile(convolution: Convolution, context: Context) -> bool:
     elements = value(convolution.node).numel()
     is_large = elements >= _LEAST_ELEMENTS or 2 * elements * _terms(convolution) >= _LEAST_FLOPS
-    return is_large or context.capability < (8, 0)
+    return is_large or not context.target.has_tensor_cores
 
 
 def _terms(convolution: Convolution) -> float:

@@ -34,7 +34,7 @@ def method_for(graph: Graph, convolution: Convolution, context: Context) -> str:
 
 def _methods(graph: Graph, context: Context) -> tuple[str, ...]:
     """The likeliest to win comes first."""
-    if context.capability < (8, 0):
+    if not context.target.has_tensor_cores:
         return "library", "fp32"
     if not context.cudnn_tf32:
         return "split", "library"

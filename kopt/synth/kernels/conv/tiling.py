@@ -100,7 +100,7 @@ class Tiling:
             is_long = self._depth > _SHALLOW and self.planes == 1
             steps = {"BLOCK_K": self.deepest_step if is_long else min(self.deepest_step, 32)}
             stage_bytes = 2 * self.planes * steps["BLOCK_K"] * (rows + self._columns)
-            stages = 3 if 3 * stage_bytes < self.context.shared_bytes else 2
+            stages = 3 if 3 * stage_bytes < self.context.target.shared_bytes else 2
         turned = int(self._columns >= 64 and not self.needs_all_channels)
         tile = {"BLOCK_M": rows, "BLOCK_C": self._block_c, **steps, "TURNED": turned}
         return {**tile, "num_warps": warps, "num_stages": stages}

@@ -28,7 +28,7 @@ def split_product(graph: Graph, product: Product, tail: Chain, layout: Layout, c
     planes = 1 if context.matmul_tf32 else 2  # one fp16 plane has the 11 bits of TF32
     a, a_scales = _split_rows(graph, product.a, planes, context.units)
     b, b_scales = _split_rows(graph, product.b, planes, context.units)
-    descriptors = context.capability >= (9, 0)
+    descriptors = context.target.has_tma
     return _launch(
         graph,
         product,
@@ -45,7 +45,7 @@ def split_product(graph: Graph, product: Product, tail: Chain, layout: Layout, c
 
 
 def direct_product(graph: Graph, product: Product, tail: Chain, layout: Layout, context: Context) -> fx.Node:
-    has_tensor_cores = context.capability >= (8, 0)
+    has_tensor_cores = context.target.has_tensor_cores
     a, b = product.a, product.b
     if not has_tensor_cores and b.is_along_rows and len(b.shape) == 2 and graph.is_weight(b.chain.result):
         # A CPU's vectors run along the output's rows.

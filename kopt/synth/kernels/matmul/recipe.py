@@ -35,7 +35,7 @@ def rewrite(graph: Graph, context: Context) -> None:
 
 
 def _method(graph: Graph, product: Product, tail: Chain, context: Context) -> str:
-    if context.capability < (8, 0):
+    if not context.target.has_tensor_cores:
         is_small = product.flops <= _CPU_FLOPS and bool(tail.nodes)
         return context.choose("products", ("fused", "library") if is_small else ("library", "fused"))
     is_packed = graph.is_weight(product.b.chain.result)

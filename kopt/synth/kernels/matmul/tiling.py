@@ -21,7 +21,7 @@ def for_planes(product: Product, planes: int, context: Context) -> str:
     settings = []
     for block_m, block_n, block_k in tiles:
         stage_bytes = 2 * planes * (block_m + block_n) * block_k
-        stages = max(2, min(5, (context.shared_bytes - _SPARE_SHARED) // stage_bytes))
+        stages = max(2, min(5, (context.target.shared_bytes - _SPARE_SHARED) // stage_bytes))
         warps = 8 if block_m * block_n >= 128 * 128 else 4
         settings.append(_knobs(block_m, block_n, block_k, _split(product, block_m, block_n, context), warps, stages))
     choices = {
@@ -37,7 +37,7 @@ def for_planes(product: Product, planes: int, context: Context) -> str:
 
 def for_floats(product: Product, context: Context) -> str:
     tall, broad = power_of_two(product.m, 16, 64), power_of_two(product.n, 16, 64)
-    if context.capability < (8, 0):
+    if not context.target.is_gpu:
         settings = [_knobs(tall, broad, 64, 1, 1, 1), _knobs(min(tall, 32), broad, 128, 1, 1, 1)]
         return knob_tables("product_kernel", settings, dict.fromkeys(("BLOCK_M", "BLOCK_N", "BLOCK_K"), (16, 32, 128)))
     tiles = [(tall, broad, 32), (min(tall, 32), min(broad, 32), 64)]

@@ -61,11 +61,10 @@ class Stack:
 
     def precision(self, context: Context) -> str:
         """What to ask of `tl.dot` on a GPU."""
-        if context.device.type != "cuda" or self.dtype != torch.float32:
+        if not context.target.is_gpu or self.dtype != torch.float32:
             return ""
-        if context.matmul_tf32 if self.is_from_products else context.cudnn_tf32:
-            return "tf32"
-        return "tf32x3" if context.capability >= (8, 0) else "ieee"
+        may_round = context.matmul_tf32 if self.is_from_products else context.rnn_tf32
+        return context.dot(self.dtype, self.dtype, may_round=may_round).precision
 
 
 def rewrite(graph: Graph, context: Context) -> None:
@@ -77,7 +76,7 @@ def rewrite(graph: Graph, context: Context) -> None:
         # Where TF32 is allowed the library may still not use it, as for one sequence, and then neither may we.
         options = ("rounded", "split")[:: -1 if stack.batch == 1 or stack.hidden < 16 else 1]
         if stack.precision(context) == "tf32" and context.choose("recurrent", options) == "split":
-            terms = replace(context, cudnn_tf32=False, matmul_tf32=False)
+            terms = replace(context, rnn_tf32=False, matmul_tf32=False)
         if settings := settings_for(stack, terms):
             _substitute(graph, node, stack, settings, terms)
 
@@ -86,7 +85,7 @@ def settings_for(stack: Stack, context: Context) -> list[Knobs]:
     """Empty if there is no kernel for this stack."""
     if stack.dtype not in (torch.float32, torch.float16, torch.bfloat16) or not stack.steps * stack.batch:
         return []
-    return _wavefront_settings(stack, context) if context.device.type == "cuda" else _cpu_settings(stack, context)
+    return _wavefront_settings(stack, context) if context.target.is_gpu else _cpu_settings(stack, context)
 
 
 def _stack_of(node: fx.Node) -> Stack | None:
@@ -115,7 +114,11 @@ def _wavefront_settings(stack: Stack, context: Context) -> list[Knobs]:
         weight_bytes = rows * depth * stack.dtype.itemsize * (2 if stack.precision(context) == "tf32x3" else 1)
         registers = (weight_bytes // 4 + sequences * depth) // (32 * warps) + rows * sequences // 32
         shared = weight_bytes * (1 + stacked) + 4 * sequences * max(depth, rows * warps)
-        fits = registers <= 200 and shared <= context.shared_bytes and 1 + stacked <= lanes <= context.units // parts
+        fits = (
+            registers <= 200
+            and shared <= context.target.shared_bytes
+            and 1 + stacked <= lanes <= context.units // parts
+        )
         if not fits or rows < 16 or depth // warps < 16:
             continue
         launches = ceil_div(ceil_div(stack.batch, sequences), context.units // (parts * lanes))
@@ -173,7 +176,7 @@ def _substitute(graph: Graph, node: fx.Node, stack: Stack, settings: list[Knobs]
 
 
 def _fields(stack: Stack, named: dict[str, Any], wanted: tuple[int, ...], context: Context) -> dict[str, Any]:
-    is_gpu = context.device.type == "cuda"
+    is_gpu = context.target.is_gpu
     depth = power_of_two(stack.width) if is_gpu else stack.width
     return {
         **vars(stack),

@@ -10,7 +10,7 @@ from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, written_by
 from kopt.synth.kernels.reduction.launching import launcher_for
 from kopt.synth.kernels.reduction.regions import Region
-from kopt.synth.kernels.reduction.schedule import Target, schedule
+from kopt.synth.kernels.reduction.schedule import Limits, schedule
 from kopt.synth.kernels.reduction.terms import Unsupported
 from kopt.synth.kernels.reduction.tiling import Kernel
 
@@ -20,39 +20,39 @@ _CPU_TILE = 64
 def fuse(graph: Graph, region: Region, anchor: fx.Node, context: Context) -> None:
     """Leaves the graph as it is if the region has no schedule."""
     try:
-        kernels, target = _scheduled(region, context)
+        kernels, limits = _scheduled(region, context)
     except Unsupported:
         return
-    _substitute(graph, region, kernels, target, f"fused_{anchor.target.overloadpacket.__name__.strip('_')}")
+    _substitute(graph, region, kernels, limits, f"fused_{anchor.limits.overloadpacket.__name__.strip('_')}")
 
 
-def _scheduled(region: Region, context: Context) -> tuple[list[Kernel], Target]:
+def _scheduled(region: Region, context: Context) -> tuple[list[Kernel], Limits]:
     stores = list(region.outputs.values())
-    is_gpu = context.device.type == "cuda"
-    target = Target(is_gpu, context.units, teams=is_gpu and context.capability >= (7, 0))
-    kernels = schedule(stores, target)
+    is_gpu = context.target.is_gpu
+    limits = Limits(is_gpu, context.units, teams=is_gpu and context.target.is_supported)
+    kernels = schedule(stores, limits)
     if teams := [kernel for kernel in kernels if kernel.team]:
         # An exchange costs microseconds, which only the largest tiles repay, and only if another team fills the wait.
         options = ("teams", "two passes")[
             :: 1
-            if all(each.tile == target.largest_tile and each.blocks("long") <= context.units for each in teams)
+            if all(each.tile == limits.largest_tile and each.blocks("long") <= context.units for each in teams)
             else -1
         ]
         if context.choose("long rows", options) != "teams":
-            target = replace(target, teams=False)
-            kernels = schedule(stores, target)
+            limits = replace(limits, teams=False)
+            kernels = schedule(stores, limits)
     # A CPU pays for every masked lane of a padded row, and little for reading a row again.
     rows = [dim for kernel in kernels for dim in kernel.having("whole") if dim.block > max(dim.size, _CPU_TILE)]
     if not is_gpu and rows:
         is_wasteful = any(dim.block > 1.2 * dim.size for dim in rows)
         if context.choose("padded rows", ("looped", "whole") if is_wasteful else ("whole", "looped")) == "looped":
-            target = replace(target, largest_tile=_CPU_TILE)
-            kernels = schedule(stores, target)
-    return kernels, target
+            limits = replace(limits, largest_tile=_CPU_TILE)
+            kernels = schedule(stores, limits)
+    return kernels, limits
 
 
-def _substitute(graph: Graph, region: Region, kernels: list[Kernel], target: Target, name: str) -> None:
-    launcher = launcher_for(name, kernels, list(region.inputs.values()), region.layouts, target)
+def _substitute(graph: Graph, region: Region, kernels: list[Kernel], limits: Limits, name: str) -> None:
+    launcher = launcher_for(name, kernels, list(region.inputs.values()), region.layouts, limits)
     changed = {each for node in region.nodes for each in written_by(node)}
     mutates = [position for position, node in enumerate(region.inputs) if node in changed]
     layouts = list(region.layouts.values())

@@ -9,7 +9,7 @@ from kopt.synth.codegen.activations import functions_for
 from kopt.synth.codegen.templates import Knobs, knob_tables
 from kopt.synth.codegen.waiting import WAITING
 from kopt.synth.graph.launcher import Launcher, Layout
-from kopt.synth.kernels.reduction.schedule import Target, warps_for
+from kopt.synth.kernels.reduction.schedule import Limits, warps_for
 from kopt.synth.kernels.reduction.spelling import Body, choices
 from kopt.synth.kernels.reduction.terms import Buffer
 from kopt.synth.kernels.reduction.tiling import Kernel
@@ -63,7 +63,7 @@ _FUNCTIONS = {re.findall(r"def (\w+)", text)[0]: text + "\n" for text in _HELPER
 
 
 def launcher_for(
-    name: str, kernels: Sequence[Kernel], inputs: Sequence[Buffer], outputs: Mapping[Buffer, Layout], target: Target
+    name: str, kernels: Sequence[Kernel], inputs: Sequence[Buffer], outputs: Mapping[Buffer, Layout], limits: Limits
 ) -> Launcher:
     host = [f"def {name}({', '.join(each.name for each in inputs)}):", f"    device = {inputs[0].name}.device"]
     for buffer, layout in outputs.items():
@@ -72,13 +72,13 @@ def launcher_for(
     definitions = []
     for position, kernel in enumerate(kernels, 1):
         title = f"{name}_kernel" if len(kernels) == 1 else f"{name}_pass{position}"
-        body = Body(kernel, target.is_gpu)
+        body = Body(kernel, limits.is_gpu)
         read = [term.detail for term in kernel.terms if term.op == "load"]
         buffers = list(dict.fromkeys([*read, *(store.buffer for store in kernel.stores)]))
         for buffer in (store.buffer for store in kernel.stores if store.buffer.scratch):
             host.append(f"    {buffer.name} = torch.empty({buffer.scratch}, dtype=torch.float32, device=device)")
         pointers = [each.name for each in buffers] + (["mailboxes"] if kernel.team else [])
-        definitions += [_knobs(title, body, target), _definition(title, body, pointers)]
+        definitions += [_knobs(title, body, limits), _definition(title, body, pointers)]
         host += [f"    {line}" for line in (_team_launch if kernel.team else _launch)(title, body, pointers)]
     host.append(f"    return {', '.join(each.name for each in outputs)}")
     source = "\n\n\n".join([*definitions, "\n".join(host)]) + "\n"
@@ -91,11 +91,11 @@ def _definition(title: str, body: Body, pointers: Sequence[str]) -> str:
     return "\n".join(["@triton.jit", f"def {title}({', '.join([*pointers, *knobs])}):", *body.lines])
 
 
-def _knobs(title: str, body: Body, target: Target) -> str:
+def _knobs(title: str, body: Body, limits: Limits) -> str:
     allowed = {str(body.knob(dim)): choices(dim) for dim in body.tiled if body.knob(dim)}
     default: Knobs = {str(body.knob(dim)): dim.block for dim in body.tiled if body.knob(dim)}
     settings = [default]
-    if target.is_gpu:
+    if limits.is_gpu:
         default["num_warps"] = warps = warps_for(body.kernel)
         allowed["num_warps"] = [1, 2, 4, 8, 16, 32]
         settings.append({**default, "num_warps": max(1, warps // 2)})

@@ -18,7 +18,7 @@ _SMALL = 1024  # reductions up to this size stay inside the tile of a longer one
 
 
 @dataclass(frozen=True)
-class Target:
+class Limits:
     is_gpu: bool
     units: int
     teams: bool = False  # whether programs may wait for each other
@@ -30,8 +30,8 @@ class Target:
         return self.units * 8 if self.is_gpu else self.units
 
 
-def schedule(stores: Sequence[Store], target: Target) -> list[Kernel]:
-    planner = _Planner(target, _with_updates([replace(each, term=_with_moments(each.term)) for each in stores]))
+def schedule(stores: Sequence[Store], limits: Limits) -> list[Kernel]:
+    planner = _Planner(limits, _with_updates([replace(each, term=_with_moments(each.term)) for each in stores]))
     while planner.pending:
         largest = max(planner.pending, key=lambda store: terms.count(store.address.axes))
         planner.pending.remove(largest)
@@ -82,8 +82,8 @@ def _gatherings(stores: Iterable[Store]) -> list[Term]:
 
 
 class _Planner:
-    def __init__(self, target: Target, pending: list[Store]) -> None:
-        self.target, self.pending = target, pending
+    def __init__(self, limits: Limits, pending: list[Store]) -> None:
+        self.limits, self.pending = limits, pending
         self.kernels: list[Kernel] = []
         self.stored: dict[Term, Term] = {}  # what is in scratch by now, and how to read it
         self.buffers = 0
@@ -105,7 +105,7 @@ class _Planner:
             elif _passes(kernel) > 1 and self._stays_in_cache(kernel):
                 tiling.fill(kernel, ["long"], 8192)
                 break
-            elif _passes(kernel) > 1 and (self.target.is_gpu or self._shares(kernel) > 1):
+            elif _passes(kernel) > 1 and (self.limits.is_gpu or self._shares(kernel) > 1):
                 self._compute_first(long[-1], long, kernel)
             elif self._shares(kernel) > 1:
                 self._compute_in_parts(long, kernel)
@@ -126,8 +126,8 @@ class _Planner:
         kernel = Kernel(stores, everything, frozenset())
         # One pass is all that a lone reduction needs, whatever its size, and a small tile serves it better.
         is_streamed = _passes(Kernel(stores, frozenset(), everything)) == 1
-        limit = min(self.target.largest_tile, 4096 if is_streamed else _LARGEST_TILE)
-        if tiling.start_tile(kernel, 8 if self.target.is_gpu else 16, limit) or not found:
+        limit = min(self.limits.largest_tile, 4096 if is_streamed else _LARGEST_TILE)
+        if tiling.start_tile(kernel, 8 if self.limits.is_gpu else 16, limit) or not found:
             return self._shaped(kernel)
         whole: frozenset[Axis] = frozenset()
         for axes in sorted({term.axes for term in found}, key=lambda axes: (terms.count(axes), sorted(axes))):
@@ -140,14 +140,14 @@ class _Planner:
 
     def _shaped(self, kernel: Kernel) -> Kernel:
         is_strided = kernel.dims[-1].role == "parallel" if kernel.dims else False
-        if not self.target.is_gpu:
+        if not self.limits.is_gpu:
             # Tiles live in the L1 cache there: a few vectors along the memory are enough.
             tiling.lengthen_runs(kernel, 128 if is_strided else 32, 8192)
             tiling.fill(kernel, ["long" if kernel.long else "parallel"], 64 if kernel.long or kernel.whole else 1024)
             return kernel
         tiling.lengthen_runs(kernel, 32, 8192)
         if not kernel.long:
-            tiling.fill(kernel, ["parallel"], 4096 if is_strided and kernel.whole else 2048, self.target.programs // 4)
+            tiling.fill(kernel, ["parallel"], 4096 if is_strided and kernel.whole else 2048, self.limits.programs // 4)
             return kernel
         if is_strided:
             tiling.lengthen_runs(kernel, 128, 2048)
@@ -157,21 +157,21 @@ class _Planner:
     def _shares(self, kernel: Kernel) -> int:
         """How many programs should share each long reduction."""
         rows = kernel.blocks("parallel")
-        if rows >= self.target.programs * (4 if self.target.is_gpu else 1):
+        if rows >= self.limits.programs * (4 if self.limits.is_gpu else 1):
             return 1
-        wanted = ceil_div(self.target.programs * 4, rows)
-        return max(1, min(wanted, kernel.blocks("long") // (4 if self.target.is_gpu else 1024)))
+        wanted = ceil_div(self.limits.programs * 4, rows)
+        return max(1, min(wanted, kernel.blocks("long") // (4 if self.limits.is_gpu else 1024)))
 
     def _stays_in_cache(self, kernel: Kernel) -> bool:
         """Whether one program a row can make every pass: that saves two launches, and L2 serves the later reads."""
         rows = kernel.blocks("parallel")
         elements = math.prod(dim.size for dim in kernel.dims)
-        return self.target.is_gpu and elements <= _CACHED and elements // rows <= 2 * _LARGEST_TILE
+        return self.limits.is_gpu and elements <= _CACHED and elements // rows <= 2 * _LARGEST_TILE
 
     def _form_team(self, kernel: Kernel) -> bool:
         """Rows that fit in the registers of several programs are read once."""
         long = [term for term in _gatherings(kernel.stores) if kernel.is_long(term)]
-        if not self.target.teams or _passes(kernel) == 1 or any(term.free & kernel.whole for term in long):
+        if not self.limits.teams or _passes(kernel) == 1 or any(term.free & kernel.whole for term in long):
             return False
         team = Kernel(kernel.stores, kernel.whole, kernel.long, team=True)
         tiling.start_tile(team, 32, _LARGEST_TILE)
@@ -179,10 +179,10 @@ class _Planner:
             return False
         tiling.fill(team, ["long"], _LARGEST_TILE // 2)
         members = team.blocks("long")
-        is_plentiful = members > 2 * self.target.units or members * team.blocks("parallel") > self.target.programs
+        is_plentiful = members > 2 * self.limits.units or members * team.blocks("parallel") > self.limits.programs
         if is_plentiful and _is_light(team):
             team.dims[-1].block *= 2  # half as many exchanges
-        if team.blocks("long") > 2 * self.target.units:
+        if team.blocks("long") > 2 * self.limits.units:
             return False
         kernel.dims, kernel.team = team.dims, True
         return True
@@ -220,7 +220,7 @@ class _Planner:
 
     def _finish(self, kernel: Kernel) -> None:
         if any(term.op == "scan" and kernel.is_long(term) for term in kernel.terms):
-            _check_scans(kernel, self.target)
+            _check_scans(kernel, self.limits)
         for store in list(self.pending):
             joined = Kernel([*kernel.stores, self._current(store)], kernel.whole, kernel.long)
             if _can_join(joined, kernel):
@@ -279,10 +279,10 @@ def _passes(kernel: Kernel) -> int:
     return max(level[store.term] + bool(store.address.axes & kernel.long) for store in kernel.stores)
 
 
-def _check_scans(kernel: Kernel, target: Target) -> None:
+def _check_scans(kernel: Kernel, limits: Limits) -> None:
     if len({term.detail[1] for term in kernel.terms if term.op == "scan" and kernel.is_long(term)}) > 1:
         raise Unsupported("long scans in both directions")
-    if target.is_gpu and kernel.blocks("parallel") < target.units // 2 and kernel.blocks("long") > 16:
+    if limits.is_gpu and kernel.blocks("parallel") < limits.units // 2 and kernel.blocks("long") > 16:
         raise Unsupported("too few rows to scan each in one program")
 
 
