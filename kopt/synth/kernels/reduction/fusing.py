@@ -23,7 +23,7 @@ def fuse(graph: Graph, region: Region, anchor: fx.Node, context: Context) -> Non
         kernels, limits = _scheduled(region, context)
     except Unsupported:
         return
-    _substitute(graph, region, kernels, limits, f"fused_{anchor.limits.overloadpacket.__name__.strip('_')}")
+    _substitute(graph, region, kernels, limits, f"fused_{anchor.target.overloadpacket.__name__.strip('_')}")
 
 
 def _scheduled(region: Region, context: Context) -> tuple[list[Kernel], Limits]:
