@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 from kopt.config.settings import Settings
+from kopt.errors import Stopped
 from kopt.records import (
     Candidate,
     Device,
@@ -113,7 +114,7 @@ class Operator(Protocol):
     def uses_llm(self) -> bool: ...
 
     def breed(self, shard: Any, rng: random.Random) -> Proposal | None:
-        """Choose parents from the live shard, now that a permit is free. None means that there is nothing to try."""
+        """Choose parents from the live shard, now that their child can move on. None if there is nothing to try."""
 
 
 class SearchOver(Exception):
@@ -122,6 +123,10 @@ class SearchOver(Exception):
 
 class LLMsGone(SearchOver):
     """No more LLM requests are admitted (no usable key, or no tokens or money left), but built-in moves still are."""
+
+
+class Unanswered(Stopped):
+    """A mailbox has gone quiet. That ends the requests of the task that waited, and of no other."""
 
 
 class Study(Protocol):
@@ -159,6 +164,9 @@ class Study(Protocol):
         Raises `SearchOver` instead of admitting it, or when the search ends before the attempt has cost anything.
         Also None, with no trial, if the workers keep failing on it.
         """
+
+    async def attempt_seed(self, key: str, seed: Seed) -> Trial | None:
+        """As `attempt`, for a seed that has a source. It does not queue behind knob moves."""
 
     async def consult(self, key: str, request: Request) -> Reply:
         """Ask for advice, once for each key. Raises `SearchOver`."""

@@ -124,6 +124,61 @@ def test_a_flood_of_attempts_is_bred_only_as_room_appears(tmp_path):
     assert max(ages) <= 1.2
 
 
+@pytest.mark.parametrize("uses_llm", [False, True])
+def test_a_busy_device_stops_the_breeder_and_each_timing_lets_one_more_through(tmp_path, uses_llm):
+    bred_at = []
+
+    class Noting:
+        def __init__(self):
+            self.uses_llm = uses_llm
+
+        def breed(self, shard, rng):
+            bred_at.append(round(anyio.current_time()))
+            return (Ask() if uses_llm else Given(kernel(variant=len(bred_at)))).breed(shard, rng)
+
+    async def flood(study):
+        async with anyio.create_task_group() as group:
+            for number in range(30):
+                group.start_soon(study.attempt, f"child/{number}", Noting())
+
+    pool = workers(device_s=1, compile_slots=2)
+    result = campaign(tmp_path, flood, pool=pool, proposer=FakeProposer(0), concurrency=1)
+    # One job rests in the breeder, one in screen, three in compile and two in measure.
+    assert bred_at == [0] * 7 + list(range(1, 24))
+    assert result.tasks[0].trials.accepted == 30
+
+
+def test_a_seed_does_not_queue_behind_knob_moves(tmp_path):
+    async def strategy(study):
+        async with anyio.create_task_group() as group:
+            group.start_soon(loops(llm=False), study)
+            await anyio.sleep(20.5)
+            await study.attempt_seed("late", Seed("recipe", kernel(variant=1)))
+
+    campaign(tmp_path, strategy, pool=workers(device_s=1, compile_slots=16), time_limit=30)
+    assert [trial.elapsed_s for trial in stored_trials(tmp_path) if trial.key == "late"] == [pytest.approx(22)]
+
+
+def test_no_two_prompts_in_flight_are_the_same(tmp_path):
+    in_flight, seen = Counter(), []
+
+    class Watching(FakeProposer):
+        async def complete(self, request, name):
+            in_flight[request.prompt] += 1
+            seen.append((request.prompt, in_flight[request.prompt]))
+            try:
+                return await super().complete(request, name)
+            finally:
+                in_flight[request.prompt] -= 1
+
+    rng = random.Random(0)
+    proposer = Watching(lambda: rng.uniform(1, 5))
+    tasks = [make_task("one"), make_task("two")]
+    campaign(tmp_path, loops(knobs=False), tasks=tasks, proposer=proposer, concurrency=6, trials=20)
+    assert {copies for _, copies in seen} == {1}
+    assert proposer.peak == len({prompt for prompt, _ in seen}) == 6
+
+
 def test_knob_moves_fill_the_gaps_between_slow_replies(tmp_path):
     proposer = FakeProposer(20)
     result = campaign(tmp_path, loops(), pool=workers(device_s=0.5), proposer=proposer, concurrency=2, time_limit=59)

@@ -1,10 +1,12 @@
 import anyio
 import pytest
 
+from kopt.config.llm import LLMSettings
 from kopt.config.settings import Settings
 from kopt.engine.pools.llm import open_proposer
 from kopt.engine.pools.llm.mailbox import stem_of
 from kopt.errors import Stopped
+from tests.engine.fakes import campaign, kernel, loops, make_task, workers
 from tests.engine.virtual import run_virtually
 from tests.llm.asking import REQUEST
 
@@ -36,6 +38,34 @@ def test_a_reply_that_comes_after_a_stop_is_taken_on_resuming(tmp_path):
     assert (tmp_path / "box/task.seed.1.prompt.md").read_text() == "Be brief.\n\nSay hello.\n"
     (tmp_path / "box/task.seed.1.reply.md").write_text(ANSWER)
     assert ask(tmp_path / "box").text == ANSWER
+
+
+@pytest.mark.parametrize("open_tasks", [1, 3])
+@pytest.mark.parametrize(
+    ("kind", "deadline_s", "exit_code"), [("llm", 60, 4), ("both", 60, 0), ("llm", 1800, 0), ("both", 1800, 0)]
+)
+def test_one_stop_leaves_prompts_for_every_task_of_a_batch(tmp_path, open_tasks, kind, deadline_s, exit_code):
+    box, names = tmp_path / "box", ["one", "two", "three"]
+
+    def run(**options):
+        options |= {"kind": kind, "concurrency": 2, "time_limit": 100, "llm": LLMSettings(deadline_s=deadline_s)}
+        tasks, pool = [make_task(name) for name in names], workers(open_tasks=open_tasks)
+        return campaign(
+            tmp_path / "out", loops(knobs=False), tasks=tasks, pool=pool, model=(f"mailbox/{box}",), **options
+        )
+
+    stopped = run()
+    assert sorted(path.name for path in box.iterdir()) == sorted(
+        f"{n}.ask.{i}.prompt.md" for n in names for i in (1, 2)
+    )
+    assert stopped.exit_code == exit_code
+    if exit_code:
+        assert stopped.elapsed_s < 70  # the later tasks do not wait out the deadline again
+        assert all("run the same command again" in task.error for task in stopped.tasks)
+
+    for number, prompt in enumerate(list(box.iterdir())):
+        (box / prompt.name.replace("prompt", "reply")).write_text(f"```python\n{kernel(variant=number)}```")
+    assert [task.trials.accepted for task in run(trials=2).tasks] == [2, 2, 2]
 
 
 def test_a_half_written_reply_is_waited_for(tmp_path):

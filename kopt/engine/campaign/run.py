@@ -20,7 +20,7 @@ from kopt.engine.campaign.resuming import identity_of, refusal
 from kopt.engine.campaign.task_run import TaskRun, first_leaf
 from kopt.engine.interfaces import Proposer, Strategy, Workers
 from kopt.engine.log import log, own_log
-from kopt.engine.pipeline.flow import Pipeline
+from kopt.engine.pipeline.loads import StageSlots
 from kopt.engine.search import strategies
 from kopt.engine.state.budget import require_prices
 from kopt.engine.state.shared import Shared, proposer_kind
@@ -139,7 +139,7 @@ class Campaign:
         self._on_progress = on_progress
         self._reporter = reporter
         self._runs: list[TaskRun] = []
-        self._pipeline: Pipeline | None = None
+        self._slots = StageSlots(self._shared)
         self._started = anyio.current_time()
         self._at_once = anyio.CancelScope()
         self._stopped: Stopped | None = None
@@ -180,7 +180,7 @@ class Campaign:
             except* Exception as group:
                 log.exception("bug")
                 with suppress(Stopped):
-                    self._store.update_run(self._loads(), 1, f"A bug in kopt: {first_leaf(group)!r}")
+                    self._store.update_run(self._slots.loads(), 1, f"A bug in kopt: {first_leaf(group)!r}")
                 raise
         self._close_books()
         if not self._at_once.cancel_called:
@@ -199,25 +199,24 @@ class Campaign:
             exit_code=exit_code,
             tasks=tuple(run.record() for run in self._runs),
             spend=self._shared.spend_budget.spent,
-            loads=self._loads(),
+            loads=self._slots.loads(),
             elapsed_s=anyio.current_time() - self._started,
             message=message,
         )
 
     async def _run_tasks(self, strategy: Strategy) -> None:
-        async def run_task(run: TaskRun, pipeline: Pipeline) -> None:
-            await run.run(pipeline, strategy)
+        async def run_task(run: TaskRun) -> None:
+            await run.run(self._slots, strategy)
             self._reporter.task_ended()
 
         async with anyio.create_task_group() as background:
-            self._pipeline = Pipeline(self._shared, background)
             background.start_soon(self._tick)
             background.start_soon(self._reporter.keep_current)
             async with anyio.create_task_group() as tasks:
                 # After a kill, the tasks that had no turn come first.
                 for run in sorted(self._runs, key=lambda run: run.earlier_s):
                     if run.is_under_way:
-                        tasks.start_soon(run_task, run, self._pipeline)
+                        tasks.start_soon(run_task, run)
             background.cancel_scope.cancel()
 
     def interrupt(self, *, at_once: bool) -> None:
@@ -252,13 +251,10 @@ class Campaign:
                 with suppress(Stopped):
                     run.finish(None)
         try:
-            self._store.update_run(self._loads(), *self._verdict())
+            self._store.update_run(self._slots.loads(), *self._verdict())
             self._store.sync()
         except Stopped as stopped:
             self._stop(stopped)
-
-    def _loads(self) -> Loads:
-        return self._pipeline.loads() if self._pipeline else Loads()
 
     async def _tick(self) -> None:
         while True:
@@ -271,7 +267,7 @@ class Campaign:
                 await anyio.sleep(TICK_S)
 
     def _save(self) -> None:
-        self._store.update_run(self._loads())
+        self._store.update_run(self._slots.loads())
         for run in self._runs:
             run.save_clock()
         with suppress(OSError):
@@ -285,7 +281,7 @@ class Campaign:
             elapsed_s=anyio.current_time() - self._started,
             tasks=tuple(run.progress() for run in self._runs),
             spend=self._shared.spend_budget.spent,
-            loads=self._loads(),
+            loads=self._slots.loads(),
             stopping=self._is_interrupted or self._stopped is not None,
         )
 

@@ -49,7 +49,7 @@ class TaskStudy:
 
     @property
     def llms(self) -> tuple[str, ...]:
-        return self._search.shared.llms
+        return () if self._search.llms_gone else self._search.shared.llms
 
     @property
     def builtin(self) -> bool:
@@ -60,7 +60,7 @@ class TaskStudy:
         return self._search.best
 
     def window(self, uses_llm: bool) -> int:
-        return self._search.window[uses_llm]
+        return self._pipeline.window(uses_llm)
 
     def start(self, tasks: TaskGroup) -> None:
         """Take up what an earlier run left, ahead of anything new, and begin to make seeds."""
@@ -112,11 +112,16 @@ class TaskStudy:
             self._search.changes.announce()
 
     async def attempt(self, key: str, operator: Operator, shard: Any = None) -> Trial | None:
-        if trial := self._store.trial_by_key(key):
+        return await self._attempt(Job(self._search, key, operator.uses_llm, operator, shard))
+
+    async def attempt_seed(self, key: str, seed: Seed) -> Trial | None:
+        return await self._attempt(Job(self._search, key, False, proposal=Proposal(seed.origin, source=seed.source)))
+
+    async def _attempt(self, job: Job) -> Trial | None:
+        if trial := self._store.trial_by_key(job.key):
             await anyio.lowlevel.checkpoint()
             return trial
-        job = await self._run(self._search.jobs.get(key) or Job(self._search, key, operator.uses_llm, operator, shard))
-        return job.trial
+        return (await self._run(self._search.jobs.get(job.key, job))).trial
 
     async def consult(self, key: str, request: Request) -> Reply:
         key += _ADVICE

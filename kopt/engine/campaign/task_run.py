@@ -13,7 +13,8 @@ from kopt.engine.campaign.progress import INTERRUPTED, TaskProgress
 from kopt.engine.campaign.study import TaskStudy
 from kopt.engine.interfaces import Evaluator, SearchOver, Strategy
 from kopt.engine.log import log
-from kopt.engine.pipeline.flow import Pipeline
+from kopt.engine.pipeline.flow import open_pipeline
+from kopt.engine.pipeline.loads import StageSlots
 from kopt.engine.retry import retrying
 from kopt.engine.state.artifacts import BEST_OPERATOR
 from kopt.engine.state.search import Search
@@ -68,12 +69,12 @@ class TaskRun:
         if not (stored.status == "done" and has_its_trials and has_its_file):
             self._set_status("waiting")
 
-    async def run(self, pipeline: Pipeline, strategy: Strategy) -> None:
+    async def run(self, slots: StageSlots, strategy: Strategy) -> None:
         error: BaseException | None = None
         try:
             with self._scope:
                 async with AsyncExitStack() as stack:
-                    await self._work(await self._open(stack), pipeline, strategy)
+                    await self._work(await self._open(stack), slots, strategy)
         except* (InputError, UnfitTask, WorkerFault) as group:
             error = first_leaf(group)
         if self._search:
@@ -162,7 +163,7 @@ class TaskRun:
             lambda: stack.enter_async_context(shared.workers.open(task, seeds=seeds)), task.name, "baselines"
         )
 
-    async def _work(self, evaluator: Evaluator, pipeline: Pipeline, strategy: Strategy) -> None:
+    async def _work(self, evaluator: Evaluator, slots: StageSlots, strategy: Strategy) -> None:
         assert self.task is not None
         await anyio.lowlevel.checkpoint_if_cancelled()
         log.info("baselines", task=self.task.name, baselines_ms=evaluator.info.baselines_ms)
@@ -178,7 +179,7 @@ class TaskRun:
 
         async with anyio.create_task_group() as audits:
             audits.start_soon(auditor.keep_current)
-            with pipeline.serving(search):
+            async with open_pipeline(search, slots) as pipeline:
                 await _explore(search, TaskStudy(search, pipeline), strategy)
             _report_loose_ends(search)
             self._set_status("auditing")
@@ -197,22 +198,18 @@ async def _explore(search: Search, study: TaskStudy, strategy: Strategy) -> None
             pass
         except* InputError as group:
             search.fail(InputError(str(first_leaf(group))))
-        search.close("budget" if shared.proposer and shared.llms_gone and not study.builtin else "strategy")
+        search.close("budget" if shared.proposer and search.llms_gone and not study.builtin else "strategy")
         strategy_ended.set()
 
     if search.trial_budget.is_spent:
         search.close("trials")
-    try:
-        async with anyio.create_task_group() as tasks:
-            study.start(tasks)
-            tasks.start_soon(follow_strategy)
-            await search.wait_until_over()
-            with anyio.move_on_after(WIND_UP_S):
-                await strategy_ended.wait()
-            tasks.cancel_scope.cancel()
-    finally:
-        # No job may outlive its task's place in the pipeline.
-        search.abandon_all()
+    async with anyio.create_task_group() as tasks:
+        study.start(tasks)
+        tasks.start_soon(follow_strategy)
+        await search.wait_until_over()
+        with anyio.move_on_after(WIND_UP_S):
+            await strategy_ended.wait()
+        tasks.cancel_scope.cancel()
 
 
 def _report_loose_ends(search: Search) -> None:

@@ -1,1 +1,1 @@
-"""Joins the stages."""
+"""Joins the stages with streams, and shares the pools between tasks."""

@@ -1,1 +1,1 @@
-"""One file a stage. A stage works on a job and names its next step, or None if the job ends there."""
+"""One file a stage. Each works on one job, and knows nothing of the streams."""

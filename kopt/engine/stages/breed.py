@@ -1,28 +1,14 @@
-"""Lets the operator choose its parents from the live population."""
+"""Applies a job's operator to its shard, as that is at this moment."""
 
 import random
-from collections import Counter
 
-from kopt.engine.state.job import Job, Step
-from kopt.records import digest
+from kopt.engine.state.job import Job
 
 
-async def breed(job: Job) -> Step | None:
-    search = job.search
+async def breed(job: Job) -> None:
     assert job.operator is not None
-    rng = random.Random(f"{search.shared.settings.seed}/{job.key}")
-    job.proposal = proposal = job.operator.breed(job.shard, rng)
-    if proposal is None:
-        return None
-    if proposal.source is None:
-        return Step.PROPOSE
-    source_digest = digest(proposal.source)
-    search.digests_in_flight[source_digest] += 1
-    job.holdings.callback(_forget, search.digests_in_flight, source_digest)
-    return Step.SCREEN
-
-
-def _forget(digests: Counter[str], source_digest: str) -> None:
-    digests[source_digest] -= 1
-    if not digests[source_digest]:
-        del digests[source_digest]
+    rng = random.Random(f"{job.search.shared.settings.seed}/{job.key}")
+    job.proposal = job.operator.breed(job.shard, rng)
+    if job.proposal is None:
+        job.end()
+    job.search.claim_source(job)

@@ -4,7 +4,7 @@ import re
 
 from kopt.engine.llm.replies import read_candidate
 from kopt.engine.search.knobs import structure_of
-from kopt.engine.state.job import Job, Step
+from kopt.engine.state.job import Job
 from kopt.parsing import parse_module
 from kopt.records import Candidate, Failure, Reason, Task, digest
 from kopt.source.scopes import global_names
@@ -15,10 +15,10 @@ _REMARKS = re.compile("|".join(["#.*", '"""(?s:.*?)"""', "'''(?s:.*?)'''", '"([^
 _LAYOUT = b" \t\r\n\f\\;"
 
 
-async def screen(job: Job) -> Step:
+async def screen(job: Job) -> None:
     await job.search.shared.make_durable(job.reply_stored_at)
     try:
-        return _screen(job)
+        _screen(job)
     except (RecursionError, ValueError) as error:
         # A stored reply is read again by every resume, so one that meets Python's own limits must not pass for a bug.
         if isinstance(error, ValueError) and "integer string conversion" not in str(error):
@@ -26,10 +26,9 @@ async def screen(job: Job) -> Step:
         job.outcome = Failure(
             Reason.TOO_LARGE, "The code nests too deeply, or holds a number thousands of digits long."
         )
-        return Step.SELECT
 
 
-def _screen(job: Job) -> Step:
+def _screen(job: Job) -> None:
     search, proposal = job.search, job.proposal
     assert proposal is not None
     source: str | Failure
@@ -41,10 +40,10 @@ def _screen(job: Job) -> Step:
         source = proposal.source
     if isinstance(source, Failure):
         job.outcome = source
-        return Step.SELECT
+        return
     if len(source.encode(errors="replace")) > MAX_SOURCE_BYTES:
         job.outcome = Failure(Reason.TOO_LARGE, f"The file is over the limit of {MAX_SOURCE_BYTES // 2**20} MB.")
-        return Step.SELECT
+        return
 
     # A knob move names its structure, which has been through here before.
     structure = proposal.structure if job.reply is None and proposal.parents else None
@@ -52,10 +51,10 @@ def _screen(job: Job) -> Step:
         if failure := check(source, search.task):
             job.candidate = Candidate(source, digest(source))
             job.outcome = failure
-            return Step.SELECT
+            return
         structure = structure_of(source)
     job.candidate = Candidate(source, structure)
-    return Step.SELECT if _is_duplicate(job, fingerprint(job.candidate)) else Step.COMPILE
+    _claim_program(job, fingerprint(job.candidate))
 
 
 def check(source: str, task: Task) -> Failure | None:
@@ -83,11 +82,10 @@ def fingerprint(candidate: Candidate) -> str:
     return digest(candidate.structure + text.translate(None, b"()").decode())
 
 
-def _is_duplicate(job: Job, program: str) -> bool:
+def _claim_program(job: Job, program: str) -> None:
     search = job.search
     job.fingerprint = program
     job.is_duplicate = program in search.fingerprints_in_flight or search.store.original(program) is not None
     if not job.is_duplicate:
         search.fingerprints_in_flight.add(program)
         job.holdings.callback(search.fingerprints_in_flight.remove, program)
-    return job.is_duplicate

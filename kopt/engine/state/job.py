@@ -1,32 +1,20 @@
-"""One attempt on its way through the pipeline."""
+"""What flows through the pipeline: a shard and an operator at first, a trial at the end."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
 import anyio
 
 from kopt.engine.interfaces import Operator, Proposal, SearchOver
+from kopt.engine.state.gauges import Gauge
 from kopt.records import Candidate, Failure, Measurement, Reply, Trial
 
 if TYPE_CHECKING:
     from kopt.engine.state.search import Search
-
-
-class Step(IntEnum):
-    """The stages, in order. A job may skip stages, and never goes back."""
-
-    ADMIT = 0
-    BREED = 1
-    PROPOSE = 2
-    SCREEN = 3
-    COMPILE = 4
-    MEASURE = 5
-    SELECT = 6
 
 
 @dataclass(eq=False)
@@ -39,7 +27,7 @@ class Job:
     is_advice: bool = False  # it ends with its reply, and is no trial
 
     # What the stages fill in
-    step: Step = Step.ADMIT
+    is_started: bool = False
     proposal: Proposal | None = None
     is_paid_for: bool = False  # giving it up now would waste a reply
     reply: Reply | None = None
@@ -47,14 +35,16 @@ class Job:
     candidate: Candidate | None = None
     fingerprint: str | None = None
     is_duplicate: bool = False
+    has_reached_device: bool = False
     outcome: Measurement | Failure | None = None
 
     # How it ends
     trial: Trial | None = None
     refusal: SearchOver | None = None
-    holdings: ExitStack = field(default_factory=ExitStack)  # permits and claims, given back at its end
+    holdings: ExitStack = field(default_factory=ExitStack)  # its claims, given back at its end
     ended: anyio.Event = field(default_factory=anyio.Event)
     _scope: anyio.CancelScope | None = None
+    _gauge: Gauge | None = None
 
     @property
     def name(self) -> str:
@@ -63,12 +53,20 @@ class Job:
 
     @property
     def is_knob_move(self) -> bool:
-        """A knob move: it costs nothing to breed again, so it yields to replies and seeds."""
+        """It costs nothing to breed again, so it yields to replies and seeds."""
         return not self.uses_llm and (self.proposal is None or bool(self.proposal.parents))
 
     @property
-    def is_being_worked_on(self) -> bool:
-        return self._scope is not None
+    def has_verdict(self) -> bool:
+        return self.outcome is not None or self.is_duplicate
+
+    def count_in(self, gauge: Gauge | None) -> None:
+        """Leave the queue or the slot that it is counted in, for another."""
+        if self._gauge:
+            self._gauge.add(-1)
+        self._gauge = gauge
+        if gauge:
+            gauge.add(1)
 
     @contextmanager
     def being_worked_on(self) -> Iterator[None]:
@@ -95,5 +93,6 @@ class Job:
 
     def end(self) -> None:
         if not self.ended.is_set():
+            self.count_in(None)
             self.holdings.close()
             self.ended.set()

@@ -9,19 +9,17 @@ from dataclasses import replace
 
 import anyio
 
-from kopt.engine.interfaces import Evaluator, SearchOver, Withdrawing
+from kopt.engine.interfaces import Evaluator, LLMsGone, SearchOver, Unanswered, Withdrawing
 from kopt.engine.log import log
 from kopt.engine.state.artifacts import TaskFolder
 from kopt.engine.state.budget import TrialBudget
-from kopt.engine.state.job import Job, Step
+from kopt.engine.state.job import Job
 from kopt.engine.state.shared import Shared
 from kopt.engine.waiting import Changes
 from kopt.errors import KoptError, WorkerFault
-from kopt.records import Task, Trial
+from kopt.records import Task, Trial, digest
 from kopt.store.writer import TaskStore
 
-# With only as many permits as requests, replies that wait for the device would leave the LLM idle.
-PERMITS_A_REQUEST = 1.5
 # How long a knob move that is being timed may run past the end of the search.
 GRACE_S = 5.0
 MOST_JOBS_LOST_IN_A_ROW = 3
@@ -45,13 +43,7 @@ class Search:
         self.best: Trial | None = None
         self.find_best()
 
-        settings, workers = shared.settings, shared.workers
-        slots = workers.compile_slots + evaluator.width
-        self.window = {
-            False: slots + evaluator.width,
-            True: math.ceil(PERMITS_A_REQUEST * settings.concurrency) + slots,
-        }
-        self.permits = {kind: anyio.Semaphore(size, fast_acquire=True) for kind, size in self.window.items()}
+        settings = shared.settings
         self.trial_budget = TrialBudget(settings.trials, record.trials.total)
 
         self.jobs: dict[str, Job] = {}
@@ -60,6 +52,7 @@ class Search:
         self.changes = Changes()
         self.ended_by = ""
         self.error: KoptError | None = None
+        self._unanswered = ""
         self._jobs_lost = 0
         self._patience = anyio.CancelScope()
 
@@ -72,6 +65,26 @@ class Search:
     def elapsed_s(self) -> float:
         now = anyio.current_time() if self._stopped is None else self._stopped
         return self._earlier_s + now - self._started
+
+    @property
+    def llms_gone(self) -> str:
+        """Why this task may send no request, if it may not."""
+        return self._unanswered or self.shared.llms_gone
+
+    def require_llms(self) -> None:
+        if self.llms_gone:
+            raise LLMsGone(self.llms_gone)
+
+    def lose_llms(self, silence: Unanswered) -> None:
+        """For this task alone: the others of a batch have yet to leave their prompts."""
+        if self._unanswered:
+            return
+        self._unanswered = str(silence)
+        if self.shared.builtin:
+            self.shared.notify(f"{self.task.name}: {silence} The built-in search goes on.")
+        else:
+            self.error = self.error or silence
+            self.close("error")
 
     def find_best(self) -> None:
         self.best = next(iter(self.store.top(1)), None)
@@ -89,6 +102,18 @@ class Search:
     def track(self, job: Job) -> None:
         self.jobs[job.key] = job
         job.holdings.callback(self._untrack, job)
+
+    def claim_source(self, job: Job) -> None:
+        """Let operators see that the job's source, if it has one, is on its way."""
+        if job.proposal is not None and job.proposal.source is not None:
+            source_digest = digest(job.proposal.source)
+            self.digests_in_flight[source_digest] += 1
+            job.holdings.callback(self._release_source, source_digest)
+
+    def _release_source(self, source_digest: str) -> None:
+        self.digests_in_flight[source_digest] -= 1
+        if not self.digests_in_flight[source_digest]:
+            del self.digests_in_flight[source_digest]
 
     def _untrack(self, job: Job) -> None:
         del self.jobs[job.key]
@@ -162,7 +187,7 @@ class Search:
 
 
 def _has_cost_nothing(job: Job) -> bool:
-    if job.step == Step.SELECT:
+    if job.has_verdict:
         return False
     if job.uses_llm:
         return not job.is_paid_for
@@ -170,4 +195,4 @@ def _has_cost_nothing(job: Job) -> bool:
 
 
 def _is_being_measured(job: Job) -> bool:
-    return job.step == Step.SELECT or (job.step == Step.MEASURE and job.is_being_worked_on)
+    return job.has_verdict or job.has_reached_device

@@ -21,6 +21,10 @@ def proposer_kind(settings: Settings, has_llm: bool) -> str:
     return settings.proposer or ("both" if has_llm else "builtin")
 
 
+def is_mailbox(llm: str | None) -> bool:
+    return str(llm).strip().lower().startswith("mailbox/")
+
+
 class Shared:
     def __init__(
         self,
@@ -39,6 +43,7 @@ class Shared:
         spends = [spend for task in store.tasks() for spend in task.spend_by_model().values()]
         self.spend_budget = SpendBudget(settings, sum(spends, Spend()), sum(spend.cost_usd or 0.0 for spend in spends))
         self.requests = Gauge()
+        self.prompts_in_flight: set[str] = set()  # their digests
         self.llms_gone = "" if proposer else "No LLM is configured."
         self.notices: list[str] = []
         self._synced_changes = 0

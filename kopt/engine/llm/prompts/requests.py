@@ -53,7 +53,15 @@ def repair(context: Context, failed: Trial, parent: Trial | None = None) -> Requ
 
 def retry(request: Request, failure: Failure) -> Request:
     """The same request again, after a reply that held no usable file."""
-    note = _templates().get_template("retry.md").render(failure=failure)
+    return _with_note(request, _templates().get_template("retry.md").render(failure=failure))
+
+
+def alternative(request: Request, rank: int) -> Request:
+    """The same request while `rank - 1` others like it are being answered."""
+    return _with_note(request, _templates().get_template("alternative.md").render(rank=rank))
+
+
+def _with_note(request: Request, note: str) -> Request:
     short = request.short_prompt and f"{request.short_prompt}\n\n{note}"
     return replace(request, prompt=f"{request.prompt}\n\n{note}", short_prompt=short)
 

@@ -11,9 +11,9 @@ from urllib.parse import quote
 import anyio
 
 from kopt.config.llm import LLMSettings
+from kopt.engine.interfaces import Unanswered
 from kopt.engine.pools.llm import prices
 from kopt.engine.pools.llm.backend import Ticket, as_text
-from kopt.engine.pools.llm.keys import Unusable
 from kopt.engine.pools.llm.providers import LLM
 from kopt.errors import InputError
 from kopt.records import Reply, Request, digest
@@ -23,6 +23,8 @@ from kopt.store import write_atomically
 POLL_S = 0.2
 # How long a reply must stay as it is before it counts as written: by whether its end shows that it has one.
 SETTLE_S = {"closed": 0.5, "plain": 5.0, "open": 60.0}
+# Once a request has waited in vain, later tasks wait only long enough to write all their prompts.
+QUIET_DEADLINE_S = 2.0
 _REPLY_SUFFIXES = (".reply.md", ".reply.txt", ".reply.py")
 _LONGEST_STEM = 200
 
@@ -47,15 +49,20 @@ class MailboxLLM:
         self._folder = folder_of(llm)
         self._deadline_s = settings.deadline_s
         self._last_reply = anyio.current_time()
+        self._is_quiet = False
 
     async def ask(self, request: Request, max_tokens: int, ticket: Ticket) -> Reply:
         stem, prompt = stem_of(ticket.name), as_text(request)
         write_atomically(self._folder / f"{stem}.prompt.md", prompt, durable=False)
         with ticket.waiting():
             text = await self._await_reply(stem)
-        self._last_reply = anyio.current_time()
+        self._last_reply, self._is_quiet = anyio.current_time(), False
         usage = prices.priced(prices.estimate(prompt, text), self._llm)
         return Reply(text, self._llm.spec, "length" if _ending(text) == "open" else "stop", usage)
+
+    @property
+    def _patience_s(self) -> float:
+        return min(self._deadline_s, QUIET_DEADLINE_S) if self._is_quiet else self._deadline_s
 
     async def _await_reply(self, stem: str) -> str:
         asked = since = anyio.current_time()
@@ -67,10 +74,11 @@ class MailboxLLM:
             elif text.strip():
                 if now - since >= SETTLE_S[_ending(text)]:
                     return text
-            elif now - max(asked, self._last_reply) >= self._deadline_s:
-                raise Unusable(
-                    f"no reply came in {self._deadline_s:g} s. Answer each NAME.prompt.md in {self._folder} with "
-                    "a NAME.reply.md, then run the same command again"
+            elif now - max(asked, self._last_reply) >= self._patience_s:
+                self._is_quiet = True
+                raise Unanswered(
+                    f"{self._llm.spec}: no reply came in {self._deadline_s:g} s. Answer each NAME.prompt.md in "
+                    f"{self._folder} with a NAME.reply.md, then run the same command again."
                 )
             await anyio.sleep(POLL_S)
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 import anyio
 
 from kopt.config.settings import Settings
+from kopt.engine.interfaces import Unanswered
 from kopt.engine.log import log
 from kopt.engine.pools.llm import prices
 from kopt.engine.pools.llm.backend import Backend, Ticket
@@ -44,13 +45,9 @@ class LLMPool:
     async def complete(self, request: Request, name: str) -> Reply:
         ticket = self._tickets[name] = Ticket(name)
         try:
-            with ticket.waiting():
-                await self._places.acquire()
-            try:
+            async with self._place_for(request, ticket):
                 started = anyio.current_time()
                 reply = await self._ask(request, ticket)
-            finally:
-                self._places.release()
         finally:
             self._tickets.pop(name, None)
         text, reasoning = self._redactor.text(reply.text), self._redactor.text(reply.reasoning)
@@ -61,12 +58,27 @@ class LLMPool:
         if ticket := self._tickets.get(name):
             ticket.withdraw()
 
+    @asynccontextmanager
+    async def _place_for(self, request: Request, ticket: Ticket) -> AsyncIterator[None]:
+        """A prompt that lies in a mailbox burdens no server, and takes no place."""
+        if self._backends[self._choose(request)][0].provider == "mailbox":
+            yield
+            return
+        with ticket.waiting():
+            await self._places.acquire()
+        try:
+            yield
+        finally:
+            self._places.release()
+
     async def _ask(self, request: Request, ticket: Ticket) -> Reply:
         while len(self._lost) < len(self._backends):
             llm, backend = self._backends[self._choose(request)]
             try:
                 return await backend.ask(request, self._max_tokens(request, llm), ticket)
-            except Unusable as cause:
+            except (Unusable, Unanswered) as cause:
+                if isinstance(cause, Unanswered) and self.llms == (llm.spec,):
+                    raise
                 if llm.spec not in self._lost:
                     self._lost[llm.spec] = f"{llm.spec}: {cause}"
                     log.error("model_lost", model=llm.spec, why=str(cause))

@@ -12,14 +12,14 @@ from kopt.engine.interfaces import Proposal
 
 @dataclass
 class Breeding:
-    """The operator of one attempt. It breeds only once the attempt has its permit, and keeps what it bred."""
+    """The operator of one attempt. The pipeline applies it to the attempt's shard, and it keeps what it bred."""
 
     uses_llm: bool
-    build: Callable[[random.Random], Proposal | None]
+    build: Callable[[Any, random.Random], Proposal | None]
     generation: int = 0
     proposal: Proposal | None = None
 
     def breed(self, shard: Any, rng: random.Random) -> Proposal | None:
-        proposal = self.build(rng)
+        proposal = self.build(shard, rng)
         self.proposal = proposal and replace(proposal, generation=self.generation)
         return self.proposal

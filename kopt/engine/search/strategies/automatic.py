@@ -9,7 +9,7 @@ import anyio
 
 from kopt.engine.interfaces import Proposal, Study
 from kopt.engine.search.operators.selection import Mating, Method
-from kopt.engine.search.population import structure
+from kopt.engine.search.population import Shard, structure
 from kopt.engine.search.strategies import loops
 from kopt.engine.search.strategies.early_exit import reason_to_skip
 from kopt.engine.search.strategies.evolution import LLMEvolution, Offspring
@@ -59,14 +59,14 @@ class _Mixture(LLMEvolution):
         self.session.generation = self.progress.generation(self.running)
         return self.session.generation
 
-    def breed(self, offspring: Offspring, rng: random.Random) -> Proposal:
+    def breed(self, offspring: Offspring, shard: Shard, rng: random.Random) -> Proposal:
         session, best = self.session, self.session.study.best
         stages = self._open_stages(best) if best else []
         offspring.llm = self._llms.choose(session.study.llms, rng) if session.study.llms else None
         offspring.operator = self._operators.choose([*_METHODS, *(["stage"] if stages else [])], rng)
         if best is None or offspring.operator != "stage":
             offspring.method = _METHODS[offspring.operator]
-            return super().breed(offspring, rng)
+            return super().breed(offspring, shard, rng)
         stage = stages.pop(0)
         offspring.mating = Mating("mutate", (best,))
         self._record(best, stage, reason="")

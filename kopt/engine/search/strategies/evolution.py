@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import random
 from dataclasses import dataclass
+from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
@@ -81,9 +82,9 @@ class Evolution:
         shards = self.population.shards
         return Offspring(number, shards[number % len(shards)], self.method)
 
-    def mate(self, offspring: Offspring, rng: random.Random) -> Mating:
+    def mate(self, offspring: Offspring, shard: Shard, rng: random.Random) -> Mating:
         self.admit_seeds()
-        offspring.mating = choose(offspring.method, offspring.shard, self.session.config, rng)
+        offspring.mating = choose(offspring.method, shard, self.session.config, rng)
         return offspring.mating
 
     def admit_seeds(self) -> None:
@@ -122,22 +123,22 @@ class NumericEvolution(Evolution):
 
     async def _step(self) -> bool:
         offspring = self.offspring(self.session.knob_keys.take())
-        breeding = Breeding(False, lambda rng: self._breed(offspring, rng), self.next_generation())
+        breeding = Breeding(False, partial(self._breed, offspring), self.next_generation())
         self.running += 1
-        child = await knob_search.attempt_knobs(self.session, offspring.number, breeding)
+        child = await knob_search.attempt_knobs(self.session, offspring.number, breeding, offspring.shard)
         self.running -= 1
         if child is not None:
             self.settle(offspring, child)
             self.progress.count()
         return bool(child or breeding.proposal)
 
-    def _breed(self, offspring: Offspring, rng: random.Random) -> Proposal | None:
-        session, shard = self.session, offspring.shard
+    def _breed(self, offspring: Offspring, shard: Shard, rng: random.Random) -> Proposal | None:
+        session = self.session
         self.admit_seeds()
         if proposal := knob_search.guided(session, rng, session.portfolio.newcomers()):
             return proposal
         if shard.stalls or len(shard.members) >= min(_FOUNDERS, shard.capacity):
-            mating, weight = self.mate(offspring, rng), session.config.de_weight
+            mating, weight = self.mate(offspring, shard, rng), session.config.de_weight
             if proposal := numeric.breed(self.method, mating, session.portfolio, weight, session.study.seen, rng):
                 return proposal
         offspring.mating = None
@@ -176,7 +177,7 @@ class LLMEvolution(Evolution):
         """Trials left before the generation limit."""
         return self.progress.limit - self.progress.finished
 
-    def breed(self, offspring: Offspring, rng: random.Random) -> Proposal:
+    def breed(self, offspring: Offspring, shard: Shard, rng: random.Random) -> Proposal:
         session = self.session
         context = session.context(offspring.llm or session.llm(offspring.number))
         rewrite = offspring.operator == "rewrite" or (
@@ -185,7 +186,7 @@ class LLMEvolution(Evolution):
         number = offspring.number + (session.config.num_seeds or 2)
         origin = offspring.operator or offspring.method
         return llm_edits.breed(
-            origin, self.mate(offspring, rng), context, session.roles, rng, number=number, rewrite=rewrite
+            origin, self.mate(offspring, shard, rng), context, session.roles, rng, number=number, rewrite=rewrite
         )
 
     async def _resume(self) -> None:
@@ -213,9 +214,9 @@ class LLMEvolution(Evolution):
 
     async def _step(self, group: TaskGroup) -> bool:
         offspring = self.offspring(self.keys.take())
-        breeding = Breeding(True, lambda rng: self.breed(offspring, rng), self.next_generation())
+        breeding = Breeding(True, partial(self.breed, offspring), self.next_generation())
         self.running += 1
-        child = await attempt_with_repairs(self.session, f"child/{offspring.number}", breeding)
+        child = await attempt_with_repairs(self.session, f"child/{offspring.number}", breeding, offspring.shard)
         self.running -= 1
         if child is None:
             return breeding.proposal is not None

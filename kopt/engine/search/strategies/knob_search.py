@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import random
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import anyio
 
@@ -13,7 +15,7 @@ from kopt.engine.search.operators.selection import Method, choose
 from kopt.engine.search.strategies.loops import finish_unfinished, keep_busy
 from kopt.engine.search.strategies.payoff import Payoff
 from kopt.engine.search.strategies.session import Session
-from kopt.engine.search.tuning import Tuner
+from kopt.engine.search.tuning import Portfolio, Tuner
 from kopt.records import Trial
 
 _GUIDED = "tune"
@@ -52,10 +54,10 @@ def guided(session: Session, rng: random.Random, tuners: Sequence[Tuner]) -> Pro
     return None
 
 
-def candidates(session: Session, number: int) -> list[Tuner]:
+def candidates(portfolio: Portfolio, number: int) -> list[Tuner]:
     """The structures in the order in which trial `number` considers them."""
-    newcomers = session.portfolio.newcomers() if number % _NEWCOMER_TURN == 0 else []
-    return [*newcomers[:1], *session.portfolio.by_prospect()]
+    newcomers = portfolio.newcomers() if number % _NEWCOMER_TURN == 0 else []
+    return [*newcomers[:1], *portfolio.by_prospect()]
 
 
 async def first_tuning(session: Session, trial: Trial) -> Trial:
@@ -64,17 +66,18 @@ async def first_tuning(session: Session, trial: Trial) -> Trial:
     if tuner is None or not session.study.builtin:
         return trial
 
-    def move(rng: random.Random) -> Proposal | None:
+    def move(tuner: Tuner, rng: random.Random) -> Proposal | None:
         return guided(session, rng, [tuner])
 
     while session.portfolio.needs_first_tuning(tuner) and knob_width(session, 0):
-        if await attempt_knobs(session, session.knob_keys.take(), Breeding(False, move, session.generation)) is None:
+        breeding = Breeding(False, move, session.generation)
+        if await attempt_knobs(session, session.knob_keys.take(), breeding, tuner) is None:
             break
     return session.portfolio.best_variant(trial)
 
 
-async def attempt_knobs(session: Session, number: int, breeding: Breeding) -> Trial | None:
-    trial = await session.attempt(f"knobs/{number}", breeding)
+async def attempt_knobs(session: Session, number: int, breeding: Breeding, shard: Any) -> Trial | None:
+    trial = await session.attempt(f"knobs/{number}", breeding, shard)
     if trial is None and breeding.proposal is None:
         session.knob_keys.give_back(number)
     return trial
@@ -120,23 +123,21 @@ class KnobSearch:
         number = session.knob_keys.take()
         if not session.study.llms:
             session.generation = 1 + (number - 1) // session.config.population
-        breeding = Breeding(False, lambda rng: self._breed(number, rng), session.generation)
-        trial = await attempt_knobs(session, number, breeding)
+        breeding = Breeding(False, partial(self._breed, number), session.generation)
+        trial = await attempt_knobs(session, number, breeding, session.portfolio)
         if trial is not None and breeding.proposal is not None:
             tuner = session.portfolio.tuner_of(trial)
             self._payoff.reward(trial.origin.removeprefix("knobs:"), float(tuner is not None and tuner.best is trial))
         return bool(trial or breeding.proposal)
 
-    def _breed(self, number: int, rng: random.Random) -> Proposal | None:
+    def _breed(self, number: int, portfolio: Portfolio, rng: random.Random) -> Proposal | None:
         session, config = self._session, self._session.config
-        tuners = candidates(session, number)
+        tuners = candidates(portfolio, number)
         is_turn = number % (16 if session.hurried else 2) == 1
         if is_turn and tuners and tuners[0].has_moves and tuners[0].started >= config.population:
             choice = self._payoff.choose([_GUIDED, *self._methods], rng)
             if choice != _GUIDED:
                 mating = choose(self._methods[choice], tuners[0].shard, config, rng)
-                if proposal := numeric.breed(
-                    choice, mating, session.portfolio, config.de_weight, session.study.seen, rng
-                ):
+                if proposal := numeric.breed(choice, mating, portfolio, config.de_weight, session.study.seen, rng):
                     return proposal
         return guided(session, rng, tuners)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import anyio
 
-from kopt.engine.interfaces import Proposal, SearchOver
+from kopt.engine.interfaces import SearchOver
 from kopt.engine.search.operators import Breeding
 from kopt.engine.search.strategies.repair import shrunk
 from kopt.engine.search.strategies.session import Session
@@ -83,7 +83,7 @@ async def together(jobs: Iterable[Callable[[], Awaitable[T]]]) -> list[T]:
 
 async def finish_unfinished(session: Session, prefix: str, *, uses_llm: bool) -> list[Trial]:
     """Attempts that an earlier run began. Their replies may be paid for already."""
-    nothing_new = Breeding(uses_llm, lambda rng: None)
+    nothing_new = Breeding(uses_llm, lambda shard, rng: None)
     trials = await together(partial(session.attempt, key, nothing_new) for key in session.study.unfinished(prefix))
     return [trial for trial in trials if trial is not None]
 
@@ -115,7 +115,7 @@ async def _measure_seeds(session: Session) -> None:
 
 async def _measure_seed(session: Session, seed: Seed) -> None:
     key = f"seed/{seed.origin}"
-    trial = await session.attempt(key, Breeding(False, lambda rng: Proposal(seed.origin, source=seed.source)))
+    trial = await session.attempt_seed(key, seed)
     trial = trial and await shrunk(session, key, trial)
     if trial is not None and trial.measurement is not None:
         session.seeds.append(trial)

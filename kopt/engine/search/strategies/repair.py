@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from typing import Any
 
 from kopt.engine.interfaces import Proposal
 from kopt.engine.llm import prompts
@@ -15,16 +16,16 @@ _SHRINKS = 3
 _BEYOND_REPAIR = (Reason.LLM_ERROR, Reason.REFUSED)  # the client has retried already, or the LLM would refuse again
 
 
-async def attempt_with_repairs(session: Session, key: str, breeding: Breeding) -> Trial | None:
+async def attempt_with_repairs(session: Session, key: str, breeding: Breeding, shard: Any = None) -> Trial | None:
     """The last trial of the chain, which may still have failed."""
-    trial = await session.attempt(key, breeding)
+    trial = await session.attempt(key, breeding, shard)
     for number in range(session.config.repairs):
         if trial is None or trial.status != "rejected" or (trial.failure and trial.failure.reason in _BEYOND_REPAIR):
             break
         if number == 0 and (smaller := await shrunk(session, key, trial)).measurement is not None:
             return smaller
         breeding = _repair_of(session, trial, breeding)
-        if (repaired := await session.attempt(f"{key}/repair/{number}", breeding)) is None:
+        if (repaired := await session.attempt(f"{key}/repair/{number}", breeding, shard)) is None:
             break
         trial = repaired
     return trial
@@ -35,7 +36,7 @@ async def shrunk(session: Session, key: str, trial: Trial) -> Trial:
     for number in range(_SHRINKS if session.study.builtin else 0):
         if not is_too_large(trial.failure):
             break
-        if (smaller := await session.attempt(f"{key}/shrink/{number}", _shrinking(session, trial))) is None:
+        if (smaller := await session.attempt(f"{key}/shrink/{number}", _shrinking(session, trial), trial)) is None:
             break
         trial = smaller
     return trial
@@ -52,31 +53,31 @@ async def rescue(session: Session, key: str, slow: Trial) -> Trial | None:
         return None
     analysis = prompts.parse_analysis(reply.text)
 
-    def rewrite(rng: random.Random) -> Proposal:
-        return Proposal("llm:rescue", (slow,), request=prompts.rescue_rewrite(context, slow, analysis))
+    def rewrite(parent: Trial, rng: random.Random) -> Proposal:
+        return Proposal("llm:rescue", (parent,), request=prompts.rescue_rewrite(context, parent, analysis))
 
-    return await attempt_with_repairs(session, key, Breeding(True, rewrite, session.generation))
+    return await attempt_with_repairs(session, key, Breeding(True, rewrite, session.generation), slow)
 
 
 async def write_seed(session: Session, number: int) -> Trial | None:
-    def ask(rng: random.Random) -> Proposal:
+    def ask(_: None, rng: random.Random) -> Proposal:
         return Proposal("llm:seed", request=prompts.seed(session.context(session.llm(number)), number))
 
     return await attempt_with_repairs(session, f"seed/{number}", Breeding(True, ask))
 
 
 def _shrinking(session: Session, failed: Trial) -> Breeding:
-    return Breeding(False, lambda rng: numeric.shrink(failed, session.study.seen), failed.generation)
+    return Breeding(False, lambda parent, rng: numeric.shrink(parent, session.study.seen), failed.generation)
 
 
 def _repair_of(session: Session, failed: Trial, before: Breeding) -> Breeding:
-    def build(rng: random.Random) -> Proposal | None:
+    def build(shard: Any, rng: random.Random) -> Proposal | None:
         asked = before.proposal
         if failed.candidate is not None:
             parent = asked.parents[0] if asked and asked.parents else None
             request = prompts.repair(session.context(failed.model, "debugger"), failed, parent)
             return Proposal("llm:repair", (failed,), request=request)
-        asked = asked or before.build(rng)  # a stored trial was bred by an earlier run
+        asked = asked or before.build(shard, rng)  # a stored trial was bred by an earlier run
         if asked is None or asked.request is None or failed.failure is None:
             return None
         return Proposal("llm:repair", asked.parents, request=prompts.retry(asked.request, failed.failure))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import heapq
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import anyio
 
@@ -15,7 +16,7 @@ from kopt.engine.search.operators import Breeding
 from kopt.engine.search.operators.llm_edits import roles_with
 from kopt.engine.search.population import structure
 from kopt.engine.search.tuning import Portfolio
-from kopt.records import Profile, Reply, Request, Trial
+from kopt.records import Profile, Reply, Request, Seed, Trial
 
 _RESTORED = 200  # the trials that a resume reads back, however many there were
 _HISTORY = 24
@@ -90,13 +91,19 @@ class Session:
         is_held_up = thought - thought_before > _MOST_TIME_THINKING * (end - start)
         return is_held_up or end - start < len(self._finishes) / _HURRIED_RATE
 
-    async def attempt(self, key: str, breeding: Breeding) -> Trial | None:
+    async def attempt(self, key: str, breeding: Breeding, shard: Any = None) -> Trial | None:
         """None if nothing was bred, or nothing more is admitted."""
         if self.over or (breeding.uses_llm and self.llms_gone):
             return None
+        return await self._observed(self.study.attempt(key, breeding, shard))
+
+    async def attempt_seed(self, key: str, seed: Seed) -> Trial | None:
+        return None if self.over else await self._observed(self.study.attempt_seed(key, seed))
+
+    async def _observed(self, attempt: Awaitable[Trial | None]) -> Trial | None:
         trial = None
         with self._refusals():
-            trial = await self.study.attempt(key, breeding)
+            trial = await attempt
         if trial is not None:
             self._observe(trial)
         return trial

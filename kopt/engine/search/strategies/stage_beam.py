@@ -79,10 +79,10 @@ async def _run_stage(session: Session, stage: str, lane: int, parent: Trial) -> 
             study.remember(key, "skipped")
             return None
 
-    def ask(rng: random.Random) -> Proposal:
+    def ask(parent: Trial, rng: random.Random) -> Proposal:
         return stage_proposal(session, stage, parent, profile, parent.model or session.llm(lane))
 
-    child = await attempt_with_repairs(session, key, Breeding(True, ask, session.generation))
+    child = await attempt_with_repairs(session, key, Breeding(True, ask, session.generation), parent)
     if child is not None and recorded is None:
         study.record_stage(name, skipped=False)
         study.remember(key, "executed")
