@@ -30,7 +30,9 @@ Precision = Annotated[
 ]
 Mode = Annotated[str | None, flag("--mode", "M", "eval or train. Default: as the constructor leaves the module.")]
 Entry = Annotated[str | None, flag("--entry", "NAME", "An operator's function, where several launch kernels.")]
-Inputs = Annotated[str | None, flag("--inputs", "SPEC", 'An operator\'s arguments, as in "f32[512,512],f32[512,512]".')]
+Inputs = Annotated[
+    list[str] | None, flag("--inputs", "SPEC", 'The arguments, as in "f32[512,512],f32[512]". Repeat for other sizes.')
+]
 AllowTorch = Annotated[bool | None, flag("--allow-torch/--no-allow-torch", None, "Admit rewrites with no kernel.")]
 Seed = Annotated[int | None, flag("--seed", "N", "The seed of the search. Default: 0.")]
 Model = Annotated[list[str] | None, flag("--model", "PROVIDER/NAME", "An LLM. Repeatable. Default: KOPT_MODEL.")]
@@ -48,6 +50,8 @@ def settings_from(context: typer.Context) -> Settings:
     for name, value in context.params.items():
         if value not in (None, (), []) and name in (*Settings.__struct_fields__, *SEARCH_FLAGS):
             given[f"search.{name}" if name in SEARCH_FLAGS else name] = value
+    if isinstance(given.get("inputs"), list | tuple) and len(given["inputs"]) == 1:
+        [given["inputs"]] = given["inputs"]
     return load_settings(given, context.params.get("config"), as_flags=True)
 
 

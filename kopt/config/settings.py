@@ -32,7 +32,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     max_cost: Annotated[float, Meta(ge=0)] | None = None
 
     entry: Text | None = None
-    inputs: Text | None = None
+    inputs: Text | tuple[Text, ...] | None = None  # several are examples of ranges of sizes
     mode: Mode | None = None
     precision: Precision = "reference"
     allow_torch: bool = False

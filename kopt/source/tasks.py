@@ -23,6 +23,7 @@ MAX_SOURCE_BYTES = 4 * 2**20
 
 # Names in the campaign's folder that a task's own folder must not take.
 _RESERVED_NAMES = ("campaign.db", "summary.json", "summary.csv", "report.html", "kopt.log", ".", "..")
+_INPUT_FUNCTIONS = ("get_inputs", "get_input_sets", "get_workload")
 _CODING_LINE = re.compile(r"^[ \t\f]*#.*?coding[:=][ \t]*[-\w.]+")
 
 
@@ -96,19 +97,23 @@ def load_task(path: str | Path, settings: Settings) -> Task:
         timeout_s=settings.timeout,
     )
     names = global_names(tree)
-    if settings.inputs is not None:
-        parse_inputs(settings.inputs)
+    given = (settings.inputs,) if isinstance(settings.inputs, str) else settings.inputs or ()
+    for text in given:
+        parse_inputs(text)
+    inputs = given if len(given) > 1 else next(iter(given), None)
+    has_inputs = not names.isdisjoint(_INPUT_FUNCTIONS)
     if "Model" in names and settings.entry not in names:
-        if not names & {"get_inputs", "*"} and settings.inputs is None:
+        if not has_inputs and "*" not in names and not given:
             raise InputError(f"{path} defines `Model` but no `get_inputs()`, which must return the list of its inputs")
-        return replace(task, inputs=None if "get_inputs" in names else settings.inputs)
+        # One --inputs is for the operators of a batch.
+        return replace(task, inputs=None if has_inputs and len(given) < 2 else inputs)
     entry = _entry(tree, names, settings.entry, path)
-    if "get_inputs" not in names and settings.inputs is None and main_block(tree) is None:
+    if not has_inputs and not given and main_block(tree) is None:
         raise InputError(
             f"{path} does not say what to call `{entry}` with. Add `get_inputs()` or a `__main__` block that calls it, "
             'or pass --inputs, as in --inputs "f32[512,512],f32[512,512]"'
         )
-    return replace(task, kind="operator", entry=entry, inputs=settings.inputs)
+    return replace(task, kind="operator", entry=entry, inputs=inputs)
 
 
 def load_tasks(paths: Iterable[str | Path], settings: Settings) -> list[Task | BrokenTask]:
@@ -166,7 +171,7 @@ def _is_helper(file: Path, imported: set[str]) -> bool:
     except InputError:
         return False
     names = global_names(tree)
-    if "get_inputs" in names:
+    if not names.isdisjoint(_INPUT_FUNCTIONS):
         return False
     return file.stem in imported or not ("Model" in names or _kernels(tree))
 

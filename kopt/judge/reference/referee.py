@@ -35,7 +35,7 @@ from kopt.judge.task.dropout import FunctionalDropout
 from kopt.judge.task.loading import Rejection
 from kopt.judge.task.shared_buffer import SharedBuffer
 from kopt.judge.task.stopwatch import Stopwatch
-from kopt.judge.task.values import argument_leaves, size_of, spec_of, synchronize
+from kopt.judge.task.values import size_of, spec_of, synchronize
 from kopt.records import Reason, Task, TaskInfo
 
 _FREE_MEMORY_ABOVE = 2**26
@@ -196,7 +196,7 @@ class Referee:
         info = TaskInfo(
             survey.describe(self._spawn.device),
             baselines_ms={},
-            inputs=tuple(spec_of(path, value) for path, value in argument_leaves(inputs.arguments())),
+            inputs=inputs.specs(),
             outputs=case.structure,
             state=tuple(spec_of(name, tensor) for name, tensor in oracle.weights.items()),
             mode=state.mode,
@@ -207,5 +207,6 @@ class Referee:
             flops=flops,
             bytes_moved=self._bytes_moved,
             warnings=tuple(warnings),
+            workload=oracle.loaded.workload,
         )
         return info, CallShape(inputs.frame, tuple(spec_of("", tensor) for tensor in inputs.tensors))

@@ -75,7 +75,7 @@ def footprint(task: Task) -> Footprint:
     """An estimate from a run on tensors that have shapes but no memory."""
     try:
         loaded = tasks.load(task, torch.device("meta"))
-        model, inputs = loaded.reference(), loaded.shapes_only()
+        model, inputs = loaded.reference(), loaded.examples.without_values()
     except InputError:  # if the task is really at fault, the real run will say so
         return Footprint()
     given, weights = size_of(inputs.tensors), size_of(list(carried_state(model).values()))

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kopt.judge.task.values import Inputs, leaves, span
+from kopt.judge.task.values import Inputs, result_leaves, span
 from kopt.judge.task.variation import is_continuous, overlaps
 
 _OPENMP = ctypes.CDLL(torch._C.__file__)  # finds the runtime that torch itself is linked to
@@ -145,7 +145,9 @@ class Stopwatch:
 
 def _pay_for_layout(result: Any, contiguous: Sequence[bool]) -> None:
     """Handing back another layout than the reference's leaves work to the caller, which counts."""
-    tensors = (result,) if type(result) is Tensor else (leaf for _, leaf in leaves(result) if isinstance(leaf, Tensor))
+    tensors = (
+        (result,) if type(result) is Tensor else (leaf for _, leaf in result_leaves(result) if isinstance(leaf, Tensor))
+    )
     for tensor, wanted in zip(tensors, contiguous, strict=False):
         if wanted:
             tensor.contiguous()

@@ -9,17 +9,16 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from kopt.errors import InputError, KoptError
 from kopt.hw.cpu import MissingCompiler
-from kopt.judge.task import dropout, loading, selftest
+from kopt.judge.task import dropout, loading
+from kopt.judge.task.examples import Examples, as_arguments
 from kopt.judge.task.loading import Rejection
 from kopt.judge.task.placement import build_on
-from kopt.judge.task.values import Arguments, Inputs, checksum
-from kopt.judge.task.variation import draw_like
-from kopt.records import Reason, Task, TensorSpec
-from kopt.source.inputs import parse_inputs
+from kopt.judge.task.values import Arguments, Inputs, require_dense
+from kopt.records import Reason, Sizes, Task, Workload
 
 # Both sides are built from one seed, so that tensors outside the state_dict can agree.
 _CONSTRUCTOR_SEED = 42
@@ -41,14 +40,13 @@ class LoadedTask:
         self.task = task
         self.device = device
         self.has_dropout_modules = False
-        self._fixed: Inputs | None = None
-        self._draws_fresh_values = False
         loading.open_neighbours(task.path)
         dropout.FunctionalDropout.turn_off()
         with self.blamed("cannot be imported"):
             self.module: ModuleType = build_on(
                 device, _CONSTRUCTOR_SEED, lambda: loading.import_source(task.source, loading.TASK_MODULE, task.path)
             )
+        self.examples = Examples(task, self.module, device, self.blamed)
 
     @contextmanager
     def blamed(self, what: str) -> Iterator[None]:
@@ -73,13 +71,9 @@ class LoadedTask:
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if nn.parameter.is_lazy(tensor):
                 raise InputError(f"{self.task.path}: `{name}` has no size yet; replace the lazy layer with a plain one")
-            self._require_dense(tensor, f"`{name}`")
+            require_dense(tensor, f"{self.task.path}: `{name}`")
         self.has_dropout_modules = dropout.turn_off_modules(model)
         return model
-
-    def _require_dense(self, tensor: Tensor, label: str) -> None:
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise InputError(f"{self.task.path}: {label} is sparse, nested or quantised; kopt takes dense tensors")
 
     def candidate(self, source: str) -> Callable[[], nn.Module]:
         """Import a candidate, and return what builds it."""
@@ -99,61 +93,28 @@ class LoadedTask:
 
         return build
 
-    def inputs(self, seed: int) -> Arguments:
-        return self.draw(seed).arguments()
+    @property
+    def workload(self) -> Workload:
+        return self.examples.workload
 
-    def draw(self, seed: int) -> Inputs:
-        """Inputs on the device, whose values differ from seed to seed."""
-        if self._fixed is None and not self._draws_fresh_values:
-            sums = [int(checksum(tensor)) for tensor in self._own_inputs(seed + 1).tensors]
-            second = self._own_inputs(seed)
-            self._draws_fresh_values = sums != [int(checksum(tensor)) for tensor in second.tensors]
-            if self._draws_fresh_values:
-                return second
-            self._fixed = second
-        if self._fixed is not None:
-            return self._fixed.holding(draw_like(self._fixed.tensors, seed))
-        return self._own_inputs(seed)
+    def inputs(self, seed: int, sizes: Sizes | None = None) -> Arguments:
+        """At any sizes in the ranges; by default, at the main point."""
+        return self.draw(seed, sizes).arguments()
 
-    def fake_inputs(self, fake_mode: Any) -> Arguments:
-        """The inputs as fake tensors, with no memory spent where the task's code allows."""
-        try:
-            inputs = self.shapes_only()
-        except InputError:
-            inputs = self.draw(0)
+    def draw(self, seed: int, sizes: Sizes | None = None) -> Inputs:
+        return self.examples.draw(seed, sizes)
+
+    def fake_inputs(self, fake_mode: Any, sizes: Sizes | None = None) -> Arguments:
+        inputs = self.examples.without_values(sizes)
         with fake_mode:
             fakes = [
                 torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=self.device) for t in inputs.tensors
             ]
         return inputs.holding(fakes).arguments()
 
-    def shapes_only(self) -> Inputs:
-        return self._own_inputs(0, torch.device("meta"))
-
-    def _own_inputs(self, seed: int, device: torch.device | None = None) -> Inputs:
-        device = device or self.device
-        with self.blamed("cannot make its inputs"):
-            inputs = Inputs.of(build_on(device, seed, lambda: self._arguments(device)))
-        for tensor in inputs.tensors:
-            self._require_dense(tensor, "an input")
-        return inputs.holding([tensor.to(device) for tensor in inputs.tensors])
-
-    def _arguments(self, device: torch.device) -> Arguments:
-        if isinstance(self.task.inputs, str):
-            args, kwargs = parse_inputs(self.task.inputs)
-            return tuple(map(_made, args)), {name: _made(value) for name, value in kwargs.items()}
-        if hasattr(self.module, "get_inputs") or self.task.kind == "module":
-            values = self._attribute("get_inputs")()
-            if values is None:
-                raise InputError(f"{self.task.path}: get_inputs() returns None; it must return the list of inputs")
-            return _as_arguments(values, getattr(self.module, "get_input_kwargs", dict)())
-        if device.type == "meta":
-            raise InputError("a self-test needs real tensors")
-        return selftest.largest_call(self.module, self.task)
-
     def _construct(self, kind: Callable[..., Any]) -> nn.Module:
         def construct() -> Any:
-            args, kwargs = _as_arguments(getattr(self.module, "get_init_inputs", list)(), {})
+            args, kwargs = as_arguments(getattr(self.module, "get_init_inputs", list)(), {})
             return kind(*args, **kwargs)
 
         model = build_on(self.device, _CONSTRUCTOR_SEED, construct)
@@ -173,25 +134,6 @@ class LoadedTask:
 
 def load(task: Task, device: torch.device) -> LoadedTask:
     return LoadedTask(task, device)
-
-
-def _as_arguments(values: Any, kwargs: dict[str, Any]) -> Arguments:
-    if isinstance(values, dict):
-        return (), values | kwargs
-    if values is None:
-        return (), kwargs
-    return (tuple(values) if isinstance(values, list | tuple | Iterator) else (values,)), kwargs
-
-
-def _made(value: Any) -> Any:
-    if not isinstance(value, TensorSpec):
-        return value
-    dtype = getattr(torch, str(value.dtype))
-    if dtype.is_floating_point:
-        return torch.randn(value.shape, dtype=dtype)
-    # Integers may be indices into something whose size is unknown, so they stay small.
-    tensor: Tensor = torch.randint(0, 2 if dtype == torch.bool else 8, value.shape)
-    return tensor.to(dtype)
 
 
 def _check_signature(name: str, candidate: Callable[..., Any], original: Callable[..., Any]) -> None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import io
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,8 @@ import cloudpickle
 import torch
 from torch import Tensor
 
+from kopt.errors import InputError
+from kopt.export.runtime.flatten import arguments_by_path, leaves_by_path
 from kopt.records import TensorSpec
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -53,8 +55,11 @@ class Inputs:
     def copy(self) -> Inputs:
         return self.holding([copy_of(tensor) for tensor in self.tensors])
 
+    def specs(self) -> tuple[TensorSpec, ...]:
+        return tuple(spec_of(path, leaf) for path, leaf in arguments_by_path(*self.arguments()).items())
+
     def labels(self) -> list[str]:
-        paths = {id(value): path for path, value in argument_leaves(self.arguments())}
+        paths = {id(value): path for path, value in arguments_by_path(*self.arguments()).items()}
         return [paths.get(id(tensor), f"input tensor {index}") for index, tensor in enumerate(self.tensors)]
 
 
@@ -65,27 +70,22 @@ class _Unpickler(pickle.Unpickler):
         return self.tensors[index]
 
 
-def leaves(value: Any, path: str = "output") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        for key in sorted(value, key=repr):
-            yield from leaves(value[key], f"{path}[{key!r}]")
-    elif isinstance(value, tuple | list):
-        for index, item in enumerate(value):
-            yield from leaves(item, f"{path}[{index}]")
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        for field in dataclasses.fields(value):
-            yield from leaves(getattr(value, field.name), f"{path}.{field.name}")
-    else:
-        yield path, value
-
-
-def argument_leaves(arguments: Arguments) -> list[tuple[str, Any]]:
-    return [*leaves(arguments[0], "args"), *leaves(arguments[1], "kwargs")]
-
-
 def result_leaves(result: Any) -> list[tuple[str, Any]]:
-    """Python floats become tensors, to be compared within a tolerance like any other."""
-    return [(path, torch.tensor(leaf) if isinstance(leaf, float) else leaf) for path, leaf in leaves(result)]
+    """Sorted by path. Python floats become tensors, to be compared within a tolerance like any other."""
+    return [(path, as_result(leaf)) for path, leaf in sorted(leaves_by_path(result).items(), key=_path_order)]
+
+
+def as_result(leaf: Any) -> Any:
+    return torch.tensor(leaf) if isinstance(leaf, float) else leaf
+
+
+def _path_order(item: tuple[str, Any]) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), item[0])
+
+
+def require_dense(tensor: Tensor, label: str) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise InputError(f"{label} is sparse, nested or quantised; kopt takes dense tensors")
 
 
 def container_of(result: Any) -> str:

@@ -18,6 +18,10 @@ def is_continuous(tensor: Tensor) -> bool:
     return bool(((values != values.round()) & values.isfinite()).any())
 
 
+def is_integral(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() and not tensor.is_complex() and tensor.dtype != torch.bool
+
+
 def overlaps(tensor: Tensor) -> bool:
     return tensor.numel() > extent(tensor.shape, tensor.stride())
 
