@@ -37,7 +37,7 @@ def doctor(
     except InputError as error:
         settings = Settings()
         checks = [Check("settings", False, str(error), "Mend that; the checks below use the defaults.")]
-    checks += [*_machine(settings), _models(settings), *_tools(), *_disks(settings)]
+    checks += [*_machine(settings), _limits(), _llms(settings), *_tools(), *_disks(settings)]
     if as_json:
         output.Document.print({"checks": [asdict(check) for check in checks]})
         return
@@ -59,7 +59,15 @@ def _machine(settings: "Settings") -> list[Check]:
         return [Check("workers", False, str(error), "No task can run until that is mended.")]
 
 
-def _models(settings: "Settings") -> Check:
+def _limits() -> Check:
+    from kopt.hw import cgroups, devices
+
+    cores, visible = len(devices.allowed_cores()), len(os.sched_getaffinity(0))
+    quota = f" of {visible}, under a CPU quota of {cgroups.cpu_quota():g}" if cores < visible else ""
+    return Check("limits", True, f"{cores} core(s){quota}; {cgroups.available_memory() / 2**30:.1f} GB of memory free")
+
+
+def _llms(settings: "Settings") -> Check:
     from kopt.engine.pools.llm import describe
 
     if not settings.model:
@@ -72,8 +80,10 @@ def _models(settings: "Settings") -> Check:
 
 
 def _tools() -> list[Check]:
+    from kopt.hw.profilers.ncu import find as find_ncu
+
     estimate = "not found, so {} profiles are estimates from times and the roofline"
-    ncu, perf = shutil.which("ncu"), shutil.which("perf")
+    ncu, perf = find_ncu(), shutil.which("perf")
     has_ray = importlib.util.find_spec("ray") is not None
     return [
         Check("ncu", bool(ncu), ncu or estimate.format("GPU"), "" if ncu else "Put Nsight Compute's ncu on PATH."),

@@ -61,12 +61,12 @@ async def _judge(task: "Task", source: str, settings: "Settings") -> dict[str, A
     from kopt.report.results import evaluation, noise_warning
 
     try:
-        async with (
-            open_local_workers(settings, lazy_baselines=True) as workers,
-            workers.open(task, seeds=False) as evaluator,
-        ):
-            outcome = await evaluator.audit(source)
-            info = evaluator.info
+        async with open_local_workers(settings, lazy_baselines=True) as workers:
+            for warning in workers.warnings:
+                output.warn(f"kopt: {warning}")
+            async with workers.open(task, seeds=False) as evaluator:
+                outcome = await evaluator.audit(source)
+                info = evaluator.info
     except BaseException as error:
         cause = output.first_cause(error)
         if not isinstance(cause, UnfitTask):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
@@ -59,6 +59,10 @@ class Workers(Protocol):
 
     @property
     def devices(self) -> tuple[Device, ...]: ...
+
+    @property
+    def warnings(self) -> Sequence[str]:
+        """What the user should know about the machine, such as why its GPU is not used."""
 
     @property
     def compile_slots(self) -> int: ...

@@ -70,3 +70,11 @@ def test_the_command_asks_for_every_metric_of_the_rules_on_the_named_kernels():
     assert (options["--clock-control"], options["--profile-from-start"]) == ("none", "off")
     assert options["--kernel-name"] == "regex:^(mm|add)$"
     assert line[-2:] == ["python", "job.py"]
+
+
+def test_the_rtx_50_is_asked_for_dram_bytes_by_its_own_names_and_read_by_the_usual_ones():
+    line = " ".join(ncu.command(["job"], [], arch="sm_120"))
+    assert "dram__bytes_op_read.sum" in line and "dram__bytes_read.sum" not in line
+    assert "dram__bytes_op" not in " ".join(ncu.command(["job"], [], arch="sm_100"))
+    output = HEADER + reading(0, "hot", "dram__bytes_op_read.sum", "byte", "64")
+    assert ncu.parse(output).kernels[0]["dram__bytes_read.sum"] == 64

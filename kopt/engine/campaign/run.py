@@ -172,6 +172,8 @@ class Campaign:
     async def run(self, strategy: Strategy) -> CampaignResult:
         settings = self._shared.settings
         log.info("run_started", tasks=len(self._runs), strategy=settings.strategy, models=self._shared.llms)
+        for warning in self._shared.workers.warnings:
+            self._shared.notify(warning)
         with self._at_once:
             try:
                 await self._run_tasks(strategy)

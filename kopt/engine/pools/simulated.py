@@ -55,6 +55,7 @@ class SimulatedWorkers:
         device_name: str = "simulated",
     ) -> None:
         self.devices = tuple(Device("cpu", device_name, index) for index in range(devices))
+        self.warnings: list[str] = []
         self.compile_slots = compile_slots
         self.measure_slots = measure_slots or devices
         self.device_s = device_s

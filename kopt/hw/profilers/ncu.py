@@ -40,6 +40,9 @@ METRICS = (
     *(f"smsp__warp_issue_stalled_{stall}_per_warp_active.pct" for stall in _STALLS),
 )
 
+# What the RTX 50 and its kin call them. Profiles keep the usual names, so that rules and prompts need know no other.
+_SM_120_NAMES = {"dram__bytes_read.sum": "dram__bytes_op_read.sum", "dram__bytes_write.sum": "dram__bytes_op_write.sum"}
+
 _MOST_LAUNCHES = 64  # each is replayed once for every group of counters
 _MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3}
 _MILLISECONDS |= {f"{unit[:-1]}second": scale for unit, scale in _MILLISECONDS.items()}
@@ -59,20 +62,21 @@ def find() -> str | None:
 
 
 def command(
-    argv: Sequence[str], kernels: Iterable[str], *, program: str = "ncu", extra: Iterable[str] = ()
+    argv: Sequence[str], kernels: Iterable[str], *, arch: str = "", program: str = "ncu", extra: Iterable[str] = ()
 ) -> list[str]:
     """Profile these kernels between the `cudaProfilerStart` and `cudaProfilerStop` that `argv` calls after warm-up.
 
     `extra` names further metrics, such as those of a user's rules.
     """
     names = "|".join(map(re.escape, dict.fromkeys(kernels)))
+    renamed = _SM_120_NAMES if arch.startswith("sm_12") else {}
     return [
         program,
         *("--clock-control", "none"),  # locking the clocks needs privileges, and would change a shared GPU
         *("--profile-from-start", "off"),
         *("--print-units", "base"),
         *("--launch-count", str(_MOST_LAUNCHES)),
-        *("--metrics", ",".join(dict.fromkeys([*METRICS, *extra]))),
+        *("--metrics", ",".join(dict.fromkeys(renamed.get(metric, metric) for metric in (*METRICS, *extra)))),
         *(("--kernel-name", f"regex:^({names})$") if names else ()),
         "--csv",
         *argv,
@@ -100,6 +104,7 @@ def _readings(output: str) -> pd.DataFrame:
     if not lines or '"Metric Value"' not in lines[0]:
         raise NoCounters(_explain(output))
     table = pd.read_csv(io.StringIO("\n".join(lines)), dtype=str, keep_default_na=False, on_bad_lines="skip")
+    table["Metric Name"] = table["Metric Name"].replace({new: usual for usual, new in _SM_120_NAMES.items()})
     numbers = pd.to_numeric(table["Metric Value"].str.replace(",", ""), errors="coerce")
     units = table["Metric Unit"].fillna("").str.split("/").str[0]
     table["value"] = numbers * units.map(_MILLISECONDS | _BYTES).fillna(1.0)

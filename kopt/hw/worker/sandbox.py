@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
+from kopt.hw import cgroups
 
 MAX_FILE_BYTES = 256 * 2**20
 
@@ -58,7 +58,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _set_limits() -> None:
-    memory = int(0.9 * psutil.virtual_memory().total)
+    memory = int(0.9 * cgroups.total_memory())
     for kind, limit in (
         (resource.RLIMIT_CORE, 0),
         (resource.RLIMIT_FSIZE, MAX_FILE_BYTES),

@@ -13,7 +13,7 @@ from kopt.config.settings import Settings
 from kopt.engine.pools.local.device_judge import answer_of
 from kopt.engine.pools.local.pool import LocalWorkers
 from kopt.engine.pools.local.processes import ForkServer
-from kopt.errors import KoptError
+from kopt.errors import InputError, KoptError
 from kopt.hw.checks import Check
 from kopt.hw.devices import discover
 
@@ -21,10 +21,11 @@ from kopt.hw.devices import discover
 @asynccontextmanager
 async def open_local_workers(settings: Settings, *, lazy_baselines: bool = False) -> AsyncIterator[LocalWorkers]:
     """With `lazy_baselines`, only an audit builds the compiled and graph baselines, and only for a right candidate."""
-    devices = discover(settings.device, settings.threads)
+    warnings: list[str] = []
+    devices = discover(settings.device, settings.threads, warnings.append)
     fork_server = ForkServer()
     try:
-        yield LocalWorkers(settings, devices, fork_server, lazy_baselines=lazy_baselines)
+        yield LocalWorkers(settings, devices, fork_server, warnings, lazy_baselines=lazy_baselines)
     finally:
         await fork_server.close()
 
@@ -34,9 +35,13 @@ async def diagnose(settings: Settings) -> list[Check]:
     checks: dict[str, Check] = {}
     try:
         async with open_local_workers(settings) as pool:
+            if pool.warnings:
+                checks["device"] = Check("device", False, " ".join(pool.warnings))
             for placement in pool.placements:
                 worker = await pool.fork_server.spawn("doctor", placement, placement.cores, None)
                 checks |= {check.name: check for check in answer_of(await worker.receive()).checks}
+    except InputError as error:  # it names its cure
+        checks["device"] = Check("device", False, str(error))
     except KoptError as error:
-        checks["workers"] = Check("workers", False, str(error), "check --device, and that torch and triton import")
+        checks["workers"] = Check("workers", False, str(error), "check that torch and triton import")
     return list(checks.values())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from pathlib import Path
 
 import kopt
@@ -48,4 +49,7 @@ def worker_environment() -> dict[str, str]:
 
 def hidden_paths() -> list[str]:
     paths = [*(Path.home() / name for name in _SECRETS_AT_HOME), *(Path.cwd() / name for name in _SECRETS_HERE)]
-    return [path for path in (*map(str, paths), *_SOCKETS_AND_SECRETS) if os.path.exists(path)]
+    present = [path for path in (*paths, *map(Path, _SOCKETS_AND_SECRETS)) if os.path.exists(path)]
+    # Python itself may live under one of these names: a virtual environment is often called .env.
+    needed = [Path(os.path.realpath(place)) for place in (sys.prefix, sys.base_prefix, kopt.__file__, *sys.path)]
+    return [str(path) for path in present if not any(place.is_relative_to(path.resolve()) for place in needed)]

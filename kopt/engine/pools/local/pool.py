@@ -37,10 +37,17 @@ def share_cores(cores: list[int], devices: list[Device]) -> tuple[tuple[int, ...
 
 class LocalWorkers:
     def __init__(
-        self, settings: Settings, devices: list[Device], fork_server: ForkServer, *, lazy_baselines: bool
+        self,
+        settings: Settings,
+        devices: list[Device],
+        fork_server: ForkServer,
+        warnings: list[str],
+        *,
+        lazy_baselines: bool,
     ) -> None:
         self.fork_server = fork_server
         self.devices = tuple(devices)
+        self.warnings = warnings
         self.profiler = Profiler(fork_server, settings.search.rule_metrics)
         self.compile_cores, timing_cores = share_cores(hardware.allowed_cores(), devices)
         self.placements = [self._placement(device, cores) for device, cores in zip(devices, timing_cores, strict=True)]

@@ -51,18 +51,21 @@ class Profiler:
         argv = [sys.executable, "-P", "-m", "kopt.judge.candidate.exercise", str(folder)]
         try:
             if placement.device.kind == "cuda":
-                return await self._with_ncu(placement, argv, folder, estimate)
+                return await self._with_ncu(placement, info.device.arch, argv, folder, estimate)
             return await self._with_perf(placement, argv, folder, estimate)
         except _Failed as error:
             return estimate.noting(str(error))
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    async def _with_ncu(self, placement: Placement, argv: list[str], folder: Path, estimate: Profile) -> Profile:
+    async def _with_ncu(
+        self, placement: Placement, arch: str, argv: list[str], folder: Path, estimate: Profile
+    ) -> Profile:
         if (program := ncu.find()) is None:
             raise _Failed("ncu is not installed, so there are no counters.")
         hottest = [str(row["name"]) for row in estimate.kernels[:_HOT_KERNELS]]
-        await _run(placement, ncu.command(argv, hottest, program=program, extra=self._extra_metrics), folder)
+        command = ncu.command(argv, hottest, arch=arch, program=program, extra=self._extra_metrics)
+        await _run(placement, command, folder)
         try:
             profile = await run_sync(ncu.parse, (folder / "tool.log").read_text(errors="replace"))
         except ncu.NoCounters as error:

@@ -34,7 +34,8 @@ class Cluster:
     def __init__(self, settings: Settings, background: TaskGroup) -> None:
         self.background = background
         self.nodes: list[Node] = []  # those in use, and those that were lost
-        self.warnings: list[str] = []
+        self.warnings = ()
+        self.notes: list[str] = []  # on nodes that are left out, for every task's report
         self.devices: tuple[Device, ...] = ()
         self.compile_slots = 0
         self.measure_slots = 0
@@ -59,7 +60,7 @@ class Cluster:
         started = await self._start_new(described)
         if not started:
             lack = f"No node offers Ray {'a GPU' if self._wants_gpus else 'a CPU'}."
-            raise InputError(f"The cluster at {self._settings.ray} cannot be used. {' '.join(self.warnings) or lack}")
+            raise InputError(f"The cluster at {self._settings.ray} cannot be used. {' '.join(self.notes) or lack}")
         # A campaign tunes for one kind of device.
         ((self._kind, _),) = Counter(map(_kind, started)).most_common(1)
         await self._adopt(started)
@@ -157,8 +158,8 @@ class Cluster:
     async def _leave_out(self, node: Node, why: str, *, for_good: bool) -> None:
         log.warning("node_left_out", node=node.name, why=why)
         warning = f"Node {node.name} is left out: {why.rstrip('.')}."
-        if warning not in self.warnings:
-            self.warnings.append(warning)
+        if warning not in self.notes:
+            self.notes.append(warning)
         if for_good:
             self._refused.add(node.id)
         await node.stop()

@@ -56,7 +56,7 @@ class ClusterEvaluator:
         node = await self._cluster.claim()
         self._cluster.background.start_soon(self._spread_soon)
         info = (await self._open_on(node, seeds=seeds)).info
-        self.info = replace(info, warnings=(*info.warnings, *self._cluster.warnings))
+        self.info = replace(info, warnings=(*info.warnings, *self._cluster.notes))
 
     def close(self) -> None:
         self._is_closed = True
