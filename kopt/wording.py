@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-from kopt.records import Device
+from collections.abc import Iterable
+
+from kopt.records import Device, Measurement
+from kopt.records.trial import PointTiming
+from kopt.records.workload import Range
 
 BASELINES = {
     "eager": "eager PyTorch",
     "compile": "torch.compile",
+    "compile_dynamic": "torch.compile(dynamic=True)",
+    "max_autotune": "torch.compile in max-autotune mode",
+    "max_autotune_graph": "torch.compile in max-autotune mode with CUDA graph replay",
     "graph": "CUDA graph replay",
     "compile_graph": "torch.compile with CUDA graph replay",
     "original": "the original",
@@ -27,6 +34,51 @@ def latency(ms: float | None) -> str:
 
 def ratio(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}x"
+
+
+def interval(ends: tuple[float, float] | None) -> str:
+    return "no interval was measured" if ends is None else f"95% interval {ends[0]:.2f} to {ends[1]:.2f}"
+
+
+def rival(timing: Measurement) -> str:
+    """The strongest baseline, by name."""
+    tables = [each.baselines_ms for each in timing.points] or [timing.baselines_ms]
+    names = {min(times, key=times.__getitem__) for times in tables}
+    if len(names) > 1:
+        return "the strongest baseline at each shape"
+    return baseline(*names) + (", the strongest baseline" if len(tables[0]) > 1 else "")
+
+
+def claim(timing: Measurement) -> str:
+    """What a timing shows, and no more than that."""
+    speedup, ends = timing.speedup, f" ({interval(timing.interval)})" if timing.interval else ""
+    if timing.standing == "unmeasured":
+        return f"unmeasured against {rival(timing)}, as other work on the machine disturbed the timing"
+    text = f"{ratio(speedup['strongest'])} {rival(timing)}{ends}"
+    if timing.standing == "tie":
+        text = f"a tie with {rival(timing)}{ends}"
+    if speedup.get("eager", speedup["strongest"]) != speedup["strongest"]:
+        text += f"; {ratio(speedup['eager'])} {baseline('eager')}"
+    return text
+
+
+def point(timing: PointTiming) -> str:
+    alone = Measurement(timing.latency_ms, baselines_ms=timing.baselines_ms, interval=timing.interval)
+    return (
+        f"{sizes(timing.sizes)}: {latency(timing.latency_ms)}, {claim(alone).replace(', the strongest baseline', '')}"
+    )
+
+
+def tf32(ms: float) -> str:
+    return f"eager PyTorch takes {latency(ms)} with TF32 on, which is less exact and so no baseline"
+
+
+def sizes(values: dict[str, int]) -> str:
+    return ", ".join(f"{name} = {value}" for name, value in values.items())
+
+
+def bounds(ranges: Iterable[Range]) -> str:
+    return " and ".join(f"{each.name} from {each.low} to {each.high}" for each in ranges) or "elsewhere"
 
 
 def duration(seconds: float) -> str:

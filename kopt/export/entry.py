@@ -4,11 +4,24 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kopt.export import baselines
 from kopt.records import Measurement, Mode, Task, TaskInfo
+from kopt.records.workload import Range
 from kopt.source.splice import Section
+
+# What the text imports from the runtime is copied into the file, with all that it needs.
+IMPORTS = """\
+import functools
+
+import torch
+
+from kopt.export.runtime.calls import _Verified
+from kopt.export.runtime.{kind}_guard import _{Kind}Guard
+"""
 
 MODULE_ENTRY = '''\
 class ModelNew(Model):
@@ -35,6 +48,13 @@ class ModelNew(Model):
 '''
 
 
+class Route(NamedTuple):
+    """The first route whose bounds hold a call's sizes serves it. The last has no bounds."""
+
+    bounds: tuple[Range, ...]
+    name: str | None  # a class or a function of the file; None runs the original, with no warning
+
+
 @dataclass(frozen=True)
 class Subject:
     """What the file is about, beside the code."""
@@ -51,14 +71,15 @@ class Subject:
         return tuple(sorted({self.info.mode, *self.audit.modes}))
 
 
-def ending(subject: Subject, original: Section, slow: str, fast: str) -> str:
-    """`slow` and `fast` are the file's names for the original entry and for the winner's."""
+def ending(subject: Subject, original: Section, slow: str, routes: Sequence[Route]) -> str:
+    """`slow` is the file's name for the original entry."""
+    kind, fast = subject.task.kind, routes[-1].name or slow
     if subject.task.kind == "module":
         arguments = "get_init_inputs" if "get_init_inputs" in original.bound else "tuple"
         entry = MODULE_ENTRY.format(fast=fast, arguments=arguments)
     else:
         entry = _operator_entry(subject.task.entry or "", original, slow, fast)
-    return f"{_verified(subject)}\n\n\n{entry}"
+    return f"{IMPORTS.format(kind=kind, Kind=kind.title())}\n{_verified(subject)}\n\n\n{entry}"
 
 
 def _verified(subject: Subject) -> str:

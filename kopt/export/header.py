@@ -1,81 +1,107 @@
-"""The comment at the top of best_operator.py."""
+"""The comments at the top of the exported files. Every figure in one is of the file that it stands in."""
 
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Mapping
 from pathlib import Path
 
 from kopt import wording
-from kopt.records import Measurement, Mode, Task, TaskInfo
+from kopt.records import Measurement, Task, TaskInfo
+from kopt.records.bundle import Bundle, Variant
 
 MAX_INPUTS = 6
+Rows = list[tuple[str, str]]
 
 
-def describe(
-    task: Task, info: TaskInfo, audit: Measurement | None, modes: tuple[Mode, ...], origin: str, baseline: str | None
-) -> str:
-    name = "ModelNew" if task.kind == "module" else task.entry
+def of_best_operator(bundle: Bundle, task: Task) -> str:
+    info, audit = bundle.info, bundle.audit
     replaced = "Model" if task.kind == "module" else "the function"
-    rows = [("Replaces", f"{replaced} in {Path(task.path).name}, as {name}")]
-    if baseline:
-        rows += _baseline_rows(info, audit, baseline)
-    elif audit is None:
-        rows.append(("Status", "not audited yet"))
-    else:
-        rows += _winner_rows(info, audit, origin)
-
-    device = info.device
-    rows.append(("Device", f"{wording.device(device)}, torch {device.torch_version}, Triton {device.triton_version}"))
-    rows.append(("Inputs", describe_inputs(info)))
-    if task.precision != "reference":
-        rows.append(("Precision", f"{task.precision}, looser than the original's; the baselines had the same"))
-    if not baseline:
-        if task.kind == "module":
-            rows.append(("Modes", " and ".join(modes) + (", with dropout off" if info.dropout != "none" else "")))
+    rows = [("Replaces", f"{replaced} in {Path(task.path).name}, as {bundle.entry}")]
+    if not bundle.winners:
+        form = _serving(bundle.variants[-1])
+        rows.append(("Result", f"No kernel beat the strongest baseline, so this file holds {form}."))
+    rows += _figures(audit) if audit else [("Status", "not audited yet")]
+    if audit and bundle.winners:
+        rows.append(("Error", f"{audit.error:.1e} relative, of {info.tolerance:.1e} allowed"))
+        if audit.torch_only:
+            rows.append(("Kind", "a PyTorch rewrite with no Triton kernel, admitted by --allow-torch"))
+    if len(bundle.variants) > 1:
+        rows += _listed("Variants", [f"{wording.bounds(each.bounds)}: {_serving(each)}" for each in bundle.variants])
+    elif bundle.variants[0].origin:
+        rows.append(("Origin", bundle.variants[0].origin))
+    rows += _conditions(bundle)
+    if bundle.winners:
+        if task.kind == "module" and audit:
+            modes = " and ".join(sorted({info.mode, *audit.modes}))
+            rows.append(("Modes", modes + (", with dropout off" if info.dropout != "none" else "")))
         if audit and audit.other_shapes:
             shapes = wording.count(audit.other_shapes, "other shape")
-            rows.append(("Also", f"right on {shapes}, but only the one above takes the fast path"))
+            rows.append(("Also", f"right on {shapes}, but only the inputs above take the fast path"))
         rows.append(("Otherwise", "any other call, or one that needs gradients, runs the original and warns once"))
+    return _comment("Written by kopt.", rows)
 
-    lines = ["Written by kopt.", ""]
-    for label, text in rows:
-        lines += textwrap.wrap(wording.printable(text), 116, initial_indent=label.ljust(11), subsequent_indent=" " * 11)
-    return "\n".join(f"# {line}".rstrip() for line in lines)
+
+def of_kernels(bundle: Bundle, task: Task, entries: Mapping[str, str]) -> str:
+    """`entries` has the name of each variant's entry, by its source."""
+    name = Path(task.path).name
+    if not bundle.winners:
+        return _comment(f"Written by kopt. No kernel has beaten the strongest baseline of {name}.", [])
+    rows = [("Use", "best_operator.py, which checks each call and has the audited figures. This file has no guard.")]
+    if len(bundle.variants) > 1:
+        serving = [entries[each.source] if each.source else _serving(each) for each in bundle.variants]
+        bounds = [wording.bounds(each.bounds) for each in bundle.variants]
+        rows += _listed("Variants", [f"{where}: {what}" for where, what in zip(bounds, serving, strict=True)])
+    return _comment(f"Written by kopt: the winner for {name}, alone.", rows + _conditions(bundle))
 
 
 def describe_inputs(info: TaskInfo) -> str:
+    inputs, ranges = info.workload.inputs or info.inputs, info.workload.ranges
     shown = [
-        f"{spec.dtype}{list(spec.shape)}" if spec.dtype else wording.shortened(spec.value or "", 40)
-        for spec in info.inputs[:MAX_INPUTS]
+        f"{spec.dtype}[{', '.join(map(str, spec.shape))}]"
+        if spec.dtype
+        else wording.shortened(spec.follows or spec.value or "", 40)
+        for spec in inputs[:MAX_INPUTS]
     ]
-    more = len(info.inputs) - MAX_INPUTS
-    return (", ".join(shown) or "none") + (f" and {more} more" if more > 0 else "")
+    more = f" and {len(inputs) - MAX_INPUTS} more" if len(inputs) > MAX_INPUTS else ""
+    return (", ".join(shown) or "none") + more + (f", for {wording.bounds(ranges)}" if ranges else "")
 
 
-def _baseline_rows(info: TaskInfo, audit: Measurement | None, baseline: str) -> list[tuple[str, str]]:
-    times = (audit and audit.baselines_ms) or info.baselines_ms
-    form = "the original, unchanged" if baseline in ("eager", "original") else wording.baseline(baseline)
-    return [
-        ("Result", f"No kernel beat the strongest baseline, so this file holds that baseline: {form}."),
-        ("Speed", "; ".join(f"{wording.baseline(name)} {wording.latency(ms)}" for name, ms in times.items())),
-    ]
-
-
-def _winner_rows(info: TaskInfo, audit: Measurement, origin: str) -> list[tuple[str, str]]:
-    times = audit.baselines_ms or info.baselines_ms
-    strongest = min(times, key=times.__getitem__)
-    gains = [
-        f"{wording.ratio(times[name] / audit.latency_ms)} {wording.baseline(name)} ({wording.latency(times[name])}"
-        + (", the strongest baseline)" if name == strongest and len(times) > 1 else ")")
-        for name in times
-        if name in (strongest, "eager")
-    ]
-    rows = [
-        ("Speed", f"{wording.latency(audit.latency_ms)} a call (spread {audit.spread:.1%}): {'; '.join(gains)}"),
-        ("Error", f"{audit.error:.1e} relative, of {info.tolerance:.1e} allowed"),
-    ]
-    if origin:
-        rows.append(("Origin", origin))
-    if audit.torch_only:
-        rows.append(("Kind", "a PyTorch rewrite with no Triton kernel, admitted by --allow-torch"))
+def _figures(audit: Measurement) -> Rows:
+    mean = f", as a geometric mean over {len(audit.points)} shapes" if len(audit.points) > 1 else ""
+    rows = [("Speed", f"{wording.latency(audit.latency_ms)} a call{mean}: {wording.claim(audit)}")]
+    if mean and not audit.disturbed:
+        rows += _listed("Shapes", [wording.point(each) for each in audit.points])
+    if audit.tf32_ms is not None:
+        rows.append(("TF32", wording.tf32(audit.tf32_ms)))
     return rows
+
+
+def _conditions(bundle: Bundle) -> Rows:
+    device = bundle.info.device
+    rows = [
+        ("Device", f"{wording.device(device)}, torch {device.torch_version}, Triton {device.triton_version}"),
+        ("Inputs", describe_inputs(bundle.info)),
+    ]
+    if bundle.precision != "reference":
+        rows.append(("Precision", f"{bundle.precision}, looser than the original's; the baselines had the same"))
+    return rows
+
+
+def _serving(variant: Variant) -> str:
+    if variant.baseline is None:
+        return variant.origin or "a kernel"
+    return (
+        "the original, unchanged" if variant.baseline in ("eager", "original") else wording.baseline(variant.baseline)
+    )
+
+
+def _listed(label: str, items: list[str]) -> Rows:
+    return [("" if index else label, item) for index, item in enumerate(items)]
+
+
+def _comment(title: str, rows: Rows) -> str:
+    lines = [wording.printable(title), *([""] if rows else [])]
+    for label, text in rows:
+        lines += textwrap.wrap(wording.printable(text), 116, initial_indent=label.ljust(11), subsequent_indent=" " * 11)
+    return "\n".join(f"# {line}".rstrip() for line in lines)

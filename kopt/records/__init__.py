@@ -1,5 +1,6 @@
 """The records that every layer shares. They are frozen, and cross process borders as JSON."""
 
+from kopt.records.bundle import Bundle, Key, Variant
 from kopt.records.device import Device
 from kopt.records.digests import digest
 from kopt.records.llm import Reply, Request, Usage
@@ -20,10 +21,12 @@ from kopt.records.trial import (
 from kopt.records.workload import Point, Range, Region, Sizes, Workload, geometric_mean
 
 __all__ = [
+    "Bundle",
     "Candidate",
     "Device",
     "Failure",
     "KernelUse",
+    "Key",
     "Measurement",
     "Mode",
     "Point",
@@ -45,6 +48,7 @@ __all__ = [
     "TensorSpec",
     "Trial",
     "Usage",
+    "Variant",
     "Workload",
     "digest",
     "geometric_mean",

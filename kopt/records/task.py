@@ -50,6 +50,7 @@ class TaskInfo:
     peak_bandwidth: float = 0.0  # bytes a second, measured
     warnings: tuple[str, ...] = ()
     workload: Workload = field(default_factory=Workload)  # without inputs in a campaign stored before there were any
+    computation: str = ""  # a digest of the traced graph, without the weights' values; empty where there is none
 
     @property
     def reference_ms(self) -> float:

@@ -29,8 +29,12 @@ class Extract:
         return imports + [each.text.strip("\n") for each in self.definitions]
 
     @property
+    def statements(self) -> tuple[Statement, ...]:
+        return (*outline(import_block(sorted(self.imports))), *self.definitions)
+
+    @property
     def text(self) -> str:
-        return f"{import_block(self.imports)}\n\n\n{join(self.definitions)}".lstrip("\n")
+        return f"{import_block(sorted(self.imports))}\n\n\n{join(self.definitions)}".lstrip("\n")
 
 
 @cache
@@ -67,6 +71,18 @@ def extract_all(wanted: Mapping[str, Iterable[str]]) -> Extract:
     return Extract(frozenset(imports), tuple(definitions))
 
 
+def split_off_imported(source: str, package: str) -> tuple[Extract, str]:
+    """The definitions that `source` imports from one of kopt's packages, and `source` without those imports."""
+    wanted: dict[str, list[str]] = {}
+    rest = []
+    for statement in outline(source):
+        items = [item for item in imports_of(statement.node) if f"{item.module}.".startswith(f"{package}.")]
+        for item in items:
+            wanted.setdefault(item.module, []).append(item.member)
+        rest += [_alias(item) for item in items if item.alias] if items else [statement]
+    return extract_all(wanted), join(rest)
+
+
 @cache
 def module_statements(module: str) -> tuple[Statement, ...]:
     path = PACKAGE.parent.joinpath(*module.split("."))
@@ -80,9 +96,9 @@ def _alias(item: Import) -> Statement:
 
 
 def _refuse_clashes(imports: set[Import], definitions: dict[Statement, str]) -> None:
-    bindings = [(item.binds, f"{item.module}.{item.member}" if item.member or item.alias else "") for item in imports]
+    bindings = [(item.binds, item.target) for item in imports]
     bindings += [(name, module) for statement, module in definitions.items() for name in statement.binds]
     homes: dict[str, str] = {}
     for name, home in bindings:
         if homes.setdefault(name, home) != home:
-            raise ValueError(f"`{name}` comes from both {homes[name] or 'an import'} and {home}; rename one")
+            raise ValueError(f"`{name}` comes from both {homes[name]} and {home}; rename one")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kopt.parsing import parse_module
-from kopt.records import Task
+from kopt.records import Task, digest
 
 
 def neighbours(task: Task) -> dict[str, bytes]:
@@ -24,6 +24,11 @@ def neighbours(task: Task) -> dict[str, bytes]:
                 continue
             unread.append((path, found[str(path)]))
     return dict(sorted(found.items()))
+
+
+def neighbour_digests(task: Task) -> dict[str, str]:
+    # A checkout on another machine may have other line ends.
+    return {name: digest(data.replace(b"\r\n", b"\n").decode("latin-1")) for name, data in neighbours(task).items()}
 
 
 def _files_named_in(source: str | bytes, importer: Path) -> Iterator[Path]:

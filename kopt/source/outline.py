@@ -45,6 +45,11 @@ class Statement:
         return self.mentioned - self.binds
 
     @property
+    def read_at_import(self) -> frozenset[str]:
+        """The names that must be there when it runs. A function's body runs later."""
+        return frozenset(_read_at_import(self.node)) & self.uses
+
+    @property
     def name(self) -> str:
         return min(self.binds, default="")
 
@@ -63,6 +68,14 @@ class Statement:
     @property
     def is_kernel(self) -> bool:
         return is_kernel(self.node)
+
+
+def _read_at_import(node: ast.AST) -> set[str]:
+    if isinstance(node, ast.Name):
+        return {node.id}
+    if isinstance(node, Function):
+        return set().union(*map(_read_at_import, [*node.decorator_list, node.args, *filter(None, [node.returns])]))
+    return set().union(*map(_read_at_import, ast.iter_child_nodes(node)))
 
 
 def parse(source: str, *, compiled: bool = True) -> ast.Module:

@@ -22,7 +22,18 @@ class Section:
 
     def __init__(self, source: str) -> None:
         self.source = source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-        self.tree = parse_module(self.source)
+
+    @classmethod
+    def of(cls, statements: Iterable[Statement]) -> Section:
+        """What is known of the statements is not worked out again."""
+        known = tuple(statements)
+        section = cls(join(known))
+        section.statements = known
+        return section
+
+    @cached_property
+    def tree(self) -> ast.Module:
+        return parse_module(self.source)
 
     @cached_property
     def statements(self) -> tuple[Statement, ...]:
@@ -37,19 +48,12 @@ class Section:
         return set().union(*(each.mentioned for each in self.statements))
 
     @cached_property
+    def words(self) -> set[str]:
+        return set(re.findall(r"\w+", self.source))
+
+    @cached_property
     def meanings(self) -> dict[str, set[str]]:
-        """For each name, what its bindings import; "" stands for any other binding."""
-        targets: dict[ast.AST, str] = {}
-        for node in ast.walk(self.tree):
-            if isinstance(node, ast.Import):
-                targets |= {a: a.name if a.asname else a.name.partition(".")[0] for a in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                targets |= {a: f"{node.module}.{a.name}" for a in node.names}
-        found = defaultdict(set)
-        for mention in (mention for each in self.statements for mention in each.mentions):
-            if mention.binds:
-                found[mention.name].add(targets.get(mention.node, ""))
-        return dict(found)
+        return meanings_in(self.statements)
 
     @property
     def futures(self) -> set[str]:
@@ -57,19 +61,20 @@ class Section:
 
     @property
     def imported_packages(self) -> set[str]:
-        return {item.package for node in ast.walk(self.tree) for item in imports_of(node)} - {""}
+        nodes = (node for each in self.statements if "import" in each.text for node in ast.walk(each.node))
+        return {item.package for node in nodes for item in imports_of(node)} - {""}
 
     def without(self, unwanted: Callable[[Statement], bool]) -> Section:
         """Drop top-level statements, with the comments above them."""
         kept = [each for each in self.statements if not unwanted(each)]
-        return self if len(kept) == len(self.statements) else Section(join(kept))
+        return self if len(kept) == len(self.statements) else Section.of(kept)
 
     def library(self) -> Section:
         """What is left once the `__main__` block and the `__future__` imports are gone."""
         return self.without(lambda each: each.is_future or is_main_block(each.node))
 
     def renamed(self, names: dict[str, str]) -> Section:
-        return Section(rename(self.source, names)) if names else self
+        return Section(rename(self.source, names)) if names.keys() & self.mentioned else self
 
     def clashes(self, other: Section) -> set[str]:
         """The names bound here that would change what `other` means."""
@@ -85,9 +90,25 @@ class Section:
         return {name for name in self.bound & other.mentioned - other.bound if starred or hasattr(builtins, name)}
 
 
+def meanings_in(statements: Iterable[Statement]) -> dict[str, set[str]]:
+    """For each global name, what its bindings import; "" stands for any other binding."""
+    found = defaultdict(set)
+    for statement in statements:
+        targets = {
+            alias: item.target
+            for node in ([] if statement.is_definition else ast.walk(statement.node))
+            if isinstance(node, ast.Import | ast.ImportFrom)
+            for alias, item in zip(node.names, imports_of(node), strict=True)
+        }
+        for mention in statement.mentions:
+            if mention.binds:
+                found[mention.name].add(targets.get(mention.node, ""))  # type: ignore[call-overload]
+    return dict(found)
+
+
 def fresh_names(names: Iterable[str], suffix: str, *sections: Section) -> dict[str, str]:
     """A new name for each, that appears nowhere in the sections."""
-    taken = {word for section in sections for word in re.findall(r"\w+", section.source)}
+    taken = set().union(*(section.words for section in sections))
     chosen = {}
     for name in sorted(names):
         new = f"{name}_{suffix.upper() if name.isupper() else suffix}"
@@ -111,7 +132,7 @@ def _changed_names(statement: ast.stmt) -> set[str]:
     return changed
 
 
-def without_copies(winner: Section, original: Section, keep: str) -> Section:
+def without_copies(winner: Section, original: Section, keep: str, *, with_imports: bool = False) -> Section:
     """Drop what `winner` repeats of `original`, wherever the one copy can serve both. `keep` is never dropped."""
     dumps = {each: ast.dump(each.node) for each in (*winner.statements, *original.statements)}
     known = {dumps[each] for each in original.statements}
@@ -138,4 +159,4 @@ def without_copies(winner: Section, original: Section, keep: str) -> Section:
         if not more - imports - differing:
             break
         differing |= more - imports
-    return winner.without(lambda each: each not in own)
+    return winner.without(lambda each: each not in own and not (with_imports and each.is_import))

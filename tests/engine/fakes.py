@@ -53,6 +53,8 @@ def double(x, out, BLOCK: tl.constexpr):
 
 
 class ModelNew(torch.nn.Module):
+    latency_ms = LATENCY_MS
+
     def forward(self, x):
         out_{variant} = torch.empty_like(x)
         double[lambda meta: (64 // meta["BLOCK"],)](x, out_{variant}, **DOUBLE_KNOBS)

@@ -12,7 +12,8 @@ from kopt.engine.retry import retrying
 from kopt.engine.state.search import Search
 from kopt.errors import WorkerFault
 from kopt.export import operator_file
-from kopt.records import Failure, Measurement, Reason, Trial
+from kopt.export.bundles import make_bundle
+from kopt.records import Failure, Measurement, Reason, Trial, Variant
 from kopt.store import Audit, Winner
 
 # A trial that the search timed a little behind the strongest baseline may still be ahead of it.
@@ -146,7 +147,8 @@ class Auditor:
             source = trial.candidate.source
             search.folder.write_code(trial)
         info = replace(search.evaluator.info, baselines_ms=winner.baselines_ms)
-        search.folder.write_best(operator_file.render(search.task, info, source, winner.audit, origin=winner.origin))
+        variant = Variant(source=source, origin=winner.origin) if source else Variant(baseline=winner.strongest)
+        search.folder.write_exports(make_bundle(search.task, info, [variant], winner.audit), search.task)
         self._store.set_winner(winner)
         self.winner = winner
         log.info("winner", task=search.task.name, trial=winner.trial, origin=winner.origin, speedup=winner.speedup)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from kopt.errors import InputError
-from kopt.records import Device, Task, digest
-from kopt.source.neighbours import neighbours
+from kopt.records import Device, Task
+from kopt.source.neighbours import neighbour_digests
 from kopt.store.writer import TaskIdentity
 
 _FLAGS = {
@@ -17,9 +17,7 @@ _FLAGS = {
 
 
 def identity_of(task: Task, devices: Sequence[Device]) -> TaskIdentity:
-    # A checkout on another machine may have other line ends.
-    texts = {name: data.replace(b"\r\n", b"\n").decode("latin-1") for name, data in neighbours(task).items()}
-    return TaskIdentity(task, {name: digest(text) for name, text in texts.items()}, tuple(devices))
+    return TaskIdentity(task, neighbour_digests(task), tuple(devices))
 
 
 def refusal(stored: TaskIdentity | None, current: TaskIdentity) -> InputError | None:

@@ -3,10 +3,13 @@
 import re
 from pathlib import Path
 
-from kopt.records import Reply, Request, Trial, digest
+from kopt.export.kernels_file import kernels_file
+from kopt.export.operator_file import best_operator
+from kopt.records import Bundle, Reply, Request, Task, Trial, digest
 from kopt.store import write_atomically
 
 BEST_OPERATOR = "best_operator.py"
+KERNELS = "kernels.py"
 _LONGEST_NAME = 100
 
 
@@ -18,8 +21,9 @@ class TaskFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def write_best(self, text: str) -> None:
-        write_atomically(self.path / BEST_OPERATOR, text)
+    def write_exports(self, bundle: Bundle, task: Task) -> None:
+        write_atomically(self.path / KERNELS, kernels_file(bundle, task))
+        write_atomically(self.path / BEST_OPERATOR, best_operator(bundle, task))
 
     def make(self) -> None:
         for name in ("code", "llm_io"):

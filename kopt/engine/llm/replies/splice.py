@@ -90,20 +90,13 @@ def _in_working_order(statements: list[Statement]) -> list[Statement]:
     def add(statement: Statement) -> None:
         if statement not in visited:
             visited.add(statement)
-            for name in sorted(_read_at_import(statement.node) & first_binders.keys()):
+            for name in sorted(statement.read_at_import & first_binders.keys()):
                 add(first_binders[name])
             ordered[statement] = None
 
     for each in statements:
         add(each)
     return list(ordered)
-
-
-def _read_at_import(node: ast.AST) -> set[str]:
-    if isinstance(node, ast.Name):
-        return {node.id}
-    children = [*node.decorator_list, node.args] if isinstance(node, Function) else ast.iter_child_nodes(node)
-    return set().union(*map(_read_at_import, children))
 
 
 def _without_orphans(merged: list[Statement], before: Sequence[Statement], entries: frozenset[str]) -> list[Statement]:
