@@ -15,7 +15,7 @@ ROOT = Path(kopt.__file__).parent
 LAYERS = {
     "kopt": "__main__ __init__ cli commands bench api engine worker report synth judge export store hw source config "
     "wording parsing records errors",
-    "kopt.engine": "campaign pipeline stages pools search llm state retry log waiting interfaces",
+    "kopt.engine": "campaign pipeline stages pools search llm state retry log phases disk waiting interfaces",
     "kopt.judge": "doctor reference candidate task",
 }
 MODULES = {".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path for path in ROOT.rglob("*.py")}

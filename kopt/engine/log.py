@@ -11,6 +11,8 @@ import structlog
 
 from kopt.store.files import writing
 
+MOST_BYTES = 64 * 2**20  # then it becomes kopt.log.1, in the place of the one before
+
 
 class LogFile:
     """A run's log. The pools start before the campaign's folder is known to be ours, so it opens late."""
@@ -18,11 +20,13 @@ class LogFile:
     def __init__(self) -> None:
         self._file: BinaryIO | None = None
         self._early: list[str] = []
+        self._size = 0
 
     def open(self, path: Path) -> None:
         with writing(path):
             self._file = file = path.open("a+b", buffering=0)
-            if file.tell():
+            self._size = file.tell()
+            if self._size:
                 file.seek(-1, os.SEEK_END)
                 if file.read(1) != b"\n":  # a power cut or a full disk tore the last line
                     file.write(b"\n")
@@ -35,11 +39,22 @@ class LogFile:
             return
         # The store reports a full disk. The log must not hide that behind an error of its own.
         with suppress(OSError, ValueError):
-            self._file.write(f"{line}\n".encode())
+            if self._size >= MOST_BYTES:
+                self._file, self._size = _rotated(self._file), 0
+            self._size += self._file.write(f"{line}\n".encode())
 
     def close(self) -> None:
         if self._file:
             self._file.close()
+
+
+def _rotated(file: BinaryIO) -> BinaryIO:
+    path = Path(file.name)
+    with suppress(FileNotFoundError):  # someone has cleared it away
+        path.replace(f"{path}.1")
+    fresh = path.open("ab", buffering=0)
+    file.close()
+    return fresh
 
 
 _current: ContextVar[LogFile | None] = ContextVar("kopt_log", default=None)

@@ -12,12 +12,14 @@ T = TypeVar("T")
 PAUSES_S = (0.1, 0.5, 2.0, 5.0)
 
 
-async def retrying(call: Callable[[], Awaitable[T]], task: str, what: str) -> T:
-    """Raises the last `WorkerFault` when the retries are spent."""
+async def retrying(
+    call: Callable[[], Awaitable[T]], task: str, what: str, faults: tuple[type[WorkerFault], ...] = (WorkerFault,)
+) -> T:
+    """Raises the last of the `faults` when the retries are spent."""
     for pause_s in PAUSES_S:
         try:
             return await call()
-        except WorkerFault as fault:
+        except faults as fault:
             log.warning("worker_fault", task=task, during=what, error=str(fault))
         await anyio.sleep(pause_s)
     return await call()

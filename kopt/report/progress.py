@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 HEARTBEAT_S = 30
 NEWS_INTERVAL_S = 2
-STATUS_WORDS = {"waiting": "timing baselines"}
 STATUS_STYLES = {"searching": "cyan", "auditing": "cyan", "done": "green", "failed": "red", "unfit": "red"}
 ATTENTION = ("searching", "auditing", "waiting")  # the order in which tasks keep their rows on a small screen
 
@@ -45,6 +44,14 @@ def _standing(task: TaskProgress) -> tuple[float, float, float] | None:
     return ms, min(baselines.values()) / ms, baselines["original" if "original" in baselines else "eager"] / ms
 
 
+def _status(task: TaskProgress) -> str:
+    if task.status != "waiting":
+        return task.status
+    if not task.phase:
+        return "setting up"
+    return f"{task.phase}, {wording.duration(task.phase_s)}" if task.phase_s >= 1 else task.phase
+
+
 def _footer(progress: Progress) -> list[str]:
     loads = progress.loads
     lines = [f"{describe_loads(loads)}; {loads.trials_per_s:.1f} trials a second"] if loads.pools else []
@@ -59,6 +66,7 @@ class PlainLines:
     def __init__(self, stream: TextIO) -> None:
         self._stream: TextIO | None = stream
         self._told: dict[str, tuple[str, float | None, float]] = {}  # a task's status and best, and when
+        self._phases: dict[str, str] = {}  # the last that was told of
         self._beat_s = 0.0
 
     def __call__(self, progress: Progress) -> None:
@@ -70,17 +78,21 @@ class PlainLines:
                 times = ", ".join(f"{name} {wording.latency(ms)}" for name, ms in task.baselines_ms.items())
                 lines.append(f"{task.name}: baselines: {times}")
             news = best != task.best_latency_ms and progress.elapsed_s - when >= NEWS_INTERVAL_S
-            if status != task.status or news or (beat and task.status == "searching"):
+            # A queue of a hundred tasks is no news, and nor is a phase that is over at once.
+            is_setting_up = task.phase_s >= NEWS_INTERVAL_S and not task.is_queued
+            if is_setting_up and self._phases.get(task.name) != task.phase:
+                self._phases[task.name], news = task.phase, True
+            if status != task.status or news or (beat and (task.status == "searching" or is_setting_up)):
                 self._told[task.name] = task.status, task.best_latency_ms, progress.elapsed_s
                 lines.append(self._line(task))
         if beat:
             self._beat_s = progress.elapsed_s
-            lines.append("; ".join(_footer(progress)) or "timing baselines")
+            lines += filter(None, ["; ".join(_footer(progress))])
         for line in lines:
             self._write(f"[{progress.elapsed_s:5.0f} s] {wording.printable(line)}")
 
     def _line(self, task: TaskProgress) -> str:
-        parts = [STATUS_WORDS.get(task.status, task.status)]
+        parts = [_status(task)]
         if standing := _standing(task):
             parts.append(f"best {wording.latency(standing[0])} ({wording.ratio(standing[1])} the strongest baseline)")
         parts += [wording.count(task.trials.total, "trial")] if task.trials.total else []
@@ -114,10 +126,9 @@ def live_view(progress: Progress, height: int) -> Group:
     for task in shown:
         ms, over_strongest, over_eager = _standing(task) or (None, None, None)
         cost = task.spend.cost_usd
-        status = "preparing" if task.status == "waiting" else task.status
         table.add_row(
             Text(wording.printable(task.name)),
-            Text(status, STATUS_STYLES.get(task.status, "yellow")),
+            Text(_status(task), STATUS_STYLES.get(task.status, "yellow")),
             wording.latency(ms),
             Text(wording.ratio(over_strongest), "bold green" if (over_strongest or 0) > 1 else ""),
             wording.ratio(over_eager),
@@ -125,7 +136,7 @@ def live_view(progress: Progress, height: int) -> Group:
             *([f"{task.spend.tokens:,} tok" if cost is None else wording.dollars(cost)] if paying else []),
             "-" if task.time_left_s is None else wording.duration(task.time_left_s),
         )
-    pools, *spend = _footer(progress) or ["timing baselines"]
+    pools, *spend = _footer(progress) or ["setting up"]
     lines = [Text(line, "dim") for line in (f"{wording.duration(progress.elapsed_s)}: {pools}", *spend)]
     if hidden:
         counts = Counter(task.status for task in hidden)

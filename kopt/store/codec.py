@@ -10,6 +10,10 @@ T = TypeVar("T")
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
+class Unreadable(Exception):
+    """A stored value is not what was written."""
+
+
 def plain(text: str) -> str:
     """Text that UTF-8 can hold: replies and file names may carry lone surrogates."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
@@ -21,7 +25,10 @@ def dump(value: Any) -> str:
 
 
 def load(text: str, kind: type[T]) -> T:
-    return msgspec.convert(json.loads(text), kind)
+    try:
+        return msgspec.convert(json.loads(text), kind)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise Unreadable(f"a record cannot be read ({error})") from error
 
 
 def compress(text: str) -> bytes:
@@ -29,7 +36,10 @@ def compress(text: str) -> bytes:
 
 
 def decompress(data: bytes) -> str:
-    return zlib.decompress(data).decode(errors="surrogatepass")
+    try:
+        return zlib.decompress(data).decode(errors="surrogatepass")
+    except zlib.error as error:
+        raise Unreadable(f"a source cannot be read ({error})") from error
 
 
 class FirstSource:

@@ -16,6 +16,7 @@ from kopt.errors import InputError
 from kopt.records import Candidate, Failure, Measurement, Profile, Reason, Reply, Task, TaskInfo, Trial
 from kopt.store import lock, schema
 from kopt.store.codec import FirstSource, decompress, load, plain
+from kopt.store.damage import EmptyStore, damaged, naming_damage
 from kopt.store.records import (
     Audit,
     Generation,
@@ -242,6 +243,12 @@ class CampaignReader:
             for row in self._connection.execute("SELECT * FROM runs ORDER BY number")
         ]
 
+    def require_whole(self) -> None:
+        """Read every page, which takes about as long as copying the file."""
+        (finding,) = self._connection.execute("PRAGMA quick_check(1)").fetchone()
+        if finding != "ok":
+            raise damaged(self.folder, finding.splitlines()[-1])
+
     def names(self) -> list[str]:
         """The tasks, in the order in which they joined."""
         return [name for (name,) in self._connection.execute("SELECT name FROM tasks ORDER BY id")]
@@ -267,14 +274,12 @@ def read_campaign(folder: Path | str) -> Iterator[CampaignReader]:
             raise InputError(f"{folder} is not a campaign's folder: it holds no {schema.DATABASE}.")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    try:
-        with ExitStack() as stack:
-            is_running = lock.is_held(folder)
-            yield CampaignReader(_snapshot(path, stack, is_running), folder, is_running)
-    except sqlite3.DatabaseError as error:
-        if getattr(error, "sqlite_errorcode", 0) & 0xFF not in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
-            raise
-        raise InputError(f"{path} is damaged, or is not a campaign's store: {error}.") from error
+    with naming_damage(folder), ExitStack() as stack:
+        is_running = lock.is_held(folder)
+        campaign = CampaignReader(_snapshot(path, stack, is_running), folder, is_running)
+        if not (is_running or campaign.names()):
+            raise EmptyStore(f"{path} is empty: it holds no task.")
+        yield campaign
 
 
 def _would_start_a_log(path: Path) -> bool:

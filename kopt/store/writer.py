@@ -19,6 +19,7 @@ from kopt.errors import InputError
 from kopt.records import Candidate, Device, Measurement, Profile, Reply, Request, Seed, Task, TaskInfo, Trial, digest
 from kopt.store import lock, schema
 from kopt.store.codec import compress, decompress, dump, load, plain
+from kopt.store.damage import EmptyStore, naming_damage
 from kopt.store.files import NO_ROOM, PARTIAL_SUFFIX, disk_full, sync_folder, writing
 from kopt.store.reader import CampaignReader, TaskReader, read_campaign
 from kopt.store.records import Audit, Loads, Spend, StageRecord, TaskStatus, Winner
@@ -279,21 +280,32 @@ def open_store(folder: Path) -> Iterator[Store]:
                 for leftover in folder.glob(pattern + PARTIAL_SUFFIX):
                     leftover.unlink(missing_ok=True)
         connection.row_factory = sqlite3.Row
-        yield Store(connection, folder)
+        with naming_damage(folder):
+            yield Store(connection, folder)
 
 
 def _take_folder(folder: Path, stack: ExitStack) -> None:
     try:
         if (folder / schema.DATABASE).exists():
-            # This refuses a newer or a foreign store before anything is written.
-            with read_campaign(folder):
-                pass
+            _require_resumable(folder)
         folder.mkdir(parents=True, exist_ok=True)
         stack.enter_context(lock.hold_folder(folder))
     except OSError as error:
         if error.errno in NO_ROOM:
             raise disk_full(folder) from error
         raise InputError(f"Cannot use {folder} as a campaign's folder: {error.strerror}.") from error
+
+
+def _require_resumable(folder: Path) -> None:
+    """Refuse a newer, a foreign or a damaged store before anything is written."""
+    try:
+        with read_campaign(folder) as campaign:
+            campaign.require_whole()
+    except EmptyStore as empty:
+        # A run that was killed at its start leaves one too, but no results.
+        if (folder / "summary.json").exists() or any(folder.glob("*/best_operator.py")):
+            advice = "A run would overwrite the results beside it. Put a copy of it back, or choose another --out."
+            raise InputError(f"{empty} {advice}") from None
 
 
 def _fold_log(connection: sqlite3.Connection) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kopt.engine.phases import QUEUED
 from kopt.store import Loads, Spend, TaskRecord, TaskStatus, TrialCounts, Winner
 
 INTERRUPTED = 130
@@ -23,7 +24,13 @@ class TaskProgress:
     elapsed_s: float = 0.0  # search time, over all runs
     time_left_s: float | None = None  # None with no limit, and outside the search
     in_flight: int = 0
+    phase: str = ""  # of the set-up, while the status is "waiting"
+    phase_s: float = 0.0  # how long that has lasted
     error: str = ""
+
+    @property
+    def is_queued(self) -> bool:
+        return self.phase == QUEUED
 
 
 @dataclass(frozen=True)

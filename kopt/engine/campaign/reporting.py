@@ -6,6 +6,7 @@ from pathlib import Path
 
 import anyio
 
+from kopt.errors import InputError, Stopped
 from kopt.store.files import writing
 
 FIRST_INTERVAL_S = 60.0
@@ -46,4 +47,7 @@ class Reporter:
         from kopt.report import write_reports
 
         with _one_at_a_time, writing(self._out):
-            write_reports(self._out)
+            try:
+                write_reports(self._out)
+            except InputError as error:  # the store has gone, or gone bad, since the run opened it
+                raise Stopped(str(error)) from error

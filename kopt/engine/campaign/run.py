@@ -23,11 +23,12 @@ from kopt.engine.log import log, own_log
 from kopt.engine.pipeline.loads import StageSlots
 from kopt.engine.search import strategies
 from kopt.engine.state.budget import require_prices
-from kopt.engine.state.shared import Shared, proposer_kind
+from kopt.engine.state.shared import FolderGone, Shared, proposer_kind
 from kopt.errors import InputError, KoptError, Stopped
 from kopt.records import Task
 from kopt.source.tasks import BrokenTask
 from kopt.store import Loads, Spend
+from kopt.store.damage import damaged, is_damage
 from kopt.store.files import disk_full
 from kopt.store.writer import Store, open_store
 
@@ -180,10 +181,13 @@ class Campaign:
             except* Stopped as group:
                 self._stop(Stopped(str(first_leaf(group))))
             except* Exception as group:
+                if is_damage(damage := first_leaf(group)):
+                    raise damaged(self._store.folder, damage) from damage
                 log.exception("bug")
                 with suppress(Stopped):
                     self._store.update_run(self._slots.loads(), 1, f"A bug in kopt: {first_leaf(group)!r}")
                 raise
+        self._shared.check_folder()
         self._close_books()
         if not self._at_once.cancel_called:
             self._publish()
@@ -232,6 +236,8 @@ class Campaign:
             self._at_once.cancel()
 
     def _stop(self, cause: Stopped) -> None:
+        if isinstance(cause, FolderGone):
+            self._at_once.cancel()
         if self._stopped is None:
             log.error("stopped", error=str(cause))
             self._stopped = cause
@@ -262,6 +268,7 @@ class Campaign:
         while True:
             self._save()
             for _ in range(TICKS_A_SAVE):
+                self._shared.check_folder()
                 # What the user is shown is on the disk.
                 progress = self._progress()
                 await self._shared.make_durable()

@@ -9,10 +9,12 @@ from dataclasses import replace
 import anyio
 
 from kopt.engine.campaign.auditor import Auditor
+from kopt.engine.campaign.housekeeping import keep_tidy
 from kopt.engine.campaign.progress import INTERRUPTED, TaskProgress
 from kopt.engine.campaign.study import TaskStudy
 from kopt.engine.interfaces import Evaluator, SearchOver, Strategy
 from kopt.engine.log import log
+from kopt.engine.phases import Phases
 from kopt.engine.pipeline.flow import open_pipeline
 from kopt.engine.pipeline.loads import StageSlots
 from kopt.engine.retry import retrying
@@ -49,6 +51,7 @@ class TaskRun:
         self._error = ""
         self._search: Search | None = None
         self._auditor: Auditor | None = None
+        self._phases = Phases()
         self._scope = anyio.CancelScope()
         self._stop_cause: KoptError | None = None
         self._is_stopping = False
@@ -133,6 +136,8 @@ class TaskRun:
             best_latency_ms=stored.best_latency_ms,
             winner=self._auditor.winner if self._auditor else stored.winner,
             elapsed_s=stored.elapsed_s,
+            phase=self._phases.name,
+            phase_s=self._phases.elapsed_s,
             error=self._error,
         )
         if search is None:
@@ -159,9 +164,13 @@ class TaskRun:
         task, shared = self.task, self._shared
         assert task is not None
         seeds = shared.builtin and not self.store.has_all_seeds()
-        return await retrying(
-            lambda: stack.enter_async_context(shared.workers.open(task, seeds=seeds)), task.name, "baselines"
-        )
+        with self._phases.listening():
+            evaluator = await retrying(
+                lambda: stack.enter_async_context(shared.workers.open(task, seeds=seeds)), task.name, "baselines"
+            )
+        seconds = {phase: round(spent_s, 3) for phase, spent_s in self._phases.spent_s.items()}
+        log.info("set_up", task=task.name, seconds=seconds)
+        return evaluator
 
     async def _work(self, evaluator: Evaluator, slots: StageSlots, strategy: Strategy) -> None:
         assert self.task is not None
@@ -179,6 +188,7 @@ class TaskRun:
 
         async with anyio.create_task_group() as audits:
             audits.start_soon(auditor.keep_current)
+            audits.start_soon(keep_tidy, search)
             async with open_pipeline(search, slots) as pipeline:
                 await _explore(search, TaskStudy(search, pipeline), strategy)
             _report_loose_ends(search)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import anyio
 
+from kopt.engine.phases import QUEUED, enter_phase
 from kopt.engine.state.gauges import Gauge
 from kopt.errors import WorkerFault
 from kopt.records import Candidate, Device, Failure, Measurement, Profile, Seed, Task, TaskInfo, digest
@@ -78,7 +79,9 @@ class SimulatedWorkers:
 
     @asynccontextmanager
     async def open(self, task: Task, *, seeds: bool = True) -> AsyncIterator[SimulatedEvaluator]:
+        enter_phase(QUEUED)
         async with self._room:
+            enter_phase("timing baselines")
             await _take(self.baselines_s, task)
             yield SimulatedEvaluator(self, task, self.seeds if seeds else ())
 

@@ -49,6 +49,7 @@ async def _buy_reply(job: Job, request: Request) -> None:
         request = replace(request, model=next(iter(shared.proposer.llms), None))
     try:
         async with shared.spend_budget.reserve(request, shared.proposer.worst_case) as affordable:
+            shared.check_folder()
             job.search.require_llms()
             _begin(job, request)
             _store(job, await _ask(job, affordable))

@@ -14,6 +14,7 @@ from kopt.engine.state.budget import SpendBudget
 from kopt.engine.state.gauges import Gauge
 from kopt.errors import Stopped
 from kopt.store import Spend
+from kopt.store.schema import DATABASE
 from kopt.store.writer import Store
 
 
@@ -23,6 +24,10 @@ def proposer_kind(settings: Settings, has_llm: bool) -> str:
 
 def is_mailbox(llm: str | None) -> bool:
     return str(llm).strip().lower().startswith("mailbox/")
+
+
+class FolderGone(Stopped):
+    """Nothing more can be kept, so nothing in flight is worth waiting for."""
 
 
 class Shared:
@@ -46,12 +51,26 @@ class Shared:
         self.prompts_in_flight: set[str] = set()  # their digests
         self.llms_gone = "" if proposer else "No LLM is configured."
         self.notices: list[str] = []
+        self._database = store.folder / DATABASE
+        self._database_inode = self._database.stat().st_ino
         self._synced_changes = 0
         self._syncing = anyio.Lock()
 
     @property
     def llms(self) -> tuple[str, ...]:
         return self.proposer.llms if self.proposer and not self.llms_gone else ()
+
+    def check_folder(self) -> None:
+        """SQLite would go on writing to a file that has been deleted."""
+        try:
+            is_there = self._database.stat().st_ino == self._database_inode
+        except (FileNotFoundError, NotADirectoryError):
+            is_there = False
+        except OSError:  # a network's hiccup is no proof
+            return
+        if not is_there:
+            self.llms_gone = f"{self._database} was deleted or moved during the run, so the run has stopped."
+            self.stop(FolderGone(self.llms_gone))
 
     def notify(self, text: str) -> None:
         log.info("notice", text=text)

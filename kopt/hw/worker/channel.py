@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from kopt.hw.worker.messages import HEADER, MAX_MESSAGE_BYTES, Granted, Hold, WantDevice
+from kopt.hw.worker.messages import HEADER, MAX_MESSAGE_BYTES, Granted, Hold, Phase, WantDevice
 
 
 class Channel:
@@ -56,6 +56,9 @@ class Lease:
             self._engine.send(WantDevice(hold))
             self._engine.receive(Granted)
             self.held = hold
+
+    def announce(self, phase: str) -> None:
+        self._engine.send(Phase(phase))
 
     def forget(self) -> None:
         """The engine takes the hold back when a job ends, after killing a runner that may still be running."""

@@ -1,7 +1,7 @@
 """The fork server: it imports torch and triton once, never touches CUDA, and forks a worker for each connection.
 
-Its standard input is a pipe from the engine. When that closes, however the engine ended, it kills every worker and
-removes the pool's folder.
+Its standard input is a socket to the engine, on which it reports how each worker ended. When that closes, however the
+engine ended, it kills every worker and removes the pool's folder.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from pathlib import Path
 
 from kopt.hw.worker import sandbox
 from kopt.hw.worker.channel import Channel
-from kopt.hw.worker.messages import Spawn, Started
+from kopt.hw.worker.messages import EXIT, Spawn, Started
 
 _PR_SET_PDEATHSIG = 1
 Work = Callable[[Spawn, Channel], None]
@@ -31,6 +31,7 @@ Work = Callable[[Spawn, Channel], None]
 def serve(listener_descriptor: int, folder: str, work: Work) -> None:
     _hash_triton()
     sandbox.probe()
+    os.set_blocking(0, False)
     gc.freeze()  # collections would otherwise copy every page into each worker
     listener = socket.socket(fileno=listener_descriptor)
     engine_pid, workers = os.getppid(), set[int]()
@@ -68,8 +69,10 @@ def _peer(connection: socket.socket) -> int:
 def _reap() -> set[int]:
     ended = set()
     with suppress(ChildProcessError):
-        while pid := os.waitpid(-1, os.WNOHANG)[0]:
-            ended.add(pid)
+        while (ending := os.waitpid(-1, os.WNOHANG))[0]:
+            ended.add(pid := ending[0])
+            with suppress(OSError):  # the engine is gone, or has not read for a long time
+                os.write(0, EXIT.pack(*ending))
             with suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)  # what it started
     return ended

@@ -11,6 +11,7 @@ from kopt.hw.checks import Check
 from kopt.records import Device, Failure, Measurement, Seed, Task, TaskInfo, TensorSpec
 
 HEADER = struct.Struct("!I")
+EXIT = struct.Struct("!ii")  # from the fork server: a worker's pid and its wait status
 MAX_MESSAGE_BYTES = 64 * 2**20
 COMPILE_LIMIT_S = 300.0
 
@@ -127,6 +128,12 @@ class Compiling(Message, frozen=True):
     active: bool
 
 
+class Phase(Message, frozen=True):
+    """What the set-up is doing now, in words for the progress display."""
+
+    name: str
+
+
 class Seeded(Message, frozen=True):
     seed: Seed
 
@@ -167,4 +174,4 @@ class Refused(Message, frozen=True):
     reason: str = ""
 
 
-Report = Started | WantDevice | Compiling | Seeded | Footprint | Prepared | Verdict | Diagnosis | Refused
+Report = Started | WantDevice | Compiling | Phase | Seeded | Footprint | Prepared | Verdict | Diagnosis | Refused

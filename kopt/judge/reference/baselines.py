@@ -46,8 +46,10 @@ class Baselines:
         """The baseline, built if need be. None where it does not work for this task."""
         if name not in self._calls and name not in self._broken:
             try:
+                self._lease.announce(f"building the {name} baseline")
                 call = self._build(name, case)
                 self._check(name, call, case)
+                self._lease.announce("timing baselines")
                 self._calls[name] = call
             except Exception as error:
                 if is_device_fault(error) or (is_out_of_memory(error) and "graph" not in name):

@@ -36,12 +36,12 @@ async def diagnose(settings: Settings) -> list[Check]:
     try:
         async with open_local_workers(settings) as pool:
             if pool.warnings:
-                checks["device"] = Check("device", False, " ".join(pool.warnings))
+                checks["device"] = Check("device", False, " ".join(pool.warnings), "Runs work all the same.")
             for placement in pool.placements:
                 worker = await pool.fork_server.spawn("doctor", placement, placement.cores, None)
                 checks |= {check.name: check for check in answer_of(await worker.receive()).checks}
-    except InputError as error:  # it names its cure
-        checks["device"] = Check("device", False, str(error))
+    except InputError as error:
+        checks["device"] = Check("device", False, str(error), "No task can run on that device until this is mended.")
     except KoptError as error:
         checks["workers"] = Check("workers", False, str(error), "check that torch and triton import")
     return list(checks.values())

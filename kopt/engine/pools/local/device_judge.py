@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 
 from kopt.engine.log import log
-from kopt.engine.pools.local.processes import ForkServer, Placement, Worker, WorkerGone
+from kopt.engine.pools.local.processes import ForkServer, Placement, Worker, WorkerGone, WorkerKilled
 from kopt.errors import InputError, UnfitTask, WorkerFault
 from kopt.hw.worker import messages
 from kopt.hw.worker.messages import Footprint, Judge, Message, Prepared, Refused, Verdict
@@ -23,6 +23,8 @@ _START_LIMIT_S = 300.0
 _OTHER_SHAPES = 2
 # Each variant leaves loaded kernels behind.
 _JOBS_A_RUNNER = 400
+# A candidate whose runner is killed more often than this brings it on itself.
+_KILLS_FORGIVEN = 2
 
 
 class NoRoom(WorkerFault):
@@ -80,6 +82,8 @@ class DeviceJudge:
         """Check the task, and draw its cases."""
         try:
             prepared = await self._ask_with_room(messages.Prepare(self._vary_inputs), self.footprint.preparing)
+        except WorkerKilled:
+            raise
         except WorkerGone as error:
             if not self._vary_inputs:
                 raise InputError(f"{self._task.path} crashes on its own inputs: {error}") from None
@@ -128,6 +132,16 @@ class DeviceJudge:
             return verdict
 
     async def _judge_within(self, memory: int, order: Order, runners: list[Worker]) -> Verdict:
+        for _ in range(_KILLS_FORGIVEN + 1):
+            verdict = await self._judge_once(memory, order, runners)
+            if verdict.failure is None or not runners[-1].was_killed:
+                break
+            log.warning("runner_killed", task=self._task.name)
+        return verdict
+
+    async def _judge_once(self, memory: int, order: Order, runners: list[Worker]) -> Verdict:
+        if self._referee is not None and not self._referee.is_alive:
+            self._dismiss()
         if self._referee is None:
             await self.prepare()
         runner = self._warm if not order.thorough and self._warm is not None else await self._fresh_runner()
@@ -196,6 +210,9 @@ class DeviceJudge:
         self._referee = self._warm = None
 
     async def _fresh_runner(self) -> Worker:
+        # Those that waited may have been killed, or have lost their folder, all at once.
+        while self._spares and self._spares[0].done() and not _is_ready(self._spares[0]):
+            _discard(self._spares.popleft())
         self._fill_spares(least=1)
         spare = self._spares.popleft()
         self._fill_spares()
@@ -222,5 +239,13 @@ class DeviceJudge:
         self._closed = True
         self._dismiss()
         for spare in self._spares:
-            if not spare.cancel() and not spare.cancelled() and spare.exception() is None:
-                spare.result().end()
+            _discard(spare)
+
+
+def _is_ready(spare: asyncio.Future[Worker]) -> bool:
+    return not spare.cancelled() and spare.exception() is None and spare.result().is_alive
+
+
+def _discard(spare: asyncio.Future[Worker]) -> None:
+    if not spare.cancel() and not spare.cancelled() and spare.exception() is None:
+        spare.result().end()

@@ -12,8 +12,11 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from kopt.engine.log import log
+from kopt.engine.phases import enter_phase
 from kopt.engine.pools.local.device_judge import DeviceJudge, Order, answer_of
-from kopt.engine.pools.local.processes import Placement, WorkerGone
+from kopt.engine.pools.local.processes import Placement, WorkerGone, WorkerKilled
+from kopt.engine.pools.local.scratch import ScratchFault
+from kopt.engine.retry import retrying
 from kopt.engine.waiting import Changes
 from kopt.errors import KoptError
 from kopt.hw.worker import messages
@@ -67,6 +70,7 @@ class LocalEvaluator:
         await judge.survey()
         need = judge.footprint
         resident = need.resident + _PROCESS_BYTES[placement.device.kind]
+        enter_phase("waiting for memory")
         await self._exits.enter_async_context(placement.memory.admit(resident, max(need.preparing, need.judging)))
         self._exits.callback(judge.close)  # its memory must be free before the next task is let in
         return judge
@@ -84,6 +88,7 @@ class LocalEvaluator:
         self._jobs += [
             self._pool.fork_server.in_background(self._make_seeds(placement, *plan)) for plan in began.items()
         ]
+        enter_phase("waiting for a core to make seeds on")
         for event in began.values():
             await event.wait()
 
@@ -97,11 +102,8 @@ class LocalEvaluator:
         try:
             async with self._pool.seeding:
                 began.set()
-                worker = await self._pool.fork_server.spawn("seeder", placement, self._pool.compile_cores, self._task)
-                try:
-                    answer_of(await worker.ask(messages.MakeSeeds(plan), _SEED_LIMIT_S, self._add_seed))
-                finally:
-                    worker.end()
+                disruptions = (WorkerKilled, ScratchFault)
+                await retrying(lambda: self._run_seeder(placement, plan), self._task.name, "seeds", disruptions)
         except (KoptError, RuntimeError, TimeoutError) as error:
             log.warning("seeds failed", task=self._task.name, plan=plan, error=str(error))
             cause = str(error).strip().rpartition("\n")[2] or "it took too long"
@@ -109,6 +111,13 @@ class LocalEvaluator:
         finally:
             self._seeders -= 1
             self._add_seed(None)
+
+    async def _run_seeder(self, placement: Placement, plan: str) -> None:
+        worker = await self._pool.fork_server.spawn("seeder", placement, self._pool.compile_cores, self._task)
+        try:
+            answer_of(await worker.ask(messages.MakeSeeds(plan), _SEED_LIMIT_S, self._add_seed))
+        finally:
+            worker.end()
 
     async def seeds(self) -> AsyncIterator[Seed]:
         """Every call gives the same seeds in the same order: a Ray node is asked for them by number."""

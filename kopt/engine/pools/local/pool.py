@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import anyio
 
 from kopt.config.settings import Settings
+from kopt.engine.phases import QUEUED, enter_phase
 from kopt.engine.pools.local.evaluator import LocalEvaluator
 from kopt.engine.pools.local.lease import DeviceLease, DeviceMemory
 from kopt.engine.pools.local.processes import ForkServer, Placement
@@ -71,7 +72,9 @@ class LocalWorkers:
 
     @asynccontextmanager
     async def open(self, task: Task, *, seeds: bool = True) -> AsyncIterator[LocalEvaluator]:
+        enter_phase(QUEUED)
         async with self._open_tasks, AsyncExitStack() as exits:
+            enter_phase("starting the workers")
             placement = min(self.placements, key=lambda placement: self._tenants[placement.device.index])
             self._claim(placement, exits)
             evaluator = LocalEvaluator(self, task, exits)

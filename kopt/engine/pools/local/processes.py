@@ -7,13 +7,9 @@ import itertools
 import os
 import shutil
 import signal
-import socket
-import subprocess
-import sys
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,8 +18,11 @@ import anyio
 import msgspec
 
 from kopt.engine.log import log
-from kopt.engine.pools.local.environment import hidden_paths, worker_environment
+from kopt.engine.phases import enter_phase
+from kopt.engine.pools.local.environment import hidden_paths
 from kopt.engine.pools.local.lease import DeviceLease, DeviceMemory
+from kopt.engine.pools.local.parent import Parent, is_dying
+from kopt.engine.pools.local.scratch import Scratch
 from kopt.errors import WorkerFault
 from kopt.hw.worker import messages
 from kopt.hw.worker.messages import HEADER, Message, RunnerAddress, Spawn
@@ -31,9 +30,12 @@ from kopt.records import Device, Seed, Task
 
 T = TypeVar("T")
 
-_SOCKET_PATH_ROOM = 60  # a socket's whole path may have about 100 bytes
-_CACHED_KERNELS = 4000
-_TRIM_EVERY = 500
+_TRIM_EVERY = 250  # workers
+_PHASES: dict[type, str] = {
+    messages.Survey: "loading the task",
+    messages.Prepare: "checking the task",
+    messages.TimeBaselines: "timing baselines",
+}
 
 
 @dataclass
@@ -52,11 +54,24 @@ class WorkerGone(WorkerFault):
     pass
 
 
+class WorkerKilled(WorkerGone):
+    def __init__(self, message: str = "A worker was killed from outside, perhaps for want of memory.") -> None:
+        super().__init__(message)
+
+
 class Worker:
     def __init__(
-        self, pid: int, streams: tuple[asyncio.StreamReader, asyncio.StreamWriter], scratch: Path, placement: Placement
+        self,
+        pid: int,
+        streams: tuple[asyncio.StreamReader, asyncio.StreamWriter],
+        scratch: Path,
+        placement: Placement,
+        parent: Parent,
     ) -> None:
         self.pid = pid
+        self.was_killed = False  # from outside, during its referee's last job
+        self._parent = parent
+        parent.statuses[pid] = None
         self.scratch = scratch
         self.placement = placement
         self.partner: Worker | None = None  # a referee's present runner
@@ -74,14 +89,27 @@ class Worker:
         body = msgspec.json.encode(message)
         self._writer.write(HEADER.pack(len(body)) + body)
 
+    @property
+    def is_alive(self) -> bool:
+        return not self._ended and not is_dying(self.pid)
+
     async def receive(self) -> Any:
+        """An answer, or the lack of one, counts only if nothing from outside can have caused it."""
         try:
-            (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
-            if size > messages.MAX_MESSAGE_BYTES:
-                raise msgspec.DecodeError("the message is too long")
-            return msgspec.json.decode(await self._reader.readexactly(size), type=messages.Report)
+            message = await _read_message(self._reader)
         except (EOFError, ConnectionError, msgspec.MsgspecError):
-            raise WorkerGone(f"a worker ended without an answer: {tail_of(self.scratch / 'output.log')}") from None
+            last_words = tail_of(self.scratch / "output.log")
+            self._require_sound_scratch(last_words)
+            if await self._parent.was_killed(self.pid):
+                raise WorkerKilled from None
+            raise WorkerGone(f"a worker ended without an answer: {last_words}") from None
+        if not isinstance(message, messages.WantDevice | messages.Compiling | messages.Phase):
+            self._require_sound_scratch(_complaint_in(message))
+        return message
+
+    def _require_sound_scratch(self, complaint: str) -> None:
+        folders = [worker.scratch for worker in (self, self.partner) if worker and not worker._ended]
+        self._parent.scratch.require_sound(folders, complaint)
 
     async def ask(
         self, job: Message, limit_s: float, on_seed: Callable[[Seed], None] | None = None, memory: int = 0
@@ -91,6 +119,8 @@ class Worker:
         `memory` is borrowed only while the device is held, so that a long compile keeps no other task waiting.
         """
         self.send(job)
+        if phase := _PHASES.get(type(job)):
+            enter_phase(phase)
         began, hold, seconds = anyio.current_time(), "none", defaultdict[str, float](float)
         async with AsyncExitStack() as borrowed:
             while True:
@@ -111,8 +141,14 @@ class Worker:
                     limit_s, self.compiling = messages.COMPILE_LIMIT_S, True
                 elif isinstance(message, messages.Seeded) and on_seed is not None:
                     on_seed(message.seed)
+                elif isinstance(message, messages.Phase):
+                    enter_phase(message.name)
                 else:
                     break
+        if self.partner and await self._parent.was_killed(self.partner.pid):
+            if not isinstance(job, messages.Judge):
+                raise WorkerKilled
+            self.partner.was_killed = True
         seconds["total_s"] = anyio.current_time() - began
         spent = {name: round(length, 3) for name, length in seconds.items()}
         log.info("job", task=self.task_name, kind=type(job).__name__, **spent)
@@ -128,10 +164,22 @@ class Worker:
             return
         self.signal(signal.SIGKILL)
         self._ended = True
+        self._parent.statuses.pop(self.pid, None)
         self._writer.close()
         self.placement.lease.release(self)
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.on_end(self)
+
+
+def _complaint_in(message: Any) -> str:
+    match message:
+        case messages.Refused():
+            return message.detail
+        case messages.Verdict(failure=failure) if failure:
+            return failure.detail
+        case messages.Prepared():
+            return " ".join(message.info.warnings)  # such as of a baseline that is left out
+    return ""
 
 
 def tail_of(path: Path) -> str:
@@ -147,63 +195,39 @@ class ForkServer:
     """Owns the fork server, and every worker forked from it."""
 
     def __init__(self) -> None:
-        roomy = len(tempfile.gettempdir()) < _SOCKET_PATH_ROOM
-        self.folder = Path(tempfile.mkdtemp(prefix="kopt-", dir=None if roomy else "/tmp"))
         self.workers: set[Worker] = set()
-        self._kernel_cache = self.folder / "kernels"
-        self._hidden = (str(self.folder), *hidden_paths())
+        self._hidden = hidden_paths()
         self._numbers = itertools.count(1)
         self._background: set[asyncio.Future[Any]] = set()
         self._spared: set[object] | None = None
-        self._start_parent()
+        self._parent = Parent()
 
-    def _start_parent(self) -> None:
-        self._kernel_cache.mkdir(parents=True, exist_ok=True)
-        (self.folder / "parent").unlink(missing_ok=True)
-        with socket.socket(socket.AF_UNIX) as listener, (self.folder / "parent.log").open("wb") as output:
-            listener.bind(str(self.folder / "parent"))
-            listener.listen(1024)
-            self._parent = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kopt.worker", str(listener.fileno()), str(self.folder)],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                env=worker_environment(),
-                pass_fds=[listener.fileno()],
-                start_new_session=True,  # Ctrl-C is for the engine alone
-            )
+    @property
+    def scratch(self) -> Scratch:
+        return self._parent.scratch
 
     def describe(
         self, role: Any, placement: Placement, cores: tuple[int, ...], task: Task | None, ops: tuple[str, ...] = ()
     ) -> Spawn:
-        number = next(self._numbers)
+        if not self._parent.is_usable:
+            log.warning("fork_server_replaced", folder=str(self.scratch.folder))
+            self._end_all()
+            self._parent = Parent()
+        self._parent.read_exits()
+        scratch, number = self.scratch, next(self._numbers)
         if number % _TRIM_EVERY == 0:
-            self.in_background(anyio.to_thread.run_sync(self._trim_kernel_cache))
-        scratch = self.folder / str(number)
-        scratch.mkdir(parents=True)
-        folders = str(scratch), str(self._kernel_cache), self._hidden
-        return Spawn(
-            role, placement.device, placement.cuda_selector, cores, placement.timing_cores, *folders, task, ops
-        )
+            self.in_background(anyio.to_thread.run_sync(scratch.trim_kernel_cache))
+        with scratch.writing():
+            (scratch.folder / str(number)).mkdir()
+        folders = str(scratch.folder / str(number)), str(scratch.kernel_cache), (str(scratch.folder), *self._hidden)
+        device, selector = placement.device, placement.cuda_selector
+        return Spawn(role, device, selector, cores, placement.timing_cores, *folders, task, ops)
 
     async def spawn(
         self, role: Any, placement: Placement, cores: tuple[int, ...], task: Task | None, ops: tuple[str, ...] = ()
     ) -> Worker:
-        if self._parent.poll() is not None:
-            self._start_parent()
         spawn = self.describe(role, placement, cores, task, ops)
-        try:
-            reader, writer = await asyncio.open_unix_connection(self.folder / "parent")
-        except OSError:
-            raise self._parent_failed() from None
-        worker = Worker(0, (reader, writer), Path(spawn.scratch), placement)
-        try:
-            worker.pid = (await worker.receive()).pid
-        except BaseException as error:
-            writer.close()
-            if isinstance(error, WorkerGone):
-                raise self._parent_failed() from None
-            raise
+        worker = await _fork(self._parent, Path(spawn.scratch), placement)
         worker.task_name = task.name if task else ""
         worker.on_end = self.workers.discard
         self.workers.add(worker)
@@ -211,9 +235,6 @@ class ForkServer:
             worker.signal(signal.SIGSTOP)
         worker.send(spawn)
         return worker
-
-    def _parent_failed(self) -> WorkerFault:
-        return WorkerFault(f"workers cannot start: {tail_of(self.folder / 'parent.log')}")
 
     def pause_others(self, timing: object | None) -> None:
         """Where a timing needs every core, all other workers stand still for it."""
@@ -232,22 +253,35 @@ class ForkServer:
         future.add_done_callback(lambda done: done.cancelled() or done.exception())
         return future
 
-    def _trim_kernel_cache(self) -> None:
-        """A campaign of days compiles more variants than a disk holds."""
-        with suppress(OSError):
-            entries = sorted(os.scandir(self._kernel_cache), key=lambda entry: entry.stat().st_atime)
-            for entry in entries[:-_CACHED_KERNELS]:
-                shutil.rmtree(entry.path, ignore_errors=True)
+    def _end_all(self) -> None:
+        for worker in list(self.workers):
+            worker.end()
+        self._parent.end()
 
     async def close(self) -> None:
         for future in self._background:
             future.cancel()
-        for worker in list(self.workers):
-            worker.end()
-        assert self._parent.stdin is not None
-        self._parent.stdin.close()
-        self._parent.kill()  # its children die with it; it may still be importing torch
+        self._end_all()
         with anyio.CancelScope(shield=True):
             await asyncio.gather(*self._background, return_exceptions=True)
-        self._parent.wait()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self.scratch.remove()  # what the dying workers wrote meanwhile
+
+
+async def _fork(parent: Parent, scratch: Path, placement: Placement) -> Worker:
+    with ExitStack() as undo:
+        undo.callback(shutil.rmtree, scratch, ignore_errors=True)
+        try:
+            reader, writer = await asyncio.open_unix_connection(parent.scratch.socket)
+            undo.callback(writer.close)
+            started = await _read_message(reader)
+        except (OSError, EOFError):
+            raise WorkerFault(f"workers cannot start: {tail_of(parent.scratch.log)}") from None
+        undo.pop_all()
+    return Worker(started.pid, (reader, writer), scratch, placement, parent)
+
+
+async def _read_message(reader: asyncio.StreamReader) -> Any:
+    (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
+    if size > messages.MAX_MESSAGE_BYTES:
+        raise msgspec.DecodeError("the message is too long")
+    return msgspec.json.decode(await reader.readexactly(size), type=messages.Report)

@@ -47,13 +47,14 @@ class Profiler:
             return estimate.noting(self._no_counters)
         spawn = self._fork_server.describe("profiled", placement, placement.cores, task, tuple(info.ops))
         folder = Path(spawn.scratch)
-        (folder / "job").write_bytes(msgspec.json.encode(Exercise(spawn, source)))
+        with self._fork_server.scratch.writing():
+            (folder / "job").write_bytes(msgspec.json.encode(Exercise(spawn, source)))
         argv = [sys.executable, "-P", "-m", "kopt.judge.candidate.exercise", str(folder)]
         try:
             if placement.device.kind == "cuda":
                 return await self._with_ncu(placement, info.device.arch, argv, folder, estimate)
             return await self._with_perf(placement, argv, folder, estimate)
-        except _Failed as error:
+        except (_Failed, OSError) as error:
             return estimate.noting(str(error))
         finally:
             shutil.rmtree(folder, ignore_errors=True)
