@@ -17,7 +17,7 @@ from kopt.synth.kernels.conv.matching import FORWARD, TRANSPOSED
 aten = torch.ops.aten
 
 _CONVOLUTION_FLOPS = 3e14
-_PRODUCT_FLOPS = 1.5e14
+_MATMUL_FLOPS = 1.5e14
 _LAUNCH_S = 15e-6
 _BYTES_PER_S = 2.5e12
 _FUSED_SHARE = 0.5  # of the traffic of separate calls, that which is left after fusion
@@ -42,7 +42,7 @@ def ways_to_launch(draft: Draft, arithmetic_s: float) -> list[bool]:
     if any(re.search(r"(torch\.|library_)(gru|lstm|rnn_)|aten\.rnn_", line) for line in draft.lines):
         return [True, False]  # the library launches kernels for every step
     calls = device_calls(graph)
-    launchers = sum(node.target.launcher.source.count("_KNOBS)") for node in graph.launches() if node in calls)
+    launchers = sum(node.target.launcher.kernels for node in graph.launches() if node in calls)
     launches = max(launchers, sum(not _LAUNCHES_NOTHING.search(line) for line in draft.lines))
     host_s = launches * _LAUNCH_S
     device_s = arithmetic_s + _FUSED_SHARE * sum(_bytes([node, *node.all_input_nodes]) for node in calls) / _BYTES_PER_S
@@ -54,13 +54,13 @@ def ways_to_launch(draft: Draft, arithmetic_s: float) -> list[bool]:
 
 
 def arithmetic_s(graph: Graph) -> float:
-    """The least time that a fast GPU needs for the graph's products and convolutions."""
+    """The least time that a fast GPU needs for the graph's matmuls and convolutions."""
     total = 0.0
     for node in graph.find(*FORWARD, *TRANSPOSED):
         spread_over = node.args[0] if is_call(node, *TRANSPOSED) else node
         total += 2 * value(spread_over).numel() * math.prod(value(node.args[1]).shape[1:]) / _CONVOLUTION_FLOPS
     for node in graph.find(aten.linear, aten.matmul, aten.mm, aten.bmm):
-        total += 2 * value(node).numel() * value(node.args[0]).shape[-1] / _PRODUCT_FLOPS
+        total += 2 * value(node).numel() * value(node.args[0]).shape[-1] / _MATMUL_FLOPS
     return total
 
 

@@ -21,7 +21,7 @@ from kopt.synth.rewrites import (
     moved_pools,
     moved_sums,
     recurrent_loops,
-    simpler_products,
+    simpler_matmuls,
 )
 
 
@@ -34,7 +34,7 @@ class Recipe:
 
 RECIPES = (
     Recipe("recurrent_loops", recurrent_loops.rewrite, before_layout=True),
-    Recipe("simpler_products", simpler_products.rewrite, before_layout=True),
+    Recipe("simpler_matmuls", simpler_matmuls.rewrite, before_layout=True),
     Recipe("folded_norms", folded_norms.rewrite, before_layout=True),
     Recipe("moved_pools", moved_pools.rewrite, before_layout=True),
     Recipe("moved_sums", moved_sums.rewrite, before_layout=True),
@@ -44,7 +44,7 @@ RECIPES = (
     Recipe("depthwise", depthwise.rewrite),
     Recipe("channel_mixing", channel_mixing.rewrite),
     Recipe("convolutions", convolutions.rewrite),
-    Recipe("products", matmuls.rewrite),
+    Recipe("matmuls", matmuls.rewrite),
     Recipe("reductions", reductions.rewrite),
     Recipe("pointwise_runs", pointwise_runs.rewrite),
     Recipe("concatenation", concatenation.rewrite),

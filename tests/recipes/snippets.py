@@ -64,6 +64,11 @@ class Snippet:
         )
 
 
+def context_for(arch, units, **fields):
+    """What recipes would be told on that GPU."""
+    return replace(Context.planning_for(target_of(arch), units, torch.device("cpu")), **fields)
+
+
 def rewritten(snippet, recipe, on="cpu", **context):
     """The graph after one recipe. Keywords set fields of its `Context`."""
     graph = graph_of(snippet.source, on, snippet.training)

@@ -2,13 +2,13 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from kopt.synth.rewrites import simpler_products
+from kopt.synth.rewrites import simpler_matmuls
 from tests.recipes.modules import assert_exact, built, pair, task
 from tests.synth.helpers import seed_of
 
 FC = {"fc": "nn.Linear(13, 11)"}
 
-# Each recipe, the most of the original's products that may be left, and the module.
+# Each recipe, the most of the original's matmuls that may be left, and the module.
 REWRITES = {
     "sum of outputs": ("moved_sums", 0, task("((x @ self.w.T) / 2).sum(1, True) * 3", (5, 13), w="parameter(11, 13)")),
     "mean past shifts": (
@@ -68,10 +68,10 @@ REWRITES = {
         1,
         task("self.n(self.fc(x) * self.s)", (5, 13), **FC, s="parameter(11)", n="nn.BatchNorm1d(11)"),
     ),
-    "diagonal factors": ("simpler_products", 0, task("torch.diag(y) @ x @ torch.diag_embed(z)", (5, 7), (5,), (3, 7))),
-    "trace": ("simpler_products", 0, task("(x @ y).trace() + (y @ x).diagonal()", (5, 7), (7, 5))),
-    "two layers": ("simpler_products", 0.3, task("self.out(self.fc(x))", (5, 13), **FC, out="nn.Linear(11, 3)")),
-    "einsum": ("simpler_products", 1, task("torch.einsum('ibjl,klb->kbij', x, y)", (2, 3, 4, 5), (6, 5, 3))),
+    "diagonal factors": ("simpler_matmuls", 0, task("torch.diag(y) @ x @ torch.diag_embed(z)", (5, 7), (5,), (3, 7))),
+    "trace": ("simpler_matmuls", 0, task("(x @ y).trace() + (y @ x).diagonal()", (5, 7), (7, 5))),
+    "two layers": ("simpler_matmuls", 0.3, task("self.out(self.fc(x))", (5, 13), **FC, out="nn.Linear(11, 3)")),
+    "einsum": ("simpler_matmuls", 1, task("torch.einsum('ibjl,klb->kbij', x, y)", (2, 3, 4, 5), (6, 5, 3))),
 }
 WRONG_TO_REWRITE = {
     "activation between": task("self.fc(x).relu().sum(1)", (5, 13), **FC),
@@ -95,7 +95,7 @@ def flops_of(module, inputs):
 
 @pytest.mark.parametrize(("recipe", "share", "source"), REWRITES.values(), ids=REWRITES)
 def test_same_result_from_less_work(recipe, share, source, monkeypatch):
-    monkeypatch.setattr(simpler_products, "_LEAST_EINSUM", 0)
+    monkeypatch.setattr(simpler_matmuls, "_LEAST_EINSUM", 0)
     seed = built(source, [recipe], training=False)
     assert_exact(seed, training=False)
     candidate, reference = pair(seed, training=False)
@@ -107,5 +107,5 @@ def test_same_result_from_less_work(recipe, share, source, monkeypatch):
 
 @pytest.mark.parametrize("source", WRONG_TO_REWRITE.values(), ids=WRONG_TO_REWRITE)
 def test_left_alone(source):
-    _, applied = seed_of(source, ["moved_sums", "moved_pools", "folded_norms", "simpler_products"])
+    _, applied = seed_of(source, ["moved_sums", "moved_pools", "folded_norms", "simpler_matmuls"])
     assert applied == ()

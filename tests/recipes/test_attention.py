@@ -95,7 +95,7 @@ def test_the_scores_never_reach_memory(name):
 
 
 def test_keys_behind_a_fixed_mask_are_skipped():
-    assert "tl.load(ends" in seed_for(QUICK["causal"], "attention")
+    assert "ends=ends" in seed_for(QUICK["causal"], "attention")
 
 
 @pytest.mark.parametrize(

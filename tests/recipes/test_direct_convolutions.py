@@ -73,7 +73,8 @@ CASES = QUICK | THOROUGH
 
 def calls(snippet):
     graph = rewritten(snippet, RECIPES, **OWN)
-    return Counter(node.target.__name__.partition(".")[0] for node in overhead.device_calls(graph))
+    names = (node.target.__name__.partition(".")[0] for node in overhead.device_calls(graph))
+    return Counter("_".join(name.split("_")[:2]) for name in names)
 
 
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in THOROUGH)])
@@ -99,7 +100,7 @@ def test_agrees_with_float64_on_a_gpu(name, method, limit):
 
 @pytest.mark.parametrize("name", CASES)
 def test_no_convolution_or_norm_is_left(name):
-    assert not {"conv2d", "conv3d", "batch_norm", "fused_batch_norm", "addcmul", "cat"} & set(calls(CASES[name]))
+    assert not {"conv2d", "conv3d", "batch_norm", "fused_batch", "addcmul", "cat"} & set(calls(CASES[name]))
 
 
 def test_a_layer_is_one_launch_with_its_norm_and_activation():

@@ -100,7 +100,7 @@ def test_leaves_projections_and_huge_layers_to_the_library(layer):
 
 
 @pytest.mark.parametrize("name", LOOPS)
-def test_a_loop_over_steps_becomes_one_layer_at_the_precision_of_products(name):
+def test_a_loop_over_steps_becomes_one_layer_at_the_precision_of_matmuls(name):
     graph = rewritten(LOOPS[name], "recurrent_loops recurrent", **H100, rnn_tf32=True)
     assert leftovers(graph).count("linear") <= 1
     assert not {"stack", "cat", "gru_cell", "lstm_cell"} & set(leftovers(graph))

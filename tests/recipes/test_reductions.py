@@ -109,7 +109,7 @@ def test_agrees_with_float64_on_a_gpu(name):
 @pytest.mark.parametrize("name", ["long layer norm by hand", "long softmax with infinities"])
 def test_teams_agree_with_float64(name):
     seed = seed_for(CASES[name], "reductions", "cuda", chosen={"long rows": "teams"})
-    assert "_exchange(" in seed
+    assert "exchange_states(" in seed
     assert_accurate(seed, "cuda", floor=1e-5)
 
 

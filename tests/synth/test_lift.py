@@ -2,7 +2,6 @@ import ast
 import copy
 import random
 from contextlib import nullcontext
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,7 +18,8 @@ from kopt.synth.inductor.kernel import Axis, Kernel
 from kopt.synth.planner import PLANS, Planner
 from kopt.synth.recipes import Recipe
 from kopt.synth.rewriting import rewrite
-from tests.synth.helpers import assert_agrees, assert_close, build, graph_of, load, seed_of
+from tests.recipes import manual_example
+from tests.synth.helpers import assert_agrees, assert_close, build, graph_of, seed_of
 from tests.synth.modules import CONVOLUTION_BLOCK, TASKS, task
 
 QUICK = ("changed input", "names of ours in the task")
@@ -155,10 +155,8 @@ def test_all_plans_give_right_seeds_under_distinct_origins(seeds, device):
 
 
 def test_the_recipe_in_the_manual_works_among_compiled_kernels(device):
-    manual = Path(__file__).parents[2].joinpath("docs", "seeds.md").read_text()
-    cube = load(manual.rpartition("```python\n")[2].partition("```")[0])
-    source = task("return (x.sin() ** 3).cos()")
+    source = task("g, u = x[:, :36].sin().chunk(2, 1); return (g.relu() * u).cos()")
     graph = graph_of(source)
-    rewritten = rewrite(graph, [Recipe("cube", cube.rewrite)], Context(graph.device))
-    assert rewritten.applied == ("cube",)
+    rewritten = rewrite(graph, [Recipe("gate", manual_example.rewrite)], Context(graph.device))
+    assert rewritten.applied == ("gate",)
     assert_agrees(lift(rewritten.graph, source).draft.source())

@@ -64,9 +64,6 @@ class Emitter:
         for node in graph.nodes:
             if storages(node) & returned:  # the caller may change a result, so none comes from a cache
                 node.meta.pop("once", None)
-        for node in graph.launches():
-            for text in node.target.launcher.shared:
-                program.share(text)
         self.launchers = {node: self._instance(node) for node in graph.launches()}
         self.names = {node: program.name(self._stem(node), local=True) for node in graph.nodes}
 

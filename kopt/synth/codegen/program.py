@@ -6,10 +6,10 @@ import ast
 import builtins
 import keyword
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from kopt.export import runtime
-from kopt.source.outline import defined_names
+from kopt.source.outline import defined_names, outline
 from kopt.source.scopes import rename
 from kopt.synth.graph.launcher import Launcher
 
@@ -25,9 +25,10 @@ class Program:
         self.definitions: list[object] = []  # each is rendered by `str`
         self.inlined: dict[str, str] = {}  # the names of copied device functions, by their source
         self.examples: dict[str, str] = {}  # the first use of each launcher, with what it shares
-        self._globals = set(defined_names(task_source)) | _ALWAYS_TAKEN
+        self._globals = _ALWAYS_TAKEN.union(*(each.mentioned for each in outline(task_source)))
         self._locals: set[str] = set()
         self._instances: dict[Hashable, str] = {}
+        self._shared: dict[str, dict[str, str]] = {}
 
     def name(self, wanted: str, *, local: bool = False) -> str:
         """A name that nothing else in the file has. A local one may hide a global of the task, which it never needs."""
@@ -67,13 +68,24 @@ class Program:
         """The name of the launcher's copy for this use. Equal uses share a copy, and so their knobs."""
         key = (launcher, use)
         if key not in self._instances:
-            for text in launcher.shared:
-                self.share(text)
-            names = self._fresh_names(defined_names(launcher.source))
+            names = self._share_apart(launcher.shared) | self._fresh_names(defined_names(launcher.source))
             self.define(rename(launcher.source, names))
             self._instances[key] = names[launcher.name]
             self.examples.setdefault(launcher.name, "\n\n".join([*launcher.shared, launcher.source]))
         return self._instances[key]
+
+    def _share_apart(self, texts: Sequence[str]) -> dict[str, str]:
+        """Shares each after those that it needs. Returns the names that they got, as the task may have the same."""
+        names: dict[str, str] = {}
+        for text in texts:
+            if text not in self._shared:
+                own = self._shared[text] = {name: name for name in defined_names(text)}
+                for name in own:
+                    while self._is_taken(own[name], local=False):
+                        own[name] = f"_{own[name]}"
+                self.share(rename(text, names | own))
+            names |= self._shared[text]
+        return names
 
     def _fresh_names(self, names: list[str]) -> dict[str, str]:
         """One suffix for all, placed so that `KERNEL_KNOBS` still spells its kernel's name."""

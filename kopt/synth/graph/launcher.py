@@ -34,12 +34,13 @@ class Launcher:
     """A plain Python function, with its kernels and their `_KNOBS`. `torch`, `triton` and `tl` are imported for it.
 
     The top-level names of `source` are renamed for each distinct use (`fused`, `FUSED_KNOBS` become `fused_2`,
-    `FUSED_2_KNOBS`), so that each is tuned by itself. Each text in `shared` appears once in a file, unchanged.
+    `FUSED_2_KNOBS`), so that each is tuned by itself. Each text in `shared` appears once in a file.
     """
 
     name: str  # the function in `source` to call
     source: str
     shared: tuple[str, ...] = ()  # imports and helpers
+    kernels: int = 0  # how many it launches
 
     def __post_init__(self) -> None:
         ast.parse(self.source)  # a mistake in a template then counts against its recipe alone

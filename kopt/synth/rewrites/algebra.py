@@ -1,4 +1,4 @@
-"""What the algebraic recipes share: a product or a convolution with other weights."""
+"""What the algebraic recipes share: a matmul or a convolution with other weights."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _TRANSPOSED = (aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.
 
 @dataclass(frozen=True)
 class Linear:
-    """A product with one matrix, and perhaps a bias for each output."""
+    """A matmul with one matrix, and perhaps a bias for each output."""
 
     input: fx.Node
     matrix: fx.Node
@@ -46,7 +46,7 @@ def linear_of(node: Any) -> Linear | None:
 
 
 def is_symmetric(convolution: Convolution) -> bool:
-    """False for "same" padding that is wider after an axis than before it, which `convolve` cannot spell."""
+    """False for "same" padding that is wider after an axis than before it, which `convolve` cannot state."""
     if "same" not in (*convolution.node.args, *convolution.node.kwargs.values()):
         return True
     return all(step * (size - 1) % 2 == 0 for step, size in zip(convolution.dilation, convolution.kernel, strict=True))

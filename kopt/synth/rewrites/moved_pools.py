@@ -9,7 +9,8 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from kopt.synth.codegen.pointwise import constant_of, strides_over
+from kopt.synth.codegen.addresses import strides_over
+from kopt.synth.codegen.formulas import constant_of
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, value
 from kopt.synth.kernels.conv.matching import Convolution, Pool, convolution_of, pool_of

@@ -33,11 +33,11 @@ def rewrite(graph: Graph, context: Context) -> None:
             continue
         source = node.args[0]
         dims = tuple(dim for dim in reduction.dims if value(source).shape[dim] > 1)
-        path = _path_to_product(source, dims) if dims else None
+        path = _path_to_matmul(source, dims) if dims else None
         if path is None or not can_move(graph, path, node):
             continue
         with graph.before(node):
-            total = _summed_product(graph, path[0], dims)
+            total = _summed_matmul(graph, path[0], dims)
             for before, step in itertools.pairwise(path):
                 total = _summed_step(graph, step, before, total, dims)
             if reduction.kind == "mean":
@@ -45,8 +45,8 @@ def rewrite(graph: Graph, context: Context) -> None:
             graph.replace(node, graph.call(aten.reshape.default, total, list(value(node).shape)))
 
 
-def _path_to_product(node: fx.Node, dims: Dims) -> list[fx.Node] | None:
-    """A product, then the scales and shifts that lead from it to `node`."""
+def _path_to_matmul(node: fx.Node, dims: Dims) -> list[fx.Node] | None:
+    """A matmul, then the scales and shifts that lead from it to `node`."""
     convolution = convolution_of(node)
     if linear_of(node) or (convolution and convolution.groups == 1 and is_symmetric(convolution)):
         return [node]
@@ -58,7 +58,7 @@ def _path_to_product(node: fx.Node, dims: Dims) -> list[fx.Node] | None:
         if not isinstance(source, fx.Node) or source is other:
             continue
         is_alike = value(source).shape == value(node).shape and value(source).dtype == value(node).dtype
-        if is_alike and (is_shift or not _varies(other, node, dims)) and (path := _path_to_product(source, dims)):
+        if is_alike and (is_shift or not _varies(other, node, dims)) and (path := _path_to_matmul(source, dims)):
             return [*path, node]
     return None
 
@@ -95,7 +95,7 @@ def _summed_step(graph: Graph, step: fx.Node, source: fx.Node, total: fx.Node, d
     return graph.call(step.target, *map(summed, step.args[:2]))
 
 
-def _summed_product(graph: Graph, node: fx.Node, dims: Dims) -> fx.Node:
+def _summed_matmul(graph: Graph, node: fx.Node, dims: Dims) -> fx.Node:
     convolution, linear = convolution_of(node), linear_of(node)
     if convolution:
         total, bias = _summed_convolution(graph, convolution, dims), convolution.bias
@@ -132,8 +132,8 @@ def _summed_convolution(graph: Graph, convolution: Convolution, dims: Dims) -> f
         return convolve(graph, new)
     # Nothing is left to slide, and a plain sum keeps full precision where a convolution might use TF32.
     weight = new.weight if new.transposed else graph.call(aten.transpose.int, new.weight, 0, 1)
-    terms = graph.call(aten.mul.Tensor, graph.call(aten.unsqueeze.default, new.input, 2), graph.once(weight))
-    return graph.call(aten.sum.dim_IntList, terms, [1])
+    products = graph.call(aten.mul.Tensor, graph.call(aten.unsqueeze.default, new.input, 2), graph.once(weight))
+    return graph.call(aten.sum.dim_IntList, products, [1])
 
 
 def _without_axis(graph: Graph, convolution: Convolution, dim: int) -> Convolution:

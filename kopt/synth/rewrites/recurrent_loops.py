@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from kopt.synth.codegen.pointwise import is_pointwise
+from kopt.synth.codegen.formulas import is_pointwise
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, value
 from kopt.synth.kernels.recurrent import recipe as recurrent
@@ -106,7 +106,7 @@ def _roll(graph: Graph, loop: Sequence[Step], context: Context) -> bool:
     if is_cell_read or not _is_sequence(inputs, first.node) or value(first.x).dim() != 2:
         return False
     x, hidden = value(first.x), value(first.before[0]).shape[1]
-    stack = recurrent.Stack(first.cell, len(loop), x.shape[0], x.shape[1], hidden, 1, 1, x.dtype, is_from_products=True)
+    stack = recurrent.Stack(first.cell, len(loop), x.shape[0], x.shape[1], hidden, 1, 1, x.dtype, is_from_matmuls=True)
     if any(value(each).dtype != x.dtype for each in first.before) or not recurrent.settings_for(stack, context):
         return False
     with graph.before(first.node):
@@ -114,7 +114,7 @@ def _roll(graph: Graph, loop: Sequence[Step], context: Context) -> bool:
         weights = _weights(graph, first)
         given = (_sequence(graph, inputs), states if first.cell == "lstm" else states[0], weights)
         layer = graph.call(getattr(aten, first.cell).input, *given, len(weights) == 4, 1, 0.0, False, False, False)
-        layer.meta[recurrent.FROM_PRODUCTS] = True
+        layer.meta[recurrent.FROM_MATMULS] = True
         out = graph.item(layer, 0)
         results = [(step.after[0], graph.call(aten.select.int, out, 0, time)) for time, step in enumerate(loop)]
         results += [(cell, graph.call(aten.select.int, graph.item(layer, 2), 0, 0)) for cell in loop[-1].after[1:]]

@@ -94,6 +94,9 @@ def _partners(file: File, kernels: set[str]) -> set[str]:
     """Splitting a kernel's work moves some of it to the kernel that joins the parts, in the same small launcher."""
     launchers = {file.scope_of(launch.call) for launch in file.launches if launch.kernel.name in kernels}
     together = {launch.kernel.name for launch in file.launches if file.scope_of(launch.call) in launchers}
+    for function in file.tree.body:  # it may hand both kernels to a launcher that others share
+        if isinstance(function, ast.FunctionDef) and function.name not in file.kernels and names_in(function) & kernels:
+            together |= names_in(function) & file.kernels.keys()
     return together if len(together) <= len(kernels) + 2 else set()
 
 

@@ -1,4 +1,4 @@
-"""Recognises attention in a graph: a product, pointwise changes to its scores, a softmax and a second product."""
+"""Recognises attention in a graph: a matmul, pointwise changes to its scores, a softmax and a second matmul."""
 
 from __future__ import annotations
 
@@ -10,16 +10,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from kopt.synth.codegen.pointwise import constant_of, is_pointwise, literal, strides_over
+from kopt.synth.codegen.addresses import strides_over
+from kopt.synth.codegen.formulas import constant_of, is_pointwise
+from kopt.synth.codegen.opcodes import X, Y, where
 from kopt.synth.graph.ir import Graph, arguments, is_call, only_user, storages, value
-from kopt.synth.kernels.reduction import lowering, terms
+from kopt.synth.kernels.reduction import expressions, lowering
+from kopt.synth.kernels.reduction.expressions import Buffer, Unsupported
 from kopt.synth.kernels.reduction.fields import Field, address_of, combine
-from kopt.synth.kernels.reduction.terms import Buffer, Unsupported
 
 aten = torch.ops.aten
 
 SCORES = Buffer("scores")
-_PRODUCTS = (aten.matmul.default, aten.bmm.default, aten.mm.default, aten.baddbmm.default, aten.einsum.default)
+_MATMULS = (aten.matmul.default, aten.bmm.default, aten.mm.default, aten.baddbmm.default, aten.einsum.default)
 _RESTATEMENTS = (aten.reshape, aten.to, aten._to_copy, aten.type_as, aten.contiguous, aten.clone)
 _MOST_CHANGES = 16
 
@@ -48,8 +50,9 @@ class Attention:
     values: Matrices
     result: fx.Node
     order: list[int]  # the result's dimensions, as [*batch, position, feature]
+    calls: list[fx.Node]  # that it stands for
     operands: dict[fx.Node, Buffer] = field(default_factory=dict)
-    scores: Field = field(init=False)  # what the softmax reads, in terms of SCORES and the operands
+    scores: Field = field(init=False)  # what the softmax reads, as a function of SCORES and the operands
     hidden: tuple[fx.Node, Any] | None = None  # a mask, and its value wherever a key is surely left out
     is_causal: bool = False
 
@@ -73,7 +76,7 @@ def written_out(graph: Graph, softmax: fx.Node) -> Attention | None:
     while (second := only_user(weights)) and is_call(second, *_RESTATEMENTS) and second.args[0] is weights:
         weights = second
         after.append(second)
-    if second is None or not is_call(second, *_PRODUCTS) or is_call(second, aten.baddbmm):
+    if second is None or not is_call(second, *_MATMULS) or is_call(second, aten.baddbmm):
         return None
     for first, changes in _sources_of(softmax):
         used = [first, *changes, *after]
@@ -94,12 +97,14 @@ def built_in(node: fx.Node) -> Attention:
         if value(named["value"]).shape[-3] != heads:
             raise Unsupported("keys and values are grouped differently")
         operands[1:] = [_grouped(each, heads) for each in operands[1:]]
-    found = Attention(operands[0], operands[1], operands[2], node, list(range(rank)), is_causal=named["is_causal"])
+    found = Attention(
+        operands[0], operands[1], operands[2], node, list(range(rank)), [node], is_causal=named["is_causal"]
+    )
     scale = operands[0].shape[-1] ** -0.5 if named["scale"] is None else named["scale"]
-    found.scores = combine(f"{{0}} * {literal(scale)}", found.scores)
+    found.scores = combine(X * scale, found.scores)
     if (mask := named["attn_mask"]) is not None:
         is_boolean = value(mask).dtype == torch.bool
-        formula = 'tl.where({1} != 0, {0}, -float("inf"))' if is_boolean else "{0} + {1}"
+        formula = where(Y, X, -math.inf) if is_boolean else X + Y
         found.scores = combine(formula, found.scores, found.read(mask))
         found.hidden = (mask, False if is_boolean else -math.inf)
     return found
@@ -112,38 +117,38 @@ def _grouped(shared: Matrices, heads: int) -> Matrices:
 
 
 def _sources_of(softmax: fx.Node) -> list[tuple[fx.Node, list[fx.Node]]]:
-    """The products whose results reach the softmax and nothing else, each with the calls on the way."""
+    """The matmuls whose results reach the softmax and nothing else, each with the calls on the way."""
     changes: list[fx.Node] = []
-    products, pending = [], [softmax.args[0]]
+    matmuls, pending = [], [softmax.args[0]]
     while pending and len(changes) < _MOST_CHANGES:
         node = pending.pop()
         if node in changes or value(node).numel() != value(softmax).numel():
             continue
-        if is_call(node, *_PRODUCTS):
-            products.append(node)
-        elif is_pointwise(node) or is_call(node, *_RESTATEMENTS, aten.masked_fill, aten.where):
+        if is_call(node, *_MATMULS):
+            matmuls.append(node)
+        elif is_pointwise(node) or is_call(node, *_RESTATEMENTS):
             changes.append(node)
             pending.extend(node.all_input_nodes)
     found = []
-    for product in products:
-        reached = [product]
+    for matmul in matmuls:
+        reached = [matmul]
         for node in sorted(changes):
             reached += [node] if set(node.all_input_nodes) & set(reached) else []
         if all(user is softmax or user in reached for each in reached for user in each.users):
-            found.append((product, reached[1:]))
+            found.append((matmul, reached[1:]))
     return found
 
 
-def _factors(product: fx.Node) -> tuple[Matrices, Matrices, list[int]]:
-    """A product as [*batch, m, k] and [*batch, k, n], with its result's dimensions in the order [*batch, m, n]."""
-    shape = value(product).shape
-    if not is_call(product, aten.einsum):
-        left, right = product.args[1:3] if is_call(product, aten.baddbmm) else product.args
+def _factors(matmul: fx.Node) -> tuple[Matrices, Matrices, list[int]]:
+    """A matmul as [*batch, m, k] and [*batch, k, n], with its result's dimensions in the order [*batch, m, n]."""
+    shape = value(matmul).shape
+    if not is_call(matmul, aten.einsum):
+        left, right = matmul.args[1:3] if is_call(matmul, aten.baddbmm) else matmul.args
         if min(value(left).dim(), value(right).dim()) < 2:
-            raise Unsupported("a product with a vector")
+            raise Unsupported("a matmul with a vector")
         first, second = (Matrices.of(each, range(value(each).dim()), shape[:-2]) for each in (left, right))
         return first, second, list(range(len(shape)))
-    equation, tensors = product.args[:2]
+    equation, tensors = matmul.args[:2]
     given, _, made = equation.replace(" ", "").replace("...", "*").partition("->")
     labels = [
         each.replace("*", "0123456789"[: value(node).dim() - len(each) + 1])
@@ -151,13 +156,13 @@ def _factors(product: fx.Node) -> tuple[Matrices, Matrices, list[int]]:
     ]
     made = made.replace("*", "0123456789"[: len(shape) - len(made) + 1])
     if len(labels) != 2 or any(len(set(each)) != len(each) for each in labels):
-        raise Unsupported("not a product of two matrices")
+        raise Unsupported("not a matmul of two matrices")
     left, right = labels
     batch = [each for each in made if each in left and each in right]
     m, n = ([each for each in made if each not in other] for other in (right, left))
     k = [each for each in left if each not in made]
     if not len(m) == len(n) == len(k) == 1 or set(right) != {*batch, *k, *n}:
-        raise Unsupported("not a product of two matrices")
+        raise Unsupported("not a matmul of two matrices")
     sizes = [shape[made.index(each)] for each in batch]
     first = Matrices.of(tensors[0], [left.index(each) for each in batch + m + k], sizes)
     second = Matrices.of(tensors[1], [right.index(each) for each in batch + k + n], sizes)
@@ -182,16 +187,14 @@ def _joined(first: fx.Node, changes: list[fx.Node], softmax: fx.Node, weights: f
     is_whole = read.shape[-2:] == sizes == value(softmax).shape[-2:] and math.prod(read.shape) == value(first).numel()
     is_matched = query.shape[-1] == key.shape[-2] and values.shape[-2] == sizes[1]
     if read.node is not weights or values.node is weights or not (is_in_order and is_whole and is_matched):
-        raise Unsupported("the two products do not line up")
-    found = Attention(query, _transposed(key), values, second, order)
+        raise Unsupported("the two matmuls do not line up")
+    found = Attention(query, _transposed(key), values, second, order, [first, *changes, softmax, second])
     fields = {first: found.scores}
     if is_call(first, aten.baddbmm):
         named = arguments(first)
-        fields[first] = combine(f"{{0}} * {literal(named['alpha'])}", found.scores)
+        fields[first] = combine(X * named["alpha"], found.scores)
         if named["beta"]:
-            fields[first] = combine(
-                f"{{0}} + {{1}} * {literal(named['beta'])}", fields[first], found.read(first.args[0])
-            )
+            fields[first] = combine(X + Y * named["beta"], fields[first], found.read(first.args[0]))
     for node in changes:
         changed = lowering.lower(node, lambda each: fields.get(each) or found.read(each))
         assert isinstance(changed, Field)
@@ -216,6 +219,6 @@ def _hidden_by(last: fx.Node, changed: dict[fx.Node, Field]) -> tuple[fx.Node, A
 def _check_positions(scores: Field) -> None:
     """Every score stays in its place, and the query and key positions are one axis each."""
     dense = address_of([scores.axes], [1])
-    loads = [term for term in terms.walk([scores.term]) if term.detail is SCORES]
-    if any(term.address != dense for term in loads) or any(len(dim) > 1 for dim in scores.dims[-2:]):
+    loads = [expr for expr in expressions.walk([scores.expr]) if expr.detail is SCORES]
+    if any(expr.address != dense for expr in loads) or any(len(dim) > 1 for dim in scores.dims[-2:]):
         raise Unsupported("the scores are rearranged")

@@ -1,6 +1,6 @@
 """Attention as one streaming kernel: the scores never reach memory.
 
-Where the reference is true fp32, large products run on fp16 halves (high + low, three products of the four), which
+Where the reference is true fp32, large matmuls run on fp16 halves (high + low, three dots of the four), which
 keeps fp32's accuracy at several times its speed. Keys that a fixed mask hides from a whole tile are skipped.
 """
 
@@ -12,24 +12,20 @@ from typing import Any
 import torch
 from torch import fx
 
-from kopt.synth.codegen.pointwise import offset
-from kopt.synth.codegen.templates import (
-    Knobs,
-    ceil_div,
-    digits,
-    flat_offset,
-    knob_tables,
-    launcher,
-    power_of_two,
-    widening,
-)
+from kopt.records.target import Dot
+from kopt.synth.codegen.addresses import digits, load, merged_axes, offset
+from kopt.synth.codegen.formulas import FLOATS
+from kopt.synth.codegen.grids import ceil_div, power_of_two
+from kopt.synth.codegen.knobs import Footprint, Knobs, Setting, dot_footprint
+from kopt.synth.codegen.pointwise import operation_of
+from kopt.synth.codegen.uses import Name, Use, fusion_summary
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, only_user, storages, value
 from kopt.synth.graph.launcher import Layout
+from kopt.synth.kernels.attention import kernels
 from kopt.synth.kernels.attention.matching import SCORES, Attention, Matrices, built_in, written_out
-from kopt.synth.kernels.reduction import terms
-from kopt.synth.kernels.reduction.lowering import FLOATS
-from kopt.synth.kernels.reduction.terms import Unsupported
+from kopt.synth.kernels.reduction import expressions
+from kopt.synth.kernels.reduction.expressions import Unsupported
 
 aten = torch.ops.aten
 
@@ -59,7 +55,7 @@ def rewrite(graph: Graph, context: Context) -> None:
 
 
 def _write_out(graph: Graph, node: fx.Node) -> None:
-    """Leaves the two products and the softmax to their own recipes."""
+    """Leaves the two matmuls and the softmax to their own recipes."""
     named = arguments(node)
     if named["attn_mask"] is not None or named["is_causal"] or named["enable_gqa"]:
         return
@@ -74,57 +70,79 @@ def _substitute(graph: Graph, found: Attention, context: Context) -> None:
     matrices = {"q": found.query, "k": found.key, "v": found.values}
     layout = _result_layout(graph, found)
     out = Matrices(found.result, *(tuple(each[at] for at in found.order) for each in (layout.shape, layout.stride)))
-    queries, keys, heads = found.query.shape[-2], found.key.shape[-2], math.prod(found.query.shape[:-2])
-    planes, precision = _arithmetic(found, heads * queries * keys * found.query.shape[-1], context)
-    tiles = {name: power_of_two(each.shape[-1], 16, _WIDEST_TILE) for name, each in matrices.items()}
-    described = {name: _described(each, tiles[name]) for name, each in matrices.items()}
-    nodes = [*(each.node for each in matrices.values()), *(graph.once(each) for each in found.operands)]
-    padded = max(heads * 2 * each["padded_length"] * each["padded_width"] for each in described.values())
-    with graph.before(found.result):
-        ends = _ends(graph, found)
-        kernel = launcher(
-            "attention",
-            q=described["q"],
-            k=described["k"],
-            v=described["v"],
-            out=_described(out, tiles["v"]),
-            layout=layout,
+    (*batch, queries, depth), (keys, width) = found.query.shape, found.values.shape[-2:]
+    heads = math.prod(batch)
+    dot = context.dot(value(found.query.node).dtype, value(found.values.node).dtype)
+    planes = _planes(found, heads * queries * keys * depth, context)
+
+    use = Use("fused_attention", fusion_summary([operation_of(each) for each in found.calls]))
+    result, change_scores = use.output(layout), _score_function(graph, use, found)
+    tensors: Any = {name: each.node for name, each in matrices.items()}
+    layouts = {f"{name}_layout": _layout_of(each) for name, each in matrices.items()}
+    padded = {name: _padded(each) for name, each in matrices.items()}
+    common: dict[str, Any] = {"queries": queries, "keys": keys, "depth": depth, "width": width, "PLANES": planes}
+    common |= {"DEPTH_TILE": _tile(depth), "WIDTH_TILE": _tile(width)}
+    common["INDEX"] = use.index_type(*tensors.values(), *(2 * heads * math.prod(each) for each in padded.values()))
+    if planes:
+        knobs, summary = Knobs([{"num_warps": 8}]), "Scales each head, and splits it into fp16 planes."
+        split = use.kernel(kernels.split_heads, knobs, "split", summary, **layouts, **common)
+        sizes = {name: planes * math.prod(each) for name, each in padded.items()}
+        tensors = use.call(
+            kernels.launch_split_heads,
+            "planes",
+            kernel=split,
+            knobs=split.knobs,
+            matrices=tensors,
+            sizes=tuple(heads * each for each in sizes.values()),
             heads=heads,
-            planes=planes,
-            precision=precision,
-            changes=_score_lines(found),
-            operands=[*(each.name for each in found.operands.values()), *["ends"] * len(ends)],
-            is_causal=found.is_causal,
-            empty_rows_are_zero=is_call(found.result, aten.scaled_dot_product_attention),
-            wide=widening([*nodes, found.result], padded),
-            knobs=_knobs(queries, keys, heads, max(tiles.values()), planes, precision, context),
         )
-        graph.replace(found.result, graph.launch(kernel, *nodes, *ends, returns=layout))
+        layouts = {f"{name}_layout": (((heads, sizes[name]),), padded[name][1], 1) for name in matrices}
+    with graph.before(found.result):
+        kernel = use.kernel(
+            kernels.streaming_attention,
+            _knobs(queries, keys, heads, max(_tile(depth), _tile(width)), planes, dot, context),
+            ends=_ends(graph, found),
+            **layouts,
+            out_layout=_layout_of(out),
+            **common,
+            change_scores=change_scores,
+            IS_CAUSAL=found.is_causal,
+            EMPTY_ROWS_ARE_ZERO=is_call(found.result, aten.scaled_dot_product_attention),
+            DTYPE=torch.float16 if planes else getattr(torch, dot.dtype),
+            PRECISION="ieee" if planes else dot.precision,
+        )
+        use.call(
+            kernels.launch_attention,
+            kernel=kernel,
+            knobs=kernel.knobs,
+            matrices=tensors if planes else {**tensors, "scales": None},
+            out=result,
+            heads=heads,
+            queries=queries,
+            width_tiles=ceil_div(width, _tile(width)),
+        )
+        graph.replace(found.result, use.launch(graph))
 
 
-def _arithmetic(found: Attention, work: int, context: Context) -> tuple[int, str]:
-    """How many fp16 planes each operand is split into, if any; otherwise, the precision to ask of `tl.dot`."""
-    if any(value(each.node).dtype != torch.float32 for each in (found.query, found.values)):
-        is_mixed = value(found.query.node).dtype != value(found.values.node).dtype
-        return 0, "ieee" if is_mixed else ""
-    if not context.target.has_tensor_cores:
-        return 0, "ieee"
-    if work >= _WORTH_SPLITTING and found.query.shape[-2] >= 128:
-        return 1 if context.matmul_tf32 else 2, ""
-    return 0, "tf32x3"
+def _planes(found: Attention, work: int, context: Context) -> int:
+    """How many fp16 planes each operand is split into, if any."""
+    is_fp32 = all(value(each.node).dtype == torch.float32 for each in (found.query, found.values))
+    if not is_fp32 or work < _WORTH_SPLITTING or found.query.shape[-2] < 128:
+        return 0
+    return context.dot(torch.float32, torch.float32, may_round=context.matmul_tf32).planes
 
 
-def _described(each: Matrices, tile: int) -> dict[str, Any]:
+def _tile(features: int) -> int:
+    return power_of_two(features, 16, _WIDEST_TILE)
+
+
+def _padded(each: Matrices) -> tuple[int, int]:
     length, width = each.shape[-2:]
-    return {
-        "head": flat_offset(each.shape[:-2], each.strides[:-2], "head") or "0",
-        "strides": each.strides[-2:],
-        "length": length,
-        "width": width,
-        "tile": tile,
-        "padded_length": ceil_div(length, 128) * 128,
-        "padded_width": ceil_div(width, tile) * tile,
-    }
+    return ceil_div(length, 128) * 128, ceil_div(width, _tile(width)) * _tile(width)
+
+
+def _layout_of(each: Matrices) -> tuple[Any, ...]:
+    return merged_axes(each.shape[:-2], each.strides[:-2]), *each.strides[-2:]
 
 
 def _result_layout(graph: Graph, found: Attention) -> Layout:
@@ -138,49 +156,58 @@ def _result_layout(graph: Graph, found: Attention) -> Layout:
     return Layout.of(torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device="meta"))
 
 
-def _ends(graph: Graph, found: Attention) -> list[fx.Node]:
+def _ends(graph: Graph, found: Attention) -> fx.Node | None:
     """For each query, one past the last key that a fixed mask lets it see."""
     if found.hidden is None or not graph.is_weight(found.hidden[0]):
-        return []
+        return None
     mask, hiding = found.hidden
     queries, keys = found.scores.shape[-2:]
     if value(mask).shape[-2:] != (queries, keys):
-        return []
+        return None
     seen = graph.call(aten.reshape.default, graph.call(aten.ne.Scalar, mask, hiding), [-1, queries, keys])
     positions = graph.call(aten.arange.start, 1, keys + 1, dtype=torch.int32, device=graph.device)
-    return [graph.once(graph.call(aten.amax.default, graph.call(aten.mul.Tensor, seen, positions), [0, 2]))]
+    return graph.once(graph.call(aten.amax.default, graph.call(aten.mul.Tensor, seen, positions), [0, 2]))
 
 
-def _score_lines(found: Attention) -> list[str]:
-    """Statements that turn the tile `scores` of raw products into what the softmax reads."""
+def _score_function(graph: Graph, use: Use, found: Attention) -> Name:
+    """It turns a tile of raw scores into what the softmax reads."""
     dims = found.scores.dims
     batch = [axis for dim in dims[:-2] for axis in dim]
     index = dict(zip(batch, digits("head", [axis.size for axis in batch]), strict=True))
     index |= {axis: name for name, dim in zip(("query", "key"), dims[-2:], strict=True) for axis in dim}
+    counts = dict(zip(("query", "key"), found.scores.shape[-2:], strict=True))
+    pointers = {buffer: use.operand(graph.once(node)) for node, buffer in found.operands.items()}
     names = {}
     lines: list[str] = []
-    for term in terms.walk([found.scores.term]):
-        names[term] = "scores" if term.detail is SCORES else f"changed_{len(lines)}"
-        if term.op == "map":
-            lines.append(f"{names[term]} = {term.detail.format(*(names[each] for each in term.args))}")
-        elif term.detail is not SCORES:
-            indices = [index[axis] for axis, _ in term.address.steps]
-            address = " + ".join(
-                filter(None, [term.detail.name, offset([step for _, step in term.address.steps], indices)])
-            )
-            masks = " & ".join(f"is_{name}" for name in ("query", "key") if name in indices)
-            lines.append(f"{names[term]} = tl.load({address}{masks and f', mask={masks}, other=0'}).to(tl.float32)")
-    return [*lines, f"scores = {names[found.scores.term]}"] if lines else []
+    for expr in expressions.walk([found.scores.expr]):
+        names[expr] = "scores" if expr.detail is SCORES else f"changed_{len(lines)}"
+        if expr.op == "map":
+            lines.append(f"{names[expr]} = {expr.detail.emit([names[each] for each in expr.args])}")
+        elif expr.detail is not SCORES:
+            indices = [index[axis] for axis, _ in expr.address.steps]
+            address = offset([step for _, step in expr.address.steps], indices)
+            mask = " & ".join(f"({name} < {count})" for name, count in counts.items() if name in indices)
+            lines.append(f"{names[expr]} = {load(pointers[expr.detail], [address], mask, None)}.to(tl.float32)")
+    return use.function("scores", ["scores", "head", "query", "key"], [*lines, f"return {names[found.scores.expr]}"])
 
 
-def _knobs(queries: int, keys: int, heads: int, width: int, planes: int, precision: str, context: Context) -> str:
-    def setting(rows: int, columns: int, warps: int, stages: int) -> Knobs:
+def _knobs(queries: int, keys: int, heads: int, width: int, planes: int, dot: Dot, context: Context) -> Knobs:
+    def setting(rows: int, columns: int, warps: int, stages: int) -> Setting:
         tile = {"BLOCK_M": power_of_two(queries, 16, rows), "BLOCK_N": power_of_two(keys, 16, columns)}
         return tile | {"num_warps": warps, "num_stages": stages} if context.target.is_gpu else tile
 
+    def footprint(setting: Setting) -> Footprint:
+        rows, columns = setting["BLOCK_M"], setting["BLOCK_N"]
+        # Keys and values stream through, as a matmul's operands do, beside the queries.
+        streamed = dot_footprint(context.target, dot, (columns, columns, width), setting.get("num_stages", 1), planes)
+        is_split = planes == 2 if planes else dot.precision == "tf32x3"
+        held = rows * width * (2 if planes else dot.operand_bytes) * (2 if is_split else 1)
+        return Footprint(held + streamed.shared_bytes, (columns + width) * (3 if is_split else 1))
+
+    is_plain_fp32 = not planes and dot.dtype == "float32"
     if not context.target.is_gpu:
         settings = [setting(64, 64, 1, 1), setting(32, 128, 1, 1)]
-    elif precision or heads * ceil_div(queries, 128) < context.units or context.target.shared_bytes < 200_000:
+    elif is_plain_fp32 or heads * ceil_div(queries, 128) < context.units or context.target.shared_bytes < 200_000:
         settings = [setting(64, 32 if width > 64 else 64, 4, 2), setting(64, 32, 4, 1), setting(32, 32, 2, 2)]
     elif width > 64 and planes == 2:
         settings = [setting(128, 64, 8, 2), setting(128, 32, 8, 3), setting(64, 32, 4, 2)]
@@ -192,4 +219,4 @@ def _knobs(queries: int, keys: int, heads: int, width: int, planes: int, precisi
         "num_warps": (2, 4, 8),
         "num_stages": (1, 2, 3, 4),
     }
-    return knob_tables("attention_kernel", settings, choices)
+    return Knobs(settings, choices).within(context.target, footprint)

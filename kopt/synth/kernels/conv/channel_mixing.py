@@ -11,20 +11,11 @@ import math
 import torch
 from torch import fx
 
+from kopt.synth.codegen.addresses import flat_offset, offset, strides_over
+from kopt.synth.codegen.grids import ceil_div, power_of_two
 from kopt.synth.codegen.lanes import runs_along_last
-from kopt.synth.codegen.pointwise import Chain, epilogue, offset, prologue, strides_over
-from kopt.synth.codegen.templates import (
-    Knobs,
-    ceil_div,
-    flat_offset,
-    knob_tables,
-    launcher,
-    load,
-    pointers_for,
-    power_of_two,
-    widening,
-)
-from kopt.synth.codegen.tf32 import IN_KERNEL
+from kopt.synth.codegen.pointwise import Chain, epilogue, prologue
+from kopt.synth.codegen.templates import Knobs, knob_tables, launcher, load, pointers_for, widening
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, only_user, value
 from kopt.synth.kernels.conv.flat_tile import closing_lines
@@ -114,7 +105,6 @@ def _substitute(
     )
     kernel = launcher(
         "mix_channels",
-        shared=[IN_KERNEL] if precision == "tf32" else [],
         knobs=_knobs(places, channels, depth, pool is not None, context),
         pointers=", ".join(pointers.values()),
         before=before,
@@ -158,7 +148,7 @@ def _pooled_lines(pool: fx.Node, pointer: str) -> list[str]:
         columns = f"(left >= {-across}) & (left < {source.shape[3] - across})"
         lines.append(f"inside = in_places & {rows} & {columns} & in_depth")
         seen = f'tl.load(corner + {down * source.stride(2) + across * source.stride(3)}, inside, -float("inf"))'
-        lines.append(f"x = _max(x, {seen})" if any(tap) else f"x = {seen}")
+        lines.append(f"x = maximum(x, {seen})" if any(tap) else f"x = {seen}")
     return lines
 
 

@@ -12,9 +12,10 @@ from collections import defaultdict
 
 import torch
 
+from kopt.synth.codegen.addresses import offset, strides_over
+from kopt.synth.codegen.grids import ceil_div, power_of_two
 from kopt.synth.codegen.lanes import runs_along_last
-from kopt.synth.codegen.pointwise import offset, strides_over
-from kopt.synth.codegen.templates import ceil_div, knob_tables, load, pointers_for, power_of_two, widening
+from kopt.synth.codegen.templates import knob_tables, load, pointers_for, widening
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, value
 from kopt.synth.graph.launcher import Layout

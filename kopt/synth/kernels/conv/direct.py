@@ -11,19 +11,10 @@ import math
 import torch
 from torch import fx
 
-from kopt.synth.codegen.pointwise import Chain, offset, strides_over
-from kopt.synth.codegen.templates import (
-    Knobs,
-    ceil_div,
-    digits,
-    flat_offset,
-    knob_tables,
-    load,
-    pointers_for,
-    power_of_two,
-    widening,
-)
-from kopt.synth.codegen.tf32 import IN_KERNEL
+from kopt.synth.codegen.addresses import digits, flat_offset, offset, strides_over
+from kopt.synth.codegen.grids import ceil_div, power_of_two
+from kopt.synth.codegen.pointwise import Chain
+from kopt.synth.codegen.templates import Knobs, knob_tables, load, pointers_for, widening
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, is_call, value
 from kopt.synth.kernels.conv import depthwise
@@ -82,7 +73,7 @@ def _substitute(
         graph,
         "convolve_directly",
         [weight, *pointers],
-        [IN_KERNEL] if precision == "tf32" else [],
+        [],
         knobs=_knobs(convolution, places, context),
         pointers=", ".join(pointers.values()),
         before=_input_lines(convolution, head, pointers),

@@ -9,8 +9,10 @@ from functools import partial
 
 from torch import fx
 
-from kopt.synth.codegen.pointwise import Chain, literal, offset, strides_over
-from kopt.synth.codegen.templates import digits, flat_offset, load
+from kopt.synth.codegen.addresses import digits, flat_offset, offset, strides_over
+from kopt.synth.codegen.opcodes import literal
+from kopt.synth.codegen.pointwise import Chain
+from kopt.synth.codegen.templates import load
 from kopt.synth.graph.ir import value
 from kopt.synth.kernels.conv.geometry import Geometry
 from kopt.synth.kernels.conv.tail import CHANNEL, Step, Tail
@@ -52,7 +54,7 @@ class Epilogue:
         if self.tail.pool is None:
             return None
         kind = self.tail.pool.kind
-        combine = f"_{kind}(pooled, y)" if kind in ("max", "min") else "pooled + y"
+        combine = f"{kind}imum(pooled, y)" if kind in ("max", "min") else "pooled + y"
         return {"height": self._height, "start": _NEUTRAL[kind], "combine": combine}
 
     def late(self) -> list[str]:
@@ -161,4 +163,4 @@ def _collapses(step: Step) -> bool:
 
 
 def _reduce(kind: str, tile: str, axis: int) -> str:
-    return f"tl.reduce({tile}, {axis}, _{kind})" if kind in ("max", "min") else f"tl.sum({tile}, axis={axis})"
+    return f"tl.reduce({tile}, {axis}, {kind}imum)" if kind in ("max", "min") else f"tl.sum({tile}, axis={axis})"

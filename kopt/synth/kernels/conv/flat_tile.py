@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from torch import fx
 
-from kopt.synth.codegen.pointwise import Chain, offset, strides_over
-from kopt.synth.codegen.templates import flat_offset, load
+from kopt.synth.codegen.addresses import flat_offset, offset, strides_over
+from kopt.synth.codegen.pointwise import Chain
+from kopt.synth.codegen.templates import load
 from kopt.synth.graph.ir import value
 from kopt.synth.graph.launcher import Layout
 from kopt.synth.kernels.conv.matching import Convolution

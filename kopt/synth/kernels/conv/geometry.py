@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from kopt.synth.codegen.templates import ceil_div, power_of_two
+from kopt.synth.codegen.grids import ceil_div, power_of_two
 from kopt.synth.graph.ir import value
 from kopt.synth.kernels.conv.matching import Convolution
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from kopt.synth.codegen.pointwise import offset
-from kopt.synth.codegen.templates import digits, launcher, pointers_for, widening
+from kopt.synth.codegen.addresses import digits, offset
+from kopt.synth.codegen.templates import launcher, pointers_for, widening
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, value
 from kopt.synth.graph.launcher import Layout

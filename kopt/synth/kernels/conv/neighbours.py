@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from kopt.synth.codegen.activations import functions_for
-from kopt.synth.codegen.pointwise import Chain, epilogue, is_pointwise, prologue, strides_over
+from kopt.synth.codegen.addresses import strides_over
+from kopt.synth.codegen.formulas import is_pointwise
+from kopt.synth.codegen.pointwise import Chain, epilogue, prologue
 from kopt.synth.codegen.templates import launcher, render
 from kopt.synth.graph.ir import Graph, arguments, is_call, only_user, value
 from kopt.synth.graph.launcher import Layout
@@ -51,7 +52,7 @@ class Neighbours:
             "eps": float(named["eps"]),
         }
         helpers = render("batch_affine")
-        shared = [*shared, *functions_for(helpers), helpers]
+        shared = [*shared, helpers]
         kernel = launcher(template, shared=shared, norm=norm, layout=self.layout, **fields)
         factor = Layout.dense((1, self.layout.shape[1]) + (1,) * (len(self.layout.shape) - 2), torch.float32)
         running = [len(tensors) + position for position, name in enumerate(state) if name.startswith("running")]

@@ -7,7 +7,8 @@ import math
 import torch
 from torch import fx
 
-from kopt.synth.codegen.templates import launcher, power_of_two
+from kopt.synth.codegen.grids import power_of_two
+from kopt.synth.codegen.templates import launcher
 from kopt.synth.graph.ir import Graph, arguments, is_call, value
 from kopt.synth.graph.launcher import Layout
 from kopt.synth.kernels.conv.matching import reduction_of

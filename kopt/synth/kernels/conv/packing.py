@@ -14,8 +14,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from kopt.synth.codegen.pointwise import Chain, literal, offset, prologue, strides_over
-from kopt.synth.codegen.templates import ceil_div, digits, launcher, load, pointers_for, power_of_two, widening
+from kopt.synth.codegen.addresses import digits, offset, strides_over
+from kopt.synth.codegen.grids import ceil_div, power_of_two
+from kopt.synth.codegen.opcodes import literal
+from kopt.synth.codegen.pointwise import Chain, prologue
+from kopt.synth.codegen.templates import launcher, load, pointers_for, widening
 from kopt.synth.graph.ir import Graph, only_user, value
 from kopt.synth.graph.launcher import Layout
 from kopt.synth.kernels.conv.geometry import Geometry

@@ -7,8 +7,8 @@ import math
 import torch
 from torch import fx
 
-from kopt.synth.codegen.templates import knob_tables, launcher, pointers_for, power_of_two, widening
-from kopt.synth.codegen.tf32 import IN_KERNEL
+from kopt.synth.codegen.grids import power_of_two
+from kopt.synth.codegen.templates import knob_tables, launcher, pointers_for, widening
 from kopt.synth.graph.ir import Graph, value
 from kopt.synth.graph.launcher import Layout
 from kopt.synth.kernels.conv.matching import Convolution
@@ -40,7 +40,6 @@ def launch(graph: Graph, convolution: Convolution, head: Head, planes: int) -> f
     settings = [{"BLOCK": block, "num_warps": warps} for block, warps in ((64, 4), (32, 4), (128, 8), (128, 4))]
     kernel = launcher(
         "pool_and_mix",
-        shared=[IN_KERNEL] if planes == 1 else [],
         knobs=knob_tables("pool_and_mix_kernel", settings, {}),
         pointers=", ".join(tensors),
         shape=shape,

@@ -124,4 +124,6 @@ def _total(builder: Builder, tail: Tail) -> fx.Node:
         result = graph.call(aten.sum.dim_IntList, result, others)
     if total.kind == "mean":
         result = graph.call(aten.div.Tensor, result, value(tail.result).numel() // value(total.result).numel())
+    if value(total.result).dtype != torch.float32:
+        result = graph.call(aten.to.dtype, result, value(total.result).dtype)
     return graph.call(aten.reshape.default, result, list(value(total.result).shape))

@@ -10,10 +10,11 @@ from collections.abc import Hashable
 import torch
 from torch import fx
 
-from kopt.synth.codegen.tf32 import ON_HOST
+from kopt.synth.codegen.tf32 import round_to_tf32
+from kopt.synth.codegen.uses import Use
 from kopt.synth.context import Context, DeviceTurn
 from kopt.synth.graph.ir import Graph, value
-from kopt.synth.graph.launcher import Launcher, Layout
+from kopt.synth.graph.launcher import Layout
 from kopt.synth.kernels.conv.matching import FORWARD, TRANSPOSED, Convolution, convolution_of
 
 DOT_PRECISIONS = {"rounded": "tf32", "split": "tf32x3", "fp32": "ieee"}
@@ -48,7 +49,9 @@ def _methods(graph: Graph, context: Context) -> tuple[str, ...]:
 def rounded_once(graph: Graph, weight: fx.Node) -> fx.Node:
     """A contiguous weight at the nearest TF32 values."""
     layout = Layout.dense(value(weight).shape, torch.float32)
-    return graph.once(graph.launch(Launcher("nearest_tf32", ON_HOST), weight, returns=layout))
+    use = Use("rounded_weight", "")
+    use.call(round_to_tf32, x=weight)
+    return graph.once(use.launch(graph, returns=layout))
 
 
 def exact_in_library(graph: Graph, device_turn: DeviceTurn) -> frozenset[Hashable]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from torch import fx, ops
 
-from kopt.synth.codegen.pointwise import Chain, epilogue, strides_over
+from kopt.synth.codegen.addresses import strides_over
+from kopt.synth.codegen.pointwise import Chain, epilogue
 from kopt.synth.graph.ir import Graph, arguments, is_call, only_user, value
 from kopt.synth.kernels.conv.matching import Convolution, Pool, Reduction, pool_of, reduction_of
 

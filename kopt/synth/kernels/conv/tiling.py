@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kopt.synth.codegen.templates import Knobs, ceil_div, knob_tables, power_of_two
+from kopt.synth.codegen.grids import ceil_div, power_of_two
+from kopt.synth.codegen.templates import Knobs, knob_tables
 from kopt.synth.context import Context
 from kopt.synth.kernels.conv.geometry import Geometry
 

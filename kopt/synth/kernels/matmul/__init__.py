@@ -1,1 +1,1 @@
-"""The parts of the recipe for matrix products."""
+"""Kernels for matrix multiplications."""

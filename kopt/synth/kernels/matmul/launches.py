@@ -1,4 +1,4 @@
-"""Adds the launches that compute a product."""
+"""Adds the launches that compute an fp32 matmul."""
 
 from __future__ import annotations
 
@@ -8,135 +8,135 @@ from typing import Any
 import torch
 from torch import fx
 
-from kopt.synth.codegen.pointwise import Chain, offset, strides_over
-from kopt.synth.codegen.templates import ceil_div, flat_offset, launcher, load, pointers_for, power_of_two, widening
+from kopt.synth.codegen.addresses import Tile
+from kopt.synth.codegen.grids import ceil_div, power_of_two
+from kopt.synth.codegen.knobs import ONLY_WARPS
+from kopt.synth.codegen.pointwise import Chain, operation_of
+from kopt.synth.codegen.uses import Name, Use
 from kopt.synth.context import Context
-from kopt.synth.graph.ir import Graph, value
+from kopt.synth.graph.ir import Graph
 from kopt.synth.graph.launcher import Layout
+from kopt.synth.kernels.matmul import fp32_kernels as kernels
 from kopt.synth.kernels.matmul import tiling
-from kopt.synth.kernels.matmul.matching import Factor, Product
+from kopt.synth.kernels.matmul.matching import Factor, Matmul
 
 aten = torch.ops.aten
 
 _SLAB = 64
 _FEW_STEPS = 8
-_CHUNK = 256  # terms that are summed before they join the total
-_DESCRIPTORS = "from triton.tools.tensor_descriptor import TensorDescriptor\n"
+_CHUNK = 256  # of the summed axis, which is summed by itself before it joins the total
 
 
-def split_product(graph: Graph, product: Product, tail: Chain, layout: Layout, context: Context) -> fx.Node:
-    planes = 1 if context.matmul_tf32 else 2  # one fp16 plane has the 11 bits of TF32
-    a, a_scales = _split_rows(graph, product.a, planes, context.units)
-    b, b_scales = _split_rows(graph, product.b, planes, context.units)
-    descriptors = context.target.has_tma
-    return _launch(
-        graph,
-        product,
-        tail,
-        layout,
-        {"a": a, "b": b, "a_scales": a_scales, "b_scales": b_scales},
-        knobs=tiling.for_planes(product, planes, context),
-        summary=f"A product of {'split' if planes == 2 else 'scaled'} fp16 planes, and its epilogue.",
-        planes=planes,
-        descriptors=descriptors,
-        shared=[_DESCRIPTORS] if descriptors else [],
-        chunk=_CHUNK if planes == 2 and product.depth > _CHUNK else 0,
+def split_matmul(graph: Graph, matmul: Matmul, tail: Chain, layout: Layout, context: Context) -> fx.Node:
+    planes = context.dot(torch.float32, torch.float32, may_round=context.matmul_tf32).planes
+    a, a_scales = _split_rows(graph, matmul.a, planes, context.units)
+    b, b_scales = _split_rows(graph, matmul.b, planes, context.units)
+    use = Use.fusing([matmul.node, *tail.nodes])
+    out, write = _result(use, matmul, tail, layout)
+    kernel = use.kernel(
+        kernels.planes_matmul,
+        tiling.for_planes(matmul, planes, context),
+        **_sizes(matmul),
+        write=write,
+        PLANES=planes,
+        TMA=context.target.has_tma,
+        CHUNK=_CHUNK if planes == 2 and matmul.depth > _CHUNK else 0,
+        INDEX=use.index_type(a, b),
     )
+    factors: Any = {"a": a, "b": b, "a_scales": a_scales, "b_scales": b_scales}
+    if context.target.has_tma:
+        factors = use.call(kernels.describe_planes, "described", planes=factors, knobs=kernel.knobs)
+    return _launch(graph, use, matmul, kernel, factors, out, write)
 
 
-def direct_product(graph: Graph, product: Product, tail: Chain, layout: Layout, context: Context) -> fx.Node:
-    has_tensor_cores = context.target.has_tensor_cores
-    a, b = product.a, product.b
-    if not has_tensor_cores and b.is_along_rows and len(b.shape) == 2 and graph.is_weight(b.chain.result):
+def direct_matmul(graph: Graph, matmul: Matmul, tail: Chain, layout: Layout, context: Context) -> fx.Node:
+    a, b = matmul.a, matmul.b
+    if not context.target.is_gpu and b.is_along_rows and len(b.shape) == 2 and graph.is_weight(b.chain.result):
         # A CPU's vectors run along the output's rows.
         turned = graph.call(aten.contiguous.default, graph.call(aten.t.default, b.chain.result))
         b = replace(b, chain=Chain(graph.once(turned)), shape=b.shape[::-1], summed=-3 - b.summed)
-    pointers = {node: name.replace("operand", "factor") for node, name in pointers_for(a.tensors + b.tensors).items()}
-    masks = {"k": "in_depth", "b_row": "in_columns"}
-    return _launch(
-        graph,
-        product,
-        tail,
-        layout,
-        {name: node for node, name in pointers.items()},
-        knobs=tiling.for_floats(product, context),
-        summary="A product of fp32 operands, with its prologue and epilogue.",
-        planes=0,
-        descriptors=False,
-        a_tile=_whole_tile(a, "a", "(BLOCK_M, BLOCK_K)", pointers, masks),
-        b_tile=_whole_tile(b, "b", "(BLOCK_K, BLOCK_N)", pointers, masks),
-        precision="tf32x3" if has_tensor_cores else "ieee",
-        chunk=1024 if product.depth > 4096 and not has_tensor_cores else 0,
+    use = Use.fusing([*a.chain.nodes, *b.chain.nodes, matmul.node, *tail.nodes], matmul.node)
+    read_a = use.reader("left", a.chain, replace(a.tile, unmasked=["row"]))
+    read_b = use.reader("right", b.chain, b.tile)
+    out, write = _result(use, matmul, tail, layout)
+    kernel = use.kernel(
+        kernels.direct_matmul,
+        tiling.for_floats(matmul, context),
+        **_sizes(matmul),
+        read_a=read_a,
+        read_b=read_b,
+        write=write,
+        PRECISION=context.dot(torch.float32, torch.float32).precision,
+        CHUNK=1024 if matmul.depth > 4096 and not context.target.has_tensor_cores else 0,
+        INDEX=use.index_type(),
     )
+    return _launch(graph, use, matmul, kernel, (), out, write)
 
 
-def _whole_tile(
-    factor: Factor, side: str, shape: str, pointers: dict[fx.Node, str], masks: dict[str, str]
-) -> list[str]:
-    """A tile of full size, with zeros past the summed axis whatever the prologue makes of them."""
-    lines = factor.tile(f"{side}_tile", f"{side}_row", pointers, masks)
-    varies = strides_over(factor.chain.source, factor.shape)[-2:]
-    if factor.chain.nodes or not all(varies):
-        lines.append(f"{side}_tile = tl.where(in_depth, {side}_tile, tl.zeros({shape}, tl.float32))")
-    return lines
+def _sizes(matmul: Matmul) -> dict[str, Any]:
+    return {"batch": matmul.batch, "m": matmul.m, "n": matmul.n, "depth": matmul.depth}
+
+
+def _result(use: Use, matmul: Matmul, tail: Chain, layout: Layout) -> tuple[Name, Name]:
+    tile = Tile(layout.shape, {"row": range(len(layout.shape) - 1), "column": [-1]})
+    return use.output(layout), use.writer("epilogue", tail, tile, layout.stride, matmul.bias)
+
+
+def _launch(graph: Graph, use: Use, matmul: Matmul, kernel: Name, planes: Any, out: Name, write: Name) -> fx.Node:
+    sum_kernel = use.kernel(
+        kernels.sum_matmul_parts,
+        None,
+        "sum",
+        "Adds up the parts of a split sum, and applies the epilogue.",
+        rows=matmul.batch * matmul.m,
+        n=matmul.n,
+        write=write,
+        INDEX=use.index_type(),
+    )
+    use.call(
+        kernels.launch_matmul,
+        kernel=kernel,
+        knobs=kernel.knobs,
+        sum_kernel=sum_kernel,
+        planes=planes,
+        out=out,
+        batch=matmul.batch,
+        m=matmul.m,
+        n=matmul.n,
+    )
+    return use.launch(graph)
 
 
 def _split_rows(graph: Graph, factor: Factor, planes: int, units: int) -> tuple[fx.Node, fx.Node]:
-    pointers = pointers_for(factor.tensors)
-    slabs = ceil_div(factor.depth, _SLAB)
     block_k = power_of_two(factor.depth, _SLAB, 4096 if factor.is_along_rows else 256)
     block_rows = max(1, 2048 // block_k) if factor.is_along_rows else 16
     programs, steps = ceil_div(factor.rows, block_rows), ceil_div(factor.depth, block_k)
     # A few long rows would leave most of the device idle.
     is_starved = programs < 4 * units and steps > _FEW_STEPS
-    split = launcher(
-        "split_rows",
-        pointers=", ".join(pointers.values()),
-        tile=factor.tile("x", "row", pointers, {"row": "in_rows", "k": "in_depth"}),
-        rows=factor.rows,
-        depth=factor.depth,
-        slabs=slabs,
-        planes=planes,
-        block_rows=block_rows,
-        block_k=block_k,
+    parts = power_of_two(min(steps // 2, 8 * units // programs), 1, 128) if is_starved else 1
+
+    before = "".join(f"{operation_of(each)}, " for each in factor.chain.nodes)
+    use = Use("to_planes", f"Fuses {before}the scaling of each row, and its split into fp16 planes.")
+    outputs = {
+        "planes": Layout.dense((ceil_div(factor.depth, _SLAB) * planes * factor.rows, _SLAB), torch.float16),
+        "scales": Layout.dense((factor.rows,), torch.float32),
+    }
+    results = {name: use.output(layout, name) for name, layout in outputs.items()}
+    read = use.reader("input", factor.chain, factor.tile)
+    common: dict[str, Any] = {"rows": factor.rows, "depth": factor.depth, "read": read, "PARTS": parts}
+    common |= {"INDEX": use.index_type(), "BLOCK_ROWS": block_rows, "BLOCK_K": block_k}
+    kernel = use.kernel(kernels.split_rows, ONLY_WARPS, **common, PLANES=planes)
+    peaks = None
+    if parts > 1:
+        peaks = use.kernel(kernels.find_row_peaks, None, "peaks", "Finds each row's largest size.", **common)
+    use.call(
+        kernels.launch_split_rows,
+        kernel=kernel,
+        knobs=kernel.knobs,
+        peaks_kernel=peaks,
+        **results,
         programs=programs,
-        parts=power_of_two(min(steps // 2, 8 * units // programs), 1, 128) if is_starved else 1,
-        wide=widening(pointers, slabs * planes * factor.rows * _SLAB),
+        parts=parts,
     )
-    returns = (
-        Layout.dense((slabs * planes * factor.rows, _SLAB), torch.float16),
-        Layout.dense((factor.rows,), torch.float32),
-    )
-    both = graph.once(graph.launch(split, *pointers, returns=returns))
+    both = graph.once(use.launch(graph))
     return graph.once(graph.item(both, 0)), graph.once(graph.item(both, 1))
-
-
-def _launch(
-    graph: Graph, product: Product, tail: Chain, layout: Layout, factors: dict[str, fx.Node], **fields: Any
-) -> fx.Node:
-    shape = layout.shape
-    pointers = pointers_for([*([product.bias] if product.bias else []), *tail.operands])
-
-    def address(strides: tuple[int, ...]) -> list[str]:
-        return [flat_offset(shape[:-1], strides[:-1], "row"), offset(strides[-1:], ["column"])]
-
-    def read(operand: fx.Node) -> str:
-        masks = {"row": "in_rows", "column": "in_columns"}
-        return load(pointers[operand], address(strides_over(operand, shape)), masks, operand)
-
-    row_term, column_term = address(layout.stride)
-    kernel = launcher(
-        "product",
-        before=", ".join(factors),
-        after="".join(f", {name}" for name in pointers.values()),
-        epilogue=[*([f"y += {read(product.bias)}"] if product.bias else []), *tail.lines("y", read)],
-        target=f"{row_term or 'row * 0'} + {column_term or 'column * 0'}",
-        batch=product.batch,
-        m=product.m,
-        n=product.n,
-        depth=product.depth,
-        layout=layout,
-        wide=widening([*factors.values(), *pointers], value(tail.result).numel()),
-        **fields,
-    )
-    return graph.launch(kernel, *factors.values(), *pointers, returns=layout)

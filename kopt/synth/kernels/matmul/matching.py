@@ -1,16 +1,15 @@
-"""Reads any of the spellings of a matrix product as `a @ b.T + bias`, over a batch."""
+"""Reads any way to write a matmul as `a @ b.T + bias`, over a batch."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import fx
 
-from kopt.synth.codegen.pointwise import Chain, offset, prologue, strides_over
-from kopt.synth.codegen.templates import flat_offset, load
+from kopt.synth.codegen.addresses import Tile, strides_over
+from kopt.synth.codegen.pointwise import Chain, prologue
 from kopt.synth.graph.ir import Graph, arguments, is_call, value
 
 aten = torch.ops.aten
@@ -20,7 +19,7 @@ TARGETS = (aten.linear.default, aten.matmul.default, aten.mm.default, aten.bmm.d
 
 @dataclass(frozen=True)
 class Factor:
-    """One side of a product, seen as rows that run along the summed axis."""
+    """One side of a matmul, seen as rows that run along the summed axis."""
 
     chain: Chain
     shape: tuple[int, ...]  # broadcast over the batch
@@ -39,28 +38,19 @@ class Factor:
         return self.elements // self.depth
 
     @property
-    def tensors(self) -> list[fx.Node]:
-        return [self.chain.source, *self.chain.operands]
-
-    @property
     def is_along_rows(self) -> bool:
         """Whether neighbours in a row are neighbours in memory."""
         return strides_over(self.chain.source, self.shape)[self.summed] == 1
 
-    def tile(self, variable: str, row: str, pointers: Mapping[fx.Node, str], masks: Mapping[str, str]) -> list[str]:
-        """Statements that leave the values at `row` and `k` in `variable`."""
-
-        def read(tensor: fx.Node) -> str:
-            shape, strides = list(self.shape), list(strides_over(tensor, self.shape))
-            del shape[self.summed]
-            along = offset([strides.pop(self.summed)], ["k"])
-            return load(pointers[tensor], [flat_offset(shape, strides, row), along], masks, tensor)
-
-        return [f"{variable} = {read(self.chain.source)}", *self.chain.lines(variable, read)]
+    @property
+    def tile(self) -> Tile:
+        summed = self.summed % len(self.shape)
+        return Tile(self.shape, {"row": [dim for dim in range(len(self.shape)) if dim != summed], "k": [summed]})
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
+    node: fx.Node
     a: Factor
     b: Factor
     bias: fx.Node | None
@@ -93,7 +83,7 @@ def parts_of(node: fx.Node) -> tuple[fx.Node, fx.Node, int, fx.Node | None] | No
     return node.args[0], node.args[1], -2, None
 
 
-def match(graph: Graph, node: fx.Node) -> Product | None:
+def match(graph: Graph, node: fx.Node) -> Matmul | None:
     parts = parts_of(node)
     if parts is None or graph.is_weight(node):
         return None
@@ -104,4 +94,4 @@ def match(graph: Graph, node: fx.Node) -> Product | None:
     a_shape = (*value(node).shape[:-1], value(a).shape[-1])
     b_shape = (*batch_shape, *value(b).shape[-2:])
     a_chain, b_chain = (Chain(each) if a is b else prologue(graph, each, node) for each in (a, b))
-    return Product(Factor(a_chain, a_shape, -1), Factor(b_chain, b_shape, summed), bias, math.prod(batch_shape))
+    return Matmul(node, Factor(a_chain, a_shape, -1), Factor(b_chain, b_shape, summed), bias, math.prod(batch_shape))

@@ -14,15 +14,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from kopt.synth.codegen.templates import Knobs, ceil_div, knob_tables, launcher, power_of_two, widening
-from kopt.synth.codegen.tf32 import IN_KERNEL, ON_HOST
-from kopt.synth.codegen.waiting import PATIENCE, WAITING
+from kopt.synth.codegen.grids import ceil_div, power_of_two
+from kopt.synth.codegen.templates import Knobs, knob_tables, launcher, widening
+from kopt.synth.codegen.waiting import PATIENCE
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, value
 from kopt.synth.graph.launcher import Layout
 from kopt.synth.graph.shapes import RECURRENT
 
-FROM_PRODUCTS = "from_products"  # in a node's meta: its reference has the precision of products, not of the RNN library
+FROM_MATMULS = "from_matmuls"  # in a node's meta: its reference has the precision of matmuls, not of the RNN library
 
 # Where each of a unit's gates goes, from the input and from the state. A GRU keeps the two parts of one gate apart.
 _PLACES = {
@@ -44,7 +44,7 @@ class Stack:
     layers: int
     directions: int
     dtype: torch.dtype
-    is_from_products: bool = False
+    is_from_matmuls: bool = False
 
     @property
     def gates(self) -> int:
@@ -63,7 +63,7 @@ class Stack:
         """What to ask of `tl.dot` on a GPU."""
         if not context.target.is_gpu or self.dtype != torch.float32:
             return ""
-        may_round = context.matmul_tf32 if self.is_from_products else context.rnn_tf32
+        may_round = context.matmul_tf32 if self.is_from_matmuls else context.rnn_tf32
         return context.dot(self.dtype, self.dtype, may_round=may_round).precision
 
 
@@ -98,7 +98,7 @@ def _stack_of(node: fx.Node) -> Stack | None:
         return None
     steps, batch = x.shape[1::-1] if named["batch_first"] else x.shape[:2]
     cell, hidden = node.target.overloadpacket.__name__, weights[1].shape[1]
-    return Stack(cell, steps, batch, x.shape[2], hidden, layers, directions, x.dtype, FROM_PRODUCTS in node.meta)
+    return Stack(cell, steps, batch, x.shape[2], hidden, layers, directions, x.dtype, FROM_MATMULS in node.meta)
 
 
 def _wavefront_settings(stack: Stack, context: Context) -> list[Knobs]:
@@ -123,7 +123,7 @@ def _wavefront_settings(stack: Stack, context: Context) -> list[Knobs]:
             continue
         launches = ceil_div(ceil_div(stack.batch, sequences), context.units // (parts * lanes))
         launches *= ceil_div(stack.layers, lanes) if stacked else stack.layers
-        # A step's cost, in trips to L2: the exchange, the barriers, then a thread's loads, products and sums.
+        # A step's cost, in trips to L2: the exchange, the barriers, then a thread's loads, matmuls and sums.
         step = 2 + warps / 10 + sequences * (depth / warps * (1 + rows / 32) + rows * warps / 4) / 1024
         knobs = {"UNITS": units, "BLOCK_B": sequences, "STACKED": stacked, "num_warps": warps, "num_stages": 1}
         ranked.append((launches * step * (1.4 if stacked else 1), knobs))
@@ -148,7 +148,7 @@ def _substitute(graph: Graph, node: fx.Node, stack: Stack, settings: list[Knobs]
         layouts = _packed_layouts(stack, fields, value(x).dtype)
         packed = graph.once(
             graph.launch(
-                launcher("pack_recurrent", shared=[ON_HOST] if fields["precision"] == "tf32" else [], **fields),
+                launcher("pack_recurrent", **fields),
                 weights,
                 returns=layouts,
             )
@@ -161,8 +161,7 @@ def _substitute(graph: Graph, node: fx.Node, stack: Stack, settings: list[Knobs]
                 "wide": widening([x], largest),
                 **_wavefront_knobs(stack, settings),
             }
-            shared = (WAITING, IN_KERNEL) if fields["precision"] == "tf32" else (WAITING,)
-            kernel = launcher("wavefront", shared=shared, **fields)
+            kernel = launcher("wavefront", **fields)
             launch = graph.launch(kernel, x, initial, weights, *pieces, returns=returns)
         else:
             choices = {"BLOCK_B": (1, 2, 4, 8, 16, 32), "UNITS": (8, 16, 32), "BLOCK_K": (16, 32)}

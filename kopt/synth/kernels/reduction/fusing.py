@@ -6,12 +6,15 @@ from dataclasses import replace
 
 from torch import fx
 
+from kopt.synth.codegen.pointwise import operation_of
+from kopt.synth.codegen.uses import fused_name, fusion_summary
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, written_by
+from kopt.synth.kernels.reduction.expressions import Unsupported
 from kopt.synth.kernels.reduction.launching import launcher_for
+from kopt.synth.kernels.reduction.lowering import does_arithmetic
 from kopt.synth.kernels.reduction.regions import Region
 from kopt.synth.kernels.reduction.schedule import Limits, schedule
-from kopt.synth.kernels.reduction.terms import Unsupported
 from kopt.synth.kernels.reduction.tiling import Kernel
 
 _CPU_TILE = 64
@@ -23,7 +26,7 @@ def fuse(graph: Graph, region: Region, anchor: fx.Node, context: Context) -> Non
         kernels, limits = _scheduled(region, context)
     except Unsupported:
         return
-    _substitute(graph, region, kernels, limits, f"fused_{anchor.target.overloadpacket.__name__.strip('_')}")
+    _substitute(graph, region, kernels, limits, anchor)
 
 
 def _scheduled(region: Region, context: Context) -> tuple[list[Kernel], Limits]:
@@ -51,8 +54,12 @@ def _scheduled(region: Region, context: Context) -> tuple[list[Kernel], Limits]:
     return kernels, limits
 
 
-def _substitute(graph: Graph, region: Region, kernels: list[Kernel], limits: Limits, name: str) -> None:
-    launcher = launcher_for(name, kernels, list(region.inputs.values()), region.layouts, limits)
+def _substitute(graph: Graph, region: Region, kernels: list[Kernel], limits: Limits, anchor: fx.Node) -> None:
+    operations = [operation_of(node) for node in region.nodes if does_arithmetic(node) or node is anchor]
+    name = fused_name(operations, operation_of(anchor))
+    launcher = launcher_for(
+        name, fusion_summary(operations), kernels, list(region.inputs.values()), region.layouts, limits
+    )
     changed = {each for node in region.nodes for each in written_by(node)}
     mutates = [position for position, node in enumerate(region.inputs) if node in changed]
     layouts = list(region.layouts.values())

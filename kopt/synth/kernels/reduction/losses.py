@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
-from kopt.synth.codegen.pointwise import literal
+from kopt.synth.codegen.opcodes import Op, X, Y, Z, where
 from kopt.synth.graph.ir import is_call, value
+from kopt.synth.kernels.reduction.expressions import Unsupported
 from kopt.synth.kernels.reduction.fields import Field, combine
 from kopt.synth.kernels.reduction.lowering import Call, rule, vector_norm
-from kopt.synth.kernels.reduction.terms import Unsupported
 
 aten = torch.ops.aten
 
@@ -25,36 +27,34 @@ def _finished(call: Call, losses: Field) -> Field:
 
 @rule(aten.mse_loss, aten.l1_loss, aten.smooth_l1_loss, aten.huber_loss, anchor=True)
 def _regression(call: Call) -> Field:
-    gap = combine("tl.abs({0} - {1})", call.x, call["target"])
+    gap = combine(abs(X - Y), call.x, call["target"])
     if is_call(call.node, aten.mse_loss):
-        return _finished(call, combine("{0} * {0}", gap))
+        return _finished(call, combine(X * X, gap))
     knee = call["beta"] or call["delta"]
     if not knee:
         return _finished(call, gap)
-    smooth = combine(f"tl.where({{0}} < {knee!r}, {{0}} * {{0}} * {0.5 / knee!r}, {{0}} - {0.5 * knee!r})", gap)
-    return _finished(call, combine(f"{{0}} * {knee!r}", smooth) if call["delta"] else smooth)
+    smooth = combine(where(knee > X, X * X * (0.5 / knee), X - 0.5 * knee), gap)
+    return _finished(call, combine(X * knee, smooth) if call["delta"] else smooth)
 
 
 @rule(aten.kl_div, anchor=True)
 def _divergence(call: Call) -> Field:
-    formula = "tl.where({1} == 0, 0.0, {1} * tl.log({1})) - {1} * {0}"
-    return _finished(
-        call, combine("tl.exp({1}) * ({1} - {0})" if call["log_target"] else formula, call.x, call["target"])
-    )
+    formula = where(Op.EQ(Y, 0), 0.0, Y * Op.LOG(Y)) - Y * X
+    return _finished(call, combine(Op.EXP(Y) * (Y - X) if call["log_target"] else formula, call.x, call["target"]))
 
 
 @rule(aten.binary_cross_entropy, aten.binary_cross_entropy_with_logits, anchor=True)
 def _binary_entropy(call: Call) -> Field:
     if is_call(call.node, aten.binary_cross_entropy):
-        positive = combine("-_max(tl.log({0}), -100.0)", call.x)
-        negative = combine("-_max(_log1p(-{0}), -100.0)", call.x)
+        positive = combine(-Op.MAX(Op.LOG(X), -100.0), call.x)
+        negative = combine(-Op.MAX(Op.LOG1P(-X), -100.0), call.x)
     else:
-        tail = combine("_log1p(tl.exp(-tl.abs({0})))", call.x)
-        positive, negative = (combine(f"_max({sign}{{0}}, 0.0) + {{1}}", call.x, tail) for sign in ("-", ""))
+        tail = combine(Op.LOG1P(Op.EXP(-abs(X))), call.x)
+        positive, negative = (combine(Op.MAX(side, 0.0) + Y, call.x, tail) for side in (-X, X))
     if call["pos_weight"] is not None:
-        positive = combine("{0} * {1}", positive, call["pos_weight"])
-    losses = combine("{0} * {1} + (1.0 - {0}) * {2}", call["target"], positive, negative)
-    return _finished(call, losses if call["weight"] is None else combine("{0} * {1}", losses, call["weight"]))
+        positive = combine(X * Y, positive, call["pos_weight"])
+    losses = combine(X * Y + (1.0 - X) * Z, call["target"], positive, negative)
+    return _finished(call, losses if call["weight"] is None else combine(X * Y, losses, call["weight"]))
 
 
 @rule(aten.cross_entropy_loss, aten.nll_loss_nd, anchor=True)
@@ -68,36 +68,36 @@ def _cross_entropy(call: Call) -> Field:
 
     def surprise(score: Field) -> Field:
         if is_call(call.node, aten.nll_loss_nd):
-            return combine("-{0}", score)
+            return combine(-X, score)
         top, total = x.reduce("exponents", [at])
-        return combine("{1} - {0} + {2}", score, top, combine("tl.log({0})", total))
+        return combine(Y - X + Z, score, top, combine(Op.LOG(X), total))
 
     if value(call.named["target"]).is_floating_point():
-        share = combine(f"{{0}} * {1 - smoothing!r} + {smoothing / classes!r}", call["target"])
-        share = combine("{0} * {1}", share, weight) if weight else share
-        return _finished(call, combine("{0} * {1}", surprise(x), share).reduce("sum", [at])[0])
+        share = combine(X * (1 - smoothing) + smoothing / classes, call["target"])
+        share = combine(X * Y, share, weight) if weight else share
+        return _finished(call, combine(X * Y, surprise(x), share).reduce("sum", [at])[0])
 
     target = call["target"].reshape([*x.shape[:at], 1, *x.shape[at + 1 :]])
 
     def picked(field: Field) -> Field:
-        return combine("tl.where({0} == {1}, {2}, 0.0)", x.index(at), target, field).reduce("sum", [at])[0]
+        return combine(where(Op.EQ(X, Y), Z, 0.0), x.index(at), target, field).reduce("sum", [at])[0]
 
     losses = surprise(picked(x))
     if smoothing:
-        losses = combine(f"{{0}} * {1 - smoothing!r} + {{1}} * {smoothing!r}", losses, surprise(x.mean([at])))
-    counted = combine(f"({{0}} != {literal(call['ignore_index'])}).to(tl.float32)", target)
-    counted = combine("{0} * {1}", counted, picked(weight)) if weight else counted
+        losses = combine(X * (1 - smoothing) + Y * smoothing, losses, surprise(x.mean([at])))
+    counted = combine(Op.NE(X, call["ignore_index"]), target)
+    counted = combine(X * Y, counted, picked(weight)) if weight else counted
     # PyTorch stops at a class that does not exist; here it spoils the result.
-    losses = combine(f'tl.where(({{0}} < 0) | ({{0}} >= {classes}), float("nan"), {{1}})', target, losses)
-    losses = combine("tl.where({1} == 0, 0.0, {0} * {1})", losses, counted)
+    losses = combine(where(Op.OR(X < 0, Op.GE(X, classes)), math.nan, Y), target, losses)
+    losses = combine(where(Op.EQ(Y, 0), 0.0, X * Y), losses, counted)
     if call["reduction"] != _MEAN:
         return _finished(call, losses)
     totals = (each.reduce("sum", range(len(x.dims)))[0] for each in (losses, counted))
-    return combine("{0} / {1}", *totals).reshape(())
+    return combine(X / Y, *totals).reshape(())
 
 
 def _distance(call: Call, first: str, second: str) -> Field:
-    return vector_norm(combine(f"{{0}} - {{1}} + {literal(call['eps'])}", call[first], call[second]), call["p"], [-1])
+    return vector_norm(combine(X - Y + call["eps"], call[first], call[second]), call["p"], [-1])
 
 
 @rule(aten.pairwise_distance, anchor=True)
@@ -109,13 +109,13 @@ def _pairwise_distance(call: Call) -> Field:
 def _triplet(call: Call) -> Field:
     near, far = _distance(call, "anchor", "positive"), _distance(call, "anchor", "negative")
     if call["swap"]:
-        far = combine("_min({0}, {1})", far, _distance(call, "positive", "negative"))
-    return _finished(call, combine(f"_max({{0}} - {{1}} + {literal(call['margin'])}, 0.0)", near, far))
+        far = combine(Op.MIN(X, Y), far, _distance(call, "positive", "negative"))
+    return _finished(call, combine(Op.MAX(X - Y + call["margin"], 0.0), near, far))
 
 
 @rule(aten.cosine_similarity, anchor=True)
 def _cosine(call: Call) -> Field:
-    products = combine("{0} * {1}", call["x1"], call["x2"])
+    products = combine(X * Y, call["x1"], call["x2"])
     sides = (vector_norm(call[name].expand(products.shape), 2, call.positions) for name in ("x1", "x2"))
-    lengths = [combine(f"_max({{0}}, {literal(call['eps'])})", side) for side in sides]
-    return combine("{0} / {1} / {2}", products.reduce("sum", call.positions)[0], *lengths).reshape(call.shape)
+    lengths = [combine(Op.MAX(X, call["eps"]), side) for side in sides]
+    return combine(X / Y / Z, products.reduce("sum", call.positions)[0], *lengths).reshape(call.shape)

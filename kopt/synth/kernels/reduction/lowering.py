@@ -10,17 +10,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from kopt.synth.codegen import pointwise as _pointwise
-from kopt.synth.codegen.pointwise import constant_of, literal
+from kopt.synth.codegen.formulas import CASTS, COMPARISONS, TYPES, constant_of, pointwise_of
+from kopt.synth.codegen.opcodes import Op, Type, X, Y, Z, where
 from kopt.synth.graph.ir import arguments, is_call, value
-from kopt.synth.kernels.reduction import terms
+from kopt.synth.kernels.reduction import expressions
+from kopt.synth.kernels.reduction.expressions import Unsupported
 from kopt.synth.kernels.reduction.fields import Field, align, averaged, combine
-from kopt.synth.kernels.reduction.terms import Unsupported
 
 aten = torch.ops.aten
 
-FLOATS = {torch.float32: "tl.float32", torch.float16: "tl.float16", torch.bfloat16: "tl.bfloat16"}
-_COMPARISONS = {aten.eq: "==", aten.ne: "!=", aten.lt: "<", aten.le: "<=", aten.gt: ">", aten.ge: ">="}
+_SMALL_INTEGER = 2**24
 
 
 class Call:
@@ -49,18 +48,6 @@ class Call:
         given = self["dim"]
         return [given] if isinstance(given, int) else list(given or range(len(self.x.dims)))
 
-    def formula(self, template: str, *names: str) -> Field:
-        """A formula of arguments that may each be a tensor or a number."""
-        fields: list[Field] = []
-        spelled = []
-        for name in names:
-            number = constant_of(self.named[name])
-            spelled.append(f"{{{len(fields)}}}" if number is None else literal(number))
-            fields += [self[name]] if number is None else []
-        if not fields:
-            raise Unsupported("a call on constants")
-        return combine(template.format(*spelled), *fields)
-
 
 Rule = Callable[[Call], Any]
 RULES: dict[Any, Rule] = {}
@@ -80,7 +67,12 @@ def rule_for(node: fx.Node) -> Rule | None:
     if node.op != "call_function" or getattr(getattr(node.target, "_schema", None), "is_mutable", False):
         return None
     found = RULES.get(node.target) or RULES.get(getattr(node.target, "overloadpacket", None))
-    return _arithmetic if _pointwise.is_pointwise(node) else found
+    return _pointwise if pointwise_of(node, as_floats=True) else found
+
+
+def does_arithmetic(node: fx.Node) -> bool:
+    """Unlike a view or a cast."""
+    return rule_for(node) not in (_item, _reshape, _permute, _expand, _broadcast) and not is_call(node, *CASTS)
 
 
 def lower(node: fx.Node, field_of: Callable[[fx.Node], Any]) -> Field | list[Field]:
@@ -90,15 +82,15 @@ def lower(node: fx.Node, field_of: Callable[[fx.Node], Any]) -> Field | list[Fie
     return found(Call(node, field_of))
 
 
-def _arithmetic(call: Call) -> Field:
-    inputs = [each for each in call.node.all_input_nodes if constant_of(each) is None]
-    if not inputs or value(call.node).dtype not in FLOATS:
-        raise Unsupported("arithmetic on constants or on integers")
-    names = {each: f"{{{position}}}" for position, each in enumerate(inputs)}
-    spelled = {key: _pointwise._spell(item, names) for key, item in _pointwise._named(call.node).items()}
-    formula = str(_pointwise._formula(call.node)).format(**spelled)
-    fields = [call.field_of(each) for each in inputs]
-    return combine(formula, *fields)
+def _pointwise(call: Call) -> Field:
+    found = pointwise_of(call.node, as_floats=True)
+    assert found is not None
+    if is_call(call.node, *COMPARISONS) and any(TYPES[each.dtype] is Type.INT for each in value(found.inputs)):
+        # Rounding to fp32 keeps an integer's order against a small number, but not against another integer.
+        other = constant_of(call.named["other"])
+        if other is None or abs(other) >= _SMALL_INTEGER:
+            raise Unsupported("a comparison that fp32 cannot repeat")
+    return combine(found.formula, *map(call.field_of, found.inputs))
 
 
 @rule(operator.getitem)
@@ -138,42 +130,6 @@ def _flip(call: Call) -> Field:
     return call.x.flip(call["dims"]) if call.shape else call.x
 
 
-@rule(aten.to, aten._to_copy, aten.type_as)
-def _convert(call: Call) -> Field:
-    dtype = value(call.node).dtype
-    if dtype not in FLOATS:
-        raise Unsupported("a conversion to integers")
-    return call.x if dtype == torch.float32 else combine(f"{{0}}.to({FLOATS[dtype]}).to(tl.float32)", call.x)
-
-
-@rule(*_COMPARISONS)
-def _compare(call: Call) -> Field:
-    # Rounding to fp32 keeps an integer's order against a small number, but not against another integer. A half
-    # precision operand would have been rounded first.
-    other = constant_of(call.named["other"])
-    dtypes = {value(each).dtype for each in call.node.all_input_nodes}
-    if dtypes != {torch.float32} and (other is None or abs(other) > 255 or not other.is_integer()):
-        raise Unsupported("a comparison that fp32 cannot repeat")
-    return call.formula(f"({{}} {_COMPARISONS[call.node.target.overloadpacket]} {{}}).to(tl.float32)", "self", "other")
-
-
-@rule(aten.logical_not, aten.bitwise_not)
-def _negate(call: Call) -> Field:
-    if value(call.node).dtype != torch.bool:
-        raise Unsupported("bits of integers")
-    return combine("({0} == 0).to(tl.float32)", call.x)
-
-
-@rule(aten.masked_fill)
-def _masked_fill(call: Call) -> Field:
-    return call.formula("tl.where({} != 0, {}, {})", "mask", "value", "self")
-
-
-@rule(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
-def _where(call: Call) -> Field:
-    return call.formula("tl.where({} != 0, {}, {})", "condition", "self", "other")
-
-
 @rule(aten.sum, anchor=True)
 def _sum(call: Call) -> Field:
     return call.x.reduce("sum", call.positions)[0].reshape(call.shape)
@@ -194,10 +150,10 @@ def _extreme(call: Call) -> Field | list[Field]:
 def moments(x: Field, positions: Sequence[int], correction: float = 0) -> tuple[Field, Field]:
     """The mean and the variance."""
     _, mean, squares = x.reduce("moments", positions)
-    freedom = terms.count(x.axes) // terms.count(mean.axes) - correction
+    freedom = expressions.count(x.axes) // expressions.count(mean.axes) - correction
     if freedom <= 0:
         raise Unsupported("too few elements for a variance")
-    return mean, Field(averaged(squares.term, freedom), squares.dims)
+    return mean, Field(averaged(squares.expr, freedom), squares.dims)
 
 
 @rule(aten.var, aten.std, aten.var_mean, aten.std_mean, anchor=True)
@@ -205,17 +161,17 @@ def _spread(call: Call) -> Field | list[Field]:
     correction = call.named.get("unbiased", call["correction"])
     mean, spread = moments(call.x, call.positions, 1 if correction is None else correction)
     if is_call(call.node, aten.std, aten.std_mean):
-        spread = combine("tl.sqrt_rn({0})", spread)
+        spread = combine(Op.SQRT(X), spread)
     results = [spread.reshape(call.shape), mean.reshape(call.shape)]
     return results if is_call(call.node, aten.var_mean, aten.std_mean) else results[0]
 
 
 def vector_norm(x: Field, order: Any, positions: Sequence[int]) -> Field:
     if order in (2, None):
-        return combine("tl.sqrt_rn({0})", combine("{0} * {0}", x).reduce("sum", positions)[0])
+        return combine(Op.SQRT(X), combine(X * X, x).reduce("sum", positions)[0])
     if order in (1, math.inf, -math.inf):
         kind = {1: "sum", math.inf: "max", -math.inf: "min"}[order]
-        return combine("tl.abs({0})", x).reduce(kind, positions)[0]
+        return combine(abs(X), x).reduce(kind, positions)[0]
     raise Unsupported(f"a norm of order {order}")
 
 
@@ -230,37 +186,37 @@ def _norm(call: Call) -> Field:
 @rule(aten.logsumexp, anchor=True)
 def _logsumexp(call: Call) -> Field:
     top, total = call.x.reduce("exponents", call.positions)
-    return combine('tl.where(tl.abs({0}) == float("inf"), {0}, {0} + tl.log({1}))', top, total).reshape(call.shape)
+    return combine(where(Op.EQ(abs(X), math.inf), X, X + Op.LOG(Y)), top, total).reshape(call.shape)
 
 
 @rule(aten.softmax.int, aten._softmax, anchor=True)
 def _softmax(call: Call) -> Field:
     top, total = call.x.reduce("exponents", call.positions)
-    return combine("tl.exp({0} - {1}) * {2}", call.x, top, combine("1.0 / {0}", total))
+    return combine(Op.EXP(X - Y) * Z, call.x, top, combine(1.0 / X, total))
 
 
 @rule(aten.log_softmax.int, aten._log_softmax, anchor=True)
 def _log_softmax(call: Call) -> Field:
     top, total = call.x.reduce("exponents", call.positions)
-    return combine("{0} - {1} - {2}", call.x, top, combine("tl.log({0})", total))
+    return combine(X - Y - Z, call.x, top, combine(Op.LOG(X), total))
 
 
 @rule(aten.cumsum, aten.cumprod, anchor=True)
 def _scan(call: Call) -> Field:
     axes = call.x.axes_of(call.positions) if call.shape else []
-    if len(axes) != 1 or axes[0] not in call.x.term.free:
+    if len(axes) != 1 or axes[0] not in call.x.expr.free:
         raise Unsupported("a scan along no axis, or along several")
     kind = "sum" if is_call(call.node, aten.cumsum) else "prod"
-    return Field(terms.make("scan", (kind, False), [call.x.term], axes), call.x.dims)
+    return Field(expressions.make("scan", (kind, False), [call.x.expr], axes), call.x.dims)
 
 
 def _standardised(x: Field, mean: Field, variance: Field, eps: float) -> Field:
-    scale = combine(f"1.0 / tl.sqrt_rn({{0}} + {literal(eps)})", variance)
-    return combine("({0} - {1}) * {2}", x, mean, scale)
+    scale = combine(1.0 / Op.SQRT(X + eps), variance)
+    return combine((X - Y) * Z, x, mean, scale)
 
 
 def _affine(call: Call, x: Field, shape: Sequence[int]) -> Field:
-    for name, formula in (("weight", "{0} * {1}"), ("bias", "{0} + {1}")):
+    for name, formula in (("weight", X * Y), ("bias", X + Y)):
         if call[name] is not None:
             x = combine(formula, x, call[name].reshape(shape))
     return x
@@ -280,9 +236,9 @@ def _layer_norm(call: Call) -> Field:
 def _rms_norm(call: Call) -> Field:
     shape = call["normalized_shape"]
     eps = torch.finfo(torch.float32).eps if call["eps"] is None else call["eps"]
-    power = combine("{0} * {0}", call.x).mean(range(-len(shape), 0))
-    scale = combine(f"1.0 / tl.sqrt_rn({{0}} + {literal(eps)})", power)
-    return _affine(call, combine("{0} * {1}", call.x, scale), shape)
+    power = combine(X * X, call.x).mean(range(-len(shape), 0))
+    scale = combine(1.0 / Op.SQRT(X + eps), power)
+    return _affine(call, combine(X * Y, call.x, scale), shape)
 
 
 @rule(aten.group_norm, anchor=True)
@@ -306,9 +262,9 @@ def _channel_norm(call: Call) -> Field:
         mean, variance = moments(call.x, [0, *spatial])
         momentum = call["momentum"]
         for old, seen in zip(running, moments(call.x, [0, *spatial], correction=1), strict=False):
-            new = combine(f"{{0}} * {literal(1 - momentum)} + {{1}} * {literal(momentum)}", old, seen)
+            new = combine(X * (1 - momentum) + Y * momentum, old, seen)
             parts = align([mean, old, new])
-            mean = Field(terms.make("update", args=[each.term for each in parts]), parts[0].dims)
+            mean = Field(expressions.make("update", args=[each.expr for each in parts]), parts[0].dims)
     return _affine(call, _standardised(call.x, mean, variance, call["eps"]), shape)
 
 

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import fx
 
-from kopt.synth.codegen.pointwise import is_pointwise
+from kopt.synth.codegen.formulas import FLOATS, TYPES, is_pointwise
+from kopt.synth.codegen.opcodes import X, Y
 from kopt.synth.graph.ir import Graph, arguments, is_call, storages, value, written_by
 from kopt.synth.graph.launcher import Layout
 from kopt.synth.kernels.conv.matching import FORWARD, TRANSPOSED
 from kopt.synth.kernels.reduction import losses, lowering  # noqa: F401  (importing `losses` adds its rules)
+from kopt.synth.kernels.reduction.expressions import Buffer, Unsupported
 from kopt.synth.kernels.reduction.fields import Field, address_of, combine
-from kopt.synth.kernels.reduction.terms import Buffer, Unsupported
 from kopt.synth.kernels.reduction.tiling import Store
 from kopt.synth.rewrites.concatenation import layout_for
 
 aten = torch.ops.aten
 
 _MOST_CALLS = 64
-_READABLE = {*lowering.FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
 
 @dataclass
@@ -76,12 +76,12 @@ def _can_join(node: fx.Node, graph: Graph) -> bool:
         return False
     results = value(node) if isinstance(value(node), tuple | list) else [value(node)]
     read = [value(each) for each in node.all_input_nodes]
-    if is_call(node, *lowering.ANCHORS) and results[0].dtype not in lowering.FLOATS:
+    if is_call(node, *lowering.ANCHORS) and results[0].dtype not in FLOATS:
         return False
     tensors = [each for each in (*results, *read) if isinstance(each, torch.Tensor)]
-    is_plain = all(each.dtype in _READABLE and each.numel() for each in tensors)
+    is_plain = all(each.dtype in TYPES and each.numel() for each in tensors)
     is_here = all(each.device.type == graph.device.type for each in results)
-    return is_plain and is_here and results[0].dtype in (*lowering.FLOATS, torch.bool)
+    return is_plain and is_here and results[0].dtype in (*FLOATS, torch.bool)
 
 
 def _grown(graph: Graph, anchor: fx.Node, barred: set[fx.Node]) -> list[fx.Node]:
@@ -137,12 +137,12 @@ def _lowered(nodes: list[fx.Node], device: torch.device, is_converted: bool) -> 
     for node in nodes:
         if node.users and all(user in nodes for user in node.users):
             continue
-        if not isinstance(fields[node], Field) or value(node).dtype not in lowering.FLOATS:
+        if not isinstance(fields[node], Field) or value(node).dtype not in FLOATS:
             raise _Refused(node)
         layout = _layout_for(node, is_converted)
         buffer = Buffer(f"out{len(region.outputs) or ''}", layout.dtype)
         region.layouts[buffer] = layout
-        region.outputs[node] = Store(buffer, address_of(fields[node].dims, layout.stride), fields[node].term)
+        region.outputs[node] = Store(buffer, address_of(fields[node].dims, layout.stride), fields[node].expr)
     return region
 
 
@@ -163,7 +163,7 @@ def _read(region: Region, node: fx.Node) -> Field:
         if named["bias"] is not None and node not in region.biased:
             region.biased.append(node)
             bias = _read(region, named["bias"])
-            return combine("{0} + {1}", stored, bias.reshape([*bias.shape, *[1] * (value(named["weight"]).dim() - 2)]))
+            return combine(X + Y, stored, bias.reshape([*bias.shape, *[1] * (value(named["weight"]).dim() - 2)]))
     return stored
 
 

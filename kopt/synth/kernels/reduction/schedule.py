@@ -6,10 +6,11 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from kopt.synth.codegen.templates import ceil_div, power_of_two
-from kopt.synth.kernels.reduction import terms, tiling
+from kopt.synth.codegen.grids import ceil_div, power_of_two
+from kopt.synth.codegen.opcodes import X, Y
+from kopt.synth.kernels.reduction import expressions, tiling
+from kopt.synth.kernels.reduction.expressions import Axis, Buffer, Expr, Unsupported
 from kopt.synth.kernels.reduction.fields import address_of, averaged
-from kopt.synth.kernels.reduction.terms import Axis, Buffer, Term, Unsupported
 from kopt.synth.kernels.reduction.tiling import Kernel, Store
 
 _LARGEST_TILE = 16384  # elements that one program can hold
@@ -31,76 +32,76 @@ class Limits:
 
 
 def schedule(stores: Sequence[Store], limits: Limits) -> list[Kernel]:
-    planner = _Planner(limits, _with_updates([replace(each, term=_with_moments(each.term)) for each in stores]))
+    planner = _Planner(limits, _with_updates([replace(each, expr=_with_moments(each.expr)) for each in stores]))
     while planner.pending:
-        largest = max(planner.pending, key=lambda store: terms.count(store.address.axes))
+        largest = max(planner.pending, key=lambda store: expressions.count(store.address.axes))
         planner.pending.remove(largest)
         planner.plan([largest])
     return planner.kernels
 
 
-def _with_moments(root: Term) -> Term:
+def _with_moments(root: Expr) -> Expr:
     """A variance that is written out by hand, and any mean beside a variance, take one pass between them."""
 
-    def mean_of(x: Term, axes: frozenset[Axis]) -> Term:
-        return averaged(terms.reduce("sum", axes, x)[0], terms.count(axes))
+    def mean_of(x: Expr, axes: frozenset[Axis]) -> Expr:
+        return averaged(expressions.reduce("sum", axes, x)[0], expressions.count(axes))
 
-    def deviations(term: Term) -> Term | None:
-        if term.op != "state" or term.args[0].detail != "sum":
+    def deviations(expr: Expr) -> Expr | None:
+        if expr.op != "state" or expr.args[0].detail != "sum":
             return None
-        [square], axes = term.args[0].args, term.args[0].axes
-        if square.detail != "{0} * {0}" or square.args[0].detail != "{0} - {1}":
+        [square], axes = expr.args[0].args, expr.args[0].axes
+        if square.detail != X * X or square.args[0].detail != X - Y:
             return None
         x, centre = square.args[0].args
-        return terms.reduce("moments", axes, x)[2] if axes <= x.free and centre is mean_of(x, axes) else None
+        return expressions.reduce("moments", axes, x)[2] if axes <= x.free and centre is mean_of(x, axes) else None
 
-    root = terms.rewritten(root, deviations)
-    spreads = [each for each in terms.walk([root]) if each.op == "reduce" and each.detail == "moments"]
-    means = {mean_of(each.args[0], each.axes): terms.make("state", 1, [each]) for each in spreads}
-    return terms.rewritten(root, means.get)
+    root = expressions.rewritten(root, deviations)
+    spreads = [each for each in expressions.walk([root]) if each.op == "reduce" and each.detail == "moments"]
+    means = {mean_of(each.args[0], each.axes): expressions.make("state", 1, [each]) for each in spreads}
+    return expressions.rewritten(root, means.get)
 
 
 def _with_updates(stores: Sequence[Store]) -> list[Store]:
     """Each running statistic becomes a store of its own, so that it is written exactly once."""
 
-    def bare(root: Term) -> Term:
-        return terms.rewritten(root, lambda term: term.args[0] if term.op == "update" else None)
+    def bare(root: Expr) -> Expr:
+        return expressions.rewritten(root, lambda expr: expr.args[0] if expr.op == "update" else None)
 
     updates: dict[Buffer, Store] = {}
-    for term in terms.walk(store.term for store in stores):
-        if term.op == "update":
-            _, old, new = term.args
+    for expr in expressions.walk(store.expr for store in stores):
+        if expr.op == "update":
+            _, old, new = expr.args
             if old.op != "load":
                 raise Unsupported("a running statistic is not in memory")
             updates.setdefault(old.detail, Store(old.detail, old.address, bare(new)))
-    return [*(replace(store, term=bare(store.term)) for store in stores), *updates.values()]
+    return [*(replace(store, expr=bare(store.expr)) for store in stores), *updates.values()]
 
 
-def _gatherings(stores: Iterable[Store]) -> list[Term]:
+def _gatherings(stores: Iterable[Store]) -> list[Expr]:
     """The reductions and scans, outermost first."""
-    return [term for term in reversed(terms.walk(store.term for store in stores)) if term.axes]
+    return [expr for expr in reversed(expressions.walk(store.expr for store in stores)) if expr.axes]
 
 
 class _Planner:
     def __init__(self, limits: Limits, pending: list[Store]) -> None:
         self.limits, self.pending = limits, pending
         self.kernels: list[Kernel] = []
-        self.stored: dict[Term, Term] = {}  # what is in scratch by now, and how to read it
+        self.stored: dict[Expr, Expr] = {}  # what is in scratch by now, and how to read it
         self.buffers = 0
 
     def plan(self, stores: list[Store]) -> None:
         while True:
             stores = [self._current(store) for store in stores]
             kernel = self._outline(stores)
-            misfits = [term for term in _gatherings(stores) if not _fits(term, kernel)]
-            long = [term for term in _gatherings(stores) if kernel.is_long(term)]
+            misfits = [expr for expr in _gatherings(stores) if not _fits(expr, kernel)]
+            long = [expr for expr in _gatherings(stores) if kernel.is_long(expr)]
             if misfits:
-                wanted = {store.term.args[0] if store.term.op == "state" else store.term for store in stores}
-                inner = [term for term in _gatherings(stores) if term not in wanted]
+                wanted = {store.expr.args[0] if store.expr.op == "state" else store.expr for store in stores}
+                inner = [expr for expr in _gatherings(stores) if expr not in wanted]
                 # The largest is the likeliest to be what keeps the others from fitting.
                 blamed = inner if wanted & set(misfits) else misfits
-                self._compute_first(max(blamed, key=lambda term: terms.count(term.axes)), blamed, kernel)
-            elif not long or any(term.op == "scan" for term in long) or self._form_team(kernel):
+                self._compute_first(max(blamed, key=lambda expr: expressions.count(expr.axes)), blamed, kernel)
+            elif not long or any(expr.op == "scan" for expr in long) or self._form_team(kernel):
                 break
             elif _passes(kernel) > 1 and self._stays_in_cache(kernel):
                 tiling.fill(kernel, ["long"], 8192)
@@ -114,15 +115,15 @@ class _Planner:
         self._finish(kernel)
 
     def _current(self, store: Store) -> Store:
-        term = None
-        while term is not store.term:
-            term, store = store.term, replace(store, term=terms.rewritten(store.term, self.stored.get))
+        expr = None
+        while expr is not store.expr:
+            expr, store = store.expr, replace(store, expr=expressions.rewritten(store.expr, self.stored.get))
         return store
 
     def _outline(self, stores: list[Store]) -> Kernel:
         """Decides which reduced axes fit in the tile."""
         found = _gatherings(stores)
-        everything = frozenset().union(*(term.axes for term in found))
+        everything = frozenset().union(*(expr.axes for expr in found))
         kernel = Kernel(stores, everything, frozenset())
         # One pass is all that a lone reduction needs, whatever its size, and a small tile serves it better.
         is_streamed = _passes(Kernel(stores, frozenset(), everything)) == 1
@@ -130,10 +131,10 @@ class _Planner:
         if tiling.start_tile(kernel, 8 if self.limits.is_gpu else 16, limit) or not found:
             return self._shaped(kernel)
         whole: frozenset[Axis] = frozenset()
-        for axes in sorted({term.axes for term in found}, key=lambda axes: (terms.count(axes), sorted(axes))):
-            if terms.count(whole | axes) <= min(_SMALL, limit // 16) and whole | axes != everything:
+        for axes in sorted({expr.axes for expr in found}, key=lambda axes: (expressions.count(axes), sorted(axes))):
+            if expressions.count(whole | axes) <= min(_SMALL, limit // 16) and whole | axes != everything:
                 whole |= axes
-        long = next(term.axes - whole for term in found if term.axes - whole)
+        long = next(expr.axes - whole for expr in found if expr.axes - whole)
         kernel = Kernel(stores, whole, long)
         tiling.start_tile(kernel, 8, limit)
         return self._shaped(kernel)
@@ -170,8 +171,8 @@ class _Planner:
 
     def _form_team(self, kernel: Kernel) -> bool:
         """Rows that fit in the registers of several programs are read once."""
-        long = [term for term in _gatherings(kernel.stores) if kernel.is_long(term)]
-        if not self.limits.teams or _passes(kernel) == 1 or any(term.free & kernel.whole for term in long):
+        long = [expr for expr in _gatherings(kernel.stores) if kernel.is_long(expr)]
+        if not self.limits.teams or _passes(kernel) == 1 or any(expr.free & kernel.whole for expr in long):
             return False
         team = Kernel(kernel.stores, kernel.whole, kernel.long, team=True)
         tiling.start_tile(team, 32, _LARGEST_TILE)
@@ -187,39 +188,43 @@ class _Planner:
         kernel.dims, kernel.team = team.dims, True
         return True
 
-    def _scratch(self, term: Term, axes: Sequence[Axis], name: str) -> Store:
+    def _scratch(self, expr: Expr, axes: Sequence[Axis], name: str) -> Store:
         self.buffers += 1
-        buffer = Buffer(f"{name}{self.buffers}", scratch=terms.count(axes))
-        return Store(buffer, address_of([axes], [1]), term)
+        buffer = Buffer(f"{name}{self.buffers}", scratch=expressions.count(axes))
+        return Store(buffer, address_of([axes], [1]), expr)
 
-    def _state_stores(self, gathering: Term, kernel: Kernel, extra: Sequence[Axis] = ()) -> list[Store]:
+    def _state_stores(self, gathering: Expr, kernel: Kernel, extra: Sequence[Axis] = ()) -> list[Store]:
         axes = [*(axis for dim in kernel.dims for axis in dim.axes if axis in gathering.free), *extra]
         if gathering.op == "scan":
             return [self._scratch(gathering, axes, "scanned")]
-        states = [terms.make("state", position, [gathering]) for position in range(terms.STATES[gathering.detail])]
+        states = [
+            expressions.make("state", position, [gathering]) for position in range(expressions.STATES[gathering.detail])
+        ]
         return [self._scratch(state, axes, "partial" if extra else "stat") for state in states]
 
-    def _compute_first(self, gathering: Term, others: Sequence[Term], kernel: Kernel) -> None:
+    def _compute_first(self, gathering: Expr, others: Sequence[Expr], kernel: Kernel) -> None:
         """Its siblings over the same axes come out of the same pass."""
         alike = [each for each in others if (each.axes, each.free) == (gathering.axes, gathering.free)]
-        siblings = [each for each in alike if set(alike) & set(terms.walk([each])) == {each}]
+        siblings = [each for each in alike if set(alike) & set(expressions.walk([each])) == {each}]
         stores = [store for each in siblings for store in self._state_stores(each, kernel)]
         self.plan(stores)
         for store in stores:
             # The kernel may have computed a rewritten form, which is what its readers have come to hold as well.
-            self.stored[self._current(store).term] = terms.load(store.buffer, store.address)
+            self.stored[self._current(store).expr] = expressions.load(store.buffer, store.address)
 
-    def _compute_in_parts(self, long: Sequence[Term], kernel: Kernel) -> None:
+    def _compute_in_parts(self, long: Sequence[Expr], kernel: Kernel) -> None:
         parts = Axis.fresh(self._shares(kernel))
-        stores = {term: self._state_stores(term, kernel, [parts]) for term in long}
+        stores = {expr: self._state_stores(expr, kernel, [parts]) for expr in long}
         flat = [store for each in stores.values() for store in each]
         self.kernels.append(Kernel(flat, kernel.whole, kernel.long, _dims_used(kernel, flat), parts))
-        for term, states in stores.items():
-            merged = terms.reduce(term.detail, [parts], *(terms.load(each.buffer, each.address) for each in states))
-            self.stored.update(zip((each.term for each in states), merged, strict=True))
+        for expr, states in stores.items():
+            merged = expressions.reduce(
+                expr.detail, [parts], *(expressions.load(each.buffer, each.address) for each in states)
+            )
+            self.stored.update(zip((each.expr for each in states), merged, strict=True))
 
     def _finish(self, kernel: Kernel) -> None:
-        if any(term.op == "scan" and kernel.is_long(term) for term in kernel.terms):
+        if any(expr.op == "scan" and kernel.is_long(expr) for expr in kernel.exprs):
             _check_scans(kernel, self.limits)
         for store in list(self.pending):
             joined = Kernel([*kernel.stores, self._current(store)], kernel.whole, kernel.long)
@@ -232,18 +237,18 @@ class _Planner:
 def _is_light(team: Kernel) -> bool:
     """Whether twice the tile would be well filled and still stay in registers."""
     inner = team.dims[-1]
-    arithmetic = [term for term in team.terms if term.op == "map" and team.long <= term.free]
+    arithmetic = [expr for expr in team.exprs if expr.op == "map" and team.long <= expr.free]
     return inner.role == "long" and inner.block == team.tile and inner.blocks >= 4 and len(arithmetic) <= 3
 
 
-def _fits(term: Term, kernel: Kernel) -> bool:
+def _fits(expr: Expr, kernel: Kernel) -> bool:
     """Whether the kernel can compute this, and would do so only once for each result."""
     parallel = kernel.stores[0].address.axes - kernel.whole - kernel.long
-    spanned = term.free | term.axes
-    is_within = term.axes <= kernel.whole | kernel.long
-    if term.op == "scan" and kernel.is_long(term) and term.axes != kernel.long:
+    spanned = expr.free | expr.axes
+    is_within = expr.axes <= kernel.whole | kernel.long
+    if expr.op == "scan" and kernel.is_long(expr) and expr.axes != kernel.long:
         return False
-    uses_long = term.axes & kernel.long or spanned & kernel.long
+    uses_long = expr.axes & kernel.long or spanned & kernel.long
     return is_within and parallel <= spanned and (not uses_long or uses_long == kernel.long)
 
 
@@ -261,26 +266,26 @@ def _can_join(joined: Kernel, kernel: Kernel) -> bool:
 
 
 def _dims_used(kernel: Kernel, stores: Sequence[Store]) -> list[tiling.Dim]:
-    used = frozenset().union(*(store.term.mentioned for store in stores))
+    used = frozenset().union(*(store.expr.mentioned for store in stores))
     return [dim for dim in kernel.dims if dim.axes[0] in used]
 
 
-def levels(kernel: Kernel) -> dict[Term, int]:
-    """How many passes along the long dimensions must have ended before each term is known."""
-    found: dict[Term, int] = {}
-    for term in kernel.terms:
-        ends_pass = term.op == "reduce" and kernel.is_long(term)
-        found[term] = max((found[each] for each in term.args), default=0) + ends_pass
+def levels(kernel: Kernel) -> dict[Expr, int]:
+    """How many passes along the long dimensions must have ended before each expression is known."""
+    found: dict[Expr, int] = {}
+    for expr in kernel.exprs:
+        ends_pass = expr.op == "reduce" and kernel.is_long(expr)
+        found[expr] = max((found[each] for each in expr.args), default=0) + ends_pass
     return found
 
 
 def _passes(kernel: Kernel) -> int:
     level = levels(kernel)
-    return max(level[store.term] + bool(store.address.axes & kernel.long) for store in kernel.stores)
+    return max(level[store.expr] + bool(store.address.axes & kernel.long) for store in kernel.stores)
 
 
 def _check_scans(kernel: Kernel, limits: Limits) -> None:
-    if len({term.detail[1] for term in kernel.terms if term.op == "scan" and kernel.is_long(term)}) > 1:
+    if len({expr.detail[1] for expr in kernel.exprs if expr.op == "scan" and kernel.is_long(expr)}) > 1:
         raise Unsupported("long scans in both directions")
     if limits.is_gpu and kernel.blocks("parallel") < limits.units // 2 and kernel.blocks("long") > 16:
         raise Unsupported("too few rows to scan each in one program")

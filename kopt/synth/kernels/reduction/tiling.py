@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from kopt.synth.codegen.templates import ceil_div, power_of_two
-from kopt.synth.kernels.reduction import terms
-from kopt.synth.kernels.reduction.terms import Affine, Axis, Buffer, Term
+from kopt.synth.codegen.grids import ceil_div, power_of_two
+from kopt.synth.kernels.reduction import expressions
+from kopt.synth.kernels.reduction.expressions import Affine, Axis, Buffer, Expr
 
 # A "whole" dimension fits in the tile. A "long" one is reduced too, but in a loop or by several programs.
 Role = Literal["parallel", "whole", "long"]
@@ -19,7 +19,7 @@ Role = Literal["parallel", "whole", "long"]
 class Store:
     buffer: Buffer
     address: Affine
-    term: Term
+    expr: Expr
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ class Dim:
 
     @property
     def size(self) -> int:
-        return terms.count(self.axes)
+        return expressions.count(self.axes)
 
     @property
     def blocks(self) -> int:
@@ -63,24 +63,24 @@ class Kernel:
         return math.prod(dim.block for dim in self.dims)
 
     @property
-    def terms(self) -> list[Term]:
-        return terms.walk(store.term for store in self.stores)
+    def exprs(self) -> list[Expr]:
+        return expressions.walk(store.expr for store in self.stores)
 
     @property
     def addresses(self) -> list[Affine]:
         """Of every load and store, those that move the most data first."""
-        found = [term.address for term in self.terms if term.op == "load"] + [each.address for each in self.stores]
-        return sorted(found, key=lambda address: -terms.count(address.axes))
+        found = [expr.address for expr in self.exprs if expr.op == "load"] + [each.address for each in self.stores]
+        return sorted(found, key=lambda address: -expressions.count(address.axes))
 
-    def is_long(self, term: Term) -> bool:
-        return bool(term.axes & self.long)
+    def is_long(self, expr: Expr) -> bool:
+        return bool(expr.axes & self.long)
 
 
 def _merged_dims(kernel: Kernel) -> list[Dim]:
-    found = kernel.terms
-    addresses = kernel.addresses + [term.address for term in found if term.op == "index"]
+    found = kernel.exprs
+    addresses = kernel.addresses + [expr.address for expr in found if expr.op == "index"]
     axes = set().union(*(address.axes for address in addresses))
-    scanned = {axis for term in found if term.op == "scan" for axis in term.axes}
+    scanned = {axis for expr in found if expr.op == "scan" for axis in expr.axes}
 
     def place(axis: Axis) -> tuple[int, Axis]:
         return next(-abs(address.step(axis)) for address in addresses if address.step(axis)), axis
@@ -113,7 +113,7 @@ def lengthen_runs(kernel: Kernel, run: int, limit: int) -> bool:
     reached = True
     addresses = kernel.addresses
     for address in addresses:
-        if terms.count(address.axes) * 8 <= terms.count(addresses[0].axes):
+        if expressions.count(address.axes) * 8 <= expressions.count(addresses[0].axes):
             break
         covered = 1
         for dim in _inner_first(kernel.dims, address):

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from kopt.synth.codegen.opcodes import Formula, Type, X
+
 # How many numbers a reduction carries. Moments are (count, mean, squared deviations); exponents are (max, sum).
 STATES = {"sum": 1, "max": 1, "min": 1, "moments": 3, "exponents": 2}
 
@@ -69,13 +71,13 @@ class Buffer:
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
-    """An fp32 value for each point of its free axes. Equal terms are the same object.
+class Expr:
+    """An fp32 value for each point of its free axes. Equal expressions are the same object.
 
     | op     | detail            | value |
     | load   | a Buffer          | its element at `address` |
     | index  |                   | `address` itself |
-    | map    | a format string   | that formula of `args` |
+    | map    | a Formula         | that formula of `args` |
     | reduce | a key of STATES   | states over `axes`, from one argument of elements or one for each state |
     | state  | a position        | that state of the reduction in `args` |
     | scan   | (kind, backwards) | the running "sum" or "prod" along the one axis in `axes` |
@@ -84,7 +86,7 @@ class Term:
 
     op: str
     detail: Any = None
-    args: tuple[Term, ...] = ()
+    args: tuple[Expr, ...] = ()
     axes: frozenset[Axis] = frozenset()
     address: Affine = field(default_factory=Affine)
 
@@ -98,31 +100,31 @@ class Term:
         return self.address.axes.union(self.axes, *(each.mentioned for each in self.args))
 
 
-_known: weakref.WeakValueDictionary[tuple[Any, ...], Term] = weakref.WeakValueDictionary()
+_known: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
 
 
 def make(
-    op: str, detail: Any = None, args: Iterable[Term] = (), axes: Iterable[Axis] = (), address: Affine | None = None
-) -> Term:
+    op: str, detail: Any = None, args: Iterable[Expr] = (), axes: Iterable[Axis] = (), address: Affine | None = None
+) -> Expr:
     key = (op, detail, tuple(args), frozenset(axes), address or Affine())
-    return _known.setdefault(key, Term(*key))
+    return _known.setdefault(key, Expr(*key))
 
 
-def load(buffer: Buffer, address: Affine) -> Term:
+def load(buffer: Buffer, address: Affine) -> Expr:
     return make("load", buffer, address=address)
 
 
-def apply(formula: str, *args: Term) -> Term:
-    return args[0] if formula == "{0}" else make("map", formula, args)
+def apply(formula: Formula, *args: Expr) -> Expr:
+    return args[0] if formula == X else make("map", formula.to(Type.FLOAT), args)
 
 
-def reduce(kind: str, axes: Iterable[Axis], *args: Term) -> list[Term]:
+def reduce(kind: str, axes: Iterable[Axis], *args: Expr) -> list[Expr]:
     """The states of a reduction."""
     over, first = frozenset(axes), args[0]
     if not over <= first.free:
         raise Unsupported("a reduction along an axis that its argument does not have")
     if not over:
-        zero, one = apply("{0} - {0}", first), apply("{0} - {0} + 1.0", first)
+        zero, one = apply(X - X, first), apply(X - X + 1.0, first)
         return {"moments": [one, first, zero], "exponents": [first, one]}.get(kind, [first])
     inner = first.args[0] if first.op == "state" else None
     if inner and inner.detail == kind and STATES[kind] == 1 and not inner.axes & over:
@@ -135,54 +137,54 @@ def count(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
-def walk(roots: Iterable[Term]) -> list[Term]:
-    """Every term once, each after its arguments."""
-    seen: dict[Term, None] = {}
+def walk(roots: Iterable[Expr]) -> list[Expr]:
+    """Every expression once, each after its arguments."""
+    seen: dict[Expr, None] = {}
 
-    def visit(term: Term) -> None:
-        if term not in seen:
-            for each in term.args:
+    def visit(expr: Expr) -> None:
+        if expr not in seen:
+            for each in expr.args:
                 visit(each)
-            seen[term] = None
+            seen[expr] = None
 
     for root in roots:
         visit(root)
     return list(seen)
 
 
-def rewritten(root: Term, rule: Callable[[Term], Term | None]) -> Term:
-    """`root` with `rule` tried on every term, arguments first."""
-    done: dict[Term, Term] = {}
-    for term in walk([root]):
-        rebuilt = make(term.op, term.detail, (done[each] for each in term.args), term.axes, term.address)
-        done[term] = rule(rebuilt) or rebuilt
+def rewritten(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
+    """`root` with `rule` tried on every expression, arguments first."""
+    done: dict[Expr, Expr] = {}
+    for expr in walk([root]):
+        rebuilt = make(expr.op, expr.detail, (done[each] for each in expr.args), expr.axes, expr.address)
+        done[expr] = rule(rebuilt) or rebuilt
     return done[root]
 
 
-def relabelled(root: Term, mapping: Mapping[Axis, Affine]) -> Term:
+def relabelled(root: Expr, mapping: Mapping[Axis, Affine]) -> Expr:
     """Renames, splits or mirrors axes. That loses no point, so it holds inside reductions over them too."""
 
-    def rule(term: Term) -> Term:
-        axes = Affine.of(dict.fromkeys(term.axes, 1)).substituted(mapping)
-        detail = term.detail
-        if term.op == "scan":
+    def rule(expr: Expr) -> Expr:
+        axes = Affine.of(dict.fromkeys(expr.axes, 1)).substituted(mapping)
+        detail = expr.detail
+        if expr.op == "scan":
             if len(axes.steps) != 1:
                 raise Unsupported("a scan's axis is split")
             detail = (detail[0], detail[1] != (axes.steps[0][1] < 0))
-        return make(term.op, detail, term.args, axes.axes, term.address.substituted(mapping))
+        return make(expr.op, detail, expr.args, axes.axes, expr.address.substituted(mapping))
 
     return rewritten(root, rule)
 
 
-def sampled(root: Term, axis: Axis, position: Affine) -> Term:
+def sampled(root: Expr, axis: Axis, position: Affine) -> Expr:
     """`root` at some positions of a free axis. Reductions over that axis still see all of it."""
-    done: dict[Term, Term] = {}
-    for term in walk([root]):
-        if axis not in term.free:
-            done[term] = term
-        elif term.op == "update" or axis in term.axes:
+    done: dict[Expr, Expr] = {}
+    for expr in walk([root]):
+        if axis not in expr.free:
+            done[expr] = expr
+        elif expr.op == "update" or axis in expr.axes:
             raise Unsupported("part of a scan or of an update is taken")
         else:
-            address = term.address.substituted({axis: position})
-            done[term] = make(term.op, term.detail, (done[each] for each in term.args), term.axes, address)
+            address = expr.address.substituted({axis: position})
+            done[expr] = make(expr.op, expr.detail, (done[each] for each in expr.args), expr.axes, address)
     return done[root]

@@ -1,7 +1,7 @@
-"""Removes products that need not be products, and spells the rest so that other recipes know them.
+"""Removes matmuls that need not be matmuls, and restates the rest so that other recipes know them.
 
-A diagonal factor is a scale. A product's diagonal or trace needs only that diagonal. Two linear layers with nothing
-between them are one, if that is less work. An einsum of two tensors is a batched product.
+A diagonal factor is a scale. A matmul's diagonal or trace needs only that diagonal. Two linear layers with nothing
+between them are one, if that is less work. An einsum of two tensors is a batched matmul.
 """
 
 from __future__ import annotations
@@ -21,14 +21,14 @@ from kopt.synth.rewrites.algebra import WIDE_FLOATS, can_move, linear_of
 aten = torch.ops.aten
 
 
-_PRODUCTS = (aten.matmul.default, aten.mm.default, aten.bmm.default)
-_LEAST_EINSUM = 2**29  # multiplications; only a large product gains from being recognised
+_MATMULS = (aten.matmul.default, aten.mm.default, aten.bmm.default)
+_LEAST_EINSUM = 2**29  # multiplications; only a large matmul gains from being recognised
 
 
 def rewrite(graph: Graph, context: Context) -> None:
     rules = (
-        (_einsum_as_product, (aten.einsum,)),
-        (_diagonal_as_scale, _PRODUCTS),
+        (_einsum_as_matmul, (aten.einsum,)),
+        (_diagonal_as_scale, _MATMULS),
         (_diagonal_alone, (aten.diagonal.default, aten.diag.default, aten.trace.default)),
         (_merged_layers, (aten.linear,)),
     )
@@ -56,20 +56,20 @@ def _is_changed(graph: Graph, node: fx.Node) -> bool:
 
 
 def _diagonal_alone(graph: Graph, node: fx.Node) -> fx.Node | None:
-    product = node.args[0]
-    if not is_call(product, *_PRODUCTS) or not can_move(graph, [product], node) or _is_changed(graph, product):
+    matmul = node.args[0]
+    if not is_call(matmul, *_MATMULS) or not can_move(graph, [matmul], node) or _is_changed(graph, matmul):
         return None
-    named, shape = arguments(node), value(product).shape
-    if min(each.dim() for each in value(product.args)) < 2 or shape[-1] != shape[-2]:
+    named, shape = arguments(node), value(matmul).shape
+    if min(each.dim() for each in value(matmul.args)) < 2 or shape[-1] != shape[-2]:
         return None
     is_last_two = {named.get("dim1", 0) % len(shape), named.get("dim2", 1) % len(shape)} == {
         len(shape) - 2,
         len(shape) - 1,
     }
-    if named.get("offset") or named.get("diagonal") or not is_last_two or value(product).dtype not in WIDE_FLOATS:
+    if named.get("offset") or named.get("diagonal") or not is_last_two or value(matmul).dtype not in WIDE_FLOATS:
         return None
-    terms = graph.call(aten.mul.Tensor, product.args[0], graph.call(aten.transpose.int, product.args[1], -1, -2))
-    return graph.call(aten.sum.dim_IntList, terms, [-2, -1] if is_call(node, aten.trace) else [-1])
+    products = graph.call(aten.mul.Tensor, matmul.args[0], graph.call(aten.transpose.int, matmul.args[1], -1, -2))
+    return graph.call(aten.sum.dim_IntList, products, [-2, -1] if is_call(node, aten.trace) else [-1])
 
 
 def _merged_layers(graph: Graph, node: fx.Node) -> fx.Node | None:
@@ -92,11 +92,11 @@ def _merged_layers(graph: Graph, node: fx.Node) -> fx.Node | None:
     return graph.call(aten.linear.default, first.input, weight, bias)
 
 
-def _einsum_as_product(graph: Graph, node: fx.Node) -> fx.Node | None:
-    spelled = re.fullmatch(r"(\w+),(\w+)->(\w+)", node.args[0].replace(" ", ""))
-    if spelled is None or any(len(set(each)) < len(each) for each in spelled.groups()):
+def _einsum_as_matmul(graph: Graph, node: fx.Node) -> fx.Node | None:
+    sides = re.fullmatch(r"(\w+),(\w+)->(\w+)", node.args[0].replace(" ", ""))
+    if sides is None or any(len(set(each)) < len(each) for each in sides.groups()):
         return None
-    left, right, result = spelled.groups()
+    left, right, result = sides.groups()
     a, b = node.args[1]
     named_sizes = {*zip(left, value(a).shape, strict=True), *zip(right, value(b).shape, strict=True)}
     sizes = dict(named_sizes)
@@ -114,7 +114,7 @@ def _einsum_as_product(graph: Graph, node: fx.Node) -> fx.Node | None:
         shape = [*(sizes[each] for each in batch), *(math.prod(sizes[each] for each in group) for group in groups)]
         return graph.call(aten.reshape.default, graph.call(aten.permute.default, tensor, order), shape)
 
-    product = graph.call(aten.matmul.default, matrices(a, left, rows, summed), matrices(b, right, summed, columns))
+    matmul = graph.call(aten.matmul.default, matrices(a, left, rows, summed), matrices(b, right, summed, columns))
     order = batch + rows + columns
-    unfolded = graph.call(aten.reshape.default, product, [sizes[each] for each in order])
+    unfolded = graph.call(aten.reshape.default, matmul, [sizes[each] for each in order])
     return graph.call(aten.permute.default, unfolded, [order.index(each) for each in result])

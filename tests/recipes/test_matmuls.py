@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from kopt.synth.kernels.matmul import recipe as products
+from kopt.records.target import target_of
+from kopt.synth.kernels.matmul import recipe as matmuls
 from tests.recipes.modules import TENSOR_CORES, assert_exact, built, pair, results, task
 
 slow = pytest.mark.slow
@@ -29,10 +30,10 @@ CASES = [
 
 @pytest.fixture
 def split(monkeypatch):
-    monkeypatch.setattr(products, "_SPLIT_FLOPS", 0)
+    monkeypatch.setattr(matmuls, "_SPLIT_FLOPS", 0)
 
     def build(source, **context):
-        seed = built(source, ["products"], **TENSOR_CORES, **context)
+        seed = built(source, ["matmuls"], **TENSOR_CORES, **context)
         assert "float16" in seed.source
         return seed
 
@@ -44,16 +45,24 @@ def test_split_planes_are_as_accurate_as_fp32(source, split):
     assert_exact(split(source), tolerance=6e-7)
 
 
+@slow
+def test_planes_are_read_through_descriptors_where_there_is_tma(split, monkeypatch):
+    monkeypatch.setitem(TENSOR_CORES, "target", target_of("sm_90"))
+    seed = split(task("x @ y", (2, 129, 70), (2, 70, 130), unused="None"))
+    assert "TMA=True" in seed.source
+    assert_exact(seed, tolerance=6e-7)
+
+
 @pytest.mark.parametrize("source", CASES)
 def test_one_fused_kernel(source):
-    assert_exact(built(source, ["products"], chosen={"products": "fused"}))
+    assert_exact(built(source, ["matmuls"], chosen={"matmuls": "fused"}))
 
 
 @slow
 def test_every_preset_and_a_split_sum_agree(split):
     seed = split(LINEAR)
-    for setting in [*seed.PRODUCT_KERNEL_PRESETS[:2], {"SPLIT": 4}]:
-        seed.PRODUCT_KERNEL_KNOBS.update(setting)
+    for setting in [*seed.FUSED_LINEAR_MUL_RELU_KERNEL_PRESETS[:2], {"SPLIT": 4}]:
+        seed.FUSED_LINEAR_MUL_RELU_KERNEL_KNOBS.update(setting)
         assert_exact(seed, tolerance=6e-7)
 
 
@@ -61,14 +70,14 @@ def test_every_preset_and_a_split_sum_agree(split):
 def test_a_few_long_rows_are_shared_out(split, monkeypatch):
     monkeypatch.setitem(TENSOR_CORES, "units", 32)
     seed = split(task("x @ y", (129, 2601), (2601, 130), unused="None"))
-    assert "peaks_kernel" in seed.source
+    assert "to_planes_peaks_kernel" in seed.source
     assert_exact(seed, tolerance=6e-7)
 
 
 @slow
 def test_one_plane_has_the_error_of_tf32(split):
     seed = split(LINEAR, matmul_tf32=True)
-    assert "a_low" not in seed.source
+    assert "PLANES=1" in seed.source
     assert_exact(seed, tolerance=4e-4)
 
 
@@ -88,11 +97,11 @@ def test_rows_of_any_magnitude_and_infinities_survive(split):
 @pytest.mark.parametrize("source", CASES)
 @pytest.mark.parametrize("least_flops", [0, 2**60], ids=["split", "fused"])
 def test_on_a_gpu(source, least_flops, monkeypatch):
-    monkeypatch.setattr(products, "_SPLIT_FLOPS", least_flops)
-    assert_exact(built(source, ["products"], device="cuda", chosen={"small products": "fused"}), device="cuda")
+    monkeypatch.setattr(matmuls, "_SPLIT_FLOPS", least_flops)
+    assert_exact(built(source, ["matmuls"], device="cuda", chosen={"small matmuls": "fused"}), device="cuda")
 
 
 @pytest.mark.gpu
 def test_a_long_positive_sum_is_not_biased():
     source = task("x @ y", "torch.rand(257, 20001)", "torch.rand(20001, 259)", unused="None")
-    assert_exact(built(source, ["products"], device="cuda"), tolerance=3e-6, device="cuda")
+    assert_exact(built(source, ["matmuls"], device="cuda"), tolerance=3e-6, device="cuda")

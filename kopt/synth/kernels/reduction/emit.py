@@ -10,9 +10,9 @@ import torch
 
 from kopt.synth.codegen.lanes import runs_along_last
 from kopt.synth.codegen.waiting import PATIENCE
-from kopt.synth.kernels.reduction import terms
+from kopt.synth.kernels.reduction import expressions
+from kopt.synth.kernels.reduction.expressions import Affine, Axis, Expr
 from kopt.synth.kernels.reduction.schedule import levels
-from kopt.synth.kernels.reduction.terms import Affine, Axis, Term
 from kopt.synth.kernels.reduction.tiling import Dim, Kernel, Store
 
 _LOWEST, _HIGHEST = '-float("inf")', 'float("inf")'
@@ -30,6 +30,7 @@ _STATE_NAMES = {
     "moments": ("count", "mean", "squares"),
     "exponents": ("top", "total"),
 }
+_COMBINERS = {"max": "maximum", "min": "minimum", "prod": "multiply"}
 _LETTERS = "ijklmnopqrstuvw"
 _NARROW = 2**31 - 2**24
 
@@ -42,11 +43,11 @@ class Body:
         self.tiled = [dim for dim in kernel.dims if dim.block > 1][:: 1 if runs_along_last(is_gpu) else -1]
         self.lines: list[str] = []
         self.depth = 1
-        self.names: dict[Term, list[str]] = {}
+        self.names: dict[Expr, list[str]] = {}
         self.used: Counter[str] = Counter()
-        self.carries: dict[Term, str] = {}
+        self.carries: dict[Expr, str] = {}
         self.levels = levels(kernel)
-        self.exchanges = [term for term in kernel.terms if term.op == "reduce" and kernel.is_long(term)]
+        self.exchanges = [expr for expr in kernel.exprs if expr.op == "reduce" and kernel.is_long(expr)]
         if kernel.team:
             self._write_team()
         else:
@@ -77,34 +78,34 @@ class Body:
         if kernel.long:
             self._say(f"steps: tl.constexpr = {self.blocks(kernel.having('long'))}")
         for level in range(max(self.levels.values()) + 1):
-            ready = [store for store in kernel.stores if self.levels[store.term] == level]
+            ready = [store for store in kernel.stores if self.levels[store.expr] == level]
             along = [store for store in ready if store.address.axes & kernel.long]
             for store in ready:
                 if store not in along:
                     self._store(store)
-            reductions = [term for term in self.exchanges if self.levels[term] == level + 1]
+            reductions = [expr for expr in self.exchanges if self.levels[expr] == level + 1]
             if along or reductions:
                 self._write_pass(reductions, along)
 
-    def _write_pass(self, reductions: Sequence[Term], stores: Sequence[Store]) -> None:
+    def _write_pass(self, reductions: Sequence[Expr], stores: Sequence[Store]) -> None:
         kernel = self.kernel
-        roots = [*(each for term in reductions for each in term.args), *(store.term for store in stores)]
+        roots = [*(each for expr in reductions for each in expr.args), *(store.expr for store in stores)]
         inside = self._hoist(roots)
-        scans = [term for term in inside if term.op == "scan" and kernel.is_long(term)]
-        self.carries = {term: self._start_carry(term) for term in scans}
-        lanes = {term: self._start_states(term) for term in reductions}
+        scans = [expr for expr in inside if expr.op == "scan" and kernel.is_long(expr)]
+        self.carries = {expr: self._start_carry(expr) for expr in scans}
+        lanes = {expr: self._start_states(expr) for expr in reductions}
         span = "steps"
         if kernel.parts:
             self._say(f"share: tl.constexpr = (steps + {kernel.parts.size - 1}) // {kernel.parts.size}")
             span = "part * share, tl.minimum(part * share + share, steps)"
         with self._block(f"for step in range({span}):"):
             self._locate(kernel.having("long"), "(steps - 1 - step)" if scans and scans[0].detail[1] else "step")
-            for term, states in lanes.items():
-                self._accumulate(term, states)
+            for expr, states in lanes.items():
+                self._accumulate(expr, states)
             for store in stores:
                 self._store(store)
-        for term, states in lanes.items():
-            self.names[term] = self._merge(term.detail, states, self._positions(term.axes))
+        for expr, states in lanes.items():
+            self.names[expr] = self._merge(expr.detail, states, self._positions(expr.axes))
 
     def _write_team(self) -> None:
         kernel = self.kernel
@@ -181,11 +182,11 @@ class Body:
         # Added to a pointer one by one, so that only a single product must fit in 32 bits.
         pairs = [(self.letter(dim), dim.stride(address)) for dim in sorted(self.kernel.dims, key=lambda d: d.block > 1)]
         pairs += [("part", address.step(self.kernel.parts))] if self.kernel.parts else []
-        spelled = [index if stride == 1 else f"{index} * {stride}" for index, stride in pairs if stride]
-        return [str(address.start), *spelled] if address.start else spelled
+        offsets = [index if stride == 1 else f"{index} * {stride}" for index, stride in pairs if stride]
+        return [str(address.start), *offsets] if address.start else offsets
 
     def _store(self, store: Store) -> None:
-        name = self._value(store.term)
+        name = self._value(store.expr)
         offsets = self._offsets(store.address)
         if self.tiled and not self._positions(store.address.axes):
             name = f"tl.sum({name} + tl.zeros({self._shape(frozenset())}, tl.float32))"  # a tile of one, as a scalar
@@ -195,61 +196,61 @@ class Body:
         mask = " & ".join(filter(None, masks))
         self._say(f"tl.store({' + '.join([store.buffer.name, *offsets])}, {name}{mask and f', mask={mask}'})")
 
-    def _hoist(self, roots: Sequence[Term]) -> list[Term]:
+    def _hoist(self, roots: Sequence[Expr]) -> list[Expr]:
         """Computes, ahead of a loop, whatever does not change in it. Returns the rest."""
-        inside: list[Term] = []
+        inside: list[Expr] = []
         pending = list(roots)
         while pending:
-            term = pending.pop()
-            if not term.free & self.kernel.long:
-                self._states(term)
-            elif term not in inside:
-                inside.append(term)
-                pending.extend(term.args)
+            expr = pending.pop()
+            if not expr.free & self.kernel.long:
+                self._states(expr)
+            elif expr not in inside:
+                inside.append(expr)
+                pending.extend(expr.args)
         return inside
 
-    def _value(self, term: Term) -> str:
-        return self._states(term)[0]
+    def _value(self, expr: Expr) -> str:
+        return self._states(expr)[0]
 
-    def _states(self, term: Term) -> list[str]:
-        if term not in self.names:
-            self.names[term] = self._reduce(term) if term.op == "reduce" else [self._spell(term)]
-        return self.names[term]
+    def _states(self, expr: Expr) -> list[str]:
+        if expr not in self.names:
+            self.names[expr] = self._reduce(expr) if expr.op == "reduce" else [self._emit(expr)]
+        return self.names[expr]
 
-    def _spell(self, term: Term) -> str:
-        if term.op == "state":
-            return self._states(term.args[0])[term.detail]
-        if term.op == "map":
-            return self._let("v", term.detail.format(*map(self._value, term.args)))
-        if term.op == "index":
-            return self._let("index", f"tl.cast({' + '.join(self._offsets(term.address))}, tl.float32)")
-        if term.op == "scan":
-            return self._scan(term)
-        mask = self._mask(term.free)
-        pointer = " + ".join([term.detail.name, *self._offsets(term.address)])
-        widen = "" if term.detail.dtype == torch.float32 else ".to(tl.float32)"
-        return self._let(term.detail.name, f"tl.load({pointer}{mask and f', mask={mask}, other=0'}){widen}")
+    def _emit(self, expr: Expr) -> str:
+        if expr.op == "state":
+            return self._states(expr.args[0])[expr.detail]
+        if expr.op == "map":
+            return self._let(expr.detail.op.name.lower(), expr.detail.emit([*map(self._value, expr.args)]))
+        if expr.op == "index":
+            return self._let("index", f"tl.cast({' + '.join(self._offsets(expr.address))}, tl.float32)")
+        if expr.op == "scan":
+            return self._scan(expr)
+        mask = self._mask(expr.free)
+        pointer = " + ".join([expr.detail.name, *self._offsets(expr.address)])
+        widen = "" if expr.detail.dtype == torch.float32 else ".to(tl.float32)"
+        return self._let(expr.detail.name, f"tl.load({pointer}{mask and f', mask={mask}, other=0'}){widen}")
 
     def _masked(self, name: str, axes: frozenset[Axis], empty: str) -> str:
         mask = self._mask(axes)
         return f"tl.where({mask}, {name}, {empty})" if mask else name
 
-    def _arguments(self, term: Term) -> list[str]:
-        pairs = zip(term.args, _EMPTY[term.detail], strict=False)
-        return [self._masked(self._value(each), term.axes, empty) for each, empty in pairs]
+    def _arguments(self, expr: Expr) -> list[str]:
+        pairs = zip(expr.args, _EMPTY[expr.detail], strict=False)
+        return [self._masked(self._value(each), expr.axes, empty) for each, empty in pairs]
 
     def _collapsed(self, kind: str, expression: str, positions: Sequence[int]) -> str:
         for position in positions:
-            combiner = "" if kind == "sum" else f", _{kind}"
+            combiner = "" if kind == "sum" else f", {_COMBINERS[kind]}"
             expression = f"tl.{'reduce' if combiner else 'sum'}({expression}, {position}{combiner}, keep_dims=True)"
         return expression
 
     def _merge(self, kind: str, states: Sequence[str], positions: Sequence[int]) -> list[str]:
-        if terms.STATES[kind] == 1:
+        if expressions.STATES[kind] == 1:
             return [self._let(_STATE_NAMES[kind][0], self._collapsed(kind, states[0], positions))]
         if kind == "exponents":
             top = self._let("top", self._collapsed("max", states[0], positions))
-            rescaled = f"{states[1]} * tl.exp({states[0]} - _finite_shift({top}))"
+            rescaled = f"{states[1]} * tl.exp({states[0]} - finite_shift({top}))"
             return [top, self._let("total", self._collapsed("sum", rescaled, positions))]
         counts, means, squares = states
         count = self._let("count", self._collapsed("sum", counts, positions))
@@ -261,75 +262,74 @@ class Body:
         excess = self._collapsed("sum", f"{counts} * {gap}", positions)
         return [count, self._let("mean", f"{mean} + {excess} / tl.maximum({count}, 1.0)"), self._let("squares", spread)]
 
-    def _reduce(self, term: Term) -> list[str]:
+    def _reduce(self, expr: Expr) -> list[str]:
         """Within the tile; then, for a long row, across the team."""
-        kind, positions, given = term.detail, self._positions(term.axes), self._arguments(term)
-        is_shared = self.kernel.is_long(term)
-        if len(given) == terms.STATES[kind]:
+        kind, positions, given = expr.detail, self._positions(expr.axes), self._arguments(expr)
+        is_shared = self.kernel.is_long(expr)
+        if len(given) == expressions.STATES[kind]:
             states = self._merge(kind, given, positions)
         elif kind == "exponents":
             top = self._let("top", self._collapsed("max", given[0], positions))
-            shift = f"_finite_shift({top})" if is_shared else top
-            powers = self._masked(f"tl.exp({self._value(term.args[0])} - {shift})", term.axes, "0.0")
+            shift = f"finite_shift({top})" if is_shared else top
+            powers = self._masked(f"tl.exp({self._value(expr.args[0])} - {shift})", expr.axes, "0.0")
             states = [top, self._let("total", self._collapsed("sum", powers, positions))]
         else:
-            count = self._let("count", self._count(term) if is_shared else f"{terms.count(term.axes)}.0")
+            count = self._let("count", self._count(expr) if is_shared else f"{expressions.count(expr.axes)}.0")
             mean = self._let("mean", f"{self._collapsed('sum', given[0], positions)} / {count}")
-            gap = self._let("gap", self._masked(f"{self._value(term.args[0])} - {mean}", term.axes, "0.0"))
+            gap = self._let("gap", self._masked(f"{self._value(expr.args[0])} - {mean}", expr.axes, "0.0"))
             states = [count, mean, self._let("squares", self._collapsed("sum", f"{gap} * {gap}", positions))]
-        return self._exchange(term, states) if is_shared else states
+        return self._exchange(expr, states) if is_shared else states
 
-    def _count(self, term: Term) -> str:
+    def _count(self, expr: Expr) -> str:
         factors = []
-        for dim in (self.tiled[position] for position in self._positions(term.axes)):
+        for dim in (self.tiled[position] for position in self._positions(expr.axes)):
             is_cut = self._is_ragged(dim) and dim.role == "long"
             full = str(self.knob(dim) or dim.size)
             factors.append(f"tl.sum(in_{self.letter(dim)}.to(tl.float32))" if is_cut else full)
         return f"tl.cast({' * '.join(factors) or '1'}, tl.float32)"
 
-    def _exchange(self, term: Term, states: Sequence[str]) -> list[str]:
-        kind = term.detail
-        slot = f"mailboxes + (row * {len(self.exchanges)} + {self.exchanges.index(term)}) * (4 * members)"
-        scalars = [name if name.startswith("count") and len(term.args) == 1 else f"tl.sum({name})" for name in states]
+    def _exchange(self, expr: Expr, states: Sequence[str]) -> list[str]:
+        kind = expr.detail
+        slot = f"mailboxes + (row * {len(self.exchanges)} + {self.exchanges.index(expr)}) * (4 * members)"
+        scalars = [name if name.startswith("count") and len(expr.args) == 1 else f"tl.sum({name})" for name in states]
         sent = ", ".join([*scalars, "0.0", "0.0"][:3])
         gathered = [self._fresh(stem) for stem in _STATE_NAMES[kind]]
         received = ", ".join([*gathered, "_", "_"][:3])
-        self._say(
-            f"{received}, patience = _exchange({slot}, member, members, THREADS, patience, {sent}, {_EMPTY[kind][0]})"
-        )
+        given = f"{slot}, member, members, THREADS, patience, {sent}, {_EMPTY[kind][0]}"
+        self._say(f"{received}, patience = exchange_states({given})")
         merged = self._merge(kind, gathered, [0])
         return [self._let(stem, f"tl.sum({name})") for stem, name in zip(_STATE_NAMES[kind], merged, strict=True)]
 
-    def _start_states(self, term: Term) -> list[str]:
-        shape = self._shape(term.free | term.axes)
-        pairs = zip(_STATE_NAMES[term.detail], _EMPTY[term.detail], strict=True)
+    def _start_states(self, expr: Expr) -> list[str]:
+        shape = self._shape(expr.free | expr.axes)
+        pairs = zip(_STATE_NAMES[expr.detail], _EMPTY[expr.detail], strict=True)
         return [self._let(stem, f"tl.full({shape}, {empty}, tl.float32)") for stem, empty in pairs]
 
-    def _accumulate(self, term: Term, states: Sequence[str]) -> None:
+    def _accumulate(self, expr: Expr, states: Sequence[str]) -> None:
         """Each lane keeps states of its own; they are merged once, after the loop."""
-        kind, given, running = term.detail, self._arguments(term), ", ".join(states)
+        kind, given, running = expr.detail, self._arguments(expr), ", ".join(states)
         if kind == "sum":
             self._say(f"{running} += {given[0]}")
         elif kind in ("max", "min"):
-            self._say(f"{running} = _{kind}({running}, {given[0]})")
+            self._say(f"{running} = {_COMBINERS[kind]}({running}, {given[0]})")
         else:
             if len(given) == 1:
-                weight = self._masked("1.0", term.axes, "0.0")
+                weight = self._masked("1.0", expr.axes, "0.0")
                 given = [weight, given[0], "0.0"] if kind == "moments" else [given[0], "1.0"]
-            self._say(f"{running} = _add_{kind}({running}, {', '.join(given)})")
+            self._say(f"{running} = add_{kind}({running}, {', '.join(given)})")
 
-    def _start_carry(self, term: Term) -> str:
-        empty = "0.0" if term.detail[0] == "sum" else "1.0"
-        return self._let("carry", f"tl.full({self._shape(term.free - term.axes)}, {empty}, tl.float32)")
+    def _start_carry(self, expr: Expr) -> str:
+        empty = "0.0" if expr.detail[0] == "sum" else "1.0"
+        return self._let("carry", f"tl.full({self._shape(expr.free - expr.axes)}, {empty}, tl.float32)")
 
-    def _scan(self, term: Term) -> str:
-        kind, backwards = term.detail
-        positions = self._positions(term.axes)
-        x = self._let("v", self._masked(self._value(term.args[0]), term.axes, "0.0" if kind == "sum" else "1.0"))
+    def _scan(self, expr: Expr) -> str:
+        kind, backwards = expr.detail
+        positions = self._positions(expr.axes)
+        x = self._let("v", self._masked(self._value(expr.args[0]), expr.axes, "0.0" if kind == "sum" else "1.0"))
         scanned = f"tl.cum{kind}({x}, {positions[0]}{', reverse=True' if backwards else ''})" if positions else x
-        if not self.kernel.is_long(term):
+        if not self.kernel.is_long(expr):
             return self._let("scanned", scanned)
-        carry, sign = self.carries[term], "+" if kind == "sum" else "*"
+        carry, sign = self.carries[expr], "+" if kind == "sum" else "*"
         result = self._let("scanned", f"{carry} {sign} {scanned}")
         self._say(f"{carry} {sign}= {self._collapsed(kind, x, positions)}")
         return result

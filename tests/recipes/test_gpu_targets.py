@@ -1,0 +1,91 @@
+"""Every kernel compiles for each GPU generation, with no GPU, and its first settings fit that generation's memory."""
+
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+import kopt.synth.kernels
+from kopt.records.target import target_of
+from kopt.source.outline import outline
+from kopt.synth.recipes import RECIPES
+from kopt.synth.rewriting import rewrite
+from tests.recipes.cross_compile import compiled_for
+from tests.recipes.snippets import Snippet, context_for
+from tests.synth.helpers import graph_of
+
+UNITS = {"sm_80": 108, "sm_89": 128, "sm_90": 132, "sm_100": 148}
+SDPA = "F.scaled_dot_product_attention(x, x, x, is_causal=True)"
+WRITTEN_OUT = "(x @ x.mT / 8).softmax(-1) @ x"
+LAST = {"channels_last": True}
+
+# Sizes that get each family's largest tiles, with fields of the recipes' `Context`. No memory is allocated for inputs.
+CASES = {
+    "split matmul": (Snippet("randn(2048, 2048)", "self.a(x).relu()", "nn.Linear(2048, 2048)"), {}),
+    "rounded matmul": (Snippet("randn(2048, 2048)", "x @ x"), {"matmul_tf32": True}),
+    "deep matmul": (Snippet("randn(128, 65536)", "x @ x.T"), {}),
+    "small matmul": (Snippet("randn(4, 200, 200)", "x.tanh() @ x"), {"chosen": {"small matmuls": "fused"}}),
+    "split attention": (Snippet("randn(8, 8, 1024, 128)", SDPA), {}),
+    "small attention": (Snippet("randn(2, 2, 200, 128)", SDPA), {}),
+    "16-bit attention": (Snippet("randn(8, 8, 1024, 128).half()", WRITTEN_OUT), {}),
+    "convolution and group norm": (
+        Snippet("randn(32, 64, 64, 64)", "self.b(self.a(x))", "nn.Conv2d(64, 128, 3); nn.GroupNorm(8, 128)"),
+        {"cudnn_tf32": False},
+    ),
+    "pooled convolution": (Snippet("randn(32, 8, 128, 128)", "F.max_pool2d(self.a(x), 2)", "nn.Conv2d(8, 64, 3)"), {}),
+    "pool before a 1x1": (
+        Snippet(
+            "randn(64, 64, 128, 128)", "self.b(F.avg_pool2d(self.a(x), 2))", "nn.BatchNorm2d(64); nn.Conv2d(64, 128, 1)"
+        ),
+        {},
+    ),
+    "channel mixing": (Snippet("randn(16, 256, 56, 56)", "torch.cat([self.a(x), x], 1)", "nn.Conv2d(256, 256, 1)"), {}),
+    "small layers": (
+        Snippet(
+            "randn(16, 32, 28, 28)",
+            "self.c(self.b(self.a(x)))",
+            "nn.Conv2d(32, 64, 3); nn.BatchNorm2d(64); nn.Conv2d(64, 64, 3, groups=64)",
+        ),
+        LAST,
+    ),
+    "depthwise": (Snippet("randn(8, 64, 56, 56)", "self.a(x)", "nn.Conv2d(64, 64, 3, groups=64)"), {}),
+    "recurrent": (Snippet("randn(64, 10, 128)", "self.a(x)", "nn.LSTM(128, 256, 2)"), {}),
+    "teams": (Snippet("randn(512, 400000)", "(x.softmax(1) @ x.T[:, :4] + 1).relu()"), {}),
+    "two passes": (Snippet("randn(2000, 40000)", "x.var(0), x.logsumexp(0), (x + 1).cumprod(1)"), {}),
+}
+ONLY_ON_A_CPU = ()
+WITHOUT_KERNELS = ("counters",)
+
+
+@cache
+def planned(name, arch):
+    snippet, fields = CASES[name]
+    graph = graph_of(snippet.source, training=snippet.training)
+    done = rewrite(graph, RECIPES, context_for(arch, UNITS[arch], **fields))
+    for _, error in done.faults:
+        raise error
+    return done
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", UNITS)
+@pytest.mark.parametrize("name", CASES)
+def test_the_first_settings_fit(name, arch):
+    target, kernels = target_of(arch), compiled_for(arch, planned(name, arch).graph, UNITS[arch])
+    assert kernels
+    for kernel in kernels:
+        assert kernel.shared_bytes <= target.shared_bytes, kernel.name
+        assert kernel.tensor_memory_columns <= target.tensor_memory_columns, kernel.name
+
+
+def test_every_recipe_that_adds_kernels_has_a_case():
+    applied = {recipe for name in CASES for recipe in planned(name, "sm_90").applied}
+    assert {each.name for each in RECIPES if not each.before_layout} - applied == set(WITHOUT_KERNELS)
+
+
+def test_every_kernel_of_every_family_has_a_case():
+    files = Path(kopt.synth.kernels.__file__).parent.rglob("*.py")
+    written = {each.name for file in files for each in outline(file.read_text()) if each.is_kernel}
+    launchers = (node.target.launcher for name in CASES for node in planned(name, "sm_90").graph.launches())
+    copied = {each.name for text in {text for each in launchers for text in each.shared} for each in outline(text)}
+    assert written - copied == set(ONLY_ON_A_CPU)
