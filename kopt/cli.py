@@ -16,6 +16,7 @@ from kopt.commands import output
 from kopt.commands.bench import bench
 from kopt.commands.doctor import doctor
 from kopt.commands.evaluate import evaluate
+from kopt.commands.node import node
 from kopt.commands.reading import compare, report, status
 from kopt.commands.run import run
 from kopt.errors import InputError, KoptError, Stopped
@@ -29,6 +30,7 @@ app.command("run")(run)
 app.command("eval")(evaluate)
 for command in (status, report, compare, bench, doctor):
     app.command()(command)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(node)
 
 
 @app.callback(invoke_without_command=True)

@@ -1,5 +1,11 @@
+import os
 import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from kopt.config.settings import Settings
@@ -37,26 +43,53 @@ def get_inputs():
 """
 
 
+# Ray stays on loopback where it believes that it may form no cluster, but its command then refuses to join one.
+ON_LOOPBACK = """
+import types, kopt.cli, ray.scripts.scripts as scripts
+scripts.ray_constants = types.SimpleNamespace(**vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
+kopt.cli.main()
+"""
+
+
+@contextmanager
+def node(log, *flags):
+    """Yields its processes."""
+    flags = ["--block", "--node-ip-address=127.0.0.1", "--num-cpus=1", "--num-gpus=0", *flags]
+    command = [sys.executable, "-u", "-c", ON_LOOPBACK, "node", *flags]
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
+        family = [psutil.Process(process.pid)]
+        try:
+            wait_for(lambda: "Ray runtime started" in log.read_text(), process)
+            family += family[0].children(recursive=True)
+            yield family
+        finally:
+            kill(family)
+
+
+def kill(family):
+    with suppress(psutil.NoSuchProcess):
+        family = [*family, *family[0].children(recursive=True)]
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 @pytest.fixture
 def cluster(monkeypatch, tmp_path):
-    """Two real nodes that talk only to 127.0.0.1."""
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray on loopback
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    """Two real nodes, started as the docs say, that talk only to 127.0.0.1."""
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     monkeypatch.setenv("HOME", str(tmp_path))  # Ray saves the cluster's token there
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    utilities = pytest.importorskip("ray.cluster_utils")
-    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
-    # That process asks cloud metadata servers where it is, even with the dashboard and usage statistics off.
-    monkeypatch.setattr("ray._private.node.Node.start_api_server", lambda *arguments, **options: None)
-
-    node = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}, "node_ip_address": "127.0.0.1"}
-    cluster = utilities.Cluster()
-    try:
-        cluster.add_node(**node, include_dashboard=False, no_monitor=True, ray_client_server_port=None)
-        cluster.add_node(**node)
-        yield cluster
-    finally:
-        cluster.shutdown()
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    pytest.importorskip("ray")
+    subprocess.run([sys.executable, "-m", "ray.scripts.scripts", "get-auth-token", "--generate"], capture_output=True)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    address = f"127.0.0.1:{port}"
+    with (
+        node(tmp_path / "head.log", "--head", f"--port={port}") as head,
+        node(tmp_path / "other.log", f"--address={address}") as other,
+    ):
+        yield SimpleNamespace(address=address, head=head, other=other)
 
 
 @pytest.mark.slow
@@ -64,11 +97,12 @@ def test_a_campaign_outlives_a_node(cluster, tmp_path):
     (tmp_path / "scale.py").write_text(TASK)
     (tmp_path / "sizes.py").write_text("COUNT = 100_000\n")
     out, trials = tmp_path / "out", 12
-    (doomed,) = cluster.worker_nodes
+    # That process would report usage, and probe for a cloud.
+    assert not [each for each in cluster.head if any(part.endswith("/dashboard.py") for part in each.cmdline())]
     flags = ["--ray", cluster.address, "--threads", 1, "--trials", trials, "--time-limit", 0]
     with running(tmp_path / "scale.py", "--out", out, *flags) as process:
-        wait_for(lambda: any(doomed.node_id[:8] in entry["node"] for entry in events(out, "measured")), process)
-        cluster.remove_node(doomed, allow_graceful=False)
+        wait_for(lambda: len({entry["node"] for entry in events(out, "measured")}) == 2, process)
+        kill(cluster.other)
         assert process.wait(PATIENCE_S) == 0
 
     assert len({entry["node"] for entry in events(out, "branch_opened")}) == 2

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -54,6 +56,8 @@ class Baselines:
             except Exception as error:
                 if is_device_fault(error) or (is_out_of_memory(error) and "graph" not in name):
                     raise
+                if os.strerror(errno.ENOSPC) in str(error):  # leaving a rival out for that would flatter every result
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
                 if not is_out_of_memory(error):
                     self._broken |= {name, f"{name}_graph"}
                 cause = str(error).strip().partition("\n")[0][:200]

@@ -21,11 +21,15 @@ if TYPE_CHECKING:
 _CONNECT_S = 10
 
 
+def require_ray() -> None:
+    if find_spec("ray") is None:
+        raise InputError('A cluster needs Ray. Install it with: pip install "kopt[ray]"')
+
+
 @asynccontextmanager
 async def open_ray_workers(settings: Settings) -> AsyncIterator[Cluster]:
     address = str(settings.ray)
-    if find_spec("ray") is None:
-        raise InputError('--ray needs Ray. Install it with: pip install "kopt[ray]"')
+    require_ray()
     await _require_reachable(address)
 
     import ray
@@ -64,9 +68,9 @@ async def _require_reachable(address: str) -> None:
     except ValueError:
         host = port = None
     if not host or not port:
-        raise InputError(f"--ray {address} is not an address. Give the HOST:PORT that `ray start` printed, or auto.")
+        raise InputError(f"--ray {address} is not an address. Give the HOST:PORT that `kopt node` printed, or auto.")
     try:
         with anyio.fail_after(_CONNECT_S):
             await (await anyio.connect_tcp(host, port)).aclose()
     except OSError:
-        raise InputError(f"No Ray cluster answers at {address}. Start one with `ray start --head`.") from None
+        raise InputError(f"No Ray cluster answers at {address}. Start one with `kopt node --head`.") from None
