@@ -1,4 +1,4 @@
-"""A scriptable LLM server on 127.0.0.1 that speaks both protocols, with latency, faults and revoked keys."""
+"""A scriptable LLM server on 127.0.0.1 that speaks each protocol, with latency, faults and revoked keys."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from statistics import NormalDist
 from typing import Any, Literal
 
-from kopt.bench.wire import anthropic_events, event, openai_events
+from kopt.bench.wire import anthropic_events, event, openai_events, responses_events
 
 FAULTS = ("rate_limit", "server_error", "broken_stream", "error_in_stream", "truncated", "prose")
 _DECK = 100
+_STREAMS = {"/messages": anthropic_events, "/responses": responses_events}
 
 
 @dataclass(frozen=True)
@@ -103,8 +104,9 @@ class LoopbackServer:
 
     def answer(self, path: str, headers: dict[str, str], body: dict[str, Any]) -> tuple[Call, Answer]:
         """Takes as long as the LLM would."""
-        messages = body.get("messages", [])
-        system = _text(body.get("system")) or "".join(_text(m["content"]) for m in messages if m["role"] == "system")
+        messages = body.get("messages") or body.get("input", [])
+        system = _text(body.get("system") or body.get("instructions"))
+        system += "".join(_text(m["content"]) for m in messages if m["role"] == "system")
         prompt = "".join(_text(each["content"]) for each in messages if each["role"] == "user")
         key = headers.get("x-api-key") or headers.get("authorization", "").removeprefix("Bearer ")
         with self._lock:
@@ -191,7 +193,7 @@ def _body(call: Call, answer: Answer) -> Collection[bytes]:
         return answer.chunks
     if answer.status != 200:
         return [json.dumps({"error": {"message": answer.text}}).encode()]
-    stream = anthropic_events if "/messages" in call.path else openai_events
+    stream = next((events for path, events in _STREAMS.items() if path in call.path), openai_events)
     counts = (len(call.system + call.prompt) // 4 + 1, len(answer.reasoning + answer.text) // 4 + 1)
     events = stream(answer.text, answer.reasoning, answer.finish, *counts)
     if answer.breaks:

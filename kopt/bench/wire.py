@@ -35,6 +35,21 @@ def anthropic_events(text: str, reasoning: str, finish: str, input_tokens: int, 
     return list(map(event, events))
 
 
+def responses_events(text: str, reasoning: str, finish: str, input_tokens: int, output_tokens: int) -> list[bytes]:
+    events: list[dict[str, Any]] = [{"type": "response.created", "response": {"status": "in_progress", "error": None}}]
+    for kind, content in (("reasoning_summary_text", reasoning), ("output_text", text)):
+        events += [{"type": f"response.{kind}.delta", "delta": piece} for piece in _pieces(content)]
+        events.append({"type": f"response.{kind}.done", "text": content})
+    reason = {"length": "max_output_tokens", "content_filter": "content_filter"}.get(finish)
+    response = {
+        "status": "incomplete" if reason else "completed",
+        "incomplete_details": reason and {"reason": reason},
+        "output": [{"type": "message", "content": [{"type": "output_text", "text": text}]}],
+        "usage": {"input_tokens": input_tokens, "output_tokens": output_tokens},
+    }
+    return list(map(event, [*events, {"type": f"response.{response['status']}", "response": response}]))
+
+
 def event(document: dict[str, Any]) -> bytes:
     name = f"event: {document['type']}\n" if "type" in document else ""
     return f"{name}data: {json.dumps(document, ensure_ascii=False)}\n\n".encode()

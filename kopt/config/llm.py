@@ -1,6 +1,6 @@
 """The `[llm]` table of kopt.toml. It names the variables that hold keys, and never holds a key itself."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -10,12 +10,17 @@ Price = Annotated[float, Meta(ge=0)]  # dollars for a million tokens
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 
 
+USUAL_MAX_TOKENS = 32_000
+
+
 class PerLLMSettings(Struct, frozen=True, forbid_unknown_fields=True):
     input_price: Price | None = None
     output_price: Price | None = None
     cached_price: Price | None = None  # None is the input price
-    cache_write_price: Price | None = None  # None is the input price, or 1.25 times it for Anthropic
+    cache_write_price: Price | None = None  # None is 1.25 times the input price
     base_url: str | None = None
+    api: Literal["responses"] | None = None  # None turns to it once the server asks for it
+    concurrency: Count | None = None
     max_tokens: Count | None = None
     temperature: Temperature | None = None
     extra: dict[str, Any] = field(default_factory=dict)  # merged into each request's body
@@ -32,7 +37,7 @@ class AccountSettings(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class LLMSettings(Struct, frozen=True, forbid_unknown_fields=True):
-    max_tokens: Count = 32_000
+    max_tokens: Count = USUAL_MAX_TOKENS  # that is where it starts; any other value is a cap
     temperature: Temperature | None = None
     deadline_s: Seconds = 1800
     silence_s: Seconds = 600

@@ -8,6 +8,7 @@ from unittest import mock
 
 import anyio
 
+from kopt.config.llm import USUAL_MAX_TOKENS
 from kopt.config.settings import Settings
 from kopt.engine.campaign.run import run_campaign
 from kopt.engine.interfaces import Proposal, SearchOver
@@ -86,7 +87,7 @@ class FakeProposer:
         self.peak = 0
 
     def worst_case(self, request):
-        return self._usage(request.max_tokens or Settings().llm.max_tokens)
+        return self._usage(request.max_tokens or USUAL_MAX_TOKENS)
 
     async def complete(self, request, name):
         if self.lasts is not None and len(self.asked) >= self.lasts:
@@ -99,7 +100,7 @@ class FakeProposer:
         finally:
             self.in_flight -= 1
         self.answered.append(name)
-        usage = self._usage(min(self.output_tokens, request.max_tokens or Settings().llm.max_tokens))
+        usage = self._usage(min(self.output_tokens, request.max_tokens or USUAL_MAX_TOKENS))
         return Reply(self.respond(request, name), request.model or self.llms[0], usage=usage)
 
     def _usage(self, output_tokens):

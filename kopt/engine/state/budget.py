@@ -60,7 +60,6 @@ class SpendBudget:
     def __init__(self, settings: Settings, spent: Spend, known_cost_usd: float) -> None:
         self._token_limit = math.inf if settings.token_budget is None else settings.token_budget
         self._cost_limit = math.inf if settings.max_cost is None else settings.max_cost
-        self._max_tokens = settings.llm.max_tokens
         self._known_cost_usd = known_cost_usd
         self._reservations: list[Usage] = []
         self._turn = anyio.Lock(fast_acquire=True)
@@ -86,7 +85,7 @@ class SpendBudget:
                 reservation = worst_case(request)
             self._reservations.append(reservation)
         try:
-            yield request
+            yield replace(request, max_tokens=reservation.output_tokens)  # the LLM's limit may rise meanwhile
         finally:
             self._reservations.remove(reservation)
             self._changes.announce()
@@ -104,7 +103,7 @@ class SpendBudget:
         def exceeded_at(max_tokens: int) -> str | None:
             return self._exceeded_by(worst_case(replace(request, max_tokens=max_tokens)))
 
-        most = request.max_tokens or self._max_tokens
+        most = worst_case(request).output_tokens
         least = min(most, max(LEAST_USEFUL_TOKENS, self.spent.output_tokens // max(self.spent.calls, 1)))
         if flag := exceeded_at(least):
             raise LLMsGone(f"What is left of {flag} does not cover another request.")

@@ -28,10 +28,14 @@ class Connections:
         return httpx.AsyncClient(timeout=self._timeout, verify=self._certificates, trust_env=self._use_proxies)
 
     @asynccontextmanager
-    async def post(self, url: str, content: bytes, headers: dict[str, str]) -> AsyncIterator[httpx.Response]:
+    async def post(
+        self, url: str, content: bytes, headers: dict[str, str], *, streams: bool
+    ) -> AsyncIterator[httpx.Response]:
+        """A reply that is not streamed is silent until it is whole, so only the caller's deadline bounds it."""
+        timeout = self._timeout if streams else httpx.Timeout(None, connect=self._timeout.connect)
         client = self._idle.pop() if self._idle else self._new_client()
         try:
-            async with client.stream("POST", url, content=content, headers=headers) as response:
+            async with client.stream("POST", url, content=content, headers=headers, timeout=timeout) as response:
                 yield response
         finally:
             self._idle.append(client)

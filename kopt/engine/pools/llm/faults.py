@@ -19,6 +19,7 @@ class Kind(Enum):
     NO_CREDIT = auto()
     FORBIDDEN = auto()  # the key may be fine
     OVERFLOW = auto()
+    TOO_LARGE = auto()  # for the account's limit or credit, so that waiting cannot help but asking for less can
     NOT_FOUND = auto()
     REFUSAL = auto()
     BAD_REQUEST = auto()
@@ -41,6 +42,9 @@ _OVERFLOW = re.compile(
     r"context[_ ](length|size|window|limit)|prompt is too long|maximum number of tokens allowed|request_too_large"
 )
 _REFUSAL = re.compile(r"content[_ ](filter|policy|exists risk)|moderation|flagged")
+_OVER_THE_LIMIT = re.compile(r"limit:? (\d+), requested:? (\d+)")
+_AFFORDABLE = re.compile(r"can only afford (\d+)")
+FEWEST_USEFUL_TOKENS = 1024
 _STATUS_BY_TYPE = {"rate_limit": 429, "invalid_request": 400, "not_found": 404, "permission": 403}
 
 
@@ -61,6 +65,16 @@ def from_event(document: Any) -> Fault:
     by_type = (status for word, status in _STATUS_BY_TYPE.items() if word in label)
     status = int(code) if re.fullmatch(r"[45]\d\d", code) else next(by_type, 200)
     return _classify(status, {}, document, "an error in the reply")
+
+
+def tokens_that_fit(fault: Fault, sent: int) -> int:
+    """The `max_tokens` that a request which was too large could have had. Half, where the provider does not say."""
+    message = fault.message.lower()
+    if affordable := _AFFORDABLE.search(message):
+        return min(sent, int(affordable[1]))
+    if over := _OVER_THE_LIMIT.search(message):
+        return sent - (int(over[2]) - int(over[1]))
+    return sent // 2
 
 
 def _error_in(document: Any) -> Any:
@@ -87,8 +101,17 @@ def _kind(status: int, words: str, *, told_to_wait: bool) -> Kind:
         return Kind.OVERFLOW if "exceed_context_size" in words else Kind.TRANSIENT
     if status == 401 or _BAD_KEY.search(words):
         return Kind.REVOKED
+    if status == 402 and told_to_wait:
+        return Kind.RATE_LIMIT
     if status == 402:
-        return Kind.RATE_LIMIT if told_to_wait else Kind.NO_CREDIT
+        affordable = _AFFORDABLE.search(words)
+        is_enough = int(affordable[1]) >= FEWEST_USEFUL_TOKENS if affordable else "fewer max_tokens" in words
+        return Kind.TOO_LARGE if is_enough else Kind.NO_CREDIT
+    over = _OVER_THE_LIMIT.search(words)
+    if status in (413, 429) and (
+        int(over[2]) > int(over[1]) if over else status == 429 and "request too large" in words
+    ):
+        return Kind.TOO_LARGE
     if _NO_CREDIT.search(words):
         return Kind.NO_CREDIT
     if status == 429:

@@ -9,7 +9,7 @@ from kopt.records import Request, Usage
 
 _CHARS_A_TOKEN = 4
 _FRAMING_TOKENS = 64
-_ANTHROPIC_CACHE_WRITE = 1.25
+_CACHE_WRITE = 1.25  # times the input price, at every provider that counts writes
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def most_usage(request: Request, max_tokens: int, llm: LLM) -> Usage:
 def _write_price(llm: LLM) -> float:
     if llm.settings.cache_write_price is not None:
         return llm.settings.cache_write_price
-    return (llm.settings.input_price or 0.0) * (_ANTHROPIC_CACHE_WRITE if llm.provider == "anthropic" else 1)
+    return (llm.settings.input_price or 0.0) * _CACHE_WRITE
 
 
 def total(usages: list[Usage]) -> Usage:

@@ -1,4 +1,4 @@
-"""The two wire formats: what to send, and how to put a reply together from its events."""
+"""The wire formats: what to send, and how to put a reply together from its events."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol
 
 from kopt.engine.pools.llm.faults import Fault, Kind, from_event
 from kopt.engine.pools.llm.prices import Tokens
+from kopt.records import digest
 
 Finish = Literal["stop", "length", "refusal"]
 
@@ -57,7 +58,7 @@ class Wire(Protocol):
 
     def headers(self, key: str) -> dict[str, str]: ...
 
-    def body(self, system: str, prompt: str) -> dict[str, Any]: ...
+    def body(self, system: str, prompt: str, *, marks_cache: bool) -> dict[str, Any]: ...
 
     def read(self, event: dict[str, Any], draft: Draft) -> None:
         """Raises `Fault` for an error."""
@@ -71,9 +72,11 @@ class OpenAIWire:
     def headers(self, key: str) -> dict[str, str]:
         return {"authorization": f"Bearer {key}"} if key else {}
 
-    def body(self, system: str, prompt: str) -> dict[str, Any]:
+    def body(self, system: str, prompt: str, *, marks_cache: bool) -> dict[str, Any]:
+        content, options = _with_breakpoint(system, prompt, "text") if marks_cache else (prompt, {})
         messages = [{"role": "system", "content": system}] if system else []
-        return {"messages": [*messages, {"role": "user", "content": prompt}], "stream_options": {"include_usage": True}}
+        user = {"role": "user", "content": content}
+        return {"messages": [*messages, user], "stream_options": {"include_usage": True}, **options}
 
     def read(self, event: dict[str, Any], draft: Draft) -> None:
         draft.count(event.get("usage"))
@@ -101,16 +104,55 @@ class OpenAIWire:
         )
 
 
+class ResponsesWire(OpenAIWire):
+    path = "/responses"
+
+    def body(self, system: str, prompt: str, *, marks_cache: bool) -> dict[str, Any]:
+        content, options = _with_breakpoint(system, prompt, "input_text") if marks_cache else (prompt, {})
+        instructions = {"instructions": system} if system else {}
+        return {**instructions, "input": [{"role": "user", "content": content}], "store": False, **options}
+
+    def read(self, event: dict[str, Any], draft: Draft) -> None:
+        response = _table(event.get("response")) or event  # a body that is not streamed is the response itself
+        draft.count(response.get("usage"))
+        if response.get("error") or event.get("type") == "error":
+            raise from_event({"error": response.get("error") or event})
+        kind, status = str(event.get("type")), response.get("status")
+        if kind.endswith(".delta"):
+            _add_part(draft, kind.split(".")[-2], event.get("delta"))
+        elif status in ("failed", "cancelled"):
+            draft.end("error")
+        elif status in ("completed", "incomplete") and (response is not event or "output" in event):
+            if not draft.text:  # otherwise it repeats what was streamed
+                draft.reasoning.clear()
+                for item in map(_table, _list(response.get("output"))):
+                    for part in map(_table, _list(item.get("summary")) + _list(item.get("content"))):
+                        _add_part(draft, str(part.get("type")), part.get("text") or part.get("refusal"))
+            reason = _table(response.get("incomplete_details")).get("reason")
+            draft.end("stop" if status == "completed" else reason if reason in _REFUSED else "length")
+
+    def tokens(self, draft: Draft) -> Tokens:
+        details = _table(draft.counts.get("input_tokens_details"))
+        sent, received = _count(draft.counts, "input_tokens"), _count(draft.counts, "output_tokens")
+        return Tokens(sent, received, _count(details, "cached_tokens"), _count(details, "cache_write_tokens"))
+
+
+def _add_part(draft: Draft, kind: str, text: Any) -> None:
+    if kind in ("output_text", "refusal"):
+        draft.add(text)
+        draft.is_refusal |= kind == "refusal"
+    elif kind in ("reasoning_text", "reasoning_summary_text", "summary_text"):
+        draft.add(reasoning=text)
+
+
 class AnthropicWire:
     path = "/messages"
 
     def headers(self, key: str) -> dict[str, str]:
         return {"anthropic-version": "2023-06-01", **({"x-api-key": key} if key else {})}
 
-    def body(self, system: str, prompt: str) -> dict[str, Any]:
-        stable, rule, rest = prompt.partition(_RULE)
-        cached = {"type": "text", "text": stable + rule, "cache_control": {"type": "ephemeral"}}
-        content = [cached, {"type": "text", "text": rest}] if stable.strip() and rest.strip() else prompt
+    def body(self, system: str, prompt: str, *, marks_cache: bool) -> dict[str, Any]:
+        content = _marked(prompt, "text", cache_control={"type": "ephemeral"}) if marks_cache else prompt
         return {**({"system": system} if system else {}), "messages": [{"role": "user", "content": content}]}
 
     def read(self, event: dict[str, Any], draft: Draft) -> None:
@@ -129,7 +171,28 @@ class AnthropicWire:
         return Tokens(sent, _count(draft.counts, "output_tokens"), read, written)
 
 
-WIRES: dict[str, Wire] = {"openai": OpenAIWire(), "anthropic": AnthropicWire()}
+WIRES: dict[str, Wire] = {"openai": OpenAIWire(), "responses": ResponsesWire(), "anthropic": AnthropicWire()}
+
+
+def _marked(prompt: str, kind: str, **mark: Any) -> str | list[dict[str, Any]]:
+    """The stable text in a block of its own, which carries the mark."""
+    stable, rule, rest = prompt.partition(_RULE)
+    if not (stable.strip() and rest.strip()):
+        return prompt
+    return [{"type": kind, "text": stable + rule, **mark}, {"type": kind, "text": rest}]
+
+
+def _with_breakpoint(system: str, prompt: str, kind: str) -> tuple[Any, dict[str, Any]]:
+    """Left to itself, OpenAI would write every whole prompt to its cache, at a higher price, and never read it."""
+    options = {
+        "prompt_cache_key": digest(system + prompt.partition(_RULE)[0]),
+        "prompt_cache_options": {"mode": "explicit"},
+    }
+    return _marked(prompt, kind, prompt_cache_breakpoint={"mode": "explicit"}), options
+
+
+def _list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
 
 
 def _table(value: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 from urllib.parse import SplitResult, urlsplit
 
-from kopt.config.llm import AccountSettings, PerLLMSettings
+from kopt.config.llm import USUAL_MAX_TOKENS, AccountSettings, PerLLMSettings
 from kopt.config.settings import Settings
 from kopt.errors import InputError
 
@@ -22,17 +22,21 @@ class Provider:
     variable: str
     needs_key: bool = True
     protocol: Literal["openai", "anthropic"] = "openai"
+    max_tokens: int = USUAL_MAX_TOKENS
+    parallel_variable: str = ""  # where it serves one request at a time, unless this says more
 
 
 PROVIDERS = {
-    "deepseek": Provider("https://api.deepseek.com", "DEEPSEEK_API_KEY"),
+    "deepseek": Provider("https://api.deepseek.com", "DEEPSEEK_API_KEY", max_tokens=64_000),
     "openai": Provider("https://api.openai.com/v1", "OPENAI_API_KEY"),
     "anthropic": Provider("https://api.anthropic.com/v1", "ANTHROPIC_API_KEY", protocol="anthropic"),
     "gemini": Provider("https://generativelanguage.googleapis.com/v1beta/openai", "GEMINI_API_KEY"),
     "openrouter": Provider("https://openrouter.ai/api/v1", "OPENROUTER_API_KEY"),
     "vllm": Provider("http://localhost:8000/v1", "VLLM_API_KEY", needs_key=False),
     "llamacpp": Provider("http://127.0.0.1:8080/v1", "LLAMA_API_KEY", needs_key=False),
-    "ollama": Provider("http://localhost:11434/v1", "OLLAMA_API_KEY", needs_key=False),
+    "ollama": Provider(
+        "http://localhost:11434/v1", "OLLAMA_API_KEY", needs_key=False, parallel_variable="OLLAMA_NUM_PARALLEL"
+    ),
 }
 _NAMES = (*PROVIDERS, "command", "mailbox")
 _ALIASES = {"llama.cpp": "llamacpp", "llama-cpp": "llamacpp", "llama_cpp": "llamacpp", "google": "gemini"}
@@ -50,6 +54,17 @@ class LLM:
     def address(self) -> str:
         """The URL without what may be secret in it."""
         return f"{self.url.scheme}://{self.url.netloc.rpartition('@')[2]}{self.url.path}" if self.url else ""
+
+    @property
+    def usual_max_tokens(self) -> int:
+        return PROVIDERS[self.provider].max_tokens if self.url else USUAL_MAX_TOKENS
+
+    def concurrency(self, environ: Mapping[str, str]) -> int | None:
+        """Its own limit on requests in flight. More would lie in the server's queue until they timed out."""
+        variable = PROVIDERS[self.provider].parallel_variable if self.url else ""
+        if self.settings.concurrency or not variable:
+            return self.settings.concurrency
+        return max(1, int(parallel)) if (parallel := environ.get(variable, "")).isdecimal() else 1
 
     @property
     def is_at_home(self) -> bool:
@@ -107,7 +122,7 @@ def _read_url(text: str) -> SplitResult:
         is_sound = False
     if not is_sound or re.search(r"[\x00-\x20\x7f]", text.strip()):
         raise InputError("--base-url must be an address such as http://127.0.0.1:8080/v1")
-    return url._replace(path=re.sub(r"(/chat/completions|/messages)?/*$", "", url.path), fragment="")
+    return url._replace(path=re.sub(r"(/chat/completions|/messages|/responses)?/*$", "", url.path), fragment="")
 
 
 def find_keys(llm: LLM, llms: Sequence[LLM], settings: Settings, environ: Mapping[str, str]) -> list[KeySource]:

@@ -6,7 +6,6 @@ import json
 import re
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import anyio
 import httpx
@@ -17,12 +16,14 @@ from kopt.engine.log import log
 from kopt.engine.pools.llm import prices
 from kopt.engine.pools.llm.backend import Ticket
 from kopt.engine.pools.llm.connections import Connections
+from kopt.engine.pools.llm.dialect import Dialect
 from kopt.engine.pools.llm.events import documents
-from kopt.engine.pools.llm.faults import Fault, Kind, from_event, from_response
+from kopt.engine.pools.llm.faults import FEWEST_USEFUL_TOKENS, Fault, Kind, from_event, from_response, tokens_that_fit
 from kopt.engine.pools.llm.keys import Key, KeyLease, Unusable, backoff
-from kopt.engine.pools.llm.protocols import WIRES, Draft
-from kopt.engine.pools.llm.providers import LLM, PROVIDERS
+from kopt.engine.pools.llm.protocols import Draft, Wire
+from kopt.engine.pools.llm.providers import LLM
 from kopt.engine.pools.llm.redaction import Redactor
+from kopt.engine.pools.llm.reply_limit import ReplyLimit
 from kopt.engine.pools.llm.server import Server
 from kopt.records import Reply, Request, Usage
 from kopt.source.tasks import MAX_SOURCE_BYTES
@@ -33,17 +34,7 @@ _ERROR_BYTES = 2**16
 _FEWEST_TOKENS = 256
 _ROOMY_TOKENS = 8000
 _REJECTIONS_TO_GIVE_UP = 8
-_LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """What a server has turned out to accept."""
-
-    limit_name: str
-    most_tokens: int | None = None
-    omitted: frozenset[str] = frozenset()
-    prefix: str = ""  # "/v1", where the address lacked it
+_MARGIN = 0.9  # under what an account allows, as the next prompt may be longer
 
 
 @dataclass
@@ -54,13 +45,20 @@ class Exchange:
     max_tokens: int
     spent: list[Usage] = field(default_factory=list)
     failures: int = 0
+    was_too_large: bool = False
     forbidden: list[Key] = field(default_factory=list)
     last_error: str = ""
 
 
 class RemoteLLM:
     def __init__(
-        self, llm: LLM, server: Server, connections: Connections, settings: Settings, redactor: Redactor
+        self,
+        llm: LLM,
+        limit: ReplyLimit,
+        server: Server,
+        connections: Connections,
+        settings: Settings,
+        redactor: Redactor,
     ) -> None:
         self._llm = llm
         self._server = server
@@ -68,9 +66,8 @@ class RemoteLLM:
         self._settings = settings.llm
         self._has_budget = settings.token_budget is not None or settings.max_cost is not None
         self._redactor = redactor
-        self._wire = WIRES[PROVIDERS[llm.provider].protocol]
-        self._dialect = Dialect(_LIMIT_NAMES[llm.provider == "openai" and llm.is_at_home])
-        self._has_replied = False
+        self._limit = limit
+        self._dialect = Dialect.first_guess(llm)
         self._rejections = 0  # in a row
 
     async def ask(self, request: Request, max_tokens: int, ticket: Ticket) -> Reply:
@@ -91,19 +88,24 @@ class RemoteLLM:
 
     async def _attempt(self, exchange: Exchange, ticket: Ticket) -> Reply | None:
         """None means that it is to be tried again."""
+        # Providers count the room for the reply against the tokens a minute, as well as the prompt.
+        most_tokens = prices.most_input_tokens(exchange.request) + min(exchange.max_tokens, self._limit.tokens)
         with ticket.waiting():
-            lease = await self._server.turn(prices.most_input_tokens(exchange.request), exchange.forbidden)
+            lease = await self._server.turn(most_tokens, exchange.forbidden)
         dialect, draft, fault = self._dialect, Draft(), None
-        exchange.max_tokens = min(exchange.max_tokens, dialect.most_tokens or exchange.max_tokens)
+        exchange.max_tokens = min(exchange.max_tokens, self._limit.tokens)
         try:
             await self._send(exchange, dialect, lease, draft)
         except Fault as caught:
             fault = Fault(caught.kind, self._redactor.message(caught.message), caught.wait_s)
         finally:
-            tokens = self._bill(exchange, draft)
+            tokens = self._bill(exchange, dialect.wire, draft)
             self._server.finished(lease, tokens, fault)
         if fault is None:
-            self._has_replied, self._rejections = True, 0
+            self._rejections = 0
+            self._limit.replied(exchange.max_tokens, was_cut_off=draft.finish == "length")
+            if exchange.was_too_large:
+                self._limit.cap_for_account(exchange.max_tokens)
             text, reasoning = _joined(draft.text), _joined(draft.reasoning)
             return Reply(text, self._llm.spec, draft.finish or "stop", reasoning=reasoning)
 
@@ -119,23 +121,24 @@ class RemoteLLM:
             exchange.failures += not self._server.is_down
             if exchange.failures >= self._settings.attempts:
                 return self._failed(f"{fault.message} (tried {exchange.failures} times)")
+            pause_s = backoff(self._settings.backoff_s, max(1, exchange.failures))
             with ticket.waiting():
-                await anyio.sleep(
-                    max(fault.wait_s or 0.0, backoff(self._settings.backoff_s, max(1, exchange.failures)))
-                )
+                await anyio.sleep(max(fault.wait_s or 0.0, pause_s))
             return None
         return None if self._mend(exchange, fault, dialect, lease.key) else self._rejected(fault)
 
     async def _send(self, exchange: Exchange, dialect: Dialect, lease: KeyLease, draft: Draft) -> None:
         assert self._llm.url is not None
-        url = self._llm.url._replace(path=self._llm.url.path + dialect.prefix + self._wire.path).geturl()
-        headers = {"content-type": "application/json", **self._wire.headers(lease.key.secret)}
-        content = json.dumps(self._body(exchange, dialect)).encode()
+        url = self._llm.url._replace(path=self._llm.url.path + dialect.prefix + dialect.wire.path).geturl()
+        headers = {"content-type": "application/json", **dialect.wire.headers(lease.key.secret)}
+        own = self._llm.settings.temperature
+        temperature = self._settings.temperature if own is None else own
+        content = json.dumps(dialect.body(self._llm, exchange.request, exchange.max_tokens, temperature)).encode()
         try:
-            async with self._connections.post(url, content, headers) as response:
+            async with self._connections.post(url, content, headers, streams=dialect.streams) as response:
                 if not response.is_success:
                     raise from_response(response.status_code, response.headers, await _beginning(response))
-                await self._read(response, lease, draft)
+                await self._read(response, dialect.wire, lease, draft)
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
             if draft.finish is None:
                 raise Fault(Kind.TRANSIENT, f"{type(error).__name__}: {error}".removesuffix(": ")) from None
@@ -144,7 +147,7 @@ class RemoteLLM:
         if draft.finish == "stop" and not draft.size:
             raise Fault(Kind.TRANSIENT, "the reply is empty")
 
-    async def _read(self, response: httpx.Response, lease: KeyLease, draft: Draft) -> None:
+    async def _read(self, response: httpx.Response, wire: Wire, lease: KeyLease, draft: Draft) -> None:
         # Reading on to the end of the body lets the connection be used again.
         with anyio.CancelScope() as lingering:
             async with aclosing(documents(response.aiter_bytes())) as events:
@@ -152,7 +155,7 @@ class RemoteLLM:
                     if isinstance(event, list):
                         raise from_event(event)
                     if isinstance(event, dict):
-                        self._wire.read(event, draft)
+                        wire.read(event, draft)
                     if draft.size:
                         self._server.answering(lease)
                     if draft.size > MAX_SOURCE_BYTES:
@@ -161,24 +164,15 @@ class RemoteLLM:
                     if event is None or draft.is_over or draft.finish:
                         lingering.deadline = min(lingering.deadline, anyio.current_time() + _LINGER_S)
 
-    def _body(self, exchange: Exchange, dialect: Dialect) -> dict[str, Any]:
-        own = self._llm.settings
-        body = {"model": self._llm.name, **self._wire.body(exchange.request.system, exchange.request.prompt)}
-        temperature = self._settings.temperature if own.temperature is None else own.temperature
-        if temperature is not None:
-            body["temperature"] = temperature
-        body |= own.extra
-        body = {name: value for name, value in body.items() if name not in {*dialect.omitted, *_LIMIT_NAMES}}
-        return {**body, "stream": True, dialect.limit_name: exchange.max_tokens}
-
-    def _bill(self, exchange: Exchange, draft: Draft) -> int:
+    def _bill(self, exchange: Exchange, wire: Wire, draft: Draft) -> int:
         """Counts what an attempt used. A stream that broke has lost its count, but was paid for all the same."""
-        tokens = self._wire.tokens(draft)
+        tokens = wire.tokens(draft)
         if not (draft.size or tokens.input or tokens.output):
             return 0
-        guess = prices.estimate(
-            exchange.request.system + exchange.request.prompt, "".join(draft.reasoning + draft.text)
-        )
+        sent = exchange.request.system + exchange.request.prompt
+        guess = prices.estimate(sent, "".join(draft.reasoning + draft.text))
+        if not (tokens.input or draft.finish):  # for all that is known, at the price of a write to the cache
+            tokens = replace(tokens, cache_written=guess.input)
         output = tokens.output if draft.finish and tokens.output else max(tokens.output, guess.output)
         tokens = replace(tokens, input=tokens.input or guess.input, output=output)
         exchange.spent.append(prices.priced(tokens, self._llm))
@@ -188,38 +182,39 @@ class RemoteLLM:
         """Changes what can be changed, and says whether another attempt is worth it."""
         if fault.kind in (Kind.RATE_LIMIT, Kind.REVOKED, Kind.NO_CREDIT):
             return True
-        if fault.kind is Kind.FORBIDDEN:
+        if fault.kind is Kind.FORBIDDEN and used.after(fault, may_lack_version=False) == used:
             is_new = key not in exchange.forbidden
             exchange.forbidden.append(key)
             return is_new or bool(key.trouble(anyio.current_time()))
         if fault.kind is Kind.OVERFLOW:
             return _shorten(exchange, fault.message)
-        if self._dialect == used:
-            self._dialect = self._next_dialect(exchange, fault, used)
         exchange.failures += 1
-        return self._dialect != used and exchange.failures < 2 * self._settings.attempts
+        if exchange.failures >= 2 * self._settings.attempts:
+            return False
+        if fault.kind is Kind.TOO_LARGE:
+            return _ask_for_less(exchange, fault)
+        if self._dialect == used:
+            may_lack_version = not (re.search(r"/v\d", self._llm.address) or self._limit.accepted)
+            self._dialect = used.after(fault, may_lack_version=may_lack_version)
+        return self._dialect != used or (fault.kind is Kind.BAD_REQUEST and self._lower_limit(exchange, fault, used))
 
-    def _next_dialect(self, exchange: Exchange, fault: Fault, used: Dialect) -> Dialect:
-        message = fault.message.lower()
-        if fault.kind is Kind.NOT_FOUND:
-            lacks_version = not re.search(r"/v\d", self._llm.address) and "model" not in message
-            return replace(used, prefix="/v1") if lacks_version and not self._has_replied else used
-        for name in ("stream_options", "temperature"):
-            if name in message and name not in used.omitted:
-                return replace(used, omitted=used.omitted | {name})
-        if used.limit_name not in message:
-            return used
-        if re.search(r"unsupported|not supported|unrecognized|unknown|not permitted", message):
-            return replace(used, limit_name=_LIMIT_NAMES[used.limit_name == _LIMIT_NAMES[0]])
-        numbers = [int(each.replace(",", "")) for each in re.findall(r"(?<![\w-])\d[\d,]*\d\b", message[8:])]
-        allowed = [each for each in numbers if _FEWEST_TOKENS <= each < exchange.max_tokens]
-        return replace(used, most_tokens=max(allowed)) if allowed else used
+    def _lower_limit(self, exchange: Exchange, fault: Fault, used: Dialect) -> bool:
+        """To the most that the server names, or else back to what it took before the limit was raised."""
+        said = fault.message.partition(": ")[2]
+        numbers = re.findall(r"(?<![\w-])\d[\d,]*\d\b", said) if used.limit_name in said.lower() else []
+        named = (int(each.replace(",", "")) for each in numbers)
+        allowed = [each for each in named if _FEWEST_TOKENS <= each < exchange.max_tokens]
+        if not allowed and self._llm.usual_max_tokens <= self._limit.accepted < exchange.max_tokens:
+            allowed = [self._limit.accepted]
+        if allowed:
+            self._limit.cap_for_server(max(allowed))
+        return bool(allowed)
 
     def _rejected(self, fault: Fault) -> Reply:
         self._rejections += 1
-        if fault.kind is Kind.NOT_FOUND and not self._has_replied:
+        if fault.kind is Kind.NOT_FOUND and not self._limit.accepted:
             raise Unusable(f"{self._llm.address} does not serve it. Check its name and --base-url ({fault.message})")
-        if self._rejections >= _REJECTIONS_TO_GIVE_UP and (fault.kind is not Kind.OVERFLOW or not self._has_replied):
+        if self._rejections >= _REJECTIONS_TO_GIVE_UP and (fault.kind is not Kind.OVERFLOW or not self._limit.accepted):
             raise Unusable(f"{self._rejections} requests in a row were turned down ({fault.message})")
         too_long = "The prompt does not fit the LLM's context. " if fault.kind is Kind.OVERFLOW else ""
         return self._failed(too_long + fault.message)
@@ -228,13 +223,26 @@ class RemoteLLM:
         return Reply("", self._llm.spec, "error", error=error)
 
 
+def _ask_for_less(exchange: Exchange, fault: Fault) -> bool:
+    if (fitting := tokens_that_fit(fault, exchange.max_tokens)) >= FEWEST_USEFUL_TOKENS:
+        exchange.max_tokens, exchange.was_too_large = int(_MARGIN * fitting), True
+        return True
+    return _use_short_prompt(exchange)
+
+
+def _use_short_prompt(exchange: Exchange) -> bool:
+    if short := exchange.request.short_prompt:
+        exchange.request = replace(exchange.request, prompt=short, short_prompt=None)
+    return bool(short)
+
+
 def _shorten(exchange: Exchange, message: str) -> bool:
     """Some servers count the room for the reply against the context, so that goes first while it is ample."""
     counts_reply = bool(re.search(r"max_tokens|completion|output", message))
     if counts_reply and exchange.max_tokens > _ROOMY_TOKENS:
         exchange.max_tokens = max(_ROOMY_TOKENS, exchange.max_tokens // 2)
-    elif exchange.request.short_prompt:
-        exchange.request = replace(exchange.request, prompt=exchange.request.short_prompt, short_prompt=None)
+    elif _use_short_prompt(exchange):
+        return True
     elif counts_reply and exchange.max_tokens >= 8 * _FEWEST_TOKENS:
         exchange.max_tokens //= 2
     else:
