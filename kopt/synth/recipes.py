@@ -20,6 +20,7 @@ from kopt.synth.rewrites import (
     folded_norms,
     moved_pools,
     moved_sums,
+    patches,
     recurrent_loops,
     simpler_matmuls,
 )
@@ -38,6 +39,7 @@ RECIPES = (
     Recipe("folded_norms", folded_norms.rewrite, before_layout=True),
     Recipe("moved_pools", moved_pools.rewrite, before_layout=True),
     Recipe("moved_sums", moved_sums.rewrite, before_layout=True),
+    Recipe("patches", patches.rewrite, before_layout=True),
     Recipe("recurrent", recurrent.rewrite),
     Recipe("attention", attention.rewrite),
     Recipe("direct_convolutions", direct.rewrite),

@@ -4,6 +4,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from kopt.synth.rewrites import simpler_matmuls
 from tests.recipes.modules import assert_exact, built, pair, task
+from tests.recipes.snippets import Snippet, assert_accurate
 from tests.synth.helpers import seed_of
 
 FC = {"fc": "nn.Linear(13, 11)"}
@@ -71,6 +72,17 @@ REWRITES = {
     "diagonal factors": ("simpler_matmuls", 0, task("torch.diag(y) @ x @ torch.diag_embed(z)", (5, 7), (5,), (3, 7))),
     "trace": ("simpler_matmuls", 0, task("(x @ y).trace() + (y @ x).diagonal()", (5, 7), (7, 5))),
     "two layers": ("simpler_matmuls", 0.3, task("self.out(self.fc(x))", (5, 13), **FC, out="nn.Linear(11, 3)")),
+    "patches as tokens": (
+        "patches",
+        1,
+        task("self.c(x).flatten(2).transpose(1, 2) + 1", (2, 3, 9, 12), c="nn.Conv2d(3, 5, (4, 3), (4, 3))"),
+    ),
+    "patches of a channels-last video": (
+        "patches",
+        1,
+        task("self.c(x.movedim(4, 1)).permute(0, 2, 3, 4, 1)", (2, 4, 6, 6, 3), c="nn.Conv3d(3, 5, 2, 2, bias=False)"),
+    ),
+    "one patch a sample": ("patches", 1, task("self.c(x).view(-1, 5)", (7, 3, 4, 4), c="nn.Conv2d(3, 5, 4, 4)")),
     "einsum": ("simpler_matmuls", 1, task("torch.einsum('ibjl,klb->kbij', x, y)", (2, 3, 4, 5), (6, 5, 3))),
 }
 WRONG_TO_REWRITE = {
@@ -83,6 +95,10 @@ WRONG_TO_REWRITE = {
     "negative scale": task("F.max_pool1d(self.c(x).tanh() * -2, 2)", (2, 3, 9), c="nn.Conv1d(3, 5, 3)"),
     "overlapping windows": task("F.avg_pool1d(self.c(x), 3, 2)", (2, 3, 9), c="nn.Conv1d(3, 5, 1)"),
     "norm in training": task("self.n(self.fc(x))", (5, 13), **FC, n="nn.BatchNorm1d(11)"),
+    "patches that overlap": task("self.c(x).mT", (2, 3, 9), c="nn.Conv1d(3, 5, 3, 2)"),
+    "patches that are reshaped across channels": task(
+        "self.c(x).reshape(2, 3, 5)", (2, 3, 9), c="nn.Conv1d(3, 5, 3, 3)"
+    ),
     "bottleneck": task("self.out(self.fc(x))", (5, 13), fc="nn.Linear(13, 2)", out="nn.Linear(2, 13)"),
 }
 
@@ -105,7 +121,26 @@ def test_same_result_from_less_work(recipe, share, source, monkeypatch):
         assert flops_of(candidate, inputs) <= share * flops_of(reference, inputs)
 
 
+SIXTEEN_BITS = {
+    # The inputs' sum is past fp16's largest number, though no value of the module is.
+    "moved_sums": Snippet("rand(3000, 13).{0} * 100", "self.a(x).mean(0)", "nn.Linear(13, 11).{0}"),
+    "moved_pools": Snippet("randn(2, 3, 19, 17).{0}", "F.avg_pool2d(self.a(x), 2)", "nn.Conv2d(3, 5, 3).{0}"),
+    "folded_norms": Snippet("randn(2, 4, 9).{0}", "self.b(self.a(x))", "nn.Conv1d(4, 6, 3).{0}; nn.BatchNorm1d(6).{0}"),
+    "simpler_matmuls": Snippet("randn(50, 70).{0} * 9", "(x @ x.T).diagonal()"),
+    "patches": Snippet("randn(2, 3, 8, 8).{0}", "self.a(x).relu()", "nn.Conv2d(3, 5, 4, 4).{0}"),
+}
+
+
+@pytest.mark.parametrize("dtype", ["half()", "bfloat16()"])
+@pytest.mark.parametrize("recipe", SIXTEEN_BITS)
+def test_is_as_accurate_as_the_module_in_16_bits(recipe, dtype):
+    source = SIXTEEN_BITS[recipe].source.format(dtype)
+    seed, applied = seed_of(source, [recipe], training=False)
+    assert applied == (recipe,)
+    assert_accurate(seed, training=False)
+
+
 @pytest.mark.parametrize("source", WRONG_TO_REWRITE.values(), ids=WRONG_TO_REWRITE)
 def test_left_alone(source):
-    _, applied = seed_of(source, ["moved_sums", "moved_pools", "folded_norms", "simpler_matmuls"])
+    _, applied = seed_of(source, ["moved_sums", "moved_pools", "folded_norms", "simpler_matmuls", "patches"])
     assert applied == ()

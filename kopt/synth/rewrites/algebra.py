@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch import fx
 
+from kopt.synth.codegen.formulas import FLOATS, HALVES
 from kopt.synth.graph.ir import Graph, is_call, value
 from kopt.synth.kernels.conv.matching import Convolution
 from kopt.synth.kernels.matmul.matching import TARGETS, parts_of
 
 aten = torch.ops.aten
-
-# Sums that move to another place could overflow, or round much worse, in a 16-bit type.
-WIDE_FLOATS = (torch.float32, torch.float64)
 
 _FORWARD = (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
 _TRANSPOSED = (aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input)
@@ -35,9 +33,22 @@ class Linear:
         return graph.call(aten.t.default, self.matrix) if self.is_turned else self.matrix
 
 
+def is_real(node: fx.Node) -> bool:
+    return value(node).dtype in (*FLOATS, torch.float64)
+
+
+def widened(graph: Graph, node: fx.Node) -> fx.Node:
+    """A sum that moves to another place could overflow, or round much worse, in a 16-bit type."""
+    return cast(graph, node, torch.float32) if value(node).dtype in HALVES else node
+
+
+def cast(graph: Graph, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+    return node if value(node).dtype == dtype else graph.call(aten.to.dtype, node, dtype)
+
+
 def linear_of(node: Any) -> Linear | None:
     parts = parts_of(node) if is_call(node, *TARGETS) else None
-    if parts is None or value(node).dtype not in WIDE_FLOATS or value(node).numel() == 0:
+    if parts is None or not is_real(node) or value(node).numel() == 0:
         return None
     source, matrix, summed, bias = parts
     if value(matrix).dim() != 2 or (bias is not None and value(bias).shape != value(node).shape[-1:]):

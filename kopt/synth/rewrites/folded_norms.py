@@ -8,14 +8,15 @@ from torch import fx
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, nodes_in, value
 from kopt.synth.kernels.conv.matching import convolution_of
-from kopt.synth.rewrites.algebra import WIDE_FLOATS, can_move, convolve, is_symmetric, linear_of
+from kopt.synth.kernels.conv.norms import state_of
+from kopt.synth.rewrites.algebra import can_move, cast, convolve, is_real, is_symmetric, linear_of, widened
 
 aten = torch.ops.aten
 
 
 def rewrite(graph: Graph, context: Context) -> None:
     for norm in graph.find(aten.batch_norm):
-        if arguments(norm)["training"] or value(norm).dtype not in WIDE_FLOATS:
+        if arguments(norm)["training"] or not is_real(norm):
             continue
         path = [norm.args[0]]
         while _scales_channels(path[0]):
@@ -43,12 +44,12 @@ def _is_foldable(node: fx.Node) -> bool:
 
 
 def _folded(graph: Graph, path: list[fx.Node], norm: fx.Node) -> fx.Node:
-    named = arguments(norm)
-    gain = graph.call(aten.rsqrt.default, graph.call(aten.add.Tensor, named["running_var"], named["eps"]))
-    if named["weight"] is not None:
+    named = {name: widened(graph, each) for name, each in state_of(norm).items()}
+    gain = graph.call(aten.rsqrt.default, graph.call(aten.add.Tensor, named["running_var"], arguments(norm)["eps"]))
+    if "weight" in named:
         gain = graph.call(aten.mul.Tensor, gain, named["weight"])
     shift = graph.call(aten.neg.default, graph.call(aten.mul.Tensor, named["running_mean"], gain))
-    if named["bias"] is not None:
+    if "bias" in named:
         shift = graph.call(aten.add.Tensor, shift, named["bias"])
     for step in path[1:]:
         scale = step.args[1]
@@ -58,10 +59,11 @@ def _folded(graph: Graph, path: list[fx.Node], norm: fx.Node) -> fx.Node:
 
     def scaled(weight: fx.Node, axis: int) -> fx.Node:
         column = graph.call(aten.reshape.default, gain, [-1] + [1] * (value(weight).dim() - 1 - axis))
-        return graph.once(graph.call(aten.mul.Tensor, weight, column))
+        return graph.once(cast(graph, graph.call(aten.mul.Tensor, weight, column), value(weight).dtype))
 
     def shifted(bias: fx.Node | None) -> fx.Node:
-        return graph.once(graph.call(aten.addcmul.default, shift, bias, gain) if bias else shift)
+        total = graph.call(aten.addcmul.default, shift, bias, gain) if bias else shift
+        return graph.once(cast(graph, total, value(norm).dtype))
 
     if convolution := convolution_of(path[0]):
         weight = scaled(convolution.weight, int(convolution.transposed))

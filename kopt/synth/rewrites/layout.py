@@ -13,9 +13,14 @@ CONVOLUTIONS = (aten.conv2d, aten.conv3d, aten.conv_transpose2d, aten.conv_trans
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
+def addresses_by_strides(graph: Graph) -> bool:
+    """Whether a tensor's layout may not change."""
+    return any(graph.find(aten.as_strided, aten.view))
+
+
 def convolutions(graph: Graph) -> list[fx.Node]:
     """The batched 2-D and 3-D ones, unless the graph addresses memory by its strides."""
-    if any(graph.find(aten.as_strided, aten.view)):
+    if addresses_by_strides(graph):
         return []
     found = graph.find(*CONVOLUTIONS)
     return [node for node in found if value(node.args[0]).dim() == value(node.args[1]).dim() in _FORMATS]

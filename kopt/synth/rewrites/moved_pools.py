@@ -14,7 +14,7 @@ from kopt.synth.codegen.formulas import constant_of
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, value
 from kopt.synth.kernels.conv.matching import Convolution, Pool, convolution_of, pool_of
-from kopt.synth.rewrites.algebra import WIDE_FLOATS, can_move, convolve, is_symmetric, linear_of
+from kopt.synth.rewrites.algebra import can_move, cast, convolve, is_real, is_symmetric, linear_of, widened
 
 aten = torch.ops.aten
 
@@ -70,7 +70,7 @@ def _average_first(graph: Graph, node: fx.Node, pool: Pool) -> fx.Node | None:
     convolution = convolution_of(source)
     if convolution is None:
         return _average_of_outputs(graph, node, pool)
-    if convolution.transposed or value(source).dtype not in WIDE_FLOATS or not can_move(graph, [source], node):
+    if convolution.transposed or not is_real(source) or not can_move(graph, [source], node):
         return None
     if {*convolution.kernel, *convolution.stride} == {1} and not any(convolution.padding):
         return convolve(
@@ -84,14 +84,14 @@ def _average_of_places(graph: Graph, convolution: Convolution, pool: Pool) -> fx
     is_dense = all(step <= size for step, size in zip(convolution.stride, convolution.kernel, strict=True))
     if set(convolution.dilation) != {1} or not is_dense or not is_symmetric(convolution) or max(pool.window) > 8:
         return None
-    weight = convolution.weight
+    weight = widened(graph, convolution.weight)
     for axis, (width, stride) in enumerate(zip(pool.window, convolution.stride, strict=True)):
         later_axes = [0, 0] * (convolution.rank - 1 - axis)
         margins = ([*later_axes, at * stride, (width - 1 - at) * stride] for at in range(width))
         placed = [graph.call(aten.constant_pad_nd.default, weight, each) for each in margins]
         weight = graph.call(aten.mean.dim, graph.call(aten.stack.default, placed), [0])
     strides = tuple(step * width for step, width in zip(convolution.stride, pool.window, strict=True))
-    return convolve(graph, convolution, weight=weight, stride=strides)
+    return convolve(graph, convolution, weight=cast(graph, weight, value(convolution.weight).dtype), stride=strides)
 
 
 def _average_of_outputs(graph: Graph, node: fx.Node, pool: Pool) -> fx.Node | None:

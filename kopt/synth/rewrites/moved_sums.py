@@ -1,7 +1,8 @@
 """Moves a sum or a mean from after a linear layer or a convolution to before it, where it removes most of the work.
 
 Over outputs, the weights are summed, once. Over samples or places, the input is. Scales and shifts on the way are
-applied to the small result instead. The rewrites hold for all finite inputs and weights.
+applied to the small result instead. The rewrites hold for all finite inputs and weights, and what moves is computed
+in at least fp32.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from torch import fx
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, value
 from kopt.synth.kernels.conv.matching import Convolution, convolution_of, reduction_of
-from kopt.synth.rewrites.algebra import WIDE_FLOATS, Linear, can_move, convolve, is_symmetric, linear_of
+from kopt.synth.rewrites.algebra import Linear, can_move, cast, convolve, is_real, is_symmetric, linear_of, widened
 
 aten = torch.ops.aten
 
@@ -29,7 +30,7 @@ Dims = tuple[int, ...]
 def rewrite(graph: Graph, context: Context) -> None:
     for node in graph.nodes:
         reduction = None if node._erased else reduction_of(node)
-        if reduction is None or reduction.kind not in ("sum", "mean") or value(node).dtype not in WIDE_FLOATS:
+        if reduction is None or reduction.kind not in ("sum", "mean") or not is_real(node):
             continue
         source = node.args[0]
         dims = tuple(dim for dim in reduction.dims if value(source).shape[dim] > 1)
@@ -42,6 +43,7 @@ def rewrite(graph: Graph, context: Context) -> None:
                 total = _summed_step(graph, step, before, total, dims)
             if reduction.kind == "mean":
                 total = graph.call(aten.div.Tensor, total, _count(source, dims))
+            total = cast(graph, total, value(node).dtype)
             graph.replace(node, graph.call(aten.reshape.default, total, list(value(node).shape)))
 
 
@@ -74,6 +76,7 @@ def _count(node: fx.Node, dims: Dims) -> int:
 
 
 def _sum(graph: Graph, node: fx.Node, dims: Dims) -> fx.Node:
+    node = widened(graph, node)
     return graph.once(graph.call(aten.sum.dim_IntList, node, list(dims), True)) if dims else node
 
 
@@ -109,9 +112,10 @@ def _summed_matmul(graph: Graph, node: fx.Node, dims: Dims) -> fx.Node:
 def _summed_linear(graph: Graph, linear: Linear, dims: Dims) -> fx.Node:
     last = value(linear.input).dim() - 1
     source = _sum(graph, linear.input, tuple(dim for dim in dims if dim != last))
+    weight = widened(graph, linear.weight(graph))
     if last not in dims:
-        return graph.call(aten.linear.default, source, linear.weight(graph))
-    weight = graph.once(graph.call(aten.sum.dim_IntList, linear.weight(graph), [0]))
+        return graph.call(aten.linear.default, source, graph.once(weight) if weight is not linear.matrix else weight)
+    weight = graph.once(graph.call(aten.sum.dim_IntList, weight, [0]))
     return _sum(graph, graph.call(aten.mul.Tensor, source, weight), (last,))
 
 

@@ -16,7 +16,7 @@ from torch import fx
 
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, storages, value
-from kopt.synth.rewrites.algebra import WIDE_FLOATS, can_move, linear_of
+from kopt.synth.rewrites.algebra import can_move, cast, is_real, linear_of, widened
 
 aten = torch.ops.aten
 
@@ -66,10 +66,13 @@ def _diagonal_alone(graph: Graph, node: fx.Node) -> fx.Node | None:
         len(shape) - 2,
         len(shape) - 1,
     }
-    if named.get("offset") or named.get("diagonal") or not is_last_two or value(matmul).dtype not in WIDE_FLOATS:
+    if named.get("offset") or named.get("diagonal") or not is_last_two or not is_real(matmul):
         return None
-    products = graph.call(aten.mul.Tensor, matmul.args[0], graph.call(aten.transpose.int, matmul.args[1], -1, -2))
-    return graph.call(aten.sum.dim_IntList, products, [-2, -1] if is_call(node, aten.trace) else [-1])
+    left, right = widened(graph, matmul.args[0]), graph.call(aten.transpose.int, matmul.args[1], -1, -2)
+    dims = [-2, -1] if is_call(node, aten.trace) else [-1]
+    return cast(
+        graph, graph.call(aten.sum.dim_IntList, graph.call(aten.mul.Tensor, left, right), dims), value(node).dtype
+    )
 
 
 def _merged_layers(graph: Graph, node: fx.Node) -> fx.Node | None:
