@@ -10,7 +10,7 @@ from kopt.records.bundle import ORIGINAL, Bundle, Key, Variant
 from kopt.source.fusion import triton_operations
 from kopt.source.imports import Import, import_block, imports_of
 from kopt.source.neighbours import neighbour_digests
-from kopt.source.outline import Statement, is_main_block, meaning
+from kopt.source.outline import Statement, is_main_block, knob_tables, meaning
 from kopt.source.splice import Section, without_copies
 from kopt.source.tidy import pruned
 
@@ -71,12 +71,14 @@ def winner_alone(source: str, task: Task) -> str:
     """A candidate with nothing that it does not use. What it repeats of a module task, it imports instead."""
     entry = entry_of(task)
     whole = Section(source).without(lambda each: is_main_block(each.node))
-    winner = pruned(whole, [entry])
+    # The tables that say how its knobs may move stay, for later campaigns.
+    roots = {entry}.union(*map(knob_tables, pruned(whole, [entry]).bound))
+    winner = pruned(whole, roots)
     borrowed: set[str] = set()
     if task.kind == "module":
         own = without_copies(winner, Section(task.source).library(), keep=entry, with_imports=True)
         borrowed = (winner.bound - own.bound) & own.mentioned
-        winner = pruned(own, [entry])
+        winner = pruned(own, roots)
         borrowed &= winner.mentioned
     count = next(index for index, each in enumerate([*winner.statements, None]) if not _is_plain_import(each))
     opening = [item for each in winner.statements[:count] for item in imports_of(each.node)]

@@ -47,7 +47,7 @@ def of_kernels(bundle: Bundle, task: Task, entries: Mapping[str, str]) -> str:
     name = Path(task.path).name
     if not bundle.winners:
         return _comment(f"Written by kopt. No kernel has beaten the strongest baseline of {name}.", [])
-    rows = [("Use", "best_operator.py, which checks each call and has the audited figures. This file has no guard.")]
+    rows = [("Use", "best_operator.py, which stands alone, checks each call and has the audited figures.")]
     if len(bundle.variants) > 1:
         serving = [entries[each.source] if each.source else _serving(each) for each in bundle.variants]
         bounds = [wording.bounds(each.bounds) for each in bundle.variants]

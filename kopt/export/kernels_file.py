@@ -1,4 +1,4 @@
-"""Writes kernels.py: the winner alone, with no guard. It is also a whole candidate."""
+"""Writes kernels.py: the winner alone. It is also a whole candidate."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ def kernels_file(bundle: Bundle, task: Task) -> str:
     if not sources:
         return header.of_kernels(bundle, task, {}) + "\n"
     linked, futures = _linked(sources, bundle.entry, task)
-    sections = {"What the winner takes from the original": linked.original, "The winner": linked.variants}
+    winners = pruned(linked.variants, linked.entries.values())
+    sections = {"What the winner takes from the original": linked.original, "The winner": winners}
     body = lay_out(task, bundle.info, sections, linked.entries.values(), futures)
     return f"{header.of_kernels(bundle, task, linked.entries)}\n\n{body}"
 

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
 
 from kopt.export import baselines, header
 from kopt.export.bundles import make_bundle, winner_alone
 from kopt.export.entry import Route, Subject, ending
 from kopt.export.layout import lay_out
 from kopt.export.linking import link
-from kopt.records import Measurement, Task, TaskInfo
+from kopt.records import Measurement, Task, TaskInfo, digest
 from kopt.records.bundle import Bundle, Variant
 from kopt.records.workload import Region
 from kopt.source.extract import split_off_imported
 from kopt.source.outline import bound_by
 from kopt.source.splice import Section
+from kopt.source.tidy import pruned
 
-RUNTIME = "kopt.export.runtime"
+RUNTIME = ("kopt.runtime", "kopt.export.runtime")
 
 UNCHANGED_MODULE = '''\
 class ModelNew(Model):
@@ -55,6 +58,12 @@ def best_operator(bundle: Bundle, task: Task) -> str:
     return f"{header.of_best_operator(bundle, task)}\n\n{body}"
 
 
+@cache
+def exporter_digest() -> str:
+    """It changes with the code that writes the file or runs in it, and an audit then no longer speaks for the file."""
+    return digest("".join(path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.rglob("*.py"))))
+
+
 def _source(variant: Variant, task: Task, info: TaskInfo) -> str | None:
     """None where the original serves as it stands."""
     if variant.source is not None:
@@ -69,31 +78,35 @@ def _guarded(
     subject = Subject(task, bundle.info, bundle.audit, None if bundle.winners else bundle.variants[-1].baseline)
     entry = bundle.entry
 
-    def end(original: Section, slow: str, names: dict[str, str]) -> tuple[Section, Section]:
-        routes = [
-            Route(each.bounds, names.get(source or "")) for each, source in zip(bundle.variants, sources, strict=True)
-        ]
-        guard, rest = split_off_imported(ending(subject, original, slow, routes), RUNTIME)
-        return Section.of(guard.statements), Section(rest)
+    def end(original: Section, slow: str, names: list[str | None]) -> str:
+        routes = [Route(variant.bounds, name) for variant, name in zip(bundle.variants, names, strict=True)]
+        return ending(subject, original, slow, routes)
 
-    wanted = _entry_names(bundle, sources)
-    guard, last = end(original, entry, wanted)
-    taken = last.bound | {name for name in last.mentioned if hasattr(builtins, name)}
-    imports = [each for each in last.statements if each.is_import]
-    others = Section(f"{' = '.join(sorted(taken - bound_by(imports)))} = None")
-    reserved = Section.of([*guard.statements, *imports, *others.statements])
-    linked = link(original, wanted, entry, reserved)
-    guard, last = end(linked.original, linked.renamed.get(entry, entry), linked.entries)
+    # The ending is written twice: first to learn which names it and the guard take.
+    draft = end(original, entry, [source and entry for source in sources])
+    extract, (last, *own) = split_off_imported([draft, *(source or "" for source in sources)], RUNTIME)
+    guard = Section.of(extract.statements)
+    linked = link(original, _entry_names(bundle, own), entry, _reserved(guard, Section(last)))
+    names = [linked.entries.get(source) for source in own]
+    _, (last,) = split_off_imported([end(linked.original, linked.renamed.get(entry, entry), names)], RUNTIME)
+    roots = list(linked.entries.values())
     sections = {
         "The original": linked.original,
-        "The winner" if bundle.winners else "The strongest baseline": linked.variants,
         "The guard: it takes the fast path only for what was verified": guard,
-        "What to call": last,
+        "The winner" if bundle.winners else "The strongest baseline": pruned(linked.variants, roots),
+        "What to call": Section(last),
     }
-    return sections, list(linked.entries.values())
+    return sections, roots
 
 
-def _entry_names(bundle: Bundle, sources: list[str | None]) -> dict[str, str]:
+def _reserved(guard: Section, last: Section) -> Section:
+    """Stands for the guard and the ending, less the names that the ending means to take from the original."""
+    imports = [each for each in last.statements if each.is_import]
+    taken = last.bound - bound_by(imports) | {name for name in last.mentioned if hasattr(builtins, name)}
+    return Section.of([*guard.statements, *imports, *Section(f"{' = '.join(sorted(taken))} = None").statements])
+
+
+def _entry_names(bundle: Bundle, sources: list[str]) -> dict[str, str]:
     names: dict[str, str] = {}
     for variant, source in reversed(list(zip(bundle.variants, sources, strict=True))):
         role = "fast" if variant.source else "baseline"

@@ -71,16 +71,22 @@ def extract_all(wanted: Mapping[str, Iterable[str]]) -> Extract:
     return Extract(frozenset(imports), tuple(definitions))
 
 
-def split_off_imported(source: str, package: str) -> tuple[Extract, str]:
-    """The definitions that `source` imports from one of kopt's packages, and `source` without those imports."""
+def split_off_imported(sources: Iterable[str], packages: Iterable[str]) -> tuple[Extract, list[str]]:
+    """The definitions that the sources take from these packages of kopt, and each source without those imports."""
+    prefixes = tuple(f"{package}." for package in packages)
     wanted: dict[str, list[str]] = {}
-    rest = []
-    for statement in outline(source):
-        items = [item for item in imports_of(statement.node) if f"{item.module}.".startswith(f"{package}.")]
-        for item in items:
-            wanted.setdefault(item.module, []).append(item.member)
-        rest += [_alias(item) for item in items if item.alias] if items else [statement]
-    return extract_all(wanted), join(rest)
+    texts = []
+    for source in sources:
+        rest = []
+        for statement in outline(source):
+            items = [
+                item for item in imports_of(statement.node) if item.member and f"{item.module}.".startswith(prefixes)
+            ]
+            for item in items:
+                wanted.setdefault(item.module, []).append(item.member)
+            rest += [_alias(item) for item in items if item.alias] if items else [statement]
+        texts.append(join(rest))
+    return extract_all(wanted), texts
 
 
 @cache

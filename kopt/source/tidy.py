@@ -117,7 +117,8 @@ def leading_kernels(statements: Sequence[Statement], roots: Iterable[str]) -> li
     used = needed_for(roots, statements)
     kernels = bound_by(each for each in used if each.is_kernel)
     launchers = [each for each in used if each.uses & kernels]
-    wanted = {*launchers, *needed_for(kernels.union(*map(knob_tables, kernels)), statements)}
+    callers = [each for each in used if each.uses & bound_by(launchers)]
+    wanted = {*launchers, *callers, *needed_for(kernels.union(*map(knob_tables, kernels)), statements)}
 
     bindings = Counter(name for each in statements for name in each.may_bind)
     touched = set().union(*(each.uses for each in statements if not each.binds))
