@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
+from kopt.export.runtime.flatten import map_tensors
 from kopt.synth.codegen.assemble import Draft
 from kopt.synth.codegen.program import Program
 from kopt.synth.graph.ir import Graph, value
@@ -31,7 +31,7 @@ def observe_calls(module: nn.Module, args: Any, kwargs: Any, fake_mode: Any) -> 
 
     def note(part: nn.Module, *call: Any) -> None:
         if part not in calls:
-            calls[part] = pytree.tree_map_only(torch.Tensor, faker(fake_mode), call)
+            calls[part] = map_tensors(faker(fake_mode, torch.device("meta")), call)
 
     hooks = [part.register_forward_pre_hook(note, with_kwargs=True) for part in module.modules()]
     with torch.no_grad():
@@ -57,7 +57,7 @@ def find_pieces(module: nn.Module, calls: dict[nn.Module, Call], trace: Callable
     pieces: dict[str, Piece] = {}
     for path, graph in below(module, ""):
         layouts = [Layout.of(value(node)) for node in graph.nodes if node.op == "placeholder"]
-        key = repr((graph.fingerprint(), layouts, graph.signature, graph.conditions, graph.norm_modes, graph.result))
+        key = repr((graph.fingerprint(), layouts, graph.arguments, graph.modes))
         pieces.setdefault(key, Piece(graph)).paths.append(path)
     return list(pieces.values())
 

@@ -8,7 +8,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from kopt.synth.context import Context
+from kopt.synth.graph.hoisting import hoist
 from kopt.synth.graph.ir import Graph, value
+from kopt.synth.graph.shapes import sizes_in
+from kopt.synth.graph.sizes import NeedsFixedSize
 from kopt.synth.recipes import Recipe
 from kopt.synth.rewrites import layout
 
@@ -54,11 +57,12 @@ def variants(graph: Graph, recipes: Sequence[Recipe], context: Context) -> Itera
 
 
 def rewrite(original: Graph, recipes: Sequence[Recipe], context: Context) -> Rewritten:
-    graph = original.copy()
+    graph, attempt = original.copy(), None
     applied, faults = [], []
     steps = [Recipe("", _choose_layout), *recipes]
     for recipe in sorted(steps, key=lambda step: not step.before_layout):
-        attempt = graph.copy()
+        attempt = attempt or graph.copy()  # most recipes match nothing, and leave it for the next
+        offered = dict(context.offered)
         try:
             recipe.rewrite(attempt, context)
             if attempt.edits > graph.edits:
@@ -66,14 +70,25 @@ def rewrite(original: Graph, recipes: Sequence[Recipe], context: Context) -> Rew
                 attempt.prune()
                 attempt.refresh()
         except Exception as error:  # one recipe's fault on an unusual graph must not cost the others' seeds
-            faults.append((recipe.name or "layout", error))
+            faults.append((recipe.name or "layout", _as_reported(error, graph)))
+            attempt, context.offered = None, offered
             continue
         if attempt.edits > graph.edits:
-            graph = attempt
+            graph, attempt = attempt, None
             applied.append(recipe.name)
+        elif len(attempt.fx.nodes) != len(graph.fx.nodes):
+            attempt = None
     layout.restore_result_strides(graph, layout.result_strides(original))
     _gather_counters(graph)
+    hoist(graph, even_fills=not context.compiled)
     return Rewritten(graph, tuple(filter(None, applied)), tuple(faults))
+
+
+def _as_reported(error: Exception, graph: Graph) -> Exception:
+    """A free size also stops a recipe that hashes it, or that writes it into code which does not take it."""
+    if isinstance(error, TypeError | NameError) and any(sizes_in(node.meta.get("val")) for node in graph.fx.nodes):
+        return NeedsFixedSize(str(error))
+    return error
 
 
 def _choose_layout(graph: Graph, context: Context) -> None:

@@ -11,9 +11,12 @@ from pathlib import Path
 import torch
 from torch.utils import _pytree as pytree
 
+from kopt.judge.task import ranges
+from kopt.judge.task.values import Inputs
 from kopt.synth.codegen.assemble import Draft
 from kopt.synth.context import Context
-from kopt.synth.graph.capture import capture, new_fake_mode
+from kopt.synth.graph.capture import capture
+from kopt.synth.graph.cases import capture_cases, with_free_sizes
 from kopt.synth.recipes import RECIPES
 from kopt.synth.rewriting import rewrite
 
@@ -39,12 +42,26 @@ def build(source, name="Model", device="cpu", training=True):
         return getattr(task, name)(*task.get_init_inputs()).train(training)
 
 
+def graphs_of(source, device="cpu", training=True):
+    """A graph for each case. A task with `get_input_sets` has free sizes."""
+    task, device = load(source), torch.empty(0, device=device).device
+    with torch.device("meta"):
+        examples = input_sets(task)
+    workload, _ = ranges.infer([Inputs.of((tuple(inputs), {})).specs() for inputs in examples])
+
+    def trace(fake_mode):
+        args, kwargs = with_free_sizes(tuple(examples[0]), {}, workload, fake_mode, device)
+        return capture(build(source, device=device, training=training), args, kwargs, fake_mode, device)
+
+    return capture_cases(workload, trace)
+
+
 def graph_of(source, device="cpu", training=True):
-    fake_mode = new_fake_mode()
-    with fake_mode, torch.device(device):
-        inputs = load(source).get_inputs()
-    module = build(source, device=device, training=training)
-    return capture(module, inputs, {}, fake_mode, torch.empty(0, device=device).device)
+    return graphs_of(source, device, training)[0]
+
+
+def input_sets(task):
+    return task.get_input_sets() if hasattr(task, "get_input_sets") else [task.get_inputs()]
 
 
 def seed_of(source, recipes=None, device="cpu", training=True, **context):
@@ -62,7 +79,7 @@ def seed_of(source, recipes=None, device="cpu", training=True, **context):
 
 
 def assert_agrees(seed, device="cpu", training=True, tolerance=1e-5):
-    """Results, buffers and inputs agree over three calls, with new weights before each, and with no fallback."""
+    """Results, buffers and inputs agree over three calls or each set of inputs, with new weights and no fallback."""
     task = load(seed)
     with torch.device(device):
         reference, candidate = (kind(*task.get_init_inputs()).train(training) for kind in (task.Model, task.ModelNew))
@@ -74,10 +91,11 @@ def assert_agrees(seed, device="cpu", training=True, tolerance=1e-5):
     for name, item in vars(reference).items():
         if isinstance(item, torch.Tensor):
             setattr(candidate, name, item.clone())
-    for call in range(3):
+    for call in range(max(3, len(input_sets(task)))):
         torch.manual_seed(call)
         with torch.device(device):
-            inputs = task.get_inputs()
+            sets = input_sets(task)
+        inputs = sets[call % len(sets)]
         twins = copy.deepcopy(inputs)
         with torch.no_grad():
             for weight in reference.parameters():

@@ -84,3 +84,8 @@ TASKS = {
     "transposed input": task("return (x.t().contiguous().view(-1) + 1).square()", inputs="torch.randn(6, 5).t()"),
     "convolution block": CONVOLUTION_BLOCK,
 }
+
+
+def ranged(forward, shapes, inputs="torch.randn(shape)", **more):
+    """A task with a set of inputs for each of these shapes."""
+    return task(forward, **more) + f"\n\ndef get_input_sets():\n    return [[{inputs}] for shape in {shapes}]\n"

@@ -68,8 +68,9 @@ def test_other_calls_go_to_the_original(change):
     [("return self.rnn(F.dropout(x, 0.5, self.training))[0]", True), ("return x * (2 if self.training else 3)", False)],
 )
 def test_a_seed_serves_both_modes_where_they_agree(forward, shared):
-    seed, _ = seed_of(task(forward, init="self.rnn = nn.GRU(37, 4)"), [])
-    assert ("self.training" in seed.partition("class ModelNew")[2]) != shared
+    source = task(forward, init="self.rnn = nn.GRU(37, 4)")
+    seed, _ = seed_of(source, [])
+    assert set(graph_of(source).modes) == ({"train", "eval"} if shared else {"train"})
     if shared:
         assert_agrees(seed, training=False)
 

@@ -107,7 +107,8 @@ def test_a_launcher_gets_its_strides_and_updates_its_buffer_among_compiled_kerne
 
 
 @pytest.mark.parametrize(
-    ("forward", "reason"), [("return x @ x.t()", "no Triton kernel"), ("return x[x > 0].sum()", "cannot be traced")]
+    ("forward", "reason"),
+    [("return x @ x.t()", "no Triton kernel"), ("return x if x.sum() > 0 else -x", "cannot be traced")],
 )
 def test_where_the_compiler_gives_nothing_a_note_says_so(forward, reason, seeds):
     (seed,) = seeds(task(forward))[1]

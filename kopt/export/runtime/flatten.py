@@ -64,6 +64,14 @@ def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return unflatten([change(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves], structure)
 
 
+def open_container(value: Any) -> tuple[Structure | None, list[Any]]:
+    """One level of `flatten`: a structure whose leaves are these parts, whatever they hold. None for a leaf."""
+    if isinstance(value, (torch.Tensor, int, float, str, types.NoneType)) or (opened := _open(value)) is None:
+        return None, []
+    parts = list(opened[1])
+    return Structure._make((*opened[0], (None,) * len(parts))), parts
+
+
 def _take_apart(value: Any, leaves: list[Any], met: dict[int, tuple[int, Any]]) -> Structure | None:
     if isinstance(value, (torch.Tensor, int, float, str, types.NoneType)):
         leaves.append(value)

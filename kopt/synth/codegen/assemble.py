@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import ast
 from dataclasses import dataclass
-from typing import Any
 
-import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 from kopt.export import runtime
-from kopt.source.outline import defined_names
 from kopt.synth.codegen.emit import Emitter
 from kopt.synth.codegen.program import Program
-from kopt.synth.graph.capture import NotCapturable
+from kopt.synth.codegen.results import emit_result
+from kopt.synth.codegen.sizes import emit_size
+from kopt.synth.graph.effects import PLAIN
 from kopt.synth.graph.ir import Graph, nodes_in, value
 
 
@@ -48,42 +45,63 @@ class Draft:
     def _inputs(self) -> list[fx.Node]:
         return [node for node in self.emitter.graph.nodes if node.meta.get("kind") == "input"]
 
+    @property
+    def _sizes(self) -> list[str]:
+        return list(map(emit_size, self.emitter.graph.sizes.free.values()))
+
     def _set_up(self, replayed: bool) -> list[str]:
         program, lines = self.emitter.program, []
         if self.emitter.uses_prepared:
             lines.append(f"self._prepared = {program.support('_Prepared')}()")
         if replayed:
             lines.append("self._replay = GraphReplay()")
-        if self.emitter.graph.norm_modes:
-            lines.append(
-                'self._norms = [part for part in self.modules() if getattr(part, "running_mean", None) is not None]'
-            )
         return lines
 
     def _forward(self, replayed: bool) -> list[str]:
         graph, program = self.emitter.graph, self.emitter.program
-        conditions = [*graph.conditions, "not torch.is_grad_enabled()"]
-        if graph.norm_modes:
-            uniform = len(set(graph.norm_modes)) == 1
-            modes = f"[{graph.norm_modes[0]}] * {len(graph.norm_modes)}" if uniform else repr(graph.norm_modes)
-            conditions.append(f"[norm.training for norm in self._norms] == {modes}")
+        modes = " or ".join(
+            f"[path for path, part in self.named_modules() if part.training != {mode == 'train'}] == {list(others)}"
+            for mode, others in graph.modes.items()
+        )
+        conditions = [f"({modes})", "not torch.is_grad_enabled()"]
+        for path, item in graph.arguments.items():
+            conditions.append(f"{program.support('_exists')}(lambda: {path})")
+            if isinstance(item, fx.Node) and item.meta["source"] != path:
+                conditions.append(f"{path} is {item.meta['source']}")
+            elif type(item) in PLAIN:
+                conditions.append(f"{path} {'is' if isinstance(item, bool | None) else '=='} {item!r}")
+        conditions.append(f"len(args) + len(kwargs) == {len({path.partition(']')[0] for path in graph.arguments})}")
         for node in graph.nodes:
             if node.meta.get("source") in graph.unsettled:
                 conditions.append(f"{program.support('_exists')}(lambda: {node.meta['source']})")
             if node.meta.get("kind") == "input" or node.meta.get("source") in graph.rebinds + graph.unsettled:
                 tensor = value(node)
-                layout = f'{tuple(tensor.shape)}, {tensor.stride()}, {tensor.dtype}, "{tensor.device.type}"'
+                sizes = f"{emit_size(tensor.shape)}, {emit_size(tensor.stride())}"
+                layout = f'{sizes}, {tensor.dtype}, "{tensor.device.type}"'
                 conditions.append(f"{program.support('_fits')}({node.meta['source']}, {layout})")
-        lines = ["if not (", f"    {conditions[0]}", *(f"    and {each}" for each in conditions[1:]), "):"]
-        lines.append(f"    return super().forward({graph.forwarded})")
+        conditions += [
+            f"{each.low} <= size_{each.name} <= {each.high}"
+            for each in graph.sizes.domain.ranges
+            if each.name in graph.sizes.free
+        ]
+        conditions += map(emit_size, graph.sizes.domain.guards)
+        dimensions = {
+            emit_size(size): f"{node.meta['source']}.shape[{dim}]"
+            for node in self._inputs
+            for dim, size in enumerate(value(node).shape)
+        }
+        lines = [f"{name} = {dimensions[name]}" for name in self._sizes]
+        lines += ["if not (", f"    {conditions[0]}", *(f"    and {each}" for each in conditions[1:]), "):"]
+        lines.append("    return super().forward(*args, **kwargs)")
 
         device = self._device()
         if graph.device.type == "cuda":
             lines.append(f"if {device}.index != torch.cuda.current_device():")
-            lines += [f"    with torch.cuda.device({device}):", f"        return self.forward({graph.forwarded})"]
-        passed = ", ".join([device, *(node.meta["source"] for node in self._inputs)])
+            lines += [f"    with torch.cuda.device({device}):", "        return self.forward(*args, **kwargs)"]
+        passed = ", ".join([device, *(node.meta["source"] for node in self._inputs), *self._sizes])
         call = f"self._replay(self, self._compute, {passed})" if replayed else f"self._compute({passed})"
-        return [f"def forward({graph.signature}):", *_indent([*lines, f"return {call}"])]
+        lines += [f"outputs = {call}", *emit_result(graph, program)]
+        return ["def forward(self, *args, **kwargs):", *_indent(lines)]
 
     def _device(self) -> str:
         graph = self.emitter.graph
@@ -101,32 +119,8 @@ class Draft:
         if graph.counters:
             lines.append(f"torch._foreach_add_([{', '.join(graph.counters)}], 1)")
         lines += [f"{source} = {leaf}" for source, leaf in zip(graph.rebinds, leaves[returned:], strict=True)]
-        tree = pytree.tree_unflatten([ast.parse(leaf, mode="eval") for leaf in leaves[:returned]], graph.result)
-        parameters = ", ".join(["self", "device", *(emitter.names[node] for node in self._inputs)])
-        return [f"def _compute({parameters}):", *_indent([*lines, f"return {self._spell(tree)}"])]
-
-    def _spell(self, item: Any) -> str:
-        if isinstance(item, ast.AST):
-            return ast.unparse(item)
-        if isinstance(item, dict):
-            text = f"{{{', '.join(f'{key!r}: {self._spell(part)}' for key, part in item.items())}}}"
-            return text if type(item) is dict else f"{self._type_name(type(item))}({text})"
-        if not isinstance(item, list | tuple):
-            raise NotCapturable(f"forward returns a {type(item).__name__}")
-        parts = ", ".join(map(self._spell, item))
-        if type(item) is tuple:
-            return f"({parts}{',' * (len(item) == 1)})"
-        if type(item) is list:
-            return f"[{parts}]"
-        return f"{self._type_name(type(item))}({parts if hasattr(item, '_fields') else f'[{parts}]'})"
-
-    def _type_name(self, kind: type) -> str:
-        if kind.__module__ == torch.return_types.__name__:
-            return f"torch.return_types.{kind.__name__}"
-        outermost = kind.__qualname__.partition(".")[0]
-        if outermost not in defined_names(self.emitter.program.task_source):
-            self.emitter.program.share(f"from {kind.__module__} import {outermost}")
-        return kind.__qualname__
+        parameters = ", ".join(["self", "device", *(emitter.names[node] for node in self._inputs), *self._sizes])
+        return [f"def _compute({parameters}):", *_indent([*lines, f"return [{', '.join(leaves[:returned])}]"])]
 
 
 def _class_body(*methods: list[str]) -> str:

@@ -12,8 +12,10 @@ import torch
 from torch import fx
 
 from kopt.synth.codegen.program import Program
+from kopt.synth.codegen.sizes import emit_size
 from kopt.synth.graph.ir import Graph, is_call, nodes_in, storages, value
 from kopt.synth.graph.launcher import Launch
+from kopt.synth.graph.sizes import SYMBOLIC, Formula
 
 # These take the arguments of their ATen schemas, and are quicker to call than `torch.ops.aten`.
 _TORCH = """abs addmm amax amin argmax argmin batch_norm bmm cat conv1d conv2d conv3d conv_transpose1d conv_transpose2d
@@ -21,7 +23,7 @@ conv_transpose3d convolution cumsum exp flatten group_norm gru instance_norm lay
 matmul max_pool1d max_pool2d max_pool3d maximum minimum mm neg permute relu reshape rsqrt sigmoid softmax sqrt stack t
 tanh transpose unsqueeze""".split()  # noqa: SIM905
 _FUNCTIONAL = "avg_pool2d avg_pool3d gelu hardswish hardtanh leaky_relu linear mish silu".split()  # noqa: SIM905
-_METHODS = ("contiguous", "copy_", "expand", "clone")
+_METHODS = ("contiguous", "copy_", "expand", "clone", "item")
 _OPERATORS = {"add.Tensor": "+", "sub.Tensor": "-", "mul.Tensor": "*", "div.Tensor": "/"}
 
 
@@ -74,7 +76,7 @@ class Emitter:
 
     def _instance(self, node: fx.Node) -> str:
         constants = repr(fx.node.map_arg(node.args, lambda _: None))
-        return self.program.instance(node.target.launcher, (node.target.expects, constants))
+        return self.program.instance(node.target.launcher, repr((node.target.expects, constants)))
 
     def plain_body(self) -> tuple[list[str], list[str]]:
         """Statements that run the graph call by call, and an expression for each tensor that it returns."""
@@ -139,6 +141,12 @@ class Emitter:
         keywords = [f"{key}={self.literal(each, names)}" for key, each in node.kwargs.items()]
         if node.target is operator.getitem:
             return f"{args[0]}[{args[1]}]"
+        if isinstance(node.target, Formula):
+            return emit_size(node.target.expression, dict(zip(node.target.symbols, args, strict=True)))
+        if node.target is torch.Tensor.tolist:
+            return f"{args[0]}.tolist()"
+        if node.target is torch.ops.aten.sym_size.int:
+            return f"{args[0]}.shape[{args[1]}]"
         if node.target is torch.tensor:
             return f"torch.tensor({', '.join(args + keywords)})"
         full_name = node.target.__name__
@@ -156,7 +164,8 @@ class Emitter:
         """A launcher's call, given an expression for each of its tensor arguments."""
         remaining = iter(tensors)
         args = fx.node.map_arg(node.args, lambda _: ast.parse(next(remaining), mode="eval").body)
-        return f"{self.launchers[node]}({', '.join(self.literal(each, {}) for each in args)})"
+        sizes = [f"{name}={name}" for name in node.target.launcher.sizes]
+        return f"{self.launchers[node]}({', '.join([*(self.literal(each, {}) for each in args), *sizes])})"
 
     def _laid_out(self, node: fx.Node, name: str, stride: tuple[int, ...]) -> str:
         producer = node.args[0] if is_call(node, operator.getitem) else node
@@ -166,11 +175,13 @@ class Emitter:
         return self._strided(name, stride)
 
     def _strided(self, expression: str, stride: tuple[int, ...]) -> str:
-        return f"{self.program.support('_strided')}({expression}, {tuple(stride)})"
+        return f"{self.program.support('_strided')}({expression}, {emit_size(stride)})"
 
     def literal(self, item: Any, names: dict[fx.Node, str]) -> str:
         if isinstance(item, fx.Node):
             return names[item]
+        if isinstance(item, SYMBOLIC):
+            return emit_size(item)
         if isinstance(item, ast.expr):
             return ast.unparse(item)
         if isinstance(item, list):

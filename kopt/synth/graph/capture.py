@@ -1,227 +1,155 @@
-"""Runs a module once on fake tensors and records its ATen calls.
-
-In inference mode, composite operators (linear, conv2d, gru, layer_norm) reach a dispatch mode whole, which is the
-level at which recipes match.
-"""
+"""Runs a module on fake tensors, and makes a graph of what it does."""
 
 from __future__ import annotations
 
+import builtins
 import inspect
-import operator
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
+from unittest import mock
 
+import sympy
 import torch
 from torch import fx, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from kopt.export.runtime.flatten import arguments_by_path, map_tensors
+from kopt.synth.graph.effects import Effects, NotCapturable
 from kopt.synth.graph.ir import Graph
 from kopt.synth.graph.launcher import Layout
-from kopt.synth.graph.normalise import normalise, pure_form
-from kopt.synth.graph.shapes import infer
-from kopt.synth.graph.state import PLAIN, attributes, fake, faker, make_state_fake
+from kopt.synth.graph.normalise import normalise
+from kopt.synth.graph.recorder import Recorder
+from kopt.synth.graph.shapes import sizes_in
+from kopt.synth.graph.sizes import SizeEnv, depends_on_data, smallest
+from kopt.synth.graph.state import attributes, faker, make_state_fake
 
-aten = torch.ops.aten
-
-_DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
-_DROPOUTS_IN_PLACE = (aten.dropout_, aten.feature_dropout_, aten.alpha_dropout_, aten.feature_alpha_dropout_)
-_LARGEST_CONSTANT = 4096  # elements; a constant is written out in the candidate's source
+__all__ = ["NotCapturable", "capture", "new_fake_mode"]
 
 
-class NotCapturable(Exception):
-    """The forward pass does something that a fixed graph cannot repeat."""
-
-
-def new_fake_mode() -> FakeTensorMode:
-    return FakeTensorMode(allow_non_fake_inputs=True)
+def new_fake_mode(sizes: SizeEnv | None = None) -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=sizes or SizeEnv(), static_shapes=True)
 
 
 def capture(module: nn.Module, args: Any, kwargs: Any, fake_mode: FakeTensorMode, device: torch.device) -> Graph:
-    """The graph of `module(*args, **kwargs)`, with dropout off. The module is used up: its tensors become fake."""
+    """The graph of `module(*args, **kwargs)`, with dropout off. The module is used up: its tensors become fake.
+
+    What its Python asks about free sizes narrows the fake mode's `SizeEnv`. Meta tensors stand for those on `device`.
+    """
     at_first = _layouts(module)
     graph = _record(module, args, kwargs, fake_mode, device)
-    if unsettled := [source for source, layout in _layouts(module).items() if at_first.get(source) != layout]:
+    now = _layouts(module) if graph.rebinds else at_first
+    if unsettled := [source for source, layout in now.items() if at_first.get(source) != layout]:
         # The first call builds a cache or a state. Later calls are the ones to speed up.
         graph = _record(module, args, kwargs, fake_mode, device)
         graph.unsettled = unsettled
-    if graph.norm_modes or _mode_matters(graph, module, args, kwargs):
-        graph.conditions.insert(0, "self.training" if module.training else "not self.training")
+    others = tuple(path for path, part in module.named_modules() if part.training != module.training)
+    graph.modes = {"train" if module.training else "eval": others}
+    if module.training and _serves_eval_mode(graph, module, args, kwargs):
+        graph.modes["eval"] = ()
     return graph
 
 
-def _layouts(module: nn.Module) -> dict[str, Layout]:
-    return {source: Layout.of(item) for source, item in attributes(module) if isinstance(item, torch.Tensor)}
+def _layouts(module: nn.Module) -> dict[str, Any]:
+    return {source: repr(Layout.of(item)) for source, item in attributes(module).items() if torch.is_tensor(item)}
 
 
-def _mode_matters(graph: Graph, module: nn.Module, args: Any, kwargs: Any) -> bool:
+def _serves_eval_mode(graph: Graph, module: nn.Module, args: Any, kwargs: Any) -> bool:
     modes = {part: part.training for part in module.modules()}
+    if any(training and getattr(part, "running_mean", None) is not None for part, training in modes.items()):
+        return False
     try:
-        other = _record(module.train(not module.training), args, kwargs, graph.fake_mode, graph.device)
+        other = _record(module.eval(), args, kwargs, graph.fake_mode, graph.device)
     except Exception:  # the other mode need not work at all
-        return True
+        return False
     finally:
         for part, training in modes.items():
             part.training = training
-    return (other.fingerprint(), other.result, other.rebinds) != (graph.fingerprint(), graph.result, graph.rebinds)
+    return other.fingerprint() == graph.fingerprint()
 
 
 def _record(module: nn.Module, args: Any, kwargs: Any, fake_mode: FakeTensorMode, device: torch.device) -> Graph:
     graph = Graph(fx.Graph(), fake_mode, device)
-    recorder = _Recorder(graph, getattr(module.forward, "__globals__", {}))
-    args, kwargs = _declare_inputs(recorder, module, args, kwargs)
-    make_state_fake(module, fake_mode)
-    before = dict(attributes(module))
+    recorder = Recorder(graph, getattr(module.forward, "__globals__", {}))
+    args, kwargs = map_tensors(faker(fake_mode, device), (tuple(args), kwargs))
+    _declare_inputs(recorder, module, args, kwargs)
+    make_state_fake(module, fake_mode, device)
+    before = attributes(module)
     for source, item in before.items():
         if isinstance(item, torch.Tensor):
+            if sizes_in(item):
+                raise NotCapturable(f"forward keeps {source}, whose size is that of the last call")
             recorder.declare(item, source, "state")
-    graph.norm_modes = [part.training for part in module.modules() if _has_statistics(part)]
+    effects = Effects(args, kwargs)
 
-    with _without_fused_attention(), fake_mode, torch.inference_mode(), recorder:
-        result = module.forward(*args, **kwargs)  # its own hooks will run around the seed as well
+    try:
+        with graph.sizes.noting() as guards, _tracing(module, recorder), fake_mode, torch.inference_mode(), recorder:
+            result = module.forward(*args, **kwargs)  # its own hooks will run around the seed as well
+    except GuardOnDataDependentSymNode as error:
+        raise NotCapturable("what forward does depends on a tensor's values") from error
 
-    leaves, graph.result = pytree.tree_flatten(result)
-    for source, item in attributes(module):
+    graph.result, graph.changes = effects.describe(result), effects.changes()
+    outputs = list(effects.outputs)
+    for source, item in attributes(module).items():
         if isinstance(item, torch.Tensor) and item is not before.get(source):
             graph.rebinds.append(source)
-            leaves.append(item)
+            outputs.append(item)
         elif not isinstance(item, torch.Tensor) and (source not in before or repr(item) != repr(before[source])):
             raise NotCapturable(f"forward changes {source}, which is not a tensor")
-    if strange := [leaf for leaf in leaves if not isinstance(leaf, (torch.Tensor, *PLAIN))]:
-        raise NotCapturable(f"forward returns a {type(strange[0]).__name__}")
-    graph.fx.output(tuple(recorder.nodes_of(leaves)))
+    graph.fx.output(tuple(recorder.nodes_of(outputs)))
+    graph.sizes.narrow(guards)
+    graph.sizes.narrow(_guards_against_emptiness(graph))
     normalise(graph)
     return graph
 
 
-class _Recorder(TorchDispatchMode):
-    def __init__(self, graph: Graph, task_globals: dict[str, Any]) -> None:
-        super().__init__()
-        self.global_names = {id(item): name for name, item in task_globals.items() if isinstance(item, torch.Tensor)}
-        self.graph = graph
-        self.known: dict[int, tuple[torch.Tensor, fx.Node]] = {}  # holding the tensor keeps its id unique
-
-    def declare(self, tensor: torch.Tensor, source: str, kind: str) -> None:
-        if id(tensor) not in self.known:
-            name = re.sub(r"\W+", "_", source.removeprefix("self.")).strip("_")
-            node = self.graph.fx.placeholder(name)
-            node.meta.update(source=source, kind=kind)
-            self._bind(tensor, node)
-
-    def nodes_of(self, tree: Any) -> Any:
-        return pytree.tree_map_only(torch.Tensor, self._node_of, tree)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func.overloadpacket in (*_DROPOUTS, *_DROPOUTS_IN_PLACE, aten.detach_):
-            return args[0]
-        if torch.Tag.inplace_view in func.tags:
-            return self._reshape_in_place(func, *args, **kwargs)
-        result = infer(func, args, kwargs)
-        if not func._schema.is_mutable and not any(map(torch.is_tensor, pytree.tree_leaves(result))):
-            return result
-        if func is aten.lift_fresh.default:
-            self._bind(result, self._node_of(args[0]))
-        elif func._schema.is_mutable or not args or result is not args[0]:
-            node = self.graph.fx.call_function(func, self.nodes_of(tuple(args)), self.nodes_of(kwargs))
-            self._bind(result, node)
-        return result
-
-    def _reshape_in_place(self, func: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """`unsqueeze_` and its like are recorded as the views that they amount to."""
-        source, view = self._node_of(tensor), aten.transpose.int if func is aten.transpose_.default else pure_form(func)
-        if view is None or source.op == "placeholder":
-            raise NotCapturable(f"forward changes a tensor's shape in place, with {func}")
-        source.meta["val"] = infer(aten.alias.default, (tensor,), {})
-        infer(func, (tensor, *args), kwargs)
-        self._bind(tensor, self.graph.fx.call_function(view, (source, *args), kwargs))
-        return tensor
-
-    def _bind(self, result: Any, node: fx.Node) -> None:
-        node.meta["val"] = result
-        if isinstance(result, torch.Tensor):
-            self.known[id(result)] = (result, node)
-        elif isinstance(result, list | tuple):
-            for index, part in enumerate(result):
-                self._bind(part, self.graph.fx.call_function(operator.getitem, (node, index)))
-
-    def _node_of(self, tensor: torch.Tensor) -> fx.Node:
-        if id(tensor) in self.known:
-            return self.known[id(tensor)][1]
-        if name := self.global_names.get(id(tensor)):
-            self.declare(tensor, f'globals()["{name}"]', "state")
-            node = self.known[id(tensor)][1]
-            node.meta["val"] = fake(tensor, self.graph.fake_mode)
-            return node
-        if isinstance(tensor, FakeTensor) or tensor.numel() > _LARGEST_CONSTANT:
-            raise NotCapturable("forward reads a tensor that is neither an argument nor an attribute of the module")
-        with torch.utils._python_dispatch._disable_current_modes():
-            content = tensor.tolist()
-        options = {"dtype": tensor.dtype, "device": tensor.device}
-        if tensor.dim() == 0:
-            node = self.graph.call(aten.full.default, [], content, **options)
-        else:
-            node = self.graph.call(torch.tensor, content, **options)
-        self.known[id(tensor)] = (tensor, node)
-        return node
+def _declare_inputs(recorder: Recorder, module: nn.Module, args: Any, kwargs: Any) -> None:
+    """Names each input as `forward` does."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    roots = {f"args[{position}]": name for position, name in enumerate(names)}
+    roots |= {f"kwargs[{name!r}]": name for name in kwargs}
+    for path, item in arguments_by_path(args, kwargs).items():
+        root, bracket, rest = path.partition("]")
+        name = roots.get(root + bracket, root) + rest
+        is_tensor = isinstance(item, torch.Tensor)
+        recorder.graph.arguments[path] = recorder.declare(item, path, "input", name) if is_tensor else item
 
 
-def _declare_inputs(recorder: _Recorder, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """Names each input as `forward` does, and notes the value of every argument that is not a tensor."""
-    graph = recorder.graph
-    args, kwargs = pytree.tree_map_only(torch.Tensor, faker(graph.fake_mode), (args, kwargs))
-    signature = inspect.signature(module.forward)
-    bound = signature.bind(*args, **kwargs)
-    bound.apply_defaults()
-    parameters = signature.parameters.values()
-    if not all(each.default is each.empty or _is_literal(each.default) for each in parameters):
-        raise NotCapturable("a default argument of forward is not a literal")
-    bare = signature.replace(
-        parameters=[each.replace(annotation=each.empty) for each in parameters], return_annotation=signature.empty
-    )
-    graph.signature = ", ".join(filter(None, ["self", str(bare)[1:-1]]))
-    spelling = {"VAR_POSITIONAL": "*{0}", "VAR_KEYWORD": "**{0}", "KEYWORD_ONLY": "{0}={0}"}
-    graph.forwarded = ", ".join(spelling.get(each.kind.name, "{0}").format(each.name) for each in parameters)
-
-    def visit(source: str, item: Any) -> None:
-        if isinstance(item, torch.Tensor):
-            if id(item) in recorder.known:
-                graph.conditions.append(f"{source} is {recorder.known[id(item)][1].meta['source']}")
-            recorder.declare(item, source, "input")
-        elif _is_literal(item):
-            graph.conditions.append(f"{source} {'is' if isinstance(item, bool | None) else '=='} {item!r}")
-        elif isinstance(item, list | tuple | dict):
-            kinds = "dict" if isinstance(item, dict) else "(list, tuple)"
-            graph.conditions.append(f"isinstance({source}, {kinds}) and len({source}) == {len(item)}")
-            for key, part in item.items() if isinstance(item, dict) else enumerate(item):
-                visit(f"{source}[{key!r}]", part)
-        else:
-            raise NotCapturable(f"the argument {source} is a {type(item).__name__}")
-
-    for name, item in bound.arguments.items():
-        visit(name, item)
-    return args, kwargs
-
-
-def _has_statistics(module: nn.Module) -> bool:
-    return getattr(module, "running_mean", None) is not None
-
-
-def _is_literal(item: Any) -> bool:
-    if type(item) in (list, tuple):
-        return all(map(_is_literal, item))
-    return type(item) in PLAIN and repr(item) not in ("inf", "-inf", "nan")
+def _guards_against_emptiness(graph: Graph) -> list[Any]:
+    """Recipes take a free size not to be 0, as that of `x[:, 1:]` may be. Such calls get a graph of their own."""
+    env = graph.sizes
+    tensors = [node.meta.get("val") for node in graph.fx.nodes] if env.free else []
+    sizes = {size.node.expr: size for size in sizes_in(tensors) if not depends_on_data(size)}
+    guards = [sympy.Ge(key, 1) for key, size in sizes.items() if smallest(size) < 1 <= env.value_at(size, env.example)]
+    return [guard for guard in guards if env.domain.counterexamples(guard, env.example)]
 
 
 @contextmanager
-def _without_fused_attention() -> Iterator[None]:
-    """In eval mode, transformer layers would otherwise become one opaque call."""
+def _tracing(module: nn.Module, recorder: Recorder) -> Iterator[None]:
     was_enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
+    scopes = (getattr(inspect.unwrap(part.forward), "__globals__", {}) for part in module.modules())
+    with ExitStack() as stack:
+        torch.backends.mha.set_fastpath_enabled(False)  # or a transformer layer in eval mode is one opaque call
+        stack.callback(torch.backends.mha.set_fastpath_enabled, was_enabled)
+        stack.enter_context(mock.patch.object(FakeTensor, "tolist", lambda tensor: recorder.to_list(tensor)))
+        if recorder.graph.sizes.free:  # the method would first ask whether there is anything to do
+            stack.enter_context(mock.patch.object(FakeTensor, "contiguous", _contiguous))
+        for scope in scopes:
+            if "len" not in scope:
+                scope["len"] = _length
+                stack.callback(scope.pop, "len")
         yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
+def _contiguous(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
+    return torch.ops.aten.contiguous.default(tensor, **options)
+
+
+def _length(item: Any) -> Any:
+    """The built-in `len` must return an int, which would fix a free size."""
+    with suppress(IndexError):
+        if isinstance(item, torch.Tensor):
+            return item.shape[0]
+    return builtins.len(item)

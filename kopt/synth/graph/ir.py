@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
+from kopt.synth.graph.effects import Change
 from kopt.synth.graph.launcher import Launch, Launcher, Layout
-from kopt.synth.graph.shapes import infer
+from kopt.synth.graph.shapes import infer, layout_key, leaves_of, sizes_in, storage_of
+from kopt.synth.graph.sizes import NeedsFixedSize, SizeEnv, depends_on_data
 
 aten = torch.ops.aten
+
+# FX wants sizes as nodes so that it can write a graph as code, which is never asked of these.
+warnings.filterwarnings("ignore", "Raw Sym(Int|Float|Bool) value")
 
 
 def value(item: Any) -> Any:
@@ -56,8 +61,27 @@ def nodes_in(item: Any) -> list[fx.Node]:
 
 def storages(node: fx.Node) -> set[int]:
     """Identifies the memory behind a node, which its views share."""
-    leaves = pytree.tree_leaves(node.meta.get("val"))
-    return {leaf.untyped_storage()._cdata for leaf in leaves if isinstance(leaf, torch.Tensor)}
+    return _storages_in(node.meta.get("val"))
+
+
+def _storages_in(item: Any) -> set[int]:
+    return {storage_of(leaf) for leaf in leaves_of(item) if isinstance(leaf, torch.Tensor)}
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether a call only looks at its arguments' memory in another way, or works out a size."""
+    return storages(node) <= _storages_in(value(node.all_input_nodes)) and not written_by(node) and not reads_data(node)
+
+
+def reads_data(node: fx.Node) -> bool:
+    """Whether the host waits for this call's values, to learn a size or a number: `nonzero`, `item`, `x[mask]`."""
+    return bool(node.meta.get("reads_data"))
+
+
+def is_random(node: fx.Node) -> bool:
+    """Attention and recurrent layers are tagged as random for their dropout, which is off."""
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_tagged and not {"dropout", "dropout_p"} & {each.name for each in node.target._schema.arguments}
 
 
 def written_by(node: fx.Node) -> list[fx.Node]:
@@ -84,21 +108,31 @@ class Graph:
     """Nodes in the order in which they run. Each holds a fake tensor, or several, that `value` reads.
 
     A placeholder's `meta["source"]` is the Python expression that yields it, and `meta["kind"]` is "input" or "state".
-    The output node lists the leaves of the module's result, then the new values of the attributes in `rebinds`.
+    The output node lists the tensors and sizes that `result` and `changes` name, then the new values of the attributes
+    in `rebinds`.
     """
 
     fx: fx.Graph
     fake_mode: Any
     device: torch.device
-    result: Any = None  # the tree that the result's leaves form
+    arguments: dict[str, Any] = field(default_factory=dict)  # by path: a placeholder, a free size or a plain value
+    result: Any = None  # in the forms of `effects`
+    changes: list[Change] = field(default_factory=list)
     rebinds: list[str] = field(default_factory=list)
     unsettled: list[str] = field(default_factory=list)  # attributes that the first call creates or reshapes
-    signature: str = "self"  # of `forward`
-    forwarded: str = ""  # the same arguments, as a call passes them on
-    conditions: list[str] = field(default_factory=list)  # on the mode, and on arguments that are not tensors
-    norm_modes: list[bool] = field(default_factory=list)  # `training` of each submodule with running statistics
+    # "train" or "eval", if the graph holds in that mode, and the submodules that must then be in the other.
+    modes: dict[str, tuple[str, ...]] = field(default_factory=dict)
     counters: list[str] = field(default_factory=list)  # buffers that each call increments, and nothing reads
     edits: int = 0
+
+    def __post_init__(self) -> None:
+        self._writers: list[fx.Node] | None = None  # calls that may change a tensor in place; some are erased
+        self._varying: set[fx.Node] = set()  # known not to be weights
+
+    @property
+    def sizes(self) -> SizeEnv:
+        """Its free sizes, and where it is valid."""
+        return self.fake_mode.shape_env
 
     @property
     def nodes(self) -> list[fx.Node]:
@@ -125,10 +159,13 @@ class Graph:
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         """Add a call of an ATen overload, such as `aten.sum.dim_IntList`."""
+        given = value((args, kwargs))
         with self.fake_mode:
-            result = infer(target, value(args), value(kwargs))
+            result = infer(target, *given)
         node = self.fx.call_function(target, args, kwargs)
-        node.meta["val"] = result
+        node.meta.update(val=result, given=[target, *leaves_of(given)])
+        if self._writers is not None and written_by(node):
+            self._writers.append(node)
         return node
 
     def item(self, node: fx.Node, index: int) -> fx.Node:
@@ -138,11 +175,13 @@ class Graph:
     def launch(
         self, launcher: Launcher, *args: Any, returns: Layout | Sequence[Layout] | None, mutates: Sequence[int] = ()
     ) -> fx.Node:
-        """Add a call of a launcher. Arguments are nodes, lists of nodes, or literals.
+        """Add a call of a launcher. Arguments are nodes, lists of nodes, sizes or literals.
 
         Each tensor arrives with exactly the shape and strides that `value` shows now. The launcher must return new
         tensors laid out as `returns` says, and may change only the arguments at the positions in `mutates`.
         """
+        if any(map(depends_on_data, sizes_in(value(args)))):
+            raise NeedsFixedSize("a launcher's argument has a size that depends on the data")
         expects = tuple(Layout.of(value(node)) for node in nodes_in(args))
         results = tuple(returns) if isinstance(returns, Sequence) else returns
         return self.call(Launch(launcher, expects, results, tuple(mutates), self.device), *args)
@@ -173,41 +212,68 @@ class Graph:
             if node.op != "output" and node.meta.get("kind") != "input" and not node.users and not written_by(node):
                 self.fx.erase_node(node)
 
-    def refresh(self) -> None:
-        """Work out every value again, after an edit that changed strides."""
+    def refresh(self, nodes: Iterable[fx.Node] | None = None) -> None:
+        """Work out again the values that an edit may have changed, such as strides."""
         with self.fake_mode:
-            for node in self.fx.nodes:
-                if node.op == "call_function":
-                    node.meta["val"] = infer(node.target, value(node.args), value(node.kwargs))
+            for node in self.fx.nodes if nodes is None else nodes:
+                if node.op != "call_function" or reads_data(node):  # inferred again, its size would be a new symbol
+                    continue
+                call = value((node.args, node.kwargs))
+                given, before = [node.target, *leaves_of(call)], node.meta.get("given", ())
+                if len(given) == len(before) and all(map(operator.is_, given, before)):
+                    continue
+                old, new = node.meta["val"], infer(node.target, *call)
+                # Keeping a value that is as good spares all that follow.
+                if not (before and _is_own(old, before) and _is_own(new, given) and layout_key(old) == layout_key(new)):
+                    node.meta["val"] = new
+                node.meta["given"] = given
+
+    def writers(self) -> list[fx.Node]:
+        """The calls that change a tensor in place."""
+        candidates = self.fx.nodes if self._writers is None else self._writers
+        self._writers = [node for node in candidates if not node._erased and written_by(node)]
+        return self._writers
 
     def written_storages(self) -> set[int]:
-        return {key for node in self.fx.nodes for written in written_by(node) for key in storages(written)}
+        return {key for node in self.writers() for written in written_by(node) for key in storages(written)}
 
     def can_delay(self, node: fx.Node, until: fx.Node) -> bool:
         """Whether `node` would read the same values if it ran at `until`: nothing between writes its arguments."""
-        read = {key for argument in node.all_input_nodes for key in storages(argument)}
-        between = node.next
-        while between is not until and between.op != "output":
-            if any(storages(written) & read for written in written_by(between)):
-                return False
-            between = between.next
-        return True
+        if self._writers is None:
+            self.writers()
+        end = until if node < until else self.output
+        between = [each for each in self._writers or () if not each._erased and node < each < end]
+        read = _storages_in(value(node.all_input_nodes)) if between else set()
+        return not any(storages(written) & read for each in between for written in written_by(each))
 
     def can_delay_all(self, nodes: Iterable[fx.Node], until: fx.Node) -> bool:
         return all(self.can_delay(node, until) for node in nodes)
 
     def is_weight(self, node: fx.Node) -> bool:
-        """Whether `node` depends on nothing but parameters and buffers that the forward pass leaves alone."""
+        """Whether `node` is the same in every call: made of constants, and of weights that the call leaves alone."""
+        if node in self._varying:
+            return False
         written = self.written_storages()
-        seen, pending = {node}, [node]
+        reader_of: dict[fx.Node, fx.Node | None] = {node: None}
+        pending = [node]
         while pending:
             each = pending.pop()
-            changes = each.meta.get("kind") == "input" or each.meta.get("source") in self.rebinds
-            if changes or storages(each) & written:
+            if each in self._varying or self.varies_by_itself(each, written):
+                while each is not None:
+                    self._varying.add(each)
+                    each = reader_of[each]
                 return False
-            pending.extend(argument for argument in each.all_input_nodes if argument not in seen)
-            seen.update(each.all_input_nodes)
+            unseen = [argument for argument in each.all_input_nodes if argument not in reader_of]
+            reader_of.update(dict.fromkeys(unseen, each))
+            pending += unseen
         return True
+
+    def varies_by_itself(self, node: fx.Node, written: set[int]) -> bool:
+        """Whether it may differ between calls even if its arguments do not."""
+        if node.meta.get("kind") == "input" or node.meta.get("source") in self.rebinds:
+            return True
+        has_free_size = bool(sizes_in([node.meta.get("val"), node.args, node.kwargs]))
+        return has_free_size or is_random(node) or bool(storages(node) & written)
 
     def once(self, node: fx.Node) -> fx.Node:
         """Compute `node` ahead of the call, and again only when a weight changes, if `is_weight` allows."""
@@ -216,13 +282,20 @@ class Graph:
         return node
 
     def fingerprint(self) -> str:
-        """Equal for graphs that make the same calls."""
+        """Equal for graphs that make the same calls, and do the same with the results."""
         position = {node: index for index, node in enumerate(self.nodes)}
         calls = [(getattr(node.target, "launcher", node.target), node.args, node.kwargs) for node in position]
-        return repr(fx.node.map_arg(calls, lambda node: f"%{position[node]}"))
+        numbered = fx.node.map_arg(calls, lambda node: f"%{position[node]}")
+        return repr((numbered, self.result, self.changes, self.rebinds))
 
     def copy(self) -> Graph:
         twin = fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}
         twin.output(twin.graph_copy(self.fx, copies))
-        return Graph(**{**vars(self), "fx": twin})
+        given = {path: copies[each] if isinstance(each, fx.Node) else each for path, each in self.arguments.items()}
+        return replace(self, fx=twin, arguments=given)
+
+
+def _is_own(result: Any, given: Sequence[Any]) -> bool:
+    """Whether it is one tensor, in memory of its own."""
+    return isinstance(result, torch.Tensor) and storage_of(result) not in _storages_in(given)

@@ -41,6 +41,7 @@ class Launcher:
     source: str
     shared: tuple[str, ...] = ()  # imports and helpers
     kernels: int = 0  # how many it launches
+    sizes: tuple[str, ...] = ()  # the free symbols that the function takes, by keyword
 
     def __post_init__(self) -> None:
         ast.parse(self.source)  # a mistake in a template then counts against its recipe alone

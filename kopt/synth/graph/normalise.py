@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from kopt.synth.graph.hoisting import hoist
 from kopt.synth.graph.ir import Graph, is_call, storages, value
 from kopt.synth.graph.shapes import RECURRENT, infer
+from kopt.synth.graph.simplify import simplify
 
 aten = torch.ops.aten
 
@@ -39,10 +41,8 @@ def normalise(graph: Graph) -> None:
             node.target = aten.reshape.default  # a view fails once a rewrite changes its argument's strides
         elif is_call(node, aten.detach, aten.alias):
             graph.replace(node, node.args[0])
-    graph.prune()
-    for node in graph.nodes:
-        if node.op == "call_function" and node.target is torch.tensor:
-            graph.once(node)
+    simplify(graph)
+    hoist(graph)
     graph.edits = 0
 
 

@@ -1,0 +1,149 @@
+"""Records the ATen calls that code makes on fake tensors.
+
+In inference mode, composite operators (linear, conv2d, gru, layer_norm) reach a dispatch mode whole, which is the
+level at which recipes match.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from kopt.synth.graph.effects import NotCapturable
+from kopt.synth.graph.ir import Graph, value
+from kopt.synth.graph.normalise import pure_form
+from kopt.synth.graph.shapes import infer, leaves_of
+from kopt.synth.graph.sizes import SYMBOLIC, Formula, depends_on_data, is_fixed
+from kopt.synth.graph.state import fake
+
+aten = torch.ops.aten
+
+_DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
+_DROPOUTS_IN_PLACE = (aten.dropout_, aten.feature_dropout_, aten.alpha_dropout_, aten.feature_alpha_dropout_)
+_LARGEST_CONSTANT = 4096  # elements; a constant is written out in the candidate's source
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, graph: Graph, task_globals: dict[str, Any]) -> None:
+        super().__init__()
+        self.graph = graph
+        self._global_names = {id(item): name for name, item in task_globals.items() if isinstance(item, torch.Tensor)}
+        self._known: dict[int, tuple[torch.Tensor, fx.Node]] = {}  # holding the tensor keeps its id unique
+        self._drawn: dict[Any, fx.Node] = {}  # for each symbol that depends on the data, the node that gives it
+
+    def declare(self, tensor: torch.Tensor, source: str, kind: str, name: str = "") -> fx.Node:
+        if id(tensor) not in self._known:
+            node = self.graph.fx.placeholder(re.sub(r"\W+", "_", name or source.removeprefix("self.")).strip("_"))
+            node.meta.update(source=source, kind=kind)
+            self._bind(tensor, node)
+        return self._known[id(tensor)][1]
+
+    def nodes_of(self, tree: Any) -> Any:
+        """Tensors become nodes, and so do numbers that depend on the data. Other free sizes stay as they are."""
+        return fx.node.map_aggregate(tree, self._argument)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.overloadpacket in (*_DROPOUTS, *_DROPOUTS_IN_PLACE, aten.detach_):
+            return args[0]
+        if func.namespace == "prim":  # it asks for a device or a layout
+            return func(*args, **kwargs)
+        if torch.Tag.inplace_view in func.tags:
+            return self._reshape_in_place(func, *args, **kwargs)
+        if func is aten.is_nonzero.default:
+            return bool(self.__torch_dispatch__(aten.item.default, types, args))
+        result = infer(func, args, kwargs)
+        drawn = self.graph.sizes.take_drawn()
+        if not func._schema.is_mutable and not drawn and not any(map(torch.is_tensor, leaves_of(result))):
+            return result
+        if func is aten.lift_fresh.default:
+            self._bind(result, self._node_of(args[0]))
+        elif func._schema.is_mutable or not args or result is not args[0]:
+            self._record(func, args, kwargs, result, drawn)
+        return result
+
+    def to_list(self, tensor: torch.Tensor) -> Any:
+        """One wait for the device, where a fake tensor's own `tolist` would record one an element."""
+        if tensor.dim() != 1:
+            return tensor.item() if tensor.dim() == 0 else [self.to_list(row) for row in tensor]
+        with _disable_current_modes(), self.graph.fake_mode:
+            numbers = [row.item() for row in tensor]
+        self._record(torch.Tensor.tolist, (tensor,), {}, numbers, self.graph.sizes.take_drawn())
+        return numbers
+
+    def _record(self, func: Any, args: Any, kwargs: Any, result: Any, drawn: list[Any]) -> None:
+        node = self.graph.fx.call_function(func, self.nodes_of(tuple(args)), self.nodes_of(kwargs))
+        node.meta["given"] = [func, *leaves_of((args, kwargs))]
+        if drawn:
+            node.meta["reads_data"] = True
+        self._bind(result, node, drawn)
+
+    def _reshape_in_place(self, func: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """`unsqueeze_` and its like are recorded as the views that they amount to."""
+        source, view = self._node_of(tensor), aten.transpose.int if func is aten.transpose_.default else pure_form(func)
+        if view is None or source.op == "placeholder":
+            raise NotCapturable(f"forward changes a tensor's shape in place, with {func}")
+        source.meta["val"] = infer(aten.alias.default, (tensor,), {})
+        infer(func, (tensor, *args), kwargs)
+        self._bind(tensor, self.graph.fx.call_function(view, (source, *args), kwargs))
+        return tensor
+
+    def _bind(self, result: Any, node: fx.Node, drawn: Any = ()) -> None:
+        node.meta["val"] = result
+        if isinstance(result, list | tuple):
+            for index, part in enumerate(result):
+                self._bind(part, self.graph.fx.call_function(operator.getitem, (node, index)), drawn)
+        elif isinstance(result, SYMBOLIC):
+            self._drawn.update(dict.fromkeys(result.node.expr.free_symbols.intersection(drawn), node))
+        elif isinstance(result, torch.Tensor):
+            self._known[id(result)] = (result, node)
+            for dim, size in enumerate(result.shape if drawn else ()):
+                if not is_fixed(size) and size.node.expr in drawn and size.node.expr not in self._drawn:
+                    self._drawn[size.node.expr] = self.graph.fx.call_function(aten.sym_size.int, (node, dim))
+                    self._drawn[size.node.expr].meta["val"] = size
+
+    def _argument(self, item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            return self._node_of(item)
+        if not isinstance(item, SYMBOLIC):
+            return item
+        if is_fixed(item):
+            return item.node.pytype(item.node.expr)
+        return self._number(item) if depends_on_data(item) else item
+
+    def _number(self, number: Any) -> fx.Node:
+        expression = number.node.expr
+        given = {**{size.node.expr: size for size in self.graph.sizes.free.values()}, **self._drawn}
+        symbols = sorted(expression.free_symbols, key=str)
+        if not all(symbol in given for symbol in symbols):
+            raise NotCapturable("forward computes with a size that depends on the data, and that no tensor has")
+        if expression in given and not isinstance(value(given[expression]), torch.SymBool):
+            return given[expression]
+        node = self.graph.fx.call_function(Formula(expression, tuple(symbols)), tuple(map(given.get, symbols)))
+        node.meta["val"] = number
+        return node
+
+    def _node_of(self, tensor: torch.Tensor) -> fx.Node:
+        if id(tensor) in self._known:
+            return self._known[id(tensor)][1]
+        if name := self._global_names.get(id(tensor)):
+            node = self.declare(tensor, f'globals()["{name}"]', "state")
+            node.meta["val"] = fake(tensor, self.graph.fake_mode, self.graph.device)
+            return node
+        if isinstance(tensor, FakeTensor) or tensor.is_meta or tensor.numel() > _LARGEST_CONSTANT:
+            raise NotCapturable("forward reads a tensor that is neither an argument nor an attribute of the module")
+        with _disable_current_modes():
+            content = tensor.tolist()
+        options = {"dtype": tensor.dtype, "device": tensor.device}
+        if tensor.dim() == 0:
+            node = self.graph.call(aten.full.default, [], content, **options)
+        else:
+            node = self.graph.call(torch.tensor, content, **options)
+        self._known[id(tensor)] = (tensor, node)
+        return node
