@@ -43,7 +43,7 @@ def play(spawn: Spawn, engine: Channel) -> None:
     match spawn.role:
         case "referee":
             _referee(spawn, engine)
-        case "runner":
+        case "runner" | "baseline_runner":
             _runner(spawn, engine)
         case "compiler":
             job = engine.receive(messages.Compile)
@@ -73,7 +73,7 @@ def _answer(work: Callable[[], Message]) -> Message:
 def _referee(spawn: Spawn, engine: Channel) -> None:
     assert spawn.task is not None
     lease = Lease(engine)
-    referee = Referee(spawn, spawn.task, lease)
+    referee = Referee(spawn, spawn.task, engine, lease)
     plans = PLANS if spawn.task.kind == "module" else ()
 
     def work() -> Message:
@@ -82,6 +82,8 @@ def _referee(spawn: Spawn, engine: Channel) -> None:
                 return msgspec.structs.replace(referee.prepare(job), plans=plans)
             case messages.TimeBaselines():
                 return referee.time_baselines(job)
+            case messages.CompileBaselines():
+                return referee.compile_baselines(job)
             case messages.TryShape():
                 return referee.try_shape(job)
             case messages.Judge():

@@ -16,6 +16,7 @@ from kopt.records import (
     Failure,
     Measurement,
     Profile,
+    Region,
     Reply,
     Request,
     Seed,
@@ -48,8 +49,14 @@ class Evaluator(Protocol):
     async def measure(self, candidate: Candidate, best_ms: float | None = None) -> Measurement | Failure:
         """Judge and time it. Timing stops early if it is clearly slower than `best_ms`."""
 
-    async def audit(self, source: str) -> Measurement | Failure:
-        """Judge a file in a fresh process, on unseen inputs, in both modes, in turns with every baseline."""
+    async def audit(
+        self, source: str, ceded: tuple[Region, ...] = (), is_baseline: bool = False, final: bool = False
+    ) -> Measurement | Failure:
+        """Judge a file in a fresh process, on unseen inputs, in both modes, in turns with every baseline.
+
+        It needs no kernel in the `ceded` regions, nor anywhere if it `is_baseline`. A `final` audit waits for the
+        baselines that are still being compiled; any other goes without them, and is `provisional`.
+        """
 
     async def profile(self, candidate: Candidate) -> Profile: ...
 

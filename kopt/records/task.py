@@ -35,7 +35,7 @@ class TaskInfo:
     """What running the reference revealed. Baselines' times are geometric means; all else is of the main point."""
 
     device: Device
-    baselines_ms: dict[str, float]  # eager, compile, graph, compile_graph; or original
+    baselines_ms: dict[str, float]  # eager, compile or compile_dynamic, and their graphs; or original
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
     state: tuple[TensorSpec, ...] = ()  # the `state_dict`, by key
@@ -50,6 +50,9 @@ class TaskInfo:
     peak_bandwidth: float = 0.0  # bytes a second, measured
     warnings: tuple[str, ...] = ()
     workload: Workload = field(default_factory=Workload)  # without inputs in a campaign stored before there were any
+    op_times: tuple[tuple[str, int, float], ...] = ()  # the costliest torch functions in eager: name, calls, ms
+    cudnn_benchmark: bool = False  # whether the baselines run with it on
+    attention: dict[str, str] = field(default_factory=dict)  # by baseline: the `SDPBackend` that it tries first
     computation: str = ""  # a digest of the traced graph, without the weights' values; empty where there is none
 
     @property

@@ -45,6 +45,9 @@ class Bench(ExitStack):
             self.evaluators[key] = self.enter(self.pool.open(task, seeds=False), self.open_evaluator)
         return self.evaluators[key]
 
+    def audit(self, task, candidate, *how, **settings):
+        return self.portal.call(self.evaluator(task, **settings).audit, candidate, *how)
+
     def judge(self, task, candidate, *, structure=None, **settings):
         evaluator = self.evaluator(task, **settings)
         return self.portal.call(evaluator.measure, Candidate(candidate, structure or digest(candidate)))

@@ -27,15 +27,16 @@ def operator(
     """)
 
 
-def test_the_arguments_come_from_the_largest_call_of_the_self_test(bench):
+def test_the_arguments_come_from_the_calls_of_the_self_test(bench):
     info = bench.evaluator(operator()).info
     assert [(spec.shape, spec.value) for spec in info.inputs] == [((4096,), None), ((), "1.5")]
+    assert [point.sizes["n0"] for point in info.workload.points] == [64, 4096, 100]
     assert list(info.baselines_ms) == ["original"]
 
 
 def test_an_audit_covers_other_shapes(bench):
     audit = bench.portal.call(bench.evaluator(operator()).audit, operator(formula="factor * x"))
-    assert audit.other_shapes == 2
+    assert audit.other_shapes == 2 and [point.shapes for point in audit.points] == [((64,),), ((4096,),), ((100,),)]
 
 
 def test_a_candidate_must_handle_the_shapes_that_the_original_does(bench):

@@ -17,7 +17,8 @@ class Loaded:
 
 
 def answer_and_error(forward, x):
-    case = oracle.Oracle(Loaded(forward)).case("", lambda: Inputs.of(((x,), {})), {})
+    judge = oracle.Oracle(Loaded(forward))
+    case = judge.case("", lambda: Inputs.of(((x,), {})), judge.weights)
     [expected] = case.results()
     return expected.answer.view(expected.spec.shape), expected.own_error
 

@@ -1,8 +1,11 @@
+import random
+
 import pytest
 
 from kopt.judge.reference import timing
-from kopt.judge.reference.timing import CANDIDATE, Effort, take_turns
-from kopt.judge.task.stopwatch import Round
+from kopt.judge.reference.samples import CANDIDATE, Timings, interval, is_measured
+from kopt.judge.reference.timing import Effort, take_turns
+from kopt.judge.task.stopwatch import Round, Sample
 
 PLAN, EFFORT = Round(1, (), 0, ()), Effort(6, 6, 10.0, 100.0)
 
@@ -18,7 +21,7 @@ class Scripted:
     def run(self, plan):
         self.log.append(self.name)
         Scripted.now_ms += plan.calls * (self.takes_ms + 0.1)
-        return [self.reports_ms] * plan.calls
+        return [Sample(self.reports_ms)] * plan.calls
 
 
 @pytest.fixture
@@ -48,7 +51,7 @@ def test_a_clear_loser_stops_early_but_has_a_timed_call_checked(log):
 
 
 def test_outliers_do_not_reach_the_spread():
-    timings = timing.Timings({"side": [1.0, 1.01, 0.99, 1.0, 1.02, 0.98, 50.0]})
+    timings = Timings({"side": [list(map(Sample, [1.0, 1.01, 0.99, 1.0, 1.02, 0.98, 50.0]))]})
     assert timings.median("side") == 1.0 and timings.spread("side") < 0.03
 
 
@@ -66,12 +69,48 @@ def test_a_few_late_wake_ups_are_not_charged(log):
 
 def test_a_baseline_that_is_slower_than_usual_gets_more_rounds(log):
     effort = Effort(3, 3, 4.0, 1.0, spare_rounds=4)
-    assert len(take_turns(sides(log, 3.0), PLAN, effort, known_ms={"eager": 4.0}).samples["eager"]) == 3
-    assert len(take_turns(sides(log, 3.0), PLAN, effort, known_ms={"eager": 2.0}).samples["eager"]) == 7
+    assert len(take_turns(sides(log, 3.0), PLAN, effort, known_ms={"eager": 4.0}).samples("eager")) == 3
+    assert len(take_turns(sides(log, 3.0), PLAN, effort, known_ms={"eager": 2.0}).samples("eager")) == 7
 
 
 @pytest.mark.parametrize(("best_ratio", "rounds"), [(0.8, 9), (0.7, 3)])
 def test_on_a_cpu_only_a_leader_gets_more_rounds(log, best_ratio, rounds):
     effort = Effort(3, 3, 4.0, 1.0, spare_rounds=6, spares_for_losers=False)
     timings = take_turns(sides(log, 3.0), PLAN, effort, give_up_above=best_ratio, known_ms={"eager": 2.0})
-    assert len(timings.samples["eager"]) == rounds
+    assert len(timings.samples("eager")) == rounds
+
+
+def noisy(chance, ms, noise=0.1, rounds=12):
+    """Calls within a turn share their luck, as they do on a real machine."""
+    return [[Sample(ms * chance.lognormvariate(0, noise))] * 5 for _ in range(rounds)]
+
+
+def test_the_interval_holds_the_true_speed_up_nine_times_in_ten_or_more():
+    chance = random.Random(0)
+    runs = [Timings({CANDIDATE: noisy(chance, 1.0), "eager": noisy(chance, 1.5)}) for _ in range(100)]
+    intervals = [interval([each], [1.0]) for each in runs]
+    assert sum(low <= 1.5 <= high for low, high in intervals) >= 90
+    assert all(low > 1 for low, _ in intervals)
+
+
+def test_equal_code_with_a_steady_edge_of_one_percent_is_a_tie():
+    chance = random.Random(0)
+    low, high = interval([Timings({CANDIDATE: noisy(chance, 1.0, 0), "eager": noisy(chance, 1.01, 0)})], [1.0])
+    assert low < 1 < high
+
+
+@pytest.mark.parametrize(("crowded_turns", "measured"), [(8, True), (99, False)])
+def test_a_crowded_core_means_more_rounds_and_never_a_flattering_figure(log, crowded_turns, measured):
+    both = sides(log, 2.0)
+    run = both["eager"].run
+
+    def crowded(plan):
+        samples = run(plan)
+        waited_ms = 6.0 * (log.count("e") <= crowded_turns)
+        Scripted.now_ms += waited_ms * plan.calls
+        return [Sample(ms + waited_ms, waited_ms) for ms, _ in samples]
+
+    both["eager"].run = crowded
+    timings = take_turns(both, PLAN, Effort(7, 7, 4.0, 1.0, patience=2))
+    assert len(timings.turns["eager"]) == (14 if measured else 21)
+    assert (timings.median("eager"), is_measured([timings], [1.0])) == (4.0, measured)

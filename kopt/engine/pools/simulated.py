@@ -13,7 +13,7 @@ import anyio
 from kopt.engine.phases import QUEUED, enter_phase
 from kopt.engine.state.gauges import Gauge
 from kopt.errors import WorkerFault
-from kopt.records import Candidate, Device, Failure, Measurement, Profile, Seed, Task, TaskInfo, digest
+from kopt.records import Candidate, Device, Failure, Measurement, Profile, Region, Seed, Task, TaskInfo, digest
 
 Seconds = float | Callable[[Task], float]
 Judge = Callable[[Task, str], float | Measurement | Failure]
@@ -139,7 +139,9 @@ class SimulatedEvaluator:
         await self._workers.hold_device(self._task)
         return self._outcome(self._workers.judge(self._task, candidate.source))
 
-    async def audit(self, source: str) -> Measurement | Failure:
+    async def audit(
+        self, source: str, ceded: tuple[Region, ...] = (), is_baseline: bool = False, final: bool = False
+    ) -> Measurement | Failure:
         await self._workers.hold_device(self._task)
         return self._outcome(self._workers.audit(self._task, source))
 

@@ -8,12 +8,14 @@ from typing import Literal
 from msgspec import Struct
 
 from kopt.hw.checks import Check
-from kopt.records import Device, Failure, Measurement, Seed, Task, TaskInfo, TensorSpec
+from kopt.records import Device, Failure, Measurement, Region, Seed, Task, TaskInfo, TensorSpec
 
 HEADER = struct.Struct("!I")
 EXIT = struct.Struct("!ii")  # from the fork server: a worker's pid and its wait status
 MAX_MESSAGE_BYTES = 64 * 2**20
 COMPILE_LIMIT_S = 300.0
+
+OWN_INPUTS = "its own inputs"  # the one risk that cannot be left out
 
 Hold = Literal["none", "shared", "exclusive"]
 
@@ -25,7 +27,7 @@ class Message(Struct, tag=True, frozen=True):
 class Spawn(Message, frozen=True):
     """The first message on a connection to the fork server, which forks a worker to take the connection over."""
 
-    role: Literal["referee", "runner", "compiler", "seeder", "profiled", "doctor"]
+    role: Literal["referee", "runner", "baseline_runner", "compiler", "seeder", "profiled", "doctor"]
     device: Device
     cuda_selector: str
     cores: tuple[int, ...]
@@ -62,11 +64,20 @@ class Survey(Message, frozen=True):
 
 
 class Prepare(Message, frozen=True):
-    vary_inputs: bool = True
+    left_out: tuple[str, ...] = ()  # the risks that earlier referees of this task died of
+    attention: dict[str, str] | None = None  # the baselines' backends, where an earlier referee has chosen them
 
 
 class TimeBaselines(Message, frozen=True):
     only_reference: bool = False
+
+
+class CompileBaselines(Message, frozen=True):
+    """Fill Inductor's cache, in a process of its own beside the search, so that an audit builds them quickly."""
+
+    families: tuple[str, ...]
+    cudnn_benchmark: bool
+    attention: dict[str, str]
 
 
 class TryShape(Message, frozen=True):
@@ -84,11 +95,14 @@ class Judge(Message, frozen=True):
     best_ratio: float | None = None  # the best candidate's time over the anchor's
     thorough: bool = True  # False for a knob variant of a source that passed
     audit: bool = False
+    is_baseline: bool = False  # audits: the file is a baseline's, and needs no kernel
+    ceded: tuple[Region, ...] = ()  # audits: where the file leaves the call to a baseline
+    late_baselines: tuple[str, ...] = ()  # audits: the families that are slow to compile, and count too
 
 
 class Compile(Message, frozen=True):
     source: str
-    call: CallShape
+    calls: tuple[CallShape, ...]  # one for each point, the main one first
 
 
 class MakeSeeds(Message, frozen=True):
@@ -106,7 +120,7 @@ class Diagnose(Message, frozen=True):
     pass
 
 
-Job = Survey | Prepare | TimeBaselines | TryShape | Judge | Compile | MakeSeeds | Diagnose
+Job = Survey | Prepare | TimeBaselines | CompileBaselines | TryShape | Judge | Compile | MakeSeeds | Diagnose
 
 
 # While a job runs
@@ -134,6 +148,12 @@ class Phase(Message, frozen=True):
     name: str
 
 
+class Risking(Message, frozen=True):
+    """The referee starts a step that it may not survive, or with no name has come through it."""
+
+    name: str
+
+
 class Seeded(Message, frozen=True):
     seed: Seed
 
@@ -151,8 +171,9 @@ class Footprint(Message, frozen=True):
 
 class Prepared(Message, frozen=True):
     info: TaskInfo
-    call: CallShape
+    calls: tuple[CallShape, ...]
     plans: tuple[str, ...] = ()
+    shapes_to_try: int = 0
 
 
 class Verdict(Message, frozen=True):
@@ -174,4 +195,6 @@ class Refused(Message, frozen=True):
     reason: str = ""
 
 
-Report = Started | WantDevice | Compiling | Phase | Seeded | Footprint | Prepared | Verdict | Diagnosis | Refused
+Report = (
+    Started | WantDevice | Compiling | Phase | Risking | Seeded | Footprint | Prepared | Verdict | Diagnosis | Refused
+)

@@ -44,11 +44,13 @@ def compile_kernels(spawn: Spawn, job: Compile, engine: Channel) -> Verdict:
         loaded.device = device
         build = loaded.candidate(job.source)
         with FakeTensorMode(allow_non_fake_inputs=True):
-            tensors = [
-                torch.empty_strided(s.shape, s.stride, dtype=dtype_of(s), device=device) for s in job.call.tensors
-            ]
-            args, kwargs = Inputs(job.call.frame, tensors).arguments()
-            build()(*args, **kwargs)
+            model = build()
+            for call in job.calls:
+                tensors = [
+                    torch.empty_strided(s.shape, s.stride, dtype=dtype_of(s), device=device) for s in call.tensors
+                ]
+                args, kwargs = Inputs(call.frame, tensors).arguments()
+                model(*args, **kwargs)
     except (Exception, SystemExit) as error:
         note = f"ended after {len(launches)} kernels: {loading.explain(error, loading.CANDIDATE_MODULE)}"
 

@@ -147,7 +147,9 @@ class _Launcher:
         return watch.launch(self._kernel, self._launcher, args)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._launcher, name)
+        found = getattr(self._launcher, name)
+        # The C function behind it takes the grid first too, and saves a caller a microsecond.
+        return _Launcher(self._watcher, self._kernel, found) if name == "launch" else found
 
 
 class Watcher:

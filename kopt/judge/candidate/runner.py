@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import gc
-import pickle
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from msgspec import Struct
 from torch import Tensor, nn
 
 from kopt.hw.worker.channel import Channel
 from kopt.hw.worker.messages import Compiling, Message
+from kopt.judge.candidate import commands
+from kopt.judge.candidate.commands import Answer, BufferTurn, Seen
 from kopt.judge.candidate.launches import Watch, Watcher
 from kopt.judge.candidate.redzones import NAN_BYTE, RedZones
 from kopt.judge.candidate.tamper import Seal
@@ -25,6 +26,8 @@ from kopt.judge.task.shared_buffer import SharedBuffer
 from kopt.judge.task.stopwatch import Round, Stopwatch
 from kopt.judge.task.tasks import LoadedTask
 from kopt.judge.task.values import (
+    Arguments,
+    Effects,
     Inputs,
     address,
     checksum,
@@ -36,37 +39,15 @@ from kopt.judge.task.values import (
     spec_of,
     synchronize,
 )
-from kopt.records import Failure, KernelUse, Mode, Reason, TensorSpec
+from kopt.records import Failure, KernelUse, Reason, TensorSpec
 
 _STRAGGLER_WAIT_S = 0.25
 _THREAD_WAIT_S = 1.0
 _LONG_KERNELS_MS = 10.0
 
 
-class Seen(Struct, frozen=True):
-    """What a call returned, as far as that is not in the values."""
-
-    container: str = ""
-    structure: tuple[TensorSpec, ...] = ()
-    launches: int = 0
-    replays: int = 0
-    computing: int = 0  # kernels seen, in any call, to do more than copy
-
-
-class Answer(Message, frozen=True):
-    failure: Failure | None = None
-    specs: tuple[TensorSpec, ...] = ()
-    seen: Seen = Seen()
-    times: tuple[float, ...] = ()
-    kernels: tuple[KernelUse, ...] = ()
-
-
-class BufferTurn(Message, frozen=True):
-    """The runner is done with the shared buffer's present contents."""
-
-
 class Runner:
-    """Each public method is a command of the referee's."""
+    _start_state: dict[str, Tensor]
 
     def __init__(self, loaded: LoadedTask, timing_cores: Sequence[int]) -> None:
         self._loaded = loaded
@@ -81,22 +62,52 @@ class Runner:
     def serve(self, connection: socket.socket) -> None:
         self._referee = Channel(connection)
         _, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
-        size, on_gpu = pickle.loads(self._referee.receive_bytes())
+        attach = self._referee.receive(commands.Attach)
         try:
-            self._buffer = SharedBuffer.attach(self._device, descriptors[0], size, on_gpu=on_gpu)
+            self._buffer = SharedBuffer.attach(self._device, descriptors[0], attach.size, on_gpu=attach.on_gpu)
         except (OSError, RuntimeError) as error:
             self._referee.send(Answer(loading.failure_of(error)))
             return
         self._referee.send(Answer())
         while True:
-            command, arguments = pickle.loads(self._referee.receive_bytes())
+            command = self._referee.receive(commands.Command)
             try:
-                answer = getattr(self, command)(*arguments) or Answer()
-                if command in ("load", "call", "check_seal"):
+                answer = self._obey(command) or Answer()
+                if isinstance(command, commands.Load | commands.Call | commands.CheckSeal):
                     self._seal.check()
             except BaseException as error:
                 answer = Answer(self._tampering() or loading.failure_of(error))
             self._referee.send(answer)
+
+    def _obey(self, command: commands.Command) -> Answer | None:
+        match command:
+            case commands.Load(source):
+                return self.load(source)
+            case commands.SetMode(mode):
+                self._model.train(mode == "train")
+            case commands.TakeWeights(specs, is_last):
+                self.take_weights(specs, is_last)
+            case commands.TakeStartState(specs):
+                self._start_state = self._take_named(specs)
+            case commands.TakeInputs(frame, specs, same_addresses):
+                self.take_inputs(frame, specs, same_addresses)
+            case commands.Call():
+                return self.call(command)
+            case commands.CallMuted():
+                return self.call_muted()
+            case commands.Time(plan, stateful):
+                return self.time(plan, stateful)
+            case commands.TimeKernels():
+                return self.time_kernels()
+            case commands.DescribeState(names):
+                return self.describe_state(names)
+            case commands.Give(keys):
+                self.give(keys)
+            case commands.DropHeld(free_memory):
+                self.drop_held(free_memory)
+            case commands.Forget(free_memory):
+                self.forget(free_memory)
+        return None
 
     def _tampering(self) -> Failure | None:
         try:
@@ -109,15 +120,12 @@ class Runner:
         self._referee.send(message)
         self._referee.receive_bytes()
 
-    def check_seal(self) -> None:
-        pass
-
     def forget(self, free_memory: bool = False) -> None:
-        """Drop the candidate and all its tensors."""
         self._model: nn.Module = nn.Module()
         self._inputs = self._work = Inputs(b"", [])
         self._redzones = RedZones(self._device)
-        self._start_state: dict[str, Tensor] = {}
+        self._start_state = {}
+        self._loading: dict[str, Any] | None = None
         self._results: dict[str, Tensor] = {}
         self._held: list[tuple[str, Tensor, Tensor]] = []
         self._computing: set[str] = set()
@@ -127,26 +135,28 @@ class Runner:
             torch.cuda.empty_cache()
 
     def load(self, source: str | None) -> Answer:
-        """Build the candidate, or with no source the reference. Answers with its `state_dict`."""
-        self._model = nn.Module()
+        is_again, self._model, self._loading = type(self._model) is not nn.Module, nn.Module(), None
         self._held.clear()
-        self._model = self._loaded.reference() if source is None else self._loaded.candidate(source)()
+        self._results = {}
+        if is_again:
+            gc.collect()  # the device may not have room for both
+        # A compiled kernel's launcher that is kept from now on must stay in sight.
+        with self._watcher.watching(Watch(set())):
+            self._model = self._loaded.reference() if source is None else self._loaded.candidate(source)()
         return Answer(specs=tuple(spec_of(name, value) for name, value in state.saved_state(self._model).items()))
 
-    def set_mode(self, mode: Mode) -> None:
-        self._model.train(mode == "train")
-
-    def take_weights(self, specs: Sequence[TensorSpec]) -> None:
-        state.load_weights(self._model, self._take_named(specs))
-
-    def take_start_state(self, specs: Sequence[TensorSpec]) -> None:
-        self._start_state = self._take_named(specs)
+    def take_weights(self, specs: Sequence[TensorSpec], is_last: bool) -> None:
+        saved = self._loading = self._loading or self._model.state_dict()
+        state.write_weights(saved, self._take_named(specs))
+        if is_last:
+            self._loading = None
+            self._model.load_state_dict(saved)
 
     def take_inputs(self, frame: bytes, specs: Sequence[TensorSpec], same_addresses: bool) -> None:
         self._results = {}
         self._redzones = RedZones(self._device)
-        fits = [spec_of(spec.path, tensor) for spec, tensor in zip(specs, self._inputs.tensors, strict=False)] == specs
-        if same_addresses and fits:
+        layouts = [spec_of(spec.path, tensor) for spec, tensor in zip(specs, self._inputs.tensors, strict=False)]
+        if same_addresses and layouts == list(specs):
             tensors = self._inputs.tensors
         else:
             self._inputs = self._work = Inputs(b"", [])
@@ -155,25 +165,23 @@ class Runner:
         self._fill(tensors)
         self._inputs = self._work = Inputs(frame, tensors)
 
-    def call(self, classify: bool, first: bool, views: Sequence[str] | None) -> Answer:
-        """One watched call. Its results other than `views` are kept, to see whether later calls touch them."""
+    def call(self, how: commands.Call) -> Answer:
         given = [*self._inputs.tensors, *self._model.state_dict().values()]
         addresses = frozenset(address(tensor) for tensor in given if isinstance(tensor, Tensor))
-        watch = Watch(self._computing, addresses, classify=classify, delay_elsewhere=True, clock=first)
+        watch = Watch(self._computing, addresses, classify=how.classify, delay_elsewhere=True, clock=how.is_first)
         with self._watcher.watching(watch):
-            seen = self._settle(self._run(self._redzones), watch)
+            seen = self._run(self._redzones if how.redzones else None, watch)
         self._redzones.check()
-        if first:
+        if how.is_first:
             self._first_kernels = watch.kernels()
         self._check_held()
-        if views is not None:
+        if (views := how.hold_all_but) is not None:
             self._held += [(path, t, checksum(t)) for path, t in self._results.items() if path not in views]
         return Answer(seen=seen)
 
     def call_muted(self) -> Answer:
-        """A call in which the kernels that compute do not run."""
         with self._watcher.watching(Watch(self._computing, mute=True)) as watch:
-            return Answer(seen=self._settle(self._run(RedZones(self._device, finite=True)), watch))
+            return Answer(seen=self._run(RedZones(self._device, finite=True), watch))
 
     def drop_held(self, free_memory: bool = False) -> None:
         self._check_held()
@@ -187,11 +195,14 @@ class Runner:
         if self._work is self._inputs:
             self._work = self._inputs.copy()
         seen = []
+
+        def check(arguments: Arguments) -> Callable[[Any], None]:
+            effects = Effects(arguments)
+            return lambda result: seen.append(self._settle(result, effects))
+
         reset = (lambda: state.restore(self._model, self._start_state)) if stateful else None
-        times = self._stopwatch.run(
-            self._model, self._inputs, self._work, plan, reset, lambda result: seen.append(self._settle(result))
-        )
-        return Answer(times=tuple(times), seen=seen[0] if seen else Seen())
+        samples = self._stopwatch.run(self._model, self._inputs, self._work, plan, reset, check)
+        return Answer(samples=tuple(samples), seen=seen[0] if seen else Seen())
 
     def time_kernels(self) -> Answer:
         """Each kernel's least time in a few calls. A graph's replay shows none, but its first call did."""
@@ -215,7 +226,7 @@ class Runner:
         carried = state.carried_state(self._model)
         return Answer(specs=tuple(spec_of(name, carried[name]) for name in names if name in carried))
 
-    def give(self, keys: Sequence[tuple[str, Any]]) -> None:
+    def give(self, keys: Sequence[commands.Key]) -> None:
         wants_state = any(kind == "state" for kind, _ in keys)
         carried = state.carried_state(self._model) if wants_state else {}
         sources: dict[str, Any] = {"output": self._results, "input": self._work.tensors, "state": carried}
@@ -235,17 +246,19 @@ class Runner:
                 spans[part.tensor][part.start : part.stop].copy_(part.view)
             synchronize(self._device)
 
-    def _run(self, redzones: RedZones) -> Any:
+    def _run(self, redzones: RedZones | None, watch: Watch) -> Seen:
         self._results = {}
         state.restore(self._model, self._start_state)
         args, kwargs = self._inputs.arguments()
-        with redzones:
-            return self._model(*args, **kwargs)
+        effects = Effects((args, kwargs))
+        with redzones or nullcontext():
+            result = self._model(*args, **kwargs)
+        return self._settle(result, effects, watch)
 
-    def _settle(self, result: Any, watch: Watch | None = None) -> Seen:
+    def _settle(self, result: Any, effects: Effects, watch: Watch | None = None) -> Seen:
         """Take a call's result, and make sure that it was complete when the call returned."""
-        leaves = result_leaves(result)
-        self._results = {path: leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
+        leaves, changed = result_leaves(result), effects.leaves()
+        self._results = {path: leaf for path, leaf in (*leaves, *changed) if isinstance(leaf, Tensor)}
         for path, tensor in self._results.items():
             if type(tensor) not in (Tensor, nn.Parameter) or any(map(callable, vars(tensor).values())):
                 raise Rejection(
@@ -266,9 +279,9 @@ class Runner:
                 "Its result was still being written after the call returned. Work on another thread must be joined, "
                 "and the caller's stream must wait for any other stream.",
             )
-        structure = tuple(spec_of(path, leaf) for path, leaf in leaves)
+        structure, done = (tuple(spec_of(path, leaf) for path, leaf in each) for each in (leaves, changed))
         counts = (watch.launches, watch.replays) if watch else (0, 0)
-        return Seen(container_of(result), structure, *counts, len(self._computing))
+        return Seen(container_of(result), structure, done, *counts, len(self._computing))
 
     def _check_held(self) -> None:
         for path, tensor, total in self._held:

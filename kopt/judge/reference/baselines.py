@@ -2,110 +2,191 @@
 
 from __future__ import annotations
 
-import errno
-import os
-import signal
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kopt.hw.worker.channel import Lease
+from kopt.hw.worker.messages import Hold
+from kopt.judge.reference.cases import CaseGenerator
 from kopt.judge.reference.compare import Tally
-from kopt.judge.reference.oracle import Case, Oracle
+from kopt.judge.reference.compilers import Call, compiled, compiling
+from kopt.judge.reference.oracle import Case
+from kopt.judge.reference.samples import TF32
+from kopt.judge.task import precision
 from kopt.judge.task.loading import is_device_fault, is_out_of_memory
 from kopt.judge.task.state import carried_state, restore, twin
 from kopt.judge.task.values import Inputs, result_leaves, span, synchronize
 
-Call = Callable[..., Any]
+ATTENTION_BACKENDS = {"cuda": ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"), "cpu": ("MATH",)}
 
-_COMPILE_LIMIT_S = 900
+_GRAPHS = "CUDA graphs"
+_MATMULS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "multi_head_attention_forward")
 # A baseline is held to the reference only loosely: this is to notice a broken one, never to weaken a rival.
 _BROKEN_FACTOR = 100
 
 
+def family_of(name: str) -> str:
+    """A baseline is a family's call, as it is or replayed as a CUDA graph."""
+    return "eager" if name in ("graph", TF32) else name.removesuffix("_graph")
+
+
+def is_graph(name: str) -> bool:
+    return name.endswith("graph")
+
+
+@contextmanager
+def baseline_settings(*, cudnn_benchmark: bool, attention: str | None) -> Iterator[None]:
+    """They are entered once for many calls, as a user would set them once."""
+    with ExitStack() as settings:
+        if cudnn_benchmark:
+            settings.enter_context(precision.cudnn_flag("benchmark"))
+        if attention:
+            names = dict.fromkeys((attention, "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "MATH"))
+            settings.enter_context(sdpa_kernel([getattr(SDPBackend, name) for name in names], set_priority=True))
+        yield
+
+
 class Baselines:
-    def __init__(self, oracle: Oracle, lease: Lease, case: Case) -> None:
-        self._oracle = oracle
+    def __init__(self, generator: CaseGenerator, lease: Lease) -> None:
+        self._oracle, self._risks, self._ops = generator.oracle, generator.risks, generator.ops
         self._lease = lease
+        loaded = self._oracle.loaded
+        self._on_gpu, self._has_ranges = loaded.device.type == "cuda", bool(loaded.workload.ranges)
         self.warnings: list[str] = []
-        self.reference = "original" if oracle.loaded.task.kind == "operator" else "eager"
-        self._models = {self.reference: self._fresh_model()}
-        self._calls: dict[str, Call] = {self.reference: oracle.as_allowed(self._models[self.reference], case.inputs())}
+        self.reference = "original" if loaded.task.kind == "operator" else "eager"
+        self.cudnn_benchmark = self._on_gpu and any(op.startswith("conv") for op in self._ops)
+        self.attention: dict[str, str] = {}  # by baseline, where a backend beats torch's own choice
+        self._model = twin(self._oracle.model)
+        self._families: dict[str, Call] = {}
+        self._calls: dict[tuple[str, str], Call] = {}  # by name and sizes
         self._broken: set[str] = set()
 
-    def names(self) -> list[str]:
+    @property
+    def has_attention(self) -> bool:
+        return self.reference == "eager" and any("attention" in op for op in self._ops)
+
+    @property
+    def gains_from_tf32(self) -> bool:
+        is_float32 = any(each.dtype == "float32" for each in self._oracle.loaded.workload.inputs)
+        is_float32 |= any(each.dtype == torch.float32 and each.dim() > 1 for each in self._model.parameters())
+        is_off = torch.backends.cuda.matmul.fp32_precision != "tf32"
+        return (
+            self._on_gpu
+            and self.reference == "eager"
+            and is_float32
+            and is_off
+            and not self._ops.keys().isdisjoint(_MATMULS)
+        )
+
+    def names(self, late: Collection[str] = ()) -> list[str]:
+        """`late` holds the families that are slow to compile, and are wanted too."""
         if self.reference == "original":
             return ["original"]
-        graphs = ["graph", "compile_graph"] if self._oracle.loaded.device.type == "cuda" else []
-        return [name for name in ("eager", "compile", *graphs) if name not in self._broken]
+        families = ["eager", "compile_dynamic" if self._has_ranges else "compile", *late]
+        graphs = [f"{family}_graph".removeprefix("eager_") for family in families] if self._on_gpu else []
+        return [name for name in (*families, *graphs) if self._broken.isdisjoint((name, family_of(name)))]
 
-    def get(self, name: str, case: Case) -> Call | None:
-        """The baseline, built if need be. None where it does not work for this task."""
-        if name not in self._calls and name not in self._broken:
+    def serves_ranges(self, name: str) -> bool:
+        """`compile` is compiled anew for each shape."""
+        return family_of(name) != "compile" and name != TF32
+
+    @contextmanager
+    def settings(self, name: str) -> Iterator[None]:
+        with ExitStack() as settings:
+            attention = self.attention.get("eager" if name == TF32 else name)
+            settings.enter_context(baseline_settings(cudnn_benchmark=self.cudnn_benchmark, attention=attention))
+            if name == TF32:
+                settings.enter_context(precision.float32_arithmetic("tf32"))
+            yield
+
+    def get(self, name: str, case: Case, *, is_point: bool = True) -> Call | None:
+        """The baseline, ready for the case's sizes. None where it does not work; at a point, that is the end of it."""
+        key = name, repr(case.sizes)
+        if key not in self._calls and self._broken.isdisjoint((name, family_of(name))):
             try:
                 self._lease.announce(f"building the {name} baseline")
-                call = self._build(name, case)
-                self._check(name, call, case)
-                self._lease.announce("timing baselines")
-                self._calls[name] = call
+                with self.settings(name):
+                    self._calls[key] = self._build(name, case, is_point)
             except Exception as error:
-                if is_device_fault(error) or (is_out_of_memory(error) and "graph" not in name):
+                if is_device_fault(error) or name == self.reference or (is_out_of_memory(error) and not is_graph(name)):
                     raise
-                if os.strerror(errno.ENOSPC) in str(error):  # leaving a rival out for that would flatter every result
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
-                if not is_out_of_memory(error):
-                    self._broken |= {name, f"{name}_graph"}
-                cause = str(error).strip().partition("\n")[0][:200]
-                self.warnings.append(f"The `{name}` baseline is left out: {type(error).__name__}: {cause}")
-        return self._calls.get(name)
+                if is_point:
+                    self._leave_out(name, error)
+            self._lease.announce("timing baselines")
+        return self._calls.get(key)
 
-    def reset(self, name: str, case: Case) -> None:
-        restore(self._model_of(name), case.start_state)
+    def _leave_out(self, name: str, error: Exception) -> None:
+        if not is_out_of_memory(error):
+            self._broken.add(name)
+        cause = str(error).strip().partition("\n")[0][:200]
+        if name != TF32:
+            self.warnings.append(f"The `{name}` baseline is left out: {type(error).__name__}: {cause}")
 
-    def _model_of(self, name: str) -> torch.nn.Module:
-        return self._models["compile" if name.startswith("compile") else self.reference]
+    def reset(self, case: Case) -> None:
+        restore(self._model, case.start_state)
 
     def drop_graphs(self, keep: str = "") -> None:
         """A graph holds copies of the inputs and every intermediate."""
-        self._calls = {name: call for name, call in self._calls.items() if "graph" not in name or name == keep}
+        self._calls = {key: call for key, call in self._calls.items() if not is_graph(key[0]) or key[0] == keep}
 
-    def _fresh_model(self) -> torch.nn.Module:
-        return twin(self._oracle.model)
+    def drop(self, case: Case) -> None:
+        self._calls = {key: call for key, call in self._calls.items() if key[1] != repr(case.sizes)}
 
-    def _build(self, name: str, case: Case) -> Call:
-        if name == "compile":
-            self._models[name] = self._fresh_model()
-            model = self._oracle.as_allowed(self._models[name], case.inputs())
-            return self._compile(model, case.inputs().copy())
-        inner = self.get("compile" if name == "compile_graph" else "eager", case)
-        if inner is None:
-            raise RuntimeError("there is nothing to capture")
-        changed = [index for kind, index in case.expected if kind == "input"]
-        return _Replay(inner, self._model_of(name), case.inputs().copy(), changed)
-
-    def _compile(self, model: torch.nn.Module, inputs: Inputs) -> Call:
-        compiled = torch.compile(model, dynamic=False)
-        args, kwargs = inputs.arguments()
+    def _build(self, name: str, case: Case, is_point: bool) -> Call:
+        family = family_of(name)
+        if is_graph(name):
+            if self.get(family, case, is_point=is_point) is None:
+                raise RuntimeError("there is nothing to capture")
+            call = self._capture(self._families[family], case)
+            self._check(name, call, case)
+            return call
+        if family not in self._families:
+            model = self._oracle.as_allowed(self._model, case.inputs())
+            is_plain = family == self.reference
+            self._families[family] = model if is_plain else compiled(model, family, has_ranges=self._has_ranges)
+        # cuDNN benchmarks its algorithms in the first run, and must not be disturbed.
+        first_run: Hold = "exclusive" if self.cudnn_benchmark else "shared"
         synchronize(self._oracle.loaded.device)
-        torch.cuda.empty_cache()  # other tasks may use the memory while this compiles
-        with _time_limit(_COMPILE_LIMIT_S), inductor_takes_turns(self._lease):
-            compiled(*args, **kwargs)
-        return compiled
+        with (
+            self._lease.holding(first_run),
+            nullcontext() if family == self.reference else compiling(self._lease, first_run),
+        ):
+            self._check(name, self._families[family], case)
+        return self._families[family]
+
+    def _capture(self, call: Call, case: Case) -> Call:
+        if case.effects:
+            raise RuntimeError("the reference changes its arguments in ways that a replay would not")
+        if _GRAPHS in self._risks.left_out:
+            raise RuntimeError("a capture ended the process that tried it")
+        changed = [index for kind, index in case.expected if kind == "input"]
+        self.reset(case)
+        with self._risks.taking(_GRAPHS):
+            return _Replay(call, self._model, case.inputs().copy(), changed)
 
     def _check(self, name: str, call: Call, case: Case) -> None:
-        self.reset(name, case)
+        self.reset(case)
         args, kwargs = case.inputs().copy().arguments()
-        for path, leaf in result_leaves(call(*args, **kwargs)):
+        leaves = result_leaves(call(*args, **kwargs))
+        synchronize(self._oracle.loaded.device)
+        if name in (TF32, self.reference) or case.weights is not self._oracle.weights:
+            return
+        for path, leaf in leaves:
             if (expected := case.expected.get(("output", path))) is not None and not expected.exact:
                 error = Tally.of(expected, leaf).error
                 if error > _BROKEN_FACTOR * expected.tolerance:
                     raise RuntimeError(f"its result is off by {error:.2g}")
-                if error > expected.tolerance and name == "compile":
+                if (
+                    error > expected.tolerance
+                    and name.startswith("compile")
+                    and not (is_graph(name) or case.is_other_shape)
+                ):
                     self.warnings.append(
                         f"torch.compile is less exact here ({error:.2g}) than candidates may be "
                         f"({expected.tolerance:.2g}), and still counts as a baseline. --precision evens that out."
@@ -150,52 +231,3 @@ class _Replay:
                 tensor.copy_(static)
         result = self._result
         return result.clone() if isinstance(result, Tensor) else tree_map_only(Tensor, Tensor.clone, result)
-
-
-@contextmanager
-def inductor_takes_turns(lease: Lease) -> Iterator[None]:
-    """Compile with no hold on the device, but let Inductor's autotuner have it alone: noise would weaken its choice."""
-    from torch._dynamo.callback import callback_handler
-    from torch._inductor.runtime.benchmarking import benchmarker
-    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-
-    def alone(function: Call) -> Call:
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            if lease.held != "none":
-                lease.change("exclusive")  # and it stays so: the next kernel's turn follows at once
-            with lease.holding("exclusive"):
-                return function(*args, **kwargs)
-
-        return wrapped
-
-    def started(_: Any) -> None:
-        lease.change("none")
-
-    def ended(_: Any) -> None:
-        lease.change("shared")
-
-    callback_handler.register_start_callback(started)
-    callback_handler.register_end_callback(ended)
-    try:
-        with (
-            mock.patch.object(CachingAutotuner, "benchmark_all_configs", alone(CachingAutotuner.benchmark_all_configs)),
-            mock.patch.object(type(benchmarker), "benchmark_gpu", alone(type(benchmarker).benchmark_gpu)),
-        ):
-            yield
-    finally:
-        callback_handler.remove_start_callback(started)
-        callback_handler.remove_end_callback(ended)
-        lease.change("shared")
-
-
-@contextmanager
-def _time_limit(seconds: int) -> Iterator[None]:
-    def expire(*_: Any) -> None:
-        raise TimeoutError(f"it took more than {seconds} s to compile")
-
-    signal.signal(signal.SIGALRM, expire)
-    signal.alarm(seconds)
-    try:
-        yield
-    finally:
-        signal.alarm(0)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from kopt.judge.candidate.runner import Seen
+from kopt.judge.candidate import commands
+from kopt.judge.candidate.commands import Seen
 from kopt.judge.reference import compare
 from kopt.judge.reference.compare import NOISE, Expected, Tally
-from kopt.judge.reference.oracle import Case, Weights
+from kopt.judge.reference.oracle import Case
 from kopt.judge.reference.remote import RemoteRunner
+from kopt.judge.reference.weights import Weights
 from kopt.judge.task.loading import Rejection
 from kopt.judge.task.values import Inputs, dtype_of, spec_of
 from kopt.records import Reason, TensorSpec
@@ -31,9 +34,9 @@ class Checker:
 
     def start(self) -> None:
         """Import the candidate afresh, and build it."""
-        found = {spec.path: spec for spec in self.runner.ask("load", self._source).specs}
+        found = {spec.path: spec for spec in self.runner.ask(commands.Load(self._source)).specs}
         self._loaded_weights, self._calls = None, 0
-        wanted = {name: spec_of(name, tensor) for name, tensor in self._own_weights.items()}
+        wanted = {name: spec_of(name, tensor) for name, tensor in self._own_weights.own.items()}
         problems = [f"it lacks `{name}`" for name in wanted if name not in found]
         problems += [f"it adds `{name}`" for name in found if name not in wanted]
         problems += [
@@ -46,12 +49,12 @@ class Checker:
 
     def set_up(self, case: Case, *, same_addresses: bool = False) -> Inputs:
         if case.mode is not None:
-            self.runner.ask("set_mode", case.mode)
+            self.runner.ask(commands.SetMode(case.mode))
         # In another mode, buffers that the last call moved may be read.
         if case.weights and (case.mode is not None or case.weights is not self._loaded_weights):
-            self.runner.send_named("take_weights", case.weights)
+            self.runner.send_weights(case.weights)
             self._loaded_weights = case.weights
-        self.runner.send_named("take_start_state", case.start_state)
+        self.runner.send_start_state(case.start_state)
         inputs = case.inputs()
         if self._large:
             torch.cuda.empty_cache()  # the runner cannot use what this process keeps in its allocator
@@ -66,19 +69,23 @@ class Checker:
         classify: bool = False,
         hold: bool = False,
         weights: bool = False,
+        redzones: bool = True,
     ) -> Seen:
         """One call. With `weights`, those that the reference leaves alone are compared too."""
         try:
             inputs = self.set_up(case, same_addresses=same_addresses)
             self._calls += 1
-            seen = self.runner.ask("call", classify, self._calls == 1, case.views if hold else None).seen
+            seen = self.runner.ask(
+                commands.Call(classify, self._calls == 1, case.views if hold else None, redzones)
+            ).seen
             untouched: dict[Any, Expected] = {
                 ("input", index): compare.expect_unchanged(label, tensor)
                 for index, (label, tensor) in enumerate(zip(inputs.labels(), inputs.tensors, strict=True))
             }
-            if weights:
-                untouched |= {("state", name): compare.expect_unchanged(name, t) for name, t in case.weights.items()}
             self.compare(case, seen, untouched | case.expected)
+            for group in case.weights.groups() if weights else ():
+                names = [name for name in group if ("state", name) not in case.expected]
+                self.compare(case, seen, {("state", n): compare.expect_unchanged(n, case.weights[n]) for n in names})
         except Rejection as rejection:
             raise in_context(rejection, case) from None
         return seen
@@ -86,6 +93,7 @@ class Checker:
     def compare(self, case: Case, seen: Seen, expected: dict[Any, Expected] | None = None) -> None:
         """Judge the latest call. By default only its results are compared."""
         _check_structure(case, seen)
+        _check_effects(case, seen)
         if expected is None:
             expected = {key: value for key, value in case.expected.items() if key[0] != "state"}
         expected = self._state_that_it_has(expected)
@@ -113,7 +121,7 @@ class Checker:
         names = [name for kind, name in expected if kind == "state"]
         if not names:
             return expected
-        found = {spec.path: spec for spec in self.runner.ask("describe_state", names).specs}
+        found = {spec.path: spec for spec in self.runner.ask(commands.DescribeState(tuple(names))).specs}
         for name in names:
             wanted = expected["state", name].spec
             if name not in found and name not in self._own_weights:
@@ -138,7 +146,7 @@ class Checker:
             if afresh:
                 self.start()
             self.set_up(case)
-            self.compare(case, self.runner.ask("call_muted").seen)
+            self.compare(case, self.runner.ask(commands.CallMuted()).seen)
         except Rejection as rejection:
             if rejection.failure.reason in (Reason.TAMPERING, Reason.TIMEOUT):
                 raise
@@ -150,10 +158,24 @@ class Checker:
 
 def in_context(rejection: Rejection, case: Case) -> Rejection:
     failure = rejection.failure
-    about_values = failure.reason in (*WRONG_NUMBERS, Reason.WRONG_STATE) or case.description.startswith(
-        "on other shapes"
-    )
-    return Rejection(failure.reason, f"It fails {case.description}. {failure.detail}") if about_values else rejection
+    # What goes wrong in the first call goes wrong in any, unless it is the numbers.
+    needs_context = failure.reason in (*WRONG_NUMBERS, Reason.WRONG_STATE) or case.is_other_shape
+    return Rejection(failure.reason, f"It fails {case.description}. {failure.detail}") if needs_context else rejection
+
+
+def _check_effects(case: Case, seen: Seen) -> None:
+    found, wanted = ({spec.path: _left_as(spec) for spec in specs} for specs in (seen.effects, case.effects))
+    for path in wanted | found:
+        if found.get(path) != wanted.get(path):
+            raise Rejection(
+                Reason.WRONG_STATE,
+                f"It must do to its arguments what the reference does. After the call, {path} must be "
+                f"{wanted.get(path, 'as it was')}, and is {found.get(path, 'as it was')}.",
+            )
+
+
+def _left_as(spec: TensorSpec) -> str:
+    return f"a new {_shown(spec)}" if spec.dtype else re.sub(r" at 0x\w+", "", str(spec.value))
 
 
 def _check_structure(case: Case, seen: Seen) -> None:

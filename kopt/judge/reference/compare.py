@@ -18,6 +18,7 @@ WORST_ELEMENT_FACTOR = 20
 # A result that is off by this much at the reference's own precision holds not one digit of the true value.
 NOISE = 0.1
 _NOISE_FACTOR = 10
+_STRAY_TIES = 4
 
 MODULE_FLOORS = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 # An operator's original has rounding errors of its own, and no more exact form to tell them by.
@@ -49,6 +50,7 @@ class Expected:
     own_worst: float = 0.0
     own_mismatches: int = 0
     exact: bool = False
+    other: Tensor | None = None  # the answer on the other side of every near tie; each element may follow either
 
     @property
     def tolerance(self) -> float:
@@ -72,8 +74,11 @@ def expect_unchanged(label: str, tensor: Tensor) -> Expected:
     return Expected(spec_of(label, tensor), flat(tensor), exact=True)
 
 
-def expect(label: str, own: Tensor, precise: Tensor, floors: Floors) -> Expected:
-    """What a candidate must match, given the reference's result at its own precision and at the highest."""
+def expect(label: str, own: Tensor, precise: Tensor, floors: Floors, least_typical: float = 0.0) -> Expected:
+    """What a candidate must match, given the reference's result at its own precision and at the highest.
+
+    Where a varied input makes the result all but vanish, errors are relative to `least_typical` instead.
+    """
     spec, own, answer = spec_of(label, own), flat(own), flat(precise).to(own.device)
     if not is_inexact(own.dtype):
         return Expected(spec, answer, own_mismatches=int((own != answer).sum()), exact=True)
@@ -88,9 +93,38 @@ def expect(label: str, own: Tensor, precise: Tensor, floors: Floors) -> Expected
         ours = ours.to(kind)
         theirs.copy_(torch.where((ours - theirs).isfinite(), theirs, ours))
         squares += _norm(theirs.nan_to_num(0, 0, 0)) ** 2
-    expected = Expected(spec, answer, math.sqrt(squares), floors.of(own.dtype))
+    expected = Expected(
+        spec, answer, max(math.sqrt(squares), least_typical * math.sqrt(len(answer))), floors.of(own.dtype)
+    )
     tally = Tally.of(expected, own)
     return replace(expected, own_error=tally.error, own_worst=tally.worst)
+
+
+def allowing(expected: Expected, values: Tensor, share: float) -> Expected:
+    """As if the reference's own errors were at least that share of the errors of `values`."""
+    if values.shape != expected.spec.shape:
+        return expected
+    tally = Tally.of(expected, values)
+    return replace(
+        expected,
+        own_error=max(expected.own_error, share * tally.error),
+        own_worst=max(expected.own_worst, share * tally.worst),
+        own_mismatches=max(expected.own_mismatches, math.ceil(share * tally.mismatches)),
+    )
+
+
+def allowing_ties(expected: Expected, own: Tensor, other: Tensor, ties: int) -> Expected:
+    """A few elements may follow neither answer, as where one token meets ties in two layers."""
+    if other.shape != own.shape:
+        return expected
+    apart = Tally.of(expected, other)
+    expected = replace(expected, other=flat(other).to(expected.answer))
+    if expected.exact:
+        return expected
+    nearer = Tally.of(expected, own)
+    stray_error = apart.error * math.sqrt(min(1, _STRAY_TIES / ties)) / OWN_ERROR_FACTOR
+    own_worst = max(nearer.worst, apart.worst / OWN_ERROR_FACTOR)
+    return replace(expected, own_error=max(nearer.error, stray_error), own_worst=own_worst)
 
 
 def allowing_other_noise(expected: Expected) -> Expected:
@@ -130,6 +164,10 @@ class Tally:
         for offset in range(0, len(values), step):
             got = values[offset : offset + step].to(answer.device, answer.dtype)
             wanted = answer[start + offset : start + offset + len(got)]
+            if self.expected.other is not None:
+                other = self.expected.other[start + offset : start + offset + len(got)]
+                is_nearer = got == other if self.expected.exact else (got - other).abs() < (got - wanted).abs()
+                wanted = torch.where(is_nearer, other, wanted)
             if not self.expected.exact:
                 self._add_inexact(start + offset, got, wanted)
             elif not torch.equal(got.view(torch.uint8), wanted.view(torch.uint8)):

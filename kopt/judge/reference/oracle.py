@@ -2,30 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kopt.judge.reference import compare
+from kopt.judge.reference import compare, ties
 from kopt.judge.reference.compare import Expected, Floors, Tally
+from kopt.judge.reference.weights import Weights
 from kopt.judge.task import precision
 from kopt.judge.task.copies import copy_module
 from kopt.judge.task.loading import is_device_fault, is_out_of_memory
-from kopt.judge.task.state import carried_state, load_weights, saved_state
+from kopt.judge.task.state import carried_state, saved_state, twin, write_weights
 from kopt.judge.task.tasks import LoadedTask
-from kopt.judge.task.values import Inputs, address, container_of, flat, result_leaves, same_bits, size_of, spec_of
-from kopt.judge.task.variation import is_continuous
-from kopt.records import Mode, TensorSpec
+from kopt.judge.task.values import (
+    Effects,
+    Inputs,
+    address,
+    checksum,
+    container_of,
+    flat,
+    result_leaves,
+    same_bits,
+    size_of,
+    spec_of,
+)
+from kopt.judge.task.variation import is_continuous, nudged
+from kopt.records import Mode, Sizes, TensorSpec
 
-Weights = dict[str, Tensor]
+Under = Callable[[Inputs], AbstractContextManager]  # gives a dispatch mode for a call on these very tensors
 
 LARGE_BYTES = 2**30
+_WIDEN_AT_ONCE_BELOW = 2**26
+_HEAVY_SHARE = 0.25  # of the device's memory
 _FEW_ELEMENTS = 32
 _BATCH_PARTS = 8
+# A nudge is about five times the error of one rounding.
+_NUDGE_SHARE = 1 / 3
 
 
 @dataclass
@@ -34,13 +50,14 @@ class Outcome:
 
     container: str
     leaves: list[tuple[str, Any]]
+    effects: list[tuple[str, Any]]  # the parts of its arguments that are new, replaced or gone
     inputs: dict[int, Tensor]  # those that it changed
     state: dict[str, Tensor]  # likewise
     start_state: dict[str, Tensor]  # what those held before the call
     views: tuple[str, ...] = ()  # results that share memory with an input or with the module
 
     def tensors(self) -> dict[Any, Tensor]:
-        results = {("output", path): leaf for path, leaf in self.leaves if isinstance(leaf, Tensor)}
+        results = {("output", path): leaf for path, leaf in (*self.leaves, *self.effects) if isinstance(leaf, Tensor)}
         inputs = {("input", index): tensor for index, tensor in self.inputs.items()}
         return {**results, **inputs, **{("state", name): tensor for name, tensor in self.state.items()}}
 
@@ -55,9 +72,10 @@ class Case:
     structure: tuple[TensorSpec, ...]
     views: tuple[str, ...]
     start_state: dict[str, Tensor]
-    expected: dict[Any, Expected] = field(
-        default_factory=dict
-    )  # by ("output", path), ("input", index), ("state", name)
+    effects: tuple[TensorSpec, ...] = ()
+    expected: dict[Any, Expected] = field(default_factory=dict)  # by `commands.Key`
+    sizes: Sizes | None = None  # where in the ranges it lies, for one that may be timed
+    is_other_shape: bool = False
 
     def results(self) -> list[Expected]:
         """What a caller sees: the returned tensors and the changed inputs."""
@@ -65,15 +83,34 @@ class Case:
 
 
 class Oracle:
-    def __init__(self, loaded: LoadedTask) -> None:
+    def __init__(self, loaded: LoadedTask, memory_bytes: int = 0) -> None:
         self.loaded = loaded
         self.model = loaded.reference()  # never called: each run takes a copy
-        self.weights: Weights = saved_state(self.model)
+        # A heavy model's weights wait on the host, so that the device only ever holds one set.
+        self.is_heavy = 0 < _HEAVY_SHARE * memory_bytes < size_of(list(self.model.parameters()))
+        for parameter in self.model.parameters() if self.is_heavy else ():
+            parameter.data = parameter.data.cpu()
+        self.weights = Weights(saved_state(self.model), loaded.device)
         self.warnings: list[str] = []
         self.has_float64 = is_module = loaded.task.kind == "module"
+        self.makes_choices = False
+        self._float64_worked = False
         least = compare.LOOSENED_FLOORS[loaded.task.precision]
         self.floors = Floors(compare.MODULE_FLOORS if is_module else compare.OPERATOR_FLOORS, least)
+        self._widens_at_once = self.weights.size < _WIDEN_AT_ONCE_BELOW
         self._result_types: list[torch.dtype | None] | None = None
+
+    @contextmanager
+    def weights_on_device(self) -> Iterator[None]:
+        """For the baselines, which share the model's parameters."""
+        parked = [(parameter, parameter.data) for parameter in self.model.parameters()] if self.is_heavy else []
+        try:
+            for parameter, values in parked:
+                parameter.data = values.to(self.loaded.device)
+            yield
+        finally:
+            for parameter, values in parked:
+                parameter.data = values
 
     def as_allowed(self, model: nn.Module, inputs: Inputs) -> nn.Module:
         """The model, under autocast if `--precision` asks for that."""
@@ -82,59 +119,113 @@ class Oracle:
             return model
         if self._result_types is None:
             args, kwargs = inputs.copy().arguments()
-            self._result_types = precision.result_types(copy_module(self.model)(*args, **kwargs))
+            self._result_types = precision.result_types(twin(model)(*args, **kwargs))
         return precision.Autocast(model, self.loaded.device, dtype, self._result_types)
 
-    def run(self, inputs: Inputs, weights: Weights, mode: Mode | None = None, *, wide: bool = False) -> Outcome:
-        model = copy_module(self.model)
+    def instance(self, weights: Weights, mode: Mode | None = None) -> nn.Module:
+        """A copy of the reference on the device, for one use."""
+        moved = {
+            id(parameter): nn.Parameter(parameter.to(self.loaded.device, copy=True), parameter.requires_grad)
+            for parameter in (self.model.parameters() if self.is_heavy else ())
+        }
+        model = copy_module(self.model, moved)
         if weights is not self.weights:
-            load_weights(model, weights)
-        if mode is not None:
-            model.train(mode == "train")
-        before = carried_state(self.model) | weights
-        if wide:
-            precision.map_plain_tensors(model._apply(precision.widen), precision.widen)
-            work = inputs.holding([tensor.to(precision.widen(tensor.dtype), copy=True) for tensor in inputs.tensors])
-        else:
-            work = inputs.copy()
-            for module in model.modules():
-                if isinstance(module, nn.RNNBase):
-                    module.flatten_parameters()
-        args, kwargs = work.arguments()
-        with precision.in_float64() if wide else nullcontext():
-            result = (model if wide else self.as_allowed(model, inputs))(*args, **kwargs)
-        after = carried_state(model)
-        state = {name: now for name, now in after.items() if name in before and _changed(before[name], now)}
+            write_weights(state := model.state_dict(), weights)
+            model.load_state_dict(state)
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase):
+                module.flatten_parameters()
+        return model if mode is None else model.train(mode == "train")
+
+    def run(self, inputs: Inputs, weights: Weights, mode: Mode | None = None, under: Under | None = None) -> Outcome:
+        model, work = self.instance(weights, mode), inputs.copy()
+        stamps = _stamps(model)
+        result, effects = _call(self.as_allowed(model, inputs), work, under)
+        after, loose = carried_state(model), carried_state(self.model)
+        untouched = {name for name, stamp in _stamps(model).items() if stamps.get(name) == stamp}
+        state, start_state = {}, {}
+        for name in (name for name in after if name in loose and name not in untouched):
+            if _changed(before := weights[name] if name in weights else loose[name], after[name]):
+                state[name], start_state[name] = after[name], before
         changed = {index: now for index, now in enumerate(work.tensors) if _changed(inputs.tensors[index], now)}
         leaves = result_leaves(result)
         shared = {address(tensor) for tensor in (*work.tensors, *after.values())}
-        views = tuple(path for path, leaf in leaves if isinstance(leaf, Tensor) and address(leaf) in shared)
-        return Outcome(container_of(result), leaves, changed, state, {name: before[name] for name in state}, views)
+        tensors = [(path, leaf) for path, leaf in (*leaves, *effects) if isinstance(leaf, Tensor)]
+        views = tuple(path for path, tensor in tensors if address(tensor) in shared)
+        return Outcome(container_of(result), leaves, effects, changed, state, start_state, views)
 
-    def case(self, description: str, make: Callable[[], Inputs], weights: Weights, mode: Mode | None = None) -> Case:
+    def _run_wide(self, inputs: Inputs, own: Outcome, case: Case, under: Under | None = None) -> dict[Any, Tensor]:
+        """In float64. Large weights stay as they are, and each is widened only for the operation that reads it."""
+        model = self.instance(case.weights, case.mode)
+        read_only = {id(each) for name, each in model.named_parameters() if name not in own.state}
+        narrow = set() if self._widens_at_once else read_only
+        model._apply(lambda tensor: tensor if id(tensor) in narrow else precision.widen(tensor))
+        precision.map_plain_tensors(model, precision.widen)
+        work = inputs.holding([tensor.to(precision.widen(tensor.dtype), copy=True) for tensor in inputs.tensors])
+        with precision.in_float64():
+            result, effects = _call(model, work, under)
+        state = {name: tensor for name, tensor in carried_state(model).items() if name in own.state}
+        changed = {index: work.tensors[index] for index in own.inputs}
+        return Outcome("", result_leaves(result), effects, changed, state, {}).tensors()
+
+    def case(
+        self,
+        description: str,
+        make: Callable[[], Inputs],
+        weights: Weights,
+        mode: Mode | None = None,
+        usual: Case | None = None,
+    ) -> Case:
+        """Errors that would be negligible in the results of `usual` are so in this case too."""
         inputs = make()
         own = self.run(inputs, weights, mode)
-        structure = tuple(spec_of(path, leaf) for path, leaf in own.leaves)
-        case = Case(description, make, weights, mode, own.container, structure, own.views, own.start_state)
-        case.expected = self._expectations(inputs, own, case)
+        structure, effects = (tuple(spec_of(*leaf) for leaf in leaves) for leaves in (own.leaves, own.effects))
+        case = Case(description, make, weights, mode, own.container, structure, own.views, own.start_state, effects)
+        case.expected = self._expectations(inputs, own, case, usual)
+        if self.makes_choices and self.has_float64 and size_of(inputs.tensors) < LARGE_BYTES:
+            self._allow_for_ties(inputs, own, case)
         if any(len(expected.answer) < _FEW_ELEMENTS and not expected.exact for expected in case.results()):
             self._steady_own_error(inputs, case)
         return case
 
-    def _expectations(self, inputs: Inputs, own: Outcome, case: Case) -> dict[Any, Expected]:
+    def allow_for_conditioning(self, case: Case, floats: Collection[int]) -> None:
+        """Extreme inputs magnify every rounding, and an honest kernel may round where the reference does not.
+
+        So it may be off by as much as the result moves when the inputs change in their last place.
+        """
+        inputs, step = case.inputs(), self.floors.least / compare.OWN_ERROR_FACTOR
+        tensors = [nudged(t, index, step) if index in floats else t for index, t in enumerate(inputs.tensors)]
+        for key, tensor in self.run(inputs.holding(tensors), case.weights).tensors().items():
+            if key in case.expected:
+                case.expected[key] = compare.allowing(case.expected[key], tensor, _NUDGE_SHARE)
+
+    def _allow_for_ties(self, inputs: Inputs, own: Outcome, case: Case) -> None:
+        scores = ties.Scores()
+        self.run(inputs, case.weights, case.mode, lambda _: scores)
+        other_side, results = ties.OtherSide(scores.seen), own.tensors()
+        others = self._run_wide(inputs, own, case, lambda _: other_side)
+        for key in others.keys() & case.expected.keys() if other_side.ties else ():
+            case.expected[key] = compare.allowing_ties(case.expected[key], results[key], others[key], other_side.ties)
+
+    def _expectations(self, inputs: Inputs, own: Outcome, case: Case, usual: Case | None = None) -> dict[Any, Expected]:
         precise = self._precise(inputs, own, case)
-        names = {("input", index): f"{label}, after the call," for index, label in enumerate(inputs.labels())}
+        names: dict[Any, str] = {("input", index): label for index, label in enumerate(inputs.labels())}
+        names |= {("output", path): path for path, _ in own.effects}
         expectations = {}
         for key, tensor in own.tensors().items():
-            expected = compare.expect(names.get(key, key[1]), tensor, precise.pop(key, tensor), self.floors)
+            label = f"{names[key]}, after the call," if key in names else key[1]
+            known = usual.expected.get(key) if usual else None
+            answer = precise.pop(key, tensor)
+            answer = answer if answer.shape == tensor.shape else tensor  # a shape that depends on rounding
+            expected = compare.expect(label, tensor, answer, self.floors, known.typical if known and known.norm else 0)
             expectations[key] = compare.allowing_other_noise(expected) if key[0] == "state" else expected
         return expectations
 
     def _steady_own_error(self, inputs: Inputs, case: Case) -> None:
         """The error of a few numbers is luck: it may be zero. Nearby inputs show how large it usually is."""
         for step in (1, 2, 3):
-            nudged = inputs.holding([t * (1 + step / 997) if is_continuous(t) else t for t in inputs.tensors])
-            for key, other in self._expectations(nudged, self.run(nudged, case.weights, case.mode), case).items():
+            nearby = inputs.holding([t * (1 + step / 997) if is_continuous(t) else t for t in inputs.tensors])
+            for key, other in self._expectations(nearby, self.run(nearby, case.weights, case.mode), case).items():
                 if (known := case.expected.get(key)) is not None and len(known.answer) < _FEW_ELEMENTS:
                     error = other.own_error * other.typical / known.typical
                     case.expected[key] = replace(known, own_error=max(known.own_error, error))
@@ -144,7 +235,9 @@ class Oracle:
             try:
                 large = size_of([*inputs.tensors, *own.tensors().values()]) > LARGE_BYTES
                 in_parts = self._precise_in_parts(inputs, own, case) if large else None
-                return in_parts or self.run(inputs, case.weights, case.mode, wide=True).tensors()
+                answers = in_parts or self._run_wide(inputs, own, case)
+                self._float64_worked = True
+                return answers
             except Exception as error:
                 if is_device_fault(error):
                     raise
@@ -152,18 +245,29 @@ class Oracle:
                     if in_parts := self._precise_in_parts(inputs, own, case):
                         return in_parts
                     raise
+                if self._float64_worked:
+                    raise  # the fault lies with these inputs, and later cases need their exact answers
+                if not self._widens_at_once and not self.is_heavy:  # recurrent layers, say, insist on one type
+                    self._widens_at_once = True
+                    return self._precise(inputs, own, case)
                 self.has_float64 = False
                 cause = str(error).partition("\n")[0][:200]
                 self.warnings.append(f"The reference does not run in float64 ({cause}); it is compared as it is.")
         # A second run still shows how much the result moves by itself, as it does with atomic adds.
-        with precision.without_tf32() if self.loaded.task.kind == "module" else nullcontext():
+        with precision.float32_arithmetic("ieee") if self.loaded.task.kind == "module" else nullcontext():
             return self.run(inputs, case.weights, case.mode).tensors()
 
     def _precise_in_parts(self, inputs: Inputs, own: Outcome, case: Case) -> dict[Any, Tensor] | None:
         """Where the items of a batch are independent, float64 needs room for only a part of it at a time."""
         results = own.tensors()
         batch = next((len(tensor) for tensor in inputs.tensors if tensor.dim()), 0)
-        if own.inputs or own.state or batch < 2 or any(t.shape[:1] != (batch,) for t in results.values()):
+        if (
+            own.inputs
+            or own.state
+            or own.effects
+            or batch < 2
+            or any(t.shape[:1] != (batch,) for t in results.values())
+        ):
             return None
         step = -(-batch // _BATCH_PARTS)
         answers = {
@@ -177,7 +281,7 @@ class Oracle:
                 at_an_end = start == 0 or start + step >= batch
                 if at_an_end and not self._agrees(self.run(part, case.weights, case.mode), results, rows):
                     return None
-                for key, tensor in self.run(part, case.weights, case.mode, wide=True).tensors().items():
+                for key, tensor in self._run_wide(part, own, case).items():
                     answers[key][rows] = tensor
             except (RuntimeError, ValueError, IndexError, AssertionError) as error:
                 if is_out_of_memory(error) or is_device_fault(error):
@@ -193,6 +297,22 @@ class Oracle:
             if tally.mismatches or tally.error > 1e-6:
                 return False
         return True
+
+
+def _call(model: nn.Module, work: Inputs, under: Under | None) -> tuple[Any, list[tuple[str, Any]]]:
+    args, kwargs = work.arguments()
+    effects = Effects((args, kwargs))
+    # cuDNN remembers its plan for each convolution. This flag is part of the plan's key, so the plans that it guesses
+    # here do not stand in for those that the baselines find by benchmarking.
+    with precision.cudnn_flag("deterministic"), under(work) if under else nullcontext():
+        result = model(*args, **kwargs)
+    return result, effects.leaves()
+
+
+def _stamps(model: nn.Module) -> dict[str, tuple[int, int, int]]:
+    """They show which parameters a call left alone, with no second copy to compare them with."""
+    named = model.named_parameters(remove_duplicate=False)
+    return {name: (each.data_ptr(), each._version, int(checksum(each.detach()))) for name, each in named}
 
 
 def _changed(before: Tensor, after: Tensor) -> bool:

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 import torch
 
-from kopt.hw.worker.channel import Lease
+from kopt.hw.worker.channel import Channel, Lease
 from kopt.hw.worker.messages import (
     CallShape,
+    CompileBaselines,
     Footprint,
     Judge,
     Prepare,
@@ -21,31 +22,37 @@ from kopt.hw.worker.messages import (
     TryShape,
     Verdict,
 )
+from kopt.judge.candidate import commands
 from kopt.judge.candidate.launches import Watch, Watcher
-from kopt.judge.reference import compare, shapes, survey, timing
-from kopt.judge.reference.baselines import Baselines
-from kopt.judge.reference.cases import CaseGenerator
-from kopt.judge.reference.judge import TaskState, judge
+from kopt.judge.reference import compare, figures, operations, shapes, survey, timing
+from kopt.judge.reference.baselines import Baselines, baseline_settings
+from kopt.judge.reference.cases import CaseGenerator, secret
+from kopt.judge.reference.compilers import compiled, compiling
+from kopt.judge.reference.extras import Extras
+from kopt.judge.reference.inner_points import WIDE_TOLERANCE, tolerance_of
+from kopt.judge.reference.judge import judge
+from kopt.judge.reference.measuring import TaskState
 from kopt.judge.reference.oracle import Oracle
 from kopt.judge.reference.remote import RemoteRunner
+from kopt.judge.reference.risks import Risks
 from kopt.judge.task import setup
 from kopt.judge.task.compiling import report_compiles
-from kopt.judge.task.copies import copy_module
 from kopt.judge.task.dropout import FunctionalDropout
 from kopt.judge.task.loading import Rejection
 from kopt.judge.task.shared_buffer import SharedBuffer
 from kopt.judge.task.stopwatch import Stopwatch
-from kopt.judge.task.values import size_of, spec_of, synchronize
+from kopt.judge.task.values import Inputs, size_of, spec_of, synchronize
 from kopt.records import Reason, Task, TaskInfo
 
 _FREE_MEMORY_ABOVE = 2**26
-_LOOSE_TOLERANCE = 0.05
+_TRY_SHAPE_LIMIT_S = 20.0
 # After these the runner is as sound as before, and may serve another variant.
 _HARMLESS = (Reason.COMPILE_ERROR, Reason.UNSUPPORTED, Reason.WRONG_SHAPE, Reason.WRONG_VALUES)
 
 
 class Referee:
-    def __init__(self, spawn: Spawn, task: Task, lease: Lease) -> None:
+    def __init__(self, spawn: Spawn, task: Task, engine: Channel, lease: Lease) -> None:
+        self._engine = engine
         self._spawn = spawn
         self._task = task
         self._lease = lease
@@ -62,19 +69,25 @@ class Referee:
         if self._task.kind == "operator":
             self._give_way_while_compiling()
         self._lease.change("shared")
-        oracle = Oracle(loaded)
+        loaded.examples.spares_memory = False
+        oracle = Oracle(loaded, self._spawn.device.memory_bytes)
+        generator = CaseGenerator(oracle, Risks(self._engine.send, job.left_out))
         if self._task.kind == "operator":
-            self._allow_what_the_original_uses(oracle)
-        generator = CaseGenerator(oracle, vary_inputs=job.vary_inputs)
+            with generator.on_own_inputs():
+                self._allow_what_the_original_uses(oracle)
         cases = generator.check_task()
-        baselines = Baselines(oracle, self._lease, cases.timed)
+        extras, baselines = Extras(generator, cases), Baselines(generator, self._lease)
+        self._is_attention_chosen, baselines.attention = job.attention is not None, job.attention or {}
         stopwatch = Stopwatch(device, self._spawn.timing_cores)
         state = self._state = TaskState(
-            oracle, generator, cases, baselines, stopwatch, self._lease, self._spawn.device.units
+            oracle, generator, cases, extras, baselines, stopwatch, self._lease, self._spawn.device.units
         )
-        info, call = self._describe(state)
+        info = self._describe(state)
         self._buffer = SharedBuffer.create(device, 2 * info.bytes_moved + 64 * len(info.state))
-        self._prepared = Prepared(info, call)
+        self._operator_sizes = extras.secret_sizes() if self._task.kind == "operator" else []
+        tries = (shapes.COUNT + len(self._operator_sizes)) * (self._task.kind == "operator")
+        points = sorted(cases.points, key=lambda case: case is not cases.timed)
+        self._prepared = Prepared(info, tuple(_call_shape(case.inputs()) for case in points), shapes_to_try=tries)
         self._tidy()
         return self._prepared
 
@@ -82,30 +95,68 @@ class Referee:
         state, info = self._state, self._prepared.info
         device, baselines = state.oracle.loaded.device, state.baselines
         self._lease.change("shared")
-        if job.only_reference:
-            times = state.time_baselines([baselines.reference], timing.SEARCH[device.type])
-        else:
-            times = state.time_baselines(baselines.names(), timing.FIRST_LOOK[device.type])
-        half = "16" in self._task.precision or any("float16" in str(spec.dtype) for spec in info.inputs)
+        if baselines.has_attention and not self._is_attention_chosen:
+            state.choose_attention()
+        effort = (timing.SEARCH if job.only_reference else timing.FIRST_LOOK)[device.type]
+        for case in state.cases.points:
+            names = [baselines.reference] if job.only_reference else baselines.names()
+            timings = state.time_baselines(names, case, effort.shared_by(len(state.cases.points)))
+            state.known_ms[repr(case.sizes)] = figures.medians(timings)
+        half = "16" in self._task.precision or any("float16" in str(spec.dtype) for spec in (*info.inputs, *info.state))
         with state.alone():
             flops, bandwidth = survey.ceilings(device, info.tolerance, half)
-        warnings = (*info.warnings, *baselines.warnings)
-        info = replace(info, baselines_ms=times, peak_flops=flops, peak_bandwidth=bandwidth, warnings=warnings)
-        self._strongest, state.known_ms = info.strongest, times
+        info = replace(
+            info,
+            baselines_ms=figures.means(info.workload, list(state.known_ms.values())),
+            peak_flops=flops,
+            peak_bandwidth=bandwidth,
+            warnings=(*info.warnings, *dict.fromkeys(baselines.warnings)),
+            op_times=() if job.only_reference or self._task.kind == "operator" else self._time_operations(),
+            cudnn_benchmark=baselines.cudnn_benchmark,
+            attention=baselines.attention,
+        )
+        self._strongest = info.strongest
         self._tidy()
         gc.freeze()  # what the compiler left behind would make every later collection slow
-        return Prepared(info, self._prepared.call)
+        return Prepared(info, self._prepared.calls)
+
+    def _time_operations(self) -> tuple[tuple[str, int, float], ...]:
+        state, oracle = self._state, self._state.oracle
+        model, (args, kwargs) = oracle.instance(oracle.weights), state.cases.timed.inputs().copy().arguments()
+        with state.alone():
+            return operations.time_operations(lambda: model(*args, **kwargs), oracle.loaded.device)
+
+    def compile_baselines(self, job: CompileBaselines) -> Verdict:
+        """In a process that does nothing else."""
+        loaded = setup.load_on_device(self._spawn)
+        self._lease.change("shared")
+        oracle, points = Oracle(loaded), loaded.workload.points
+        for family in job.families:
+            call = compiled(
+                oracle.as_allowed(oracle.model, loaded.draw(0)), family, has_ranges=bool(loaded.workload.ranges)
+            )
+            for point in points:
+                args, kwargs = loaded.draw(0, point.sizes).copy().arguments()
+                settings = baseline_settings(cudnn_benchmark=job.cudnn_benchmark, attention=job.attention.get(family))
+                with settings, compiling(self._lease, "shared"):
+                    call(*args, **kwargs)
+                    synchronize(loaded.device)
+        return Verdict()
 
     def try_shape(self, job: TryShape) -> Verdict:
+        state, usual = self._state, self._state.cases.scaled
+        sizes = self._operator_sizes[job.number - shapes.COUNT] if job.number >= shapes.COUNT else None
         try:
             runner = self._runner(job.runner)
             self._lease.change("shared")
-            runner.allow(60)
-            if case := shapes.case_at(self._state.oracle, runner, self._state.cases.scaled, job.number):
-                self._state.other_shapes.append(case)
+            runner.allow(_TRY_SHAPE_LIMIT_S)
+            inputs = state.oracle.loaded.draw(secret(), sizes) if sizes else shapes.resized(usual.inputs(), job.number)
+            if case := shapes.case_at(state.oracle, runner, usual, inputs):
+                case.sizes = sizes
+                (state.extras.operator_sizes if sizes else state.extras.other_shapes).append(case)
         except Rejection as rejection:
             return Verdict(rejection.failure)
-        return Verdict()
+        return Verdict(reusable=case is not None)
 
     def judge(self, job: Judge) -> Verdict:
         runner = self._runner(job.runner)
@@ -121,7 +172,7 @@ class Referee:
         self._lease.change("none")
         if verdict.reusable:
             try:
-                runner.ask("forget", self._needs_room)
+                runner.ask(commands.Forget(self._needs_room))
             except Rejection:
                 verdict = Verdict(verdict.failure, verdict.measurement)
         self._tidy()
@@ -156,8 +207,8 @@ class Referee:
 
     def _allow_what_the_original_uses(self, oracle: Oracle) -> None:
         """An original that rounds to TF32 or to half precision on the way allows its candidates the same."""
-        with Watcher().watching(Watch(set(), clock=True)) as watch, oracle.loaded.blamed("fails on its own inputs"):
-            oracle.run(oracle.loaded.draw(0), {})
+        with Watcher().watching(Watch(set(), clock=True)) as watch:
+            oracle.run(oracle.loaded.draw(0), oracle.weights)
         code = "\n".join(str(kernel.asm.get("ttir", "")) for kernel in watch.compiled())
         uses = {
             "tf32": oracle.loaded.device.type == "cuda" and re.search(r"inputPrecision = tf32 : tensor<\w+xf32>", code),
@@ -167,14 +218,11 @@ class Referee:
         floors = [floor for name, floor in compare.LOOSENED_FLOORS.items() if uses.get(name)]
         oracle.floors = replace(oracle.floors, least=max([oracle.floors.least, *floors]))
 
-    def _describe(self, state: TaskState) -> tuple[TaskInfo, CallShape]:
-        oracle, case = state.oracle, state.cases.timed
+    def _describe(self, state: TaskState) -> TaskInfo:
+        oracle, case, ops = state.oracle, state.cases.timed, state.generator.ops
         inputs = case.inputs()
-        args, kwargs = inputs.copy().arguments()
-        model = copy_module(oracle.model)
-        ops, flops = survey.count_operations(lambda: model(*args, **kwargs))
         results = case.results()
-        self._bytes_moved = size_of([*inputs.tensors, *oracle.weights.values()])
+        self._bytes_moved = size_of(inputs.tensors) + oracle.weights.size
         self._bytes_moved += sum(
             len(result.answer) * getattr(torch, str(result.spec.dtype)).itemsize for result in results
         )
@@ -189,24 +237,31 @@ class Referee:
             warnings.append(
                 "Batch norm runs in training mode, as the constructor leaves it. For inference, pass --mode eval."
             )
-        if (tolerance := max(result.tolerance for result in results)) > _LOOSE_TOLERANCE:
-            warnings.append(f"The reference is so inexact that a candidate may be off by {tolerance:.0%}.")
-        if not state.generator.vary_inputs:
-            warnings.append("The reference crashes on signed or rescaled inputs, so only its own kind is checked.")
-        info = TaskInfo(
+        if (tolerance := tolerance_of(case)) > WIDE_TOLERANCE:
+            warnings.append(
+                f"The reference is so inexact that a candidate's final result may be off by {tolerance:.0%}."
+            )
+        if left_out := sorted(state.generator.risks.left_out):
+            warnings.append(
+                f"The reference crashes or does not finish with {', '.join(left_out)}, so that is left out."
+            )
+        return TaskInfo(
             survey.describe(self._spawn.device),
             baselines_ms={},
             inputs=inputs.specs(),
             outputs=case.structure,
-            state=tuple(spec_of(name, tensor) for name, tensor in oracle.weights.items()),
+            state=tuple(spec_of(name, tensor) for name, tensor in oracle.weights.own.items()),
             mode=state.mode,
             dropout=dropout,  # type: ignore[arg-type]
             ops=ops,
             tolerance=tolerance,
             reference_error=max(result.own_error for result in results),
-            flops=flops,
+            flops=state.generator.flops,
             bytes_moved=self._bytes_moved,
             warnings=tuple(warnings),
             workload=oracle.loaded.workload,
         )
-        return info, CallShape(inputs.frame, tuple(spec_of("", tensor) for tensor in inputs.tensors))
+
+
+def _call_shape(inputs: Inputs) -> CallShape:
+    return CallShape(inputs.frame, tuple(spec_of("", tensor) for tensor in inputs.tensors))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pickle
 import signal
 import socket
 import time
@@ -19,7 +18,9 @@ from torch import Tensor
 
 from kopt.hw.worker.channel import Channel, Lease
 from kopt.hw.worker.messages import COMPILE_LIMIT_S, Compiling, RunnerAddress
-from kopt.judge.candidate.runner import Answer, BufferTurn
+from kopt.judge.candidate import commands
+from kopt.judge.candidate.commands import Answer, BufferTurn, Command
+from kopt.judge.reference.weights import Weights
 from kopt.judge.task.loading import Rejection
 from kopt.judge.task.shared_buffer import Part, SharedBuffer
 from kopt.judge.task.values import Inputs, span, spec_of, synchronize
@@ -39,7 +40,7 @@ class RemoteRunner:
         connection.connect(address.socket)
         self._channel = Channel(connection)
         socket.send_fds(connection, [b"w"], [buffer.descriptor])
-        self._channel.send_bytes(pickle.dumps((len(buffer.memory), buffer.memory.is_cuda)))
+        self._channel.send(commands.Attach(len(buffer.memory), buffer.memory.is_cuda))
         if failure := self._channel.receive(Answer, _ATTACH_LIMIT_S).failure:
             raise OSError(f"a worker cannot share memory with its referee: {failure.detail}")
 
@@ -65,11 +66,11 @@ class RemoteRunner:
         finally:
             self._signal(signal.SIGSTOP)
 
-    def ask(self, command: str, *arguments: Any, on_buffer: Callable[[], Any] | None = None) -> Answer:
+    def ask(self, command: Command, on_buffer: Callable[[], Any] | None = None) -> Answer:
         compiling, hold = False, self._lease.held
         try:
             with self._awake():
-                self._channel.send_bytes(pickle.dumps((command, arguments)))
+                self._channel.send(command)
                 while not isinstance(message := self._hear(compiling), Answer):
                     if isinstance(message, Compiling):
                         compiling = message.active
@@ -116,15 +117,21 @@ class RemoteRunner:
         return "Its process ended without a result: it exits by itself, or was killed for the memory that it took."
 
     def send_inputs(self, inputs: Inputs, *, same_addresses: bool = False) -> None:
-        specs = [spec_of(label, tensor) for label, tensor in zip(inputs.labels(), inputs.tensors, strict=True)]
-        self._send("take_inputs", inputs.tensors, inputs.frame, specs, same_addresses)
+        specs = tuple(map(spec_of, inputs.labels(), inputs.tensors))
+        self._send(commands.TakeInputs(inputs.frame, specs, same_addresses), inputs.tensors)
 
-    def send_named(self, command: str, tensors: Mapping[str, Tensor]) -> None:
-        self._send(command, list(tensors.values()), [spec_of(name, tensor) for name, tensor in tensors.items()])
+    def send_start_state(self, state: Mapping[str, Tensor]) -> None:
+        self._send(commands.TakeStartState(tuple(map(spec_of, state, state.values()))), list(state.values()))
 
-    def _send(self, command: str, tensors: Sequence[Tensor], *arguments: Any) -> None:
+    def send_weights(self, weights: Weights) -> None:
+        groups = weights.groups()
+        for names in groups:
+            tensors = [weights[name] for name in names]
+            self._send(commands.TakeWeights(tuple(map(spec_of, names, tensors)), names is groups[-1]), tensors)
+
+    def _send(self, command: Command, tensors: Sequence[Tensor]) -> None:
         fills = self._buffer.write([span(tensor) for tensor in tensors])
-        self.ask(command, *arguments, on_buffer=lambda: next(fills, StopIteration))
+        self.ask(command, on_buffer=lambda: next(fills, StopIteration))
 
     def fetch(self, wanted: Mapping[Any, tuple[int, torch.dtype]], take: Callable[[Part], None]) -> None:
         """Hand each part of the named tensors, of these lengths and types, to `take`."""
@@ -137,6 +144,6 @@ class RemoteRunner:
             synchronize(self._buffer.device)
             return parts or StopIteration
 
-        self.ask("give", list(wanted), on_buffer=empty_buffer)
+        self.ask(commands.Give(tuple(wanted)), on_buffer=empty_buffer)
         if next(fills, None) is not None:
             raise Rejection(Reason.TAMPERING, "It holds back part of its result from the comparison.")

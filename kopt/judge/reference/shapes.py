@@ -1,4 +1,4 @@
-"""Cases at other shapes for an operator, where its original handles them."""
+"""Cases at other shapes for an operator. Its original may crash there or be silently wrong, so a runner tries it."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
+from kopt.export.runtime.flatten import flatten, unflatten
+from kopt.judge.candidate import commands
 from kopt.judge.reference import compare
 from kopt.judge.reference.oracle import Case, Oracle
 from kopt.judge.reference.remote import RemoteRunner
@@ -37,22 +38,23 @@ def resized(inputs: Inputs, number: int) -> Inputs:
             return parts[id(value)]
         return sizes.get(value, value) if type(value) is int else value
 
-    return Inputs.of(tree_map(change, inputs.arguments()))
+    leaves, structure = flatten(inputs.arguments())
+    return Inputs.of(unflatten(map(change, leaves), structure))
 
 
-def case_at(oracle: Oracle, runner: RemoteRunner, usual: Case, number: int) -> Case | None:
+def case_at(oracle: Oracle, runner: RemoteRunner, usual: Case, inputs: Inputs) -> Case | None:
     """Runs the original twice in the runner, between guards. Raises `Rejection` where it fails."""
-    original = usual.inputs()
-    inputs = resized(original, number)
     shapes = [tuple(tensor.shape) for tensor in inputs.tensors]
-    if shapes == [tuple(tensor.shape) for tensor in original.tensors]:
+    if inputs.specs() == usual.inputs().specs():
         return None
-    runner.ask("load", None)
+    runner.ask(commands.Load(None))
     runs = []
     for _ in range(2):
         runner.send_inputs(inputs)
-        seen = runner.ask("call", False, False, None).seen
-        specs: dict[Any, TensorSpec] = {("output", spec.path): spec for spec in seen.structure if spec.dtype}
+        seen = runner.ask(commands.Call()).seen
+        specs: dict[Any, TensorSpec] = {
+            ("output", spec.path): spec for spec in (*seen.structure, *seen.effects) if spec.dtype
+        }
         specs |= {("input", index): spec_of("", tensor) for index, tensor in enumerate(inputs.tensors)}
         tensors = [torch.empty(s.shape, dtype=dtype_of(s), device=oracle.loaded.device) for s in specs.values()]
         runner.fetch(
@@ -62,7 +64,8 @@ def case_at(oracle: Oracle, runner: RemoteRunner, usual: Case, number: int) -> C
         runs.append(dict(zip(specs, tensors, strict=True)))
 
     description = f"on other shapes ({', '.join(map(str, shapes))}), which the original handles"
-    case = Case(description, lambda: inputs, {}, None, seen.container, seen.structure, usual.views, {})
+    case = Case(description, lambda: inputs, oracle.weights, None, seen.container, seen.structure, usual.views, {})
+    case.effects, case.is_other_shape = seen.effects, True
     for key, tensor in runs[0].items():
         if key not in usual.expected:
             if key[0] == "input" and same_bits(inputs.tensors[key[1]], tensor):

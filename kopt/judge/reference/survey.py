@@ -1,9 +1,8 @@
-"""Describes a task without judging anything: its memory, its operations and the device's ceilings."""
+"""Describes a task without judging anything: its memory, and the device's ceilings."""
 
 from __future__ import annotations
 
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -13,22 +12,24 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import FlopCounterMode
 
 from kopt.errors import InputError
 from kopt.hw import cpu
 from kopt.hw.worker.messages import Footprint
+from kopt.judge.reference.coverage import SIZES_FOR_LEADERS
+from kopt.judge.reference.extras import KEEP_VARIED_BELOW
 from kopt.judge.reference.oracle import LARGE_BYTES
+from kopt.judge.reference.risks import Overran, processor_limit
 from kopt.judge.task import tasks
 from kopt.judge.task.state import carried_state
 from kopt.judge.task.values import size_of, synchronize
 from kopt.records import Device, Task
 
 _SURVEY_SECONDS = 1.5
-_RECURRENT = ("gru", "lstm", "rnn_tanh", "rnn_relu")
+_LOOP_SECONDS = 5.0  # for a loop in which no tensor is made
+_VARIED_CASES = 6
 
 
 def describe(device: Device) -> Device:
@@ -76,58 +77,36 @@ def footprint(task: Task) -> Footprint:
     try:
         loaded = tasks.load(task, torch.device("meta"))
         model, inputs = loaded.reference(), loaded.examples.without_values()
+        points = len(loaded.workload.points)
     except InputError:  # if the task is really at fault, the real run will say so
         return Footprint()
     given, weights = size_of(inputs.tensors), size_of(list(carried_state(model).values()))
     returned, largest = given, _LargestTensor()
     if task.kind == "module":
-        with suppress(Exception), largest:
+        with suppress(Exception, Overran), processor_limit(_LOOP_SECONDS), largest:
             args, kwargs = inputs.arguments()
             returned = _size_within(model(*args, **kwargs))
     working = 3 * max(largest.size, returned)
     large = given + returned > 2 * LARGE_BYTES
-    cases = 3 if large else 5
+    case = returned + (given if given < 2**28 else 0)
+    # Other sizes are mostly smaller than the main point's, and their cases are counted at half.
+    cases = (3 if large else 5) + (points > 1) * (points + SIZES_FOR_LEADERS) // 2
+    cases += _VARIED_CASES * (given + returned < KEEP_VARIED_BELOW)
     return Footprint(
-        resident=cases * (returned + (given if given < 2**28 else 0)) + 2 * weights,
-        preparing=min(4 * given + 3 * weights + 2 * working, 3 * given + 3 * weights + working + 8 * LARGE_BYTES),
-        judging=4 * given + 4 * weights + working + (1 if large else 4) * returned,
+        resident=cases * case + weights + min(weights, 2**29),
+        preparing=min(4 * given + 2 * weights + 2 * working, 3 * given + 2 * weights + working + 8 * LARGE_BYTES),
+        judging=4 * given + 3 * weights + 2 * working + (1 if large else 4) * returned,
     )
 
 
-class Operations(TorchFunctionMode):
-    """Counts calls by torch function, and the arithmetic of recurrent layers, which PyTorch's counter cannot see."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: Counter[str] = Counter()
-        self.recurrent_flops = 0
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "").strip("_")
-        result = func(*args, **(kwargs or {}))
-        if name != "get" and any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
-            self.calls[name] += 1
-        if name in _RECURRENT and isinstance(args[2], list):
-            steps = args[0].numel() // args[0].shape[-1]
-            self.recurrent_flops += 2 * steps * sum(weight.numel() for weight in args[2] if weight.dim() == 2)
-        return result
-
-
-def count_operations(call: Callable[[], Any]) -> tuple[dict[str, int], int]:
-    """Calls by torch function, and the floating-point operations of products and convolutions."""
-    with FlopCounterMode(display=False) as counter, Operations() as operations, suppress(Exception):
-        call()  # these counts only inform reports and prompts, so a module that cannot be watched goes without
-    return dict(operations.calls), max(counter.get_total_flops(), operations.recurrent_flops)
-
-
 def ceilings(device: torch.device, tolerance: float, half_inputs: bool) -> tuple[float, float]:
-    """Floating-point operations and bytes a second, measured on a large product and a large copy."""
+    """Floating-point operations and bytes a second, measured on a large matmul and a large copy."""
     on_gpu = device.type == "cuda"
     side = 4096 if on_gpu else 768
     matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16 if on_gpu else torch.float32)
     flops = 2 * side**3 / _fastest(device, lambda: matrix @ matrix)
     if on_gpu and not half_inputs:
-        flops /= 2 if tolerance > 1e-4 else 3  # TF32 runs at half that rate; split precision takes three products
+        flops /= 2 if tolerance > 1e-4 else 3  # TF32 runs at half that rate; split precision takes three matmuls
     source = torch.ones(2**26 if on_gpu else 2**24, device=device)
     target = torch.empty_like(source)
     return flops, 2 * size_of([source]) / _fastest(device, lambda: target.copy_(source))

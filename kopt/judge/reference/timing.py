@@ -1,4 +1,4 @@
-"""Times several sides in turns, and sums up their samples. This runs in the referee, out of any candidate's reach."""
+"""Times several sides in turns. This runs in the referee, out of any candidate's reach."""
 
 from __future__ import annotations
 
@@ -6,23 +6,24 @@ import math
 import secrets
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Protocol
 
-from kopt.judge.task.stopwatch import Round
+from kopt.judge.reference.samples import CANDIDATE, Timings, is_measured
+from kopt.judge.task.stopwatch import Round, Sample
 
-CANDIDATE = "candidate"
 _CLEAR_LOSS = 1.25
 # A call that is shorter than this still feels the switch between processes, so each turn opens with an untimed one.
 _SHORT_CALL_MS = 10.0
 _DISTURBED = 1.08
 _ROUNDS_BEFORE_A_CHARGE = 12
 _MESSAGE_ALLOWANCE_MS = 2.0
+_ALONE_MS = 20.0
 
 
 class Side(Protocol):
-    def run(self, plan: Round) -> list[float]: ...
+    def run(self, plan: Round) -> list[Sample]: ...
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class Effort:
     checked_rounds: int = 1
     spare_rounds: int = 0  # played if the others were disturbed
     spares_for_losers: bool = True
+    patience: int = 0  # how many times as long it may go on, while the speed-up is still unmeasured
+
+    def shared_by(self, points: int) -> Effort:
+        """A mean over several points needs fewer samples of each."""
+        return replace(self, total_ms=self.total_ms / math.sqrt(points), spare_rounds=self.spare_rounds // points)
 
 
 SEARCH = {
@@ -42,34 +48,8 @@ SEARCH = {
     "cpu": Effort(3, 6, 12.0, 250.0, spare_rounds=6, spares_for_losers=False),
 }
 FIRST_LOOK = {"cuda": Effort(3, 9, 3.0, 150.0, spare_rounds=2), "cpu": Effort(5, 12, 12.0, 500.0)}
-AUDIT = {"cuda": Effort(7, 24, 4.0, 400.0, 3), "cpu": Effort(7, 24, 15.0, 1500.0, 3)}
-
-
-@dataclass
-class Timings:
-    samples: dict[str, list[float]] = field(default_factory=dict)
-    cut_short: bool = False
-
-    def median(self, side: str) -> float:
-        return statistics.median(without_outliers(self.samples[side]))
-
-    def spread(self, side: str) -> float:
-        low, high = _quartiles(without_outliers(self.samples[side]))
-        return (high - low) / self.median(side)
-
-
-def without_outliers(samples: Sequence[float]) -> list[float]:
-    """Tukey's fences."""
-    low, high = _quartiles(samples)
-    margin = 1.5 * (high - low)
-    return [sample for sample in samples if low - margin <= sample <= high + margin]
-
-
-def _quartiles(samples: Sequence[float]) -> tuple[float, float]:
-    if len(samples) < 2:
-        return samples[0], samples[0]
-    low, _, high = statistics.quantiles(samples, n=4, method="inclusive")
-    return low, high
+PROBE = {"cuda": Effort(5, 5, 1.5, 40.0), "cpu": Effort(5, 5, 6.0, 250.0)}
+AUDIT = {"cuda": Effort(7, 24, 4.0, 400.0, 3, patience=3), "cpu": Effort(7, 24, 15.0, 1500.0, 3, patience=2)}
 
 
 class _Match:
@@ -82,10 +62,11 @@ class _Match:
         self.rounds = 0
         # Warming up also shows how long a call takes.
         warm = {name: self._turn(name, replace(plan, calls=2, seed=secrets.randbits(30))) for name in sides}
-        cost = {name: min(samples) + min(overhead / 2, 0.2) for name, (samples, overhead) in warm.items()}
+        cost = {name: min(samples).ms + min(overhead / 2, 0.2) for name, (samples, overhead) in warm.items()}
         self.calls = {name: max(1, min(40, int(effort.turn_ms / cost[name]))) for name in sides}
         self.lead_in = {name: int(cost[name] < _SHORT_CALL_MS) for name in sides}
-        if CANDIDATE in sides:
+        self.has_rivals = CANDIDATE in sides and len(sides) > 1
+        if self.has_rivals:
             # The same turns as the fastest baseline: it is warmed alike, and its overhead compares.
             rival = min((name for name in sides if name != CANDIDATE), key=cost.__getitem__)
             self.calls[CANDIDATE] = self.calls[rival] = min(self.calls[CANDIDATE], self.calls[rival])
@@ -93,16 +74,16 @@ class _Match:
         round_ms = sum(cost[name] * self.calls[name] for name in sides)
         self.planned = max(effort.least_rounds, min(effort.most_rounds, math.floor(effort.total_ms / round_ms)))
 
-    def _turn(self, name: str, plan: Round) -> tuple[list[float], float]:
+    def _turn(self, name: str, plan: Round) -> tuple[list[Sample], float]:
         start = time.perf_counter()
         samples = self.sides[name].run(plan)
-        return samples, (time.perf_counter() - start) * 1e3 - sum(samples)
+        return samples, (time.perf_counter() - start) * 1e3 - sum(sample.ms for sample in samples)
 
     def play_round(self, check_last: Callable[[], None] | None = None) -> None:
         plan = replace(self.plan, seed=secrets.randbits(30), end_unstirred=check_last is not None)
         for name in reversed(list(self.sides)) if self.rounds % 2 else self.sides:
             samples, overhead = self._turn(name, replace(plan, calls=self.calls[name] + self.lead_in[name]))
-            self.timings.samples[name] += samples[self.lead_in[name] :]
+            self.timings.turns[name].append(samples[self.lead_in[name] :])
             self.overheads[name].append(overhead)
             if check_last and name == CANDIDATE:
                 check_last()
@@ -110,13 +91,13 @@ class _Match:
 
     def ratio(self) -> float:
         """The candidate's best sample over the fastest baseline's median: one slow sample must not condemn it."""
-        return min(self.timings.samples[CANDIDATE]) / self._fastest_baseline_ms()
+        return min(self.timings.samples(CANDIDATE)) / self._fastest_baseline_ms()
 
     def leads(self, best_ratio: float | None) -> bool:
         return best_ratio is None or self.timings.median(CANDIDATE) < best_ratio * self._fastest_baseline_ms()
 
     def _fastest_baseline_ms(self) -> float:
-        return min(self.timings.median(name) for name in self.sides if name != CANDIDATE)
+        return self.timings.median(self.timings.strongest())
 
     def unreported_ms(self) -> float:
         """Time a call that the candidate's process took by the referee's clock, and did not own up to.
@@ -125,7 +106,9 @@ class _Match:
         """
         if CANDIDATE not in self.sides:
             return 0.0
-        usual = max(statistics.median(turns) for side, turns in self.overheads.items() if side != CANDIDATE)
+        others = [statistics.median(turns) for side, turns in self.overheads.items() if side != CANDIDATE]
+        # Alone, as a heavy model is, it may spend as long around its calls as in them.
+        usual = max(others, default=sum(sample.ms for sample in self.timings.turns[CANDIDATE][0]) + _ALONE_MS)
         least = min(self.overheads[CANDIDATE])
         calls = self.calls[CANDIDATE] + self.lead_in[CANDIDATE]
         return (least - usual) / calls if least > 2 * usual + _MESSAGE_ALLOWANCE_MS else 0.0
@@ -133,8 +116,8 @@ class _Match:
     def was_disturbed(self, known_ms: Mapping[str, float]) -> bool:
         """Disturbances only ever add time, so a median far above a side's best, or its usual time, shows one."""
         return any(
-            self.timings.median(name) > _DISTURBED * min(*samples, known_ms.get(name, math.inf))
-            for name, samples in self.timings.samples.items()
+            self.timings.median(name) > _DISTURBED * min(*self.timings.samples(name), known_ms.get(name, math.inf))
+            for name in self.sides
         )
 
 
@@ -160,10 +143,15 @@ def take_turns(
     for _ in range(effort.spare_rounds):
         if match.was_disturbed(known_ms or {}) and (effort.spares_for_losers or match.leads(give_up_above)):
             match.play_round()
+    for _ in range(effort.patience if match.has_rivals else 0):
+        for _ in range(0 if is_measured([timings], [1.0]) else match.planned):
+            match.play_round()
     # One late wake-up must not pass for forgery: that shows in every turn.
     for _ in range(_ROUNDS_BEFORE_A_CHARGE):
         if match.unreported_ms():
             match.play_round()
     if extra := match.unreported_ms():
-        timings.samples[CANDIDATE] = [sample + extra for sample in timings.samples[CANDIDATE]]
+        timings.turns[CANDIDATE] = [
+            [Sample(ms + extra, waited) for ms, waited in turn] for turn in timings.turns[CANDIDATE]
+        ]
     return timings

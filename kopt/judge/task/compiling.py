@@ -1,4 +1,4 @@
-"""Tells when Triton really compiles, as opposed to reading its cache."""
+"""Tells when Triton or torch.compile really compiles, as opposed to reading its cache."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from torch._dynamo.callback import callback_handler
 from triton.compiler.compiler import ASTSource
 from triton.runtime import build
 from triton.runtime.jit import JITFunction
@@ -13,13 +14,19 @@ from triton.runtime.jit import JITFunction
 
 def report_compiles(notify: Callable[[bool], None]) -> None:
     """Call `notify(True)` as the main thread starts to compile, and `notify(False)` when it is done."""
-    compiling = False
+    compiling = in_dynamo = False
 
     def note(active: bool) -> None:
         nonlocal compiling
+        active = active or in_dynamo
         if active != compiling and threading.current_thread() is threading.main_thread():
             compiling = active
             notify(active)
+
+    def note_dynamo(active: bool) -> None:
+        nonlocal in_dynamo
+        in_dynamo = active
+        note(active)
 
     def hook(owner: Any, name: str, *, starts: bool = False, ends: bool = False) -> None:
         original = getattr(owner, name)
@@ -38,3 +45,5 @@ def report_compiles(notify: Callable[[bool], None]) -> None:
     hook(ASTSource, "make_ir", starts=True)  # reached only when the cache has nothing
     hook(JITFunction, "_do_compile", ends=True)
     hook(build, "_build", starts=True, ends=True)  # the C launcher of a GPU kernel
+    callback_handler.register_start_callback(lambda _: note_dynamo(True))
+    callback_handler.register_end_callback(lambda _: note_dynamo(False))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ AUTOCAST_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def loosen(precision: Precision) -> None:
-    """For the rest of the process."""
+    """For the rest of the process. Writing the older flags sets the newer too, so code that reads either works."""
     if precision != "reference":
         torch.backends.cuda.matmul.allow_tf32 = True
         torch.backends.cudnn.allow_tf32 = True
@@ -75,11 +75,25 @@ def in_float64() -> Iterator[None]:
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.allow_tf32
-    matmul.allow_tf32 = cudnn.allow_tf32 = False
+def float32_arithmetic(precision: Literal["ieee", "tf32"]) -> Iterator[None]:
+    """Through `fp32_precision` alone: reading `allow_tf32` raises once a task has used that."""
+    libraries = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)
+    before = [library.fp32_precision for library in libraries]
+    for library in libraries:
+        library.fp32_precision = precision
     try:
         yield
     finally:
-        matmul.allow_tf32, cudnn.allow_tf32 = before
+        for library, value in zip(libraries, before, strict=True):
+            library.fp32_precision = value
+
+
+@contextmanager
+def cudnn_flag(name: Literal["benchmark", "deterministic"]) -> Iterator[None]:
+    """Turns it on. `cudnn.flags` would read and reset the precision too."""
+    before = getattr(torch.backends.cudnn, name)
+    setattr(torch.backends.cudnn, name, True)
+    try:
+        yield
+    finally:
+        setattr(torch.backends.cudnn, name, before)

@@ -20,6 +20,7 @@ from kopt.judge.task import loading, precision, tasks
 from kopt.judge.task.tasks import LoadedTask
 from kopt.judge.task.values import checksum
 
+# A `baseline_runner` runs only the task's own code, and so may use the baselines' compile cache.
 _RUNS_CANDIDATES = ("runner", "compiler", "profiled", "doctor")
 
 

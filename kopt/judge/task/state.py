@@ -24,10 +24,10 @@ def carried_state(model: nn.Module) -> dict[str, Tensor]:
     return loose | saved_state(model)
 
 
-def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    state = model.state_dict()
-    state.update(weights)
-    model.load_state_dict(state)
+def write_weights(state: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> None:
+    """Into a module's `state_dict`, a tensor at a time. Loading that into the module then runs its hooks."""
+    for name in weights:
+        state[name].copy_(weights[name])
 
 
 def restore(model: nn.Module, values: Mapping[str, Tensor]) -> None:

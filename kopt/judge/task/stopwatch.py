@@ -8,31 +8,39 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import operator
 import os
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kopt.judge.task.values import Inputs, result_leaves, span
+from kopt.export.runtime.flatten import leaves_by_path
+from kopt.judge.task.run_queue import Waits
+from kopt.judge.task.values import Arguments, Inputs, span
 from kopt.judge.task.variation import is_continuous, overlaps
 
 _OPENMP = ctypes.CDLL(torch._C.__file__)  # finds the runtime that torch itself is linked to
 _REGION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_THREADS_WATCHED = 8  # reading more would leave the others time to fall asleep before the call
 
 
 @dataclass(frozen=True)
 class Stir:
     """How one input changes between timed calls, so that no earlier result is of any use."""
 
-    continuous: bool
     scale: bool
     roll_dim: int | None
-    overwritten: bool  # the reference writes to it
+
+
+class Sample(NamedTuple):
+    ms: float
+    waited_ms: float = 0.0  # how much of that a thread of the call spent waiting for its core
 
 
 @dataclass(frozen=True)
@@ -40,18 +48,18 @@ class Round:
     calls: int
     stirs: tuple[Stir, ...]
     seed: int
-    contiguous: tuple[bool, ...]  # for each result tensor, whether the reference's is
+    contiguous: tuple[str, ...]  # the paths of the results that the reference returns contiguous
     end_unstirred: bool = False  # the last call gets the case's own inputs, so that its result can be checked
 
 
-def plan_stirs(tensors: Sequence[Tensor], overwritten: Collection[int], *, roll: bool, scale: bool) -> tuple[Stir, ...]:
+def plan_stirs(tensors: Sequence[Tensor], *, roll: bool, scale: bool) -> tuple[Stir, ...]:
     continuous = [is_continuous(tensor) for tensor in tensors]
     stirs = []
     for index, tensor in enumerate(tensors):
         # Indices stay as they are, unless there is nothing else to change.
         rolls = roll and (continuous[index] or not any(continuous)) and not overlaps(tensor)
         dim = next((dim for dim, size in enumerate(tensor.shape) if size > 1), None) if rolls else None
-        stirs.append(Stir(continuous[index], scale and continuous[index], dim, index in overwritten))
+        stirs.append(Stir(scale and continuous[index], dim))
     return tuple(stirs)
 
 
@@ -88,12 +96,12 @@ class Stopwatch:
         work: Inputs,
         plan: Round,
         reset: Callable[[], None] | None = None,
-        on_last: Callable[[Any], None] | None = None,
-    ) -> list[float]:
-        """The calls' times in milliseconds. `on_last` receives the result of an unstirred last call."""
-        clock, wait, times = self._clock, self._wait, []
+        check: Callable[[Arguments], Callable[[Any], None]] | None = None,
+    ) -> list[Sample]:
+        """`check` sees the arguments of an unstirred last call, and returns what then receives its result."""
+        clock, wait, samples = self._clock, self._wait, []
         usual_cores = os.sched_getaffinity(0)
-        self._pin(lambda index: [self._cores[index]])
+        waits = Waits(self._pin(lambda index: [self._cores[index]])[:_THREADS_WATCHED])
         gc.disable()
         try:
             for number in range(1, plan.calls + 1):
@@ -102,21 +110,37 @@ class Stopwatch:
                 if reset is not None:
                     reset()
                 args, kwargs = work.arguments()
+                on_result = check((args, kwargs)) if checked and check is not None else None
                 if self._ballast is not None:
                     self._ballast.sum()  # reading leaves no dirty lines for the timed call to write back
+                before = waits.read_ms()
                 wait()
                 start = clock()
                 result = call(*args, **kwargs)
-                _pay_for_layout(result, plan.contiguous)
                 wait()
-                times.append((clock() - start) / 1e6)
-                if checked and on_last is not None:
-                    on_last(result)
+                ms = (clock() - start) / 1e6
+                waited_ms = max(map(operator.sub, waits.read_ms(), before), default=0.0)
+                samples.append(Sample(ms + self._layout_ms(result, plan.contiguous), min(waited_ms, ms)))
+                if on_result is not None:
+                    on_result(result)
                 del result
         finally:
             gc.enable()
+            waits.close()
             self._pin(lambda _: usual_cores)
-        return times
+        return samples
+
+    def _layout_ms(self, result: Any, contiguous: Sequence[str]) -> float:
+        """Handing back another layout than the reference's leaves work to the caller, which counts."""
+        leaves = leaves_by_path(result)
+        wanted = [leaf for leaf in map(leaves.get, contiguous) if isinstance(leaf, Tensor) and not leaf.is_contiguous()]
+        if not wanted:
+            return 0.0
+        start = self._clock()
+        for tensor in wanted:
+            tensor.contiguous()
+        self._wait()
+        return (self._clock() - start) / 1e6
 
     @contextmanager
     def keeping_close(self, runner: int) -> Iterator[None]:
@@ -134,20 +158,17 @@ class Stopwatch:
         finally:
             move(usual_cores)
 
-    def _pin(self, cores_of: Callable[[int], Collection[int]]) -> None:
-        """Two OpenMP threads that the scheduler leaves on one core wait a time slice for each other."""
+    def _pin(self, cores_of: Callable[[int], Collection[int]]) -> list[int]:
+        """Two OpenMP threads that the scheduler leaves on one core wait a time slice for each other. Returns them."""
+        threads = {0: threading.get_native_id()}
+
+        def pin_myself(_: Any) -> None:
+            number = _OPENMP.omp_get_thread_num()
+            threads[number] = threading.get_native_id()
+            os.sched_setaffinity(0, cores_of(number))
+
         os.sched_setaffinity(0, cores_of(0))
         if len(self._cores) > 1 and hasattr(_OPENMP, "GOMP_parallel"):
             # Only inside a parallel region can the team's threads be told from the process's others.
-            pin_myself = _REGION(lambda _: os.sched_setaffinity(0, cores_of(_OPENMP.omp_get_thread_num())))
-            _OPENMP.GOMP_parallel(pin_myself, None, len(self._cores), 0)
-
-
-def _pay_for_layout(result: Any, contiguous: Sequence[bool]) -> None:
-    """Handing back another layout than the reference's leaves work to the caller, which counts."""
-    tensors = (
-        (result,) if type(result) is Tensor else (leaf for _, leaf in result_leaves(result) if isinstance(leaf, Tensor))
-    )
-    for tensor, wanted in zip(tensors, contiguous, strict=False):
-        if wanted:
-            tensor.contiguous()
+            _OPENMP.GOMP_parallel(_REGION(pin_myself), None, len(self._cores), 0)
+        return list(threads.values())

@@ -75,6 +75,30 @@ def result_leaves(result: Any) -> list[tuple[str, Any]]:
     return [(path, as_result(leaf)) for path, leaf in sorted(leaves_by_path(result).items(), key=_path_order)]
 
 
+class Effects:
+    """What a call does to its arguments, other than writing into their tensors."""
+
+    REMOVED = "<removed>"
+
+    def __init__(self, arguments: Arguments) -> None:
+        self._arguments = arguments
+        self._before = {path: _mark(leaf) for path, leaf in arguments_by_path(*arguments).items()}
+
+    def leaves(self) -> list[tuple[str, Any]]:
+        """Those that are new, replaced or gone, sorted by path."""
+        before, after = self._before, arguments_by_path(*self._arguments)
+        changed = dict.fromkeys(before.keys() - after.keys(), self.REMOVED)
+        for path, leaf in after.items():
+            old, new = before.get(path), _mark(leaf)
+            if old is not new and not (isinstance(old, str) and isinstance(new, str) and old == new):
+                changed[path] = as_result(leaf)
+        return sorted(changed.items(), key=_path_order)
+
+
+def _mark(leaf: Any) -> Tensor | str:
+    return leaf if isinstance(leaf, Tensor) else repr(leaf)
+
+
 def as_result(leaf: Any) -> Any:
     return torch.tensor(leaf) if isinstance(leaf, float) else leaf
 
@@ -118,6 +142,11 @@ def span(tensor: Tensor) -> Tensor:
 def copy_of(tensor: Tensor) -> Tensor:
     """A copy with the same strides, even where `clone` would close gaps."""
     return torch.as_strided(span(tensor).clone(), tensor.shape, tensor.stride())
+
+
+def without_repeats(tensor: Tensor) -> Tensor:
+    """A view in which expanded axes have one element, so that it can be written to."""
+    return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
 
 
 def flat(tensor: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
-"""Fresh, signed and rescaled inputs, and perturbed weights."""
+"""Fresh, signed, rescaled and shifted floats, and perturbed weights."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -26,13 +26,13 @@ def overlaps(tensor: Tensor) -> bool:
     return tensor.numel() > extent(tensor.shape, tensor.stride())
 
 
-def _generator(tensor: Tensor, seed: int) -> torch.Generator:
+def seeded(tensor: Tensor, seed: int) -> torch.Generator:
     return torch.Generator(tensor.device).manual_seed(seed)
 
 
-def _noise(memory: Tensor, seed: int) -> Tensor:
+def noise(memory: Tensor, seed: int) -> Tensor:
     """Uniform in [-1, 1)."""
-    return torch.empty_like(memory).uniform_(-1, 1, generator=_generator(memory, seed))
+    return torch.empty_like(memory).uniform_(-1, 1, generator=seeded(memory, seed))
 
 
 def rescale_(tensors: Sequence[Tensor], seed: int, scale: float, signed: Collection[int]) -> None:
@@ -42,7 +42,25 @@ def rescale_(tensors: Sequence[Tensor], seed: int, scale: float, signed: Collect
             for number, memory in enumerate(span(tensor).split(2**26)):
                 memory.mul_(scale)
                 if index in signed:
-                    memory.copysign_(_noise(memory, seed + 1000 * index + number))
+                    memory.copysign_(noise(memory, seed + 1000 * index + number))
+
+
+def scale_(tensor: Tensor, scale: float) -> None:
+    span(tensor).mul_(scale)
+
+
+def shift_(tensor: Tensor, deviations: float) -> None:
+    values = sample(tensor).float().nan_to_num(0, 0, 0)
+    spread = float(values.std()) if len(values) > 1 else 0.0
+    span(tensor).add_(deviations * (spread or float(values.abs().max())))
+
+
+def nudged(tensor: Tensor, seed: int, least_step: float = 0.0) -> Tensor:
+    """A copy in which each element has moved up or down by a unit or two in its last place."""
+    copy, step = copy_of(tensor), max(torch.finfo(tensor.dtype).eps, least_step)
+    for number, memory in enumerate(span(copy).split(2**26)):
+        memory.addcmul_(memory, noise(memory, seed + number).sign_(), value=step)
+    return copy
 
 
 def draw_like(tensors: Sequence[Tensor], seed: int) -> list[Tensor]:
@@ -53,35 +71,37 @@ def draw_like(tensors: Sequence[Tensor], seed: int) -> list[Tensor]:
         memory = span(tensor)
         low, high = memory.min(), memory.max()
         if low == high:
-            memory.add_(_noise(memory, seed + index) * (0.5 * low.abs() if low else 1.0))
+            memory.add_(noise(memory, seed + index) * (0.5 * low.abs() if low else 1.0))
         else:
-            memory.mul_(1 + 0.5 * _noise(memory, seed + index))
+            memory.mul_(1 + 0.5 * noise(memory, seed + index))
             if low.isfinite() and high.isfinite():
                 memory.clamp_(low, high)
     if not floats:
         for index, memory in enumerate(map(span, fresh)):
-            order = torch.randperm(memory.numel(), generator=_generator(memory, seed + index), device=memory.device)
+            order = torch.randperm(memory.numel(), generator=seeded(memory, seed + index), device=memory.device)
             memory.copy_(memory[order])
     return fresh
 
 
-def perturb(state: dict[str, Tensor], parameters: Collection[str], seed: int, *, boldly: bool) -> dict[str, Tensor]:
-    """Other weights of the same size. Bold ones also move zeros off zero, and turn some unit gains negative."""
-    perturbed = {}
-    for index, (name, tensor) in enumerate(state.items()):
-        perturbed[name] = value = tensor.clone()
+def perturbation(
+    names: Sequence[str], parameters: Collection[str], seed: int, boldly: bool
+) -> Callable[[str, Tensor], Tensor]:
+    """Makes other weights of the same size. Bold ones also move zeros off zero, and turn some unit gains negative."""
+    seeds = {name: seed + 2 * index for index, name in enumerate(names)}
+
+    def perturbed(name: str, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point() or tensor.numel() == 0 or tensor.element_size() == 1:
-            continue
+            return tensor
         values = sample(tensor)
         uniform = bool((values == values[0]).all())
         if name not in parameters and not uniform and not is_continuous(tensor):
-            continue  # a mask or a table
-        noise = _noise(value, seed + 2 * index)
-        value.mul_(1 + 0.25 * noise)
+            return tensor  # a mask or a table
+        jitter = noise(tensor, seeds[name]).mul_(0.25)
         if boldly and uniform and values[0] == 0:
-            value.add_(0.25 * noise)
-        elif boldly and uniform and name in parameters and value.numel() > 1:
-            value.copy_(torch.where(_noise(value, seed + 2 * index + 1) < -0.6, -value, value))
-    # Tied weights appear under several names, and must stay tied.
-    first = {(tensor.data_ptr(), tensor.shape, tensor.stride()): name for name, tensor in reversed(state.items())}
-    return {name: perturbed[first[tensor.data_ptr(), tensor.shape, tensor.stride()]] for name, tensor in state.items()}
+            return jitter.add_(tensor)
+        value = jitter.add_(1).mul_(tensor)
+        if boldly and uniform and name in parameters and value.numel() > 1:
+            value.copy_(torch.where(noise(value, seeds[name] + 1) < -0.6, -value, value))
+        return value
+
+    return perturbed

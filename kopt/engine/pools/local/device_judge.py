@@ -12,15 +12,14 @@ import anyio
 
 from kopt.engine.log import log
 from kopt.engine.pools.local.processes import ForkServer, Placement, Worker, WorkerGone, WorkerKilled
-from kopt.errors import InputError, UnfitTask, WorkerFault
+from kopt.errors import InputError, KoptError, UnfitTask, WorkerFault
 from kopt.hw.worker import messages
 from kopt.hw.worker.messages import Footprint, Judge, Message, Prepared, Refused, Verdict
-from kopt.records import Reason, Task
+from kopt.records import Reason, Region, Task
 
 # Backstops for the referee itself. It keeps the candidates' own deadlines.
 _PREPARE_LIMIT_S = 3600.0
 _START_LIMIT_S = 300.0
-_OTHER_SHAPES = 2
 # Each variant leaves loaded kernels behind.
 _JOBS_A_RUNNER = 400
 # A candidate whose runner is killed more often than this brings it on itself.
@@ -29,6 +28,10 @@ _KILLS_FORGIVEN = 2
 
 class NoRoom(WorkerFault):
     pass
+
+
+class _RiskLeftOut(WorkerFault):
+    """The referee died of a step that the next one will do without."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,9 @@ class Order:
     best_ratio: float | None = None
     thorough: bool = True
     audit: bool = False
+    is_baseline: bool = False
+    ceded: tuple[Region, ...] = ()
+    late_baselines: tuple[str, ...] = ()
 
 
 def answer_of(message: Any) -> Any:
@@ -68,7 +74,8 @@ class DeviceJudge:
         self._spares_wanted = spares
         self._referee: Worker | None = None
         self._prepared: Prepared | None = None
-        self._vary_inputs = True
+        self._left_out: tuple[str, ...] = ()
+        self._attention: dict[str, str] | None = None
         self._warm: Worker | None = None
         self._warm_jobs = 0
         self._spares: deque[asyncio.Future[Worker]] = deque()
@@ -81,28 +88,48 @@ class DeviceJudge:
     async def prepare(self) -> Prepared:
         """Check the task, and draw its cases."""
         try:
-            prepared = await self._ask_with_room(messages.Prepare(self._vary_inputs), self.footprint.preparing)
+            job = messages.Prepare(self._left_out, self._attention)
+            self._prepared = prepared = await self._ask_with_room(job, self.footprint.preparing)
+        except _RiskLeftOut:
+            return await self.prepare()
         except WorkerKilled:
             raise
         except WorkerGone as error:
-            if not self._vary_inputs:
-                raise InputError(f"{self._task.path} crashes on its own inputs: {error}") from None
-            # A device-side assert on signed inputs cannot be caught; it takes the process with it.
-            log.warning("reference crashed", task=self._task.name, error=str(error))
-            self._vary_inputs = False
-            return await self.prepare()
-        self._prepared = prepared
-        for number in range(_OTHER_SHAPES if self._task.kind == "operator" else 0):
-            runner = await self._fresh_runner()
-            try:
+            raise InputError(f"{self._task.path} crashes or never ends on its own inputs: {error}") from None
+        runner = None
+        try:
+            for number in range(prepared.shapes_to_try):
+                runner = runner if runner is not None and runner.is_alive else await self._fresh_runner()
                 await self._ask(messages.TryShape(runner.address, number), _PREPARE_LIMIT_S, runner)
-            finally:
+        finally:
+            if runner is not None:
                 runner.end()
         return prepared
 
     async def time_baselines(self, *, only_reference: bool) -> Prepared:
         self._fill_spares()
-        return await self._ask_with_room(messages.TimeBaselines(only_reference), self.footprint.judging)
+        try:
+            prepared: Prepared = await self._ask_with_room(
+                messages.TimeBaselines(only_reference), self.footprint.judging
+            )
+        except _RiskLeftOut:
+            await self.prepare()
+            return await self.time_baselines(only_reference=only_reference)
+        self._attention = prepared.info.attention
+        return prepared
+
+    async def compile_baselines(self, job: messages.CompileBaselines) -> None:
+        """If this fails, or there is no room for it, an audit compiles them itself."""
+        need = self.footprint.judging
+        if self.footprint.resident + 2 * need > self.placement.memory.capacity:
+            return
+        worker = await self._fork_server.spawn("referee", self.placement, self.placement.cores, self._task)
+        try:
+            answer_of(await worker.ask(job, _PREPARE_LIMIT_S, memory=need))
+        except (KoptError, RuntimeError, TimeoutError) as error:
+            log.warning("baselines_not_compiled_ahead", task=self._task.name, error=str(error))
+        finally:
+            worker.end()
 
     async def judge(self, order: Order) -> Verdict:
         """If the caller is cancelled, the runner is killed, and the referee finishes the job in its own time."""
@@ -144,7 +171,10 @@ class DeviceJudge:
             self._dismiss()
         if self._referee is None:
             await self.prepare()
-        runner = self._warm if not order.thorough and self._warm is not None else await self._fresh_runner()
+        if order.is_baseline:
+            runner = await self._start_runner("baseline_runner")
+        else:
+            runner = self._warm if not order.thorough and self._warm is not None else await self._fresh_runner()
         job = Judge(runner.address, **vars(order))
         verdict = Verdict()
         try:
@@ -152,9 +182,13 @@ class DeviceJudge:
                 runners.append(runner)
                 limit_s = _PREPARE_LIMIT_S + order.timeout_s
                 verdict = await self._ask(job, limit_s, runner)
+        except _RiskLeftOut:
+            pass
+        else:
+            return verdict
         finally:
             self._keep_or_end(runner, verdict)
-        return verdict
+        return await self._judge_once(memory, order, runners)
 
     def _keep_or_end(self, runner: Worker, verdict: Verdict) -> None:
         """Only a runner whose every source has passed the thorough check serves again."""
@@ -191,6 +225,11 @@ class DeviceJudge:
         except BaseException as error:
             if not isinstance(error, NoRoom) or isinstance(job, messages.Prepare | messages.Judge):
                 self._dismiss()
+            is_own_fault = isinstance(error, WorkerGone) and not isinstance(error, WorkerKilled)
+            if is_own_fault and referee.risking not in ("", messages.OWN_INPUTS, *self._left_out):
+                log.warning("reference_crashed", task=self._task.name, on=referee.risking, error=str(error))
+                self._left_out += (referee.risking,)
+                raise _RiskLeftOut(referee.risking) from None
             if isinstance(error, TimeoutError):
                 raise InputError(f"{self._task.path} does not finish within {limit_s:g} s") from None
             raise
@@ -223,9 +262,9 @@ class DeviceJudge:
         while len(self._spares) < max(least, self._spares_wanted()) and not self._closed:
             self._spares.append(self._fork_server.in_background(self._start_runner()))
 
-    async def _start_runner(self) -> Worker:
+    async def _start_runner(self, role: str = "runner") -> Worker:
         ops = tuple(self._prepared.info.ops) if self._prepared else ()
-        runner = await self._fork_server.spawn("runner", self.placement, self.placement.cores, self._task, ops)
+        runner = await self._fork_server.spawn(role, self.placement, self.placement.cores, self._task, ops)
         try:
             with anyio.move_on_after(_START_LIMIT_S):
                 answer_of(await runner.receive())

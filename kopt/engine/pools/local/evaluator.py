@@ -20,7 +20,7 @@ from kopt.engine.retry import retrying
 from kopt.engine.waiting import Changes
 from kopt.errors import KoptError
 from kopt.hw.worker import messages
-from kopt.records import Candidate, Failure, Measurement, Profile, Reason, Seed, Task, TaskInfo
+from kopt.records import Candidate, Failure, Measurement, Profile, Reason, Region, Seed, Task, TaskInfo
 
 if TYPE_CHECKING:
     from kopt.engine.pools.local.pool import LocalWorkers
@@ -49,6 +49,7 @@ class LocalEvaluator:
         self._seeders = 0
         self._passed: dict[str, bool] = {}  # structures that passed the thorough check, and whether by --allow-torch
         self._last: dict[str, Measurement] = {}  # by structure
+        self._late: dict[str, anyio.Event] = {}  # families of baselines, each set once it has been compiled
         exits.callback(self._cancel_jobs)
 
     @property
@@ -58,11 +59,37 @@ class LocalEvaluator:
     async def start(self, placement: Placement, *, seeds: bool, lazy_baselines: bool) -> None:
         judge = await self._admit(placement)
         prepared = await judge.prepare()
-        self._call, self._compile_placement = prepared.call, replace(placement, device=prepared.info.device)
+        self._calls, self._compile_placement = prepared.calls, replace(placement, device=prepared.info.device)
         if seeds:
             await self._start_seeds(placement, prepared.plans)
         self.info = (await judge.time_baselines(only_reference=lazy_baselines)).info
         self._judges.append(judge)
+        self._plan_late_baselines(judge, lazily=lazy_baselines)
+
+    def _plan_late_baselines(self, judge: DeviceJudge, *, lazily: bool) -> None:
+        """Some are slow to compile, and only audits need them: one for each shape of a range, and max-autotune."""
+        if self._task.kind == "operator":
+            return
+        delays = {"compile": 0.0 if self.info.workload.ranges else None, "max_autotune": self._pool.autotune_delay_s}
+        one_at_a_time = anyio.Lock()
+
+        async def compile_beside_the_search(family: str, delay_s: float) -> None:
+            await anyio.sleep(delay_s)
+            ready = self._late.setdefault(family, anyio.Event())
+            try:
+                async with one_at_a_time:
+                    job = messages.CompileBaselines((family,), self.info.cudnn_benchmark, self.info.attention)
+                    await judge.compile_baselines(job)
+            finally:
+                ready.set()
+
+        for family, delay_s in delays.items():
+            if delay_s == 0:
+                self._late[family] = anyio.Event()
+                if lazily:
+                    self._late[family].set()
+            if delay_s is not None and not lazily:
+                self._jobs.append(self._pool.fork_server.in_background(compile_beside_the_search(family, delay_s)))
 
     async def _admit(self, placement: Placement) -> DeviceJudge:
         judge = DeviceJudge(self._pool.fork_server, placement, self._task, self._pool.spares_a_task)
@@ -137,7 +164,7 @@ class LocalEvaluator:
                 "compiler", self._compile_placement, self._pool.compile_cores, self._task
             )
             try:
-                job = messages.Compile(candidate.source, self._call)
+                job = messages.Compile(candidate.source, self._calls)
                 verdict = await worker.ask(job, min(_DRY_RUN_LIMIT_S, self._task.timeout_s or _DRY_RUN_LIMIT_S))
             except TimeoutError:
                 if worker.compiling:
@@ -156,7 +183,8 @@ class LocalEvaluator:
 
     @property
     def _deadline_s(self) -> float:
-        return self._task.timeout_s or _BASE_DEADLINE_S + _DEADLINE_CALLS * self.info.reference_ms / 1e3
+        usual_s = _BASE_DEADLINE_S + _DEADLINE_CALLS * self.info.reference_ms / 1e3
+        return (self._task.timeout_s or usual_s) * len(self.info.workload.points)
 
     async def measure(self, candidate: Candidate, best_ms: float | None = None) -> Measurement | Failure:
         anchor = self.info.strongest
@@ -169,18 +197,27 @@ class LocalEvaluator:
             assert verdict.failure is not None
             return verdict.failure
         rival, rival_ms = next(iter(found.baselines_ms.items()))
+        scale = self.info.baselines_ms[rival] / rival_ms
         self._last[candidate.structure] = measurement = replace(
             found,
-            latency_ms=found.latency_ms / rival_ms * self.info.baselines_ms[rival],
+            latency_ms=found.latency_ms * scale,
             torch_only=self._passed.setdefault(candidate.structure, found.torch_only),
         )
         return measurement
 
-    async def audit(self, source: str) -> Measurement | Failure:
-        verdict = await self._judges[0].judge(Order(source, self._task.timeout_s or 2 * self._deadline_s, audit=True))
-        outcome = verdict.measurement or verdict.failure
-        assert outcome is not None
-        return outcome
+    async def audit(
+        self, source: str, ceded: tuple[Region, ...] = (), is_baseline: bool = False, final: bool = False
+    ) -> Measurement | Failure:
+        for ready in list(self._late.values()) if final else ():
+            await ready.wait()
+        late = tuple(family for family, ready in self._late.items() if ready.is_set())
+        timeout_s = self._deadline_s * (1 if self._task.timeout_s else 2)
+        order = Order(source, timeout_s, audit=True, is_baseline=is_baseline, ceded=ceded, late_baselines=late)
+        verdict = await self._judges[0].judge(order)
+        if verdict.measurement is not None:
+            return replace(verdict.measurement, provisional=len(late) < len(self._late))
+        assert verdict.failure is not None
+        return verdict.failure
 
     async def profile(self, candidate: Candidate) -> Profile:
         judge = self._judges[0]

@@ -19,6 +19,7 @@ from kopt.records import Device, Task
 
 # Left for what is not counted: seeders, spare runners and the allocators' slack.
 _MEMORY_SHARE = 0.85
+_LONG_SEARCH_S = 600.0
 _MOST_SPARES = 6
 _TASKS_A_GPU = 7
 
@@ -34,6 +35,15 @@ def share_cores(cores: list[int], devices: list[Device]) -> tuple[tuple[int, ...
     beside = {sibling for core in timed for sibling in hardware.siblings_of(core)}
     rest = tuple(core for core in cores if core not in beside) or tuple(core for core in cores if core not in timed)
     return rest or tuple(cores), timing
+
+
+def _autotune_delay_s(settings: Settings, lazy_baselines: bool) -> float | None:
+    """When max-autotune starts to compile, if ever. A search with a number of trials shows its length as it goes."""
+    if settings.max_autotune is not None:
+        return 0.0 if settings.max_autotune else None
+    if lazy_baselines or 0 < settings.time_limit < _LONG_SEARCH_S:
+        return None
+    return 0.0 if settings.trials is None else _LONG_SEARCH_S
 
 
 class LocalWorkers:
@@ -57,6 +67,7 @@ class LocalWorkers:
         # Overlapping tasks share the device and the cores, but each has only its own time limit.
         overlapping = min(_TASKS_A_GPU * len(devices), self.compile_slots // 2) if devices[0].kind == "cuda" else 0
         self.measure_slots = max(2, overlapping, len(devices))
+        self.autotune_delay_s = _autotune_delay_s(settings, lazy_baselines)
         self._lazy_baselines = lazy_baselines
         self._open_tasks = anyio.Semaphore(self.measure_slots)
         self._compilers = anyio.Semaphore(self.compile_slots)

@@ -79,6 +79,7 @@ class Worker:
         self._reader, self._writer = streams
         self._ended = False
         self.compiling = False
+        self.risking = ""  # the step that a referee is in, and may not survive
         self.task_name = ""
 
     @property
@@ -143,6 +144,8 @@ class Worker:
                     on_seed(message.seed)
                 elif isinstance(message, messages.Phase):
                     enter_phase(message.name)
+                elif isinstance(message, messages.Risking):
+                    self.risking = message.name
                 else:
                     break
         if self.partner and await self._parent.was_killed(self.partner.pid):

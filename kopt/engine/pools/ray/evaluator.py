@@ -14,7 +14,7 @@ from kopt.engine.log import log
 from kopt.engine.pools.ray.node import Node
 from kopt.engine.state import scale
 from kopt.errors import KoptError, WorkerFault
-from kopt.records import Candidate, Failure, Measurement, Profile, Seed, Task, TaskInfo
+from kopt.records import Candidate, Failure, Measurement, Profile, Region, Seed, Task, TaskInfo
 from kopt.source.neighbours import neighbours
 
 if TYPE_CHECKING:
@@ -95,8 +95,12 @@ class ClusterEvaluator:
         log.debug("measured", task=self._task.name, node=branch.node.name)
         return scale.rescale(outcome, branch.info, self.info) if isinstance(outcome, Measurement) else outcome
 
-    async def audit(self, source: str) -> Measurement | Failure:
-        outcome: Measurement | Failure = await (await self._least_busy()).work("audit", source)
+    async def audit(
+        self, source: str, ceded: tuple[Region, ...] = (), is_baseline: bool = False, final: bool = False
+    ) -> Measurement | Failure:
+        outcome: Measurement | Failure = await (await self._least_busy()).work(
+            "audit", source, ceded, is_baseline, final
+        )
         return outcome
 
     async def profile(self, candidate: Candidate) -> Profile:

@@ -1,0 +1,204 @@
+"""What a referee keeps about its task, and how it times baselines and candidates at one point of the workload."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+
+from kopt.hw.worker.channel import Lease
+from kopt.judge.candidate import commands
+from kopt.judge.reference import timing
+from kopt.judge.reference.baselines import ATTENTION_BACKENDS, Baselines, is_graph
+from kopt.judge.reference.cases import CaseGenerator, Cases
+from kopt.judge.reference.checking import Checker, in_context, least_time_ms
+from kopt.judge.reference.extras import Extras
+from kopt.judge.reference.oracle import Case, Oracle
+from kopt.judge.reference.remote import RemoteRunner
+from kopt.judge.reference.samples import CANDIDATE, Timings, is_harmless
+from kopt.judge.task import run_queue
+from kopt.judge.task.loading import Rejection, is_device_fault
+from kopt.judge.task.stopwatch import Round, Sample, Stopwatch
+from kopt.judge.task.values import Inputs, synchronize
+from kopt.records import Mode, Reason
+
+# Faster than any cache: of a whole GPU, and of one CPU core.
+_CACHE_BYTES_A_SECOND = {"cuda": 40e12, "cpu": 600e9}
+# Long enough for the other side's OpenMP threads to stop spinning.
+_CPU_PAUSE_S = 0.002
+_CLEARLY_FASTER = 0.98
+
+
+@dataclass
+class TaskState:
+    oracle: Oracle
+    generator: CaseGenerator
+    cases: Cases
+    extras: Extras
+    baselines: Baselines
+    stopwatch: Stopwatch
+    lease: Lease
+    threads: int
+    cases_are_unseen: bool = True
+    known_ms: dict[str, dict[str, float]] = field(default_factory=dict)  # the baselines as first timed, by sizes
+
+    @property
+    def mode(self) -> Mode:
+        return "train" if self.oracle.model.training else "eval"
+
+    @property
+    def kind(self) -> str:
+        return str(self.oracle.loaded.device.type)
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        synchronize(self.oracle.loaded.device)
+        with self.lease.holding("exclusive"):
+            yield
+
+    def is_timed_apart(self, name: str) -> bool:
+        """Sides run in turns, unless there is no room: for a large task's graphs, or for a heavy model twice."""
+        return self.oracle.is_heavy or (is_graph(name) and self.generator.large)
+
+    def is_point(self, case: Case) -> bool:
+        return any(case is point for point in self.cases.points)
+
+    def _round(self, case: Case, inputs: Inputs) -> Round:
+        contiguous = tuple(spec.path for spec in case.structure if spec.dtype and spec.is_contiguous)
+        return Round(1, self.generator.stirs(inputs), 0, contiguous)
+
+    def _sides(self, names: Sequence[str], case: Case, base: Inputs) -> dict[str, timing.Side]:
+        calls = {name: self.baselines.get(name, case, is_point=self.is_point(case)) for name in names}
+        ready = {name: call for name, call in calls.items() if call is not None}
+        work = base.copy() if ready else base
+        return {name: _BaselineSide(self, name, call, case, base, work) for name, call in ready.items()}
+
+    def time_baselines(self, names: Sequence[str], case: Case, effort: timing.Effort) -> Timings:
+        timings = Timings()
+        apart = [[name] for name in names if is_graph(name) and self.generator.large]
+        with self.oracle.weights_on_device():
+            for group in filter(None, ([name for name in names if [name] not in apart], *apart)):
+                base = case.inputs()
+                if sides := self._sides(group, case, base):
+                    plan = self._round(case, base)
+                    with self.alone():
+                        timings.turns |= timing.take_turns(sides, plan, effort).turns
+                del sides, base
+                if self.generator.large or self.oracle.is_heavy:
+                    self.baselines.drop_graphs()
+                    torch.cuda.empty_cache()
+        return timings
+
+    def choose_attention(self) -> None:
+        """Eager gets the backend that is fastest for it, and the others the fastest with no launch costs."""
+        baselines, case = self.baselines, self.cases.timed
+        chosen: dict[str, str | None] = {}
+        for name in ("eager", "graph") if self.kind == "cuda" else ("eager",):
+            times = {}
+            for backend in (None, *ATTENTION_BACKENDS[self.kind]):
+                baselines.attention = {name: backend} if backend else {}
+                baselines.drop_graphs()
+                if (timings := self._try_timing(name, case)).turns:
+                    times[backend] = timings.median(name) / (_CLEARLY_FASTER if backend else 1)
+            chosen[name] = min(times, key=times.__getitem__) if times else chosen.get("eager")
+        baselines.drop_graphs()
+        others = chosen.get("graph", chosen["eager"])
+        names = dict.fromkeys(baselines.names(("compile", "max_autotune")), others) | {"eager": chosen["eager"]}
+        baselines.attention = {name: backend for name, backend in names.items() if backend}
+
+    def _try_timing(self, name: str, case: Case) -> Timings:
+        try:
+            return self.time_baselines([name], case, timing.SEARCH[self.kind])
+        except RuntimeError as error:  # a backend may claim inputs that it then fails on
+            if is_device_fault(error):
+                raise
+            return Timings()
+
+    def time_candidate(
+        self,
+        checker: Checker,
+        case: Case,
+        names: Sequence[str],
+        effort: timing.Effort,
+        best_ratio: float | None = None,
+    ) -> Timings:
+        """In turns with those of the baselines that there is room for. Raises `Rejection`."""
+        base = case.inputs()
+        apart = [name for name in names if self.is_timed_apart(name) and (len(names) > 1 or self.oracle.is_heavy)]
+        sides = self._sides([name for name in names if name not in apart], case, base)
+        plan = self._round(case, base)
+        del base
+        if self.generator.large:
+            checker.runner.ask(commands.DropHeld(free_memory=True))
+        checker.set_up(case)
+        candidate = _CandidateSide(self, checker.runner)
+
+        def check_last() -> None:
+            try:
+                checker.compare(case, candidate.seen)
+            except Rejection as rejection:
+                raise in_context(rejection, case) from None
+
+        with self.alone(), self.stopwatch.keeping_close(checker.runner.pid):
+            timings = timing.take_turns(
+                {CANDIDATE: candidate, **sides},
+                plan,
+                effort,
+                check_last=check_last,
+                give_up_above=best_ratio if sides else None,
+                known_ms=self.known_ms.get(repr(case.sizes)),
+            )
+        latency_ms = timings.median(CANDIDATE)
+        least_ms = least_time_ms(case, _CACHE_BYTES_A_SECOND[self.kind] * (self.threads if self.kind == "cpu" else 1))
+        if latency_ms < least_ms:
+            raise Rejection(
+                Reason.IMPOSSIBLE_TIME,
+                f"It takes {latency_ms:.3g} ms, and merely writing the result takes {least_ms:.3g} ms at cache speed.",
+            )
+        return timings
+
+    def let_threads_settle(self) -> None:
+        if self.threads > 1 and self.kind == "cpu":
+            time.sleep(_CPU_PAUSE_S)
+
+
+@dataclass
+class _BaselineSide:
+    state: TaskState
+    name: str
+    call: Callable[..., object]
+    case: Case
+    base: Inputs
+    work: Inputs
+
+    def run(self, plan: Round) -> list[Sample]:
+        state = self.state
+        state.let_threads_settle()
+        reset = (lambda: state.baselines.reset(self.case)) if state.generator.stateful else None
+        with state.baselines.settings(self.name):
+            return state.stopwatch.run(self.call, self.base, self.work, plan, reset)
+
+
+@dataclass
+class _CandidateSide:
+    state: TaskState
+    runner: RemoteRunner
+    seen: commands.Seen = field(default_factory=commands.Seen)
+    waited_ms: float = 0.0
+
+    def run(self, plan: Round) -> list[Sample]:
+        self.state.let_threads_settle()
+        answer = self.runner.ask(commands.Time(plan, self.state.generator.stateful))
+        samples, self.seen = list(answer.samples), answer.seen
+        if len(samples) != plan.calls or not all(0 <= waited <= ms < math.inf and ms for ms, waited in samples):
+            raise Rejection(Reason.TAMPERING, "It reports times that no clock gives.")
+        # Waiting for a core excuses a slow sample, so the kernel's own count must bear the claim out.
+        if claimed := sum(sample.waited_ms for sample in samples if not is_harmless(sample)):
+            self.waited_ms += claimed
+            if self.waited_ms > run_queue.total_wait_ms(self.runner.pid) + 1:
+                return [Sample(sample.ms) for sample in samples]
+        return samples
