@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import os
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -116,6 +118,8 @@ class Baselines:
             except Exception as error:
                 if is_device_fault(error) or name == self.reference or (is_out_of_memory(error) and not is_graph(name)):
                     raise
+                if os.strerror(errno.ENOSPC) in str(error):  # leaving a rival out for that would flatter every result
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
                 if is_point:
                     self._leave_out(name, error)
             self._lease.announce("timing baselines")

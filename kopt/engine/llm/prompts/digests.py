@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from kopt.records import Profile, TaskInfo, TensorSpec, Trial
+from kopt.records import Profile, TaskInfo, TensorSpec, Trial, Workload
 
 _KERNELS_SHOWN = 4
 _METRICS_SHOWN = 24
@@ -59,6 +59,20 @@ def value(spec: TensorSpec) -> str:
 def values(specs: Sequence[TensorSpec], limit: int) -> str:
     more = f"; and {len(specs) - limit} more" if len(specs) > limit else ""
     return "; ".join(map(value, specs[:limit])) + more
+
+
+def ranges(workload: Workload) -> str:
+    varying = [
+        f"{spec.path} = {spec.follows}" if spec.follows else f"{spec.path}: [{', '.join(map(str, spec.shape))}]"
+        for spec in workload.inputs
+        if spec.follows or any(isinstance(size, str) for size in spec.shape)
+    ]
+    bounds = ", ".join(f"{each.name} from {each.low} to {each.high}" for each in workload.ranges)
+    points = "; ".join(", ".join(f"{name}={size}" for name, size in each.sizes.items()) for each in workload.points)
+    return (
+        f"In general {'; '.join(varying[:16])}, with {bounds}. Your kernels must serve every such size, odd ones too, "
+        f"so pass sizes as arguments. Times are geometric means over {points}."
+    )
 
 
 def outcome(trial: Trial, info: TaskInfo) -> str:

@@ -186,6 +186,11 @@ def _templates() -> jinja2.Environment:
         auto_reload=False,
     )
     environment.filters.update(
-        fenced=_fenced, number=digests.number, clip=digests.clip, listed=digests.values, outcome=digests.outcome
+        ranges=digests.ranges,
+        fenced=_fenced,
+        number=digests.number,
+        clip=digests.clip,
+        listed=digests.values,
+        outcome=digests.outcome,
     )
     return environment
