@@ -25,7 +25,7 @@ REQUESTS = {
 
 @pytest.mark.parametrize("make", REQUESTS.values(), ids=REQUESTS)
 def test_every_prompt_holds_the_whole_reference_and_starts_alike(make):
-    request = make(replace(CONTEXT, role=prompts.ROLES["tiling"], advice="Fuse more.", model="openai/a"))
+    request = make(replace(CONTEXT, role=prompts.ROLES["tiling"], advice="Fuse more.", llm="openai/a"))
     first = prompts.seed(CONTEXT)
     stable = first.prompt.split("\n---\n")[0]
     assert REFERENCE in stable
