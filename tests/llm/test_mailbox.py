@@ -61,7 +61,7 @@ def test_one_stop_leaves_prompts_for_every_task_of_a_batch(tmp_path, open_tasks,
     assert stopped.exit_code == exit_code
     if exit_code:
         assert stopped.elapsed_s < 70  # the later tasks do not wait out the deadline again
-        assert all("run the same command again" in task.error for task in stopped.tasks)
+        assert {task.error for task in stopped.tasks} == {stopped.message} and "same command again" in stopped.message
 
     for number, prompt in enumerate(list(box.iterdir())):
         (box / prompt.name.replace("prompt", "reply")).write_text(f"```python\n{kernel(variant=number)}```")

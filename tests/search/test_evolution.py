@@ -6,7 +6,7 @@ import pytest
 from kopt.engine.llm.prompts import ROLES
 from kopt.engine.search.strategies import session
 from kopt.records import Seed
-from tests.engine.fakes import kernel
+from tests.engine.fakes import FakeProposer, campaign, kernel, workers
 from tests.search.harness import Script, Workers, code, run, scripted, tune
 from tests.search.landscape import Landscape, source_of
 
@@ -134,3 +134,15 @@ def test_auto_goes_on_with_knobs_when_the_keys_run_out(tmp_path):
     outcome = scripted(tmp_path, "auto", Script(otherwise=1, lasts=3), seeds=seeds, kind="both", trials=20)
     assert len(outcome.trials) == 20
     assert len(outcome.made_by("llm:")) <= 3
+
+
+@pytest.mark.slow
+def test_replies_that_outrun_their_tuning_leave_no_growing_backlog(tmp_path):
+    in_flight = []
+    run = {"on_progress": lambda progress: in_flight.append(progress.tasks[0].in_flight)}
+    options = {
+        "pool": workers(device_s=1),
+        "proposer": FakeProposer(0.1, lambda request, name: code(1, name.replace("/", "_"))),
+    }
+    campaign(tmp_path, concurrency=2, time_limit=0, trials=250, run=run, **options)
+    assert 10 < max(in_flight) < 40

@@ -250,7 +250,7 @@ class Campaign:
             return INTERRUPTED, "Interrupted. The same command goes on from here."
         if self._stopped:
             return max(self._stopped.exit_code, *codes), str(self._stopped)
-        return max(codes), ""
+        return max(codes), self._shared.unanswered
 
     def _close_books(self) -> None:
         """Record how everything ended, as far as the disk allows."""

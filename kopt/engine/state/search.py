@@ -83,7 +83,7 @@ class Search:
         if self.shared.builtin:
             self.shared.notify(f"{self.task.name}: {silence} The built-in search goes on.")
         else:
-            self.error = self.error or silence
+            self.error, self.shared.unanswered = self.error or silence, str(silence)
             self.close("error")
 
     def find_best(self) -> None:

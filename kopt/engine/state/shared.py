@@ -50,6 +50,7 @@ class Shared:
         self.requests = Gauge()
         self.prompts_in_flight: set[str] = set()  # their digests
         self.llms_gone = "" if proposer else "No LLM is configured."
+        self.unanswered = ""  # why tasks have stopped at a quiet mailbox, if any has
         self.notices: list[str] = []
         self._database = store.folder / DATABASE
         self._database_inode = self._database.stat().st_ino

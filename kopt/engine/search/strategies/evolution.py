@@ -152,6 +152,7 @@ class LLMEvolution(Evolution):
         super().__init__(session, method, uses_llm=True)
         self.keys = Numbering(session.study, "child")
         self._breeding = True
+        self._being_tuned = 0
         session.listeners.append(self._note)
 
     async def run(self) -> None:
@@ -220,7 +221,10 @@ class LLMEvolution(Evolution):
         self.running -= 1
         if child is None:
             return breeding.proposal is not None
-        if self.session.study.builtin and child.status == "accepted":
+        # Replies can come faster than they are tuned. The surplus joins as it is, or the backlog would have no end.
+        has_room = self._being_tuned < self.session.study.window(True)
+        if self.session.study.builtin and child.status == "accepted" and has_room:
+            self._being_tuned += 1
             group.start_soon(self._tune_and_settle, offspring, child)  # aside, so that the next request is not held up
         else:
             self.settle(offspring, child)
@@ -228,3 +232,4 @@ class LLMEvolution(Evolution):
 
     async def _tune_and_settle(self, offspring: Offspring, child: Trial) -> None:
         self.settle(offspring, await knob_search.first_tuning(self.session, child))
+        self._being_tuned -= 1

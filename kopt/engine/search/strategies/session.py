@@ -6,6 +6,7 @@ import heapq
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import anyio
@@ -115,7 +116,8 @@ class Session:
 
     async def profile(self, trial: Trial) -> Profile | None:
         with self._refusals():
-            self.profiles[structure(trial)] = await self.study.profile(trial)
+            # The picture is for people, and too large to keep for every leader of a long search.
+            self.profiles[structure(trial)] = replace(await self.study.profile(trial), flame_graph="")
             return self.profiles[structure(trial)]
         return None
 
