@@ -38,6 +38,7 @@ def named(root: Path, name: str) -> Path:
 
 def optimise(tasks: list[Path], out: Path, options: argparse.Namespace) -> list[dict]:
     command = [sys.executable, "-m", "kopt", "run", *map(str, tasks), "--out", str(out), "--proposer", "builtin"]
+    command += ["--library", "off"]
     command += ["--time-limit", str(options.time_limit), "--device", options.device]
     subprocess.run(command, stdout=sys.stderr, check=False)
     return reports_in(out)

@@ -70,7 +70,7 @@ def main() -> None:
     args, kwargs = record_call(block, lambda: model(example))
     expected = model(unseen).last_hidden_state.double()
 
-    result = kopt.optimize(block, args, kwargs, time_limit=options.time_limit, out=options.out)
+    result = kopt.optimize(block, args, kwargs, time_limit=options.time_limit, out=options.out, library="off")
 
     blocks[1] = result.module
     warnings.filterwarnings("error", ".*runs its original code")  # the comparison must be of the fast path

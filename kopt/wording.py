@@ -12,6 +12,7 @@ BASELINES = {
     "eager": "eager PyTorch",
     "compile": "torch.compile",
     "compile_dynamic": "torch.compile(dynamic=True)",
+    "compile_dynamic_graph": "torch.compile(dynamic=True) with CUDA graph replay",
     "max_autotune": "torch.compile in max-autotune mode",
     "max_autotune_graph": "torch.compile in max-autotune mode with CUDA graph replay",
     "graph": "CUDA graph replay",
@@ -62,11 +63,21 @@ def claim(timing: Measurement) -> str:
     return text
 
 
+def brief(timing: Measurement | None) -> str:
+    """The speed-up over the strongest baseline, for a table's cell."""
+    if timing is None or timing.standing == "unmeasured":
+        return "unmeasured"
+    ends = f" ({timing.interval[0]:.2f} to {timing.interval[1]:.2f})" if timing.interval else ""
+    return ("tie" if timing.standing == "tie" else ratio(timing.speedup["strongest"])) + ends
+
+
+def alone(timing: PointTiming) -> Measurement:
+    return Measurement(timing.latency_ms, baselines_ms=timing.baselines_ms, interval=timing.interval)
+
+
 def point(timing: PointTiming) -> str:
-    alone = Measurement(timing.latency_ms, baselines_ms=timing.baselines_ms, interval=timing.interval)
-    return (
-        f"{sizes(timing.sizes)}: {latency(timing.latency_ms)}, {claim(alone).replace(', the strongest baseline', '')}"
-    )
+    result = claim(alone(timing)).replace(", the strongest baseline", "")
+    return f"{sizes(timing.sizes)}: {latency(timing.latency_ms)}, {result}"
 
 
 def tf32(ms: float) -> str:

@@ -1,4 +1,8 @@
+import os
+
 import pytest
+
+os.environ["KOPT_LIBRARY"] = "off"  # no test may start from the winners of another
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ import msgspec
 from kopt.api.session import RUNS
 from kopt.api.single import run_one, settings_from
 from kopt.errors import InputError
+from kopt.records.trial import Standing
 from kopt.source.tasks import load_task
 
 if TYPE_CHECKING:
@@ -23,11 +24,13 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Result:
     module: torch.nn.Module = field(repr=False)  # shares its weights with the module that was given
-    speedup: float  # over the strongest baseline; 1 where nothing beat it
+    speedup: float  # over the strongest baseline; about 1 where nothing beat it
     speedup_over_eager: float
     out: Path  # the campaign's folder, with report.html
     source: str = field(repr=False)  # the text of best_operator.py
     report: dict[str, Any] = field(repr=False)  # optimization_report.json
+    standing: Standing = "unmeasured"  # `speedup` is a gain only if this is "faster"
+    interval: tuple[float, float] | None = None  # 95%, of `speedup`
 
 
 def optimize(
@@ -69,4 +72,5 @@ def optimize(
     task = replace(load_task(live.write(out / live.name), chosen), name=live.name)
     source, report = run_one(task, chosen, out, progress)
     fast = live.adopt(source)
-    return Result(fast, report["speedup"]["strongest"], report["speedup"]["eager"], out, source, report)
+    speedup, interval = report["speedup"], report["interval"] and tuple(report["interval"])
+    return Result(fast, speedup["strongest"], speedup["eager"], out, source, report, report["standing"], interval)

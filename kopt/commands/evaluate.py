@@ -2,11 +2,13 @@
 
 from typing import TYPE_CHECKING, Annotated, Any
 
+import msgspec
 import typer
 
 from kopt import wording
 from kopt.commands import options, output
 from kopt.errors import UnfitTask
+from kopt.records.trial import PointTiming
 
 if TYPE_CHECKING:
     from kopt.config.settings import Settings
@@ -47,6 +49,8 @@ def evaluate(
         times = {"candidate": verdict["latency_ms"]} | verdict["baselines_ms"]
         rows = [[f"  {wording.baseline(name)}", wording.latency(ms)] for name, ms in times.items()]
         output.say(f"accepted: {verdict['detail']}\n{output.table(rows, right=(1,))}")
+        for point in verdict["points"] if verdict["points"][1:] and verdict["standing"] != "unmeasured" else ():
+            output.say(f"  {wording.point(msgspec.convert(point, PointTiming))}")
     else:
         output.say(f"{verdict['verdict']} ({verdict['reason']}): {verdict['detail']}")
     raise typer.Exit(EXIT_CODES[verdict["verdict"]])
@@ -55,7 +59,6 @@ def evaluate(
 async def _judge(task: "Task", source: str, settings: "Settings") -> dict[str, Any]:
     from dataclasses import asdict
 
-    from kopt.commands.outcome import gains
     from kopt.engine.pools.local import open_local_workers
     from kopt.records import Failure
     from kopt.report.results import evaluation, noise_warning
@@ -85,9 +88,11 @@ async def _judge(task: "Task", source: str, settings: "Settings") -> dict[str, A
     figures = evaluation(outcome)
     terms["warnings"] = (*info.warnings, *filter(None, [noise_warning(outcome)]))
     detail = (
-        f"It runs at {gains(figures['speedup'], outcome.baselines_ms)}. "
+        f"Its speed is {wording.claim(outcome)}. "
         f"Its relative error is {outcome.error:.1e}, of {info.tolerance:.1e} allowed."
     )
+    if outcome.tf32_ms is not None:
+        detail += f" For comparison, {wording.tf32(outcome.tf32_ms)}."
     if outcome.torch_only:
         detail += " It is a PyTorch rewrite with no Triton kernel."
     return {"verdict": "accepted", "reason": "ok", "detail": detail} | figures | terms

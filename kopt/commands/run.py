@@ -43,6 +43,10 @@ def run(
     precision: options.Precision = None,
     allow_torch: options.AllowTorch = None,
     timeout: options.Timeout = None,
+    library: Annotated[
+        Text,
+        flag("--library", "DIR", "Where winners are kept between campaigns, or off. Default: in the user's cache."),
+    ] = None,
     ray: Annotated[Text, flag("--ray", "ADDRESS", "Run the workers on this Ray cluster.")] = None,
     config: options.Config = None,
     assignments: options.Set = None,

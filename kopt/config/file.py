@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from kopt.config.settings import NO_LIBRARY
 from kopt.errors import InputError
 
 MAX_BYTES = 1_000_000
@@ -76,6 +77,8 @@ class SettingsFile:
             resolved["tasks"] = [path for pattern in values["tasks"] for path in self._matches(pattern)]
         if "out" in values:
             resolved["out"] = str(self.path.parent / Path(values["out"]).expanduser())
+        if values.get("library", NO_LIBRARY).lower() != NO_LIBRARY:
+            resolved["library"] = str(self.path.parent / Path(values["library"]).expanduser())
         return resolved
 
     def _matches(self, pattern: str) -> list[str]:

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import inspect as types
 
 from kopt.config.file import SettingsFile
-from kopt.config.settings import Settings
+from kopt.config.settings import NO_LIBRARY, Settings
 from kopt.errors import InputError
 
 DEFAULT_FILE = "kopt.toml"
@@ -58,10 +58,21 @@ def load_settings(
         return f"--{key[-1].replace('_', '-')}" if as_flags and key[-1] in FLAGS else ""
 
     _merge(merged, _checked(_nested(given or {}), Settings, locate))
+    merged["library"] = _library(merged.get("library"), environ)
     try:
         return msgspec.convert(merged, Settings, strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"bad settings: {error}") from None
+
+
+def _library(given: str | None, environ: Mapping[str, str]) -> str:
+    if given is None:
+        return os.path.join(environ.get("XDG_CACHE_HOME") or "~/.cache", "kopt", "library")
+    if given.lower() == NO_LIBRARY:
+        return NO_LIBRARY
+    if os.path.isfile(os.path.expanduser(given)):
+        raise InputError(f"the library must be a folder or {NO_LIBRARY}, and {given} is a file")
+    return given
 
 
 def _nested(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from kopt.records import Mode, Precision
 
 Count = Annotated[int, Meta(ge=1, le=2**62)]
 Text = Annotated[str, Meta(min_length=1)]
+NO_LIBRARY = "off"
 
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):
@@ -18,6 +19,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     device: Annotated[tuple[Text, ...], Meta(min_length=1)] = ("auto",)
     threads: Count | None = None
     ray: Text | None = None
+    library: Text | None = None  # a folder. Loading the settings gives the user's default; without that, None is off
 
     model: tuple[Text, ...] = ()
     base_url: Text | None = None

@@ -23,14 +23,14 @@ class _Campaign:
     folder: Path
     strategy: str
     seed: int
-    terms: dict[str, str]
+    settings: dict[str, str]
     records: list[TaskRecord]
 
 
 def compare(folders: Sequence[Path]) -> results.Document:
     campaigns = [_read(folder) for folder in _campaign_folders(folders)]
-    names = dict.fromkeys(name for campaign in campaigns for name in campaign.terms)
-    values = {name: [campaign.terms.get(name) for campaign in campaigns] for name in names}
+    names = dict.fromkeys(name for campaign in campaigns for name in campaign.settings)
+    values = {name: [campaign.settings.get(name) for campaign in campaigns] for name in names}
     usual = {name: statistics.mode(found) for name, found in values.items() if len(set(found)) > 1}
     versions = defaultdict(set)
     for record in (record for campaign in campaigns for record in campaign.records if record.task):
@@ -39,7 +39,9 @@ def compare(folders: Sequence[Path]) -> results.Document:
     columns: dict[str, list[str]] = defaultdict(list)
     cells: dict[str, dict[str, list[results.Document]]] = defaultdict(lambda: defaultdict(list))
     for campaign in campaigns:
-        unusual = [f"{name}={campaign.terms.get(name)}" for name in usual if campaign.terms.get(name) != usual[name]]
+        unusual = [
+            f"{name}={campaign.settings.get(name)}" for name in usual if campaign.settings.get(name) != usual[name]
+        ]
         label = " ".join([campaign.strategy, *unusual])
         columns[label].append(str(campaign.folder))
         for record in campaign.records:
@@ -72,18 +74,21 @@ def _read(folder: Path) -> _Campaign:
     with read_campaign(folder) as campaign:
         runs = campaign.runs()
         records = [reader.record() for reader in campaign.tasks()]
+        # A search that began at an earlier winner says little about its strategy.
+        had_help = any("library" in each.name for reader in campaign.tasks() for each in reader.payoffs("origin"))
     if not runs:
         raise InputError(f"{folder} holds no run yet")
-    settings = runs[-1].settings
-    terms = {name: settings.get(name) for name in COMPARED} | settings.get("search", {})
-    terms["proposer"] = terms["proposer"] or ("both" if terms["model"] else "builtin")
+    given = runs[-1].settings
+    settings = {name: given.get(name) for name in COMPARED} | given.get("search", {})
+    settings["proposer"] = settings["proposer"] or ("both" if settings["model"] else "builtin")
+    settings["library"] = "on" if had_help else "off"
     device = next((record.info.device for record in records if record.info), None)
-    terms |= {"device": device and device.name, "threads": device.units if device and device.kind == "cpu" else None}
-    spelled = {name: _spelled(value) for name, value in terms.items()}
-    return _Campaign(folder, settings["strategy"], settings["seed"], spelled, records)
+    settings |= {"device": device and device.name, "threads": device.units if device and device.kind == "cpu" else None}
+    texts = {name: _as_text(value) for name, value in settings.items()}
+    return _Campaign(folder, given["strategy"], given["seed"], texts, records)
 
 
-def _spelled(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return "+".join(value) or "none"
     if isinstance(value, (dict, list)):
@@ -97,7 +102,7 @@ def _version(record: TaskRecord) -> str:
 
 def _outcome(record: TaskRecord) -> results.Document:
     result = results.task_result(record)
-    return {name: result[name] for name in ("status", "speedup", "trials", "llm", "elapsed_s")}
+    return {name: result[name] for name in ("status", "speedup", "standing", "interval", "trials", "llm", "elapsed_s")}
 
 
 def _mean(values: list[float]) -> float | None:

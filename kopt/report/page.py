@@ -34,6 +34,14 @@ def render_page(name: str, summary: results.Document, views: list[TaskView], run
     formats = (wording.baseline, wording.latency, wording.ratio, wording.duration, wording.dollars, wording.device)
     environment.filters.update({function.__name__: function for function in formats})
     environment.filters.update(
+        claim=wording.claim,
+        brief=wording.brief,
+        rival=wording.rival,
+        interval=wording.interval,
+        tf32=wording.tf32,
+        sizes=wording.sizes,
+        bounds=wording.bounds,
+        alone=wording.alone,
         counted=wording.count,
         shortened=wording.shortened,
         inputs=header.describe_inputs,

@@ -14,6 +14,8 @@ from rich.table import Table
 from rich.text import Text
 
 from kopt import wording
+from kopt.records import Measurement
+from kopt.report.results import over_reference
 from kopt.store import Loads, Spend
 
 if TYPE_CHECKING:
@@ -34,14 +36,20 @@ def describe_spend(spend: Spend) -> str:
     return f"{requests}, {tokens}, {wording.dollars(spend.cost_usd)}"
 
 
-def _standing(task: TaskProgress) -> tuple[float, float, float] | None:
-    """The best latency, and its speed-ups over the strongest baseline and over eager."""
-    ms, baselines = task.best_latency_ms, task.baselines_ms
+def _standing(task: TaskProgress) -> tuple[str, str, str] | None:
+    """The best latency, and its speed-ups over the strongest baseline and over eager: the search's until it is done."""
     if task.winner and task.status == "done":
-        ms, baselines = task.winner.latency_ms, task.winner.baselines_ms
-    if not ms or not baselines:
+        audit = task.winner.audit
+        eager = over_reference(audit.speedup) if audit and not audit.disturbed else None
+        return wording.latency(audit.latency_ms if audit else None), wording.brief(audit), wording.ratio(eager)
+    if not task.best_latency_ms or not task.baselines_ms:
         return None
-    return ms, min(baselines.values()) / ms, baselines["original" if "original" in baselines else "eager"] / ms
+    speedup = Measurement(task.best_latency_ms, baselines_ms=task.baselines_ms).speedup
+    return (
+        wording.latency(task.best_latency_ms),
+        wording.ratio(speedup["strongest"]),
+        wording.ratio(over_reference(speedup)),
+    )
 
 
 def _status(task: TaskProgress) -> str:
@@ -94,7 +102,10 @@ class PlainLines:
     def _line(self, task: TaskProgress) -> str:
         parts = [_status(task)]
         if standing := _standing(task):
-            parts.append(f"best {wording.latency(standing[0])} ({wording.ratio(standing[1])} the strongest baseline)")
+            if task.status == "done":
+                parts.append(f"{standing[0]}, against the strongest baseline {standing[1]}")
+            else:
+                parts.append(f"best {standing[0]} ({standing[1]} the strongest baseline)")
         parts += [wording.count(task.trials.total, "trial")] if task.trials.total else []
         parts += [f"{wording.duration(task.time_left_s)} left"] if task.time_left_s is not None else []
         return f"{task.name}: {', '.join(parts)}"
@@ -124,14 +135,14 @@ def live_view(progress: Progress, height: int) -> Group:
     for title in ("best", "vs strongest", "vs eager", "trials", *(["spend"] if paying else []), "left"):
         table.add_column(title, justify="right", no_wrap=True)
     for task in shown:
-        ms, over_strongest, over_eager = _standing(task) or (None, None, None)
+        ms, over_strongest, over_eager = _standing(task) or ("-", "-", "-")
         cost = task.spend.cost_usd
         table.add_row(
             Text(wording.printable(task.name)),
             Text(_status(task), STATUS_STYLES.get(task.status, "yellow")),
-            wording.latency(ms),
-            Text(wording.ratio(over_strongest), "bold green" if (over_strongest or 0) > 1 else ""),
-            wording.ratio(over_eager),
+            ms,
+            Text(over_strongest, "bold green" if task.winner and task.winner.is_gain else ""),
+            over_eager,
             f"{task.trials.total:,}",
             *([f"{task.spend.tokens:,} tok" if cost is None else wording.dollars(cost)] if paying else []),
             "-" if task.time_left_s is None else wording.duration(task.time_left_s),

@@ -13,6 +13,9 @@ from typing import Any, TypeVar
 
 from kopt import wording
 from kopt.records import Measurement, TaskInfo
+from kopt.report.advice import next_steps
+from kopt.source.fusion import kernel_summaries
+from kopt.source.outline import outline
 from kopt.store import CampaignReader, Loads, Spend, TaskReader, TaskRecord, TrialCounts, Winner
 
 T = TypeVar("T")
@@ -67,7 +70,9 @@ def roofline(info: TaskInfo, latency_ms: float) -> Document | None:
 
 
 def noise_warning(audit: Measurement | None) -> str | None:
-    if audit is None or audit.spread <= NOISY_SPREAD:
+    if audit and audit.disturbed:
+        return "The speed-up is unmeasured: other work disturbed the timing. Run `kopt eval` when the machine is quiet."
+    if audit is None or audit.interval or audit.spread <= NOISY_SPREAD:  # an interval says more than the spread
         return None
     return f"The timing was noisy (spread {audit.spread:.0%}). Run `kopt eval` when the machine is quiet."
 
@@ -85,6 +90,46 @@ def _best(winner: Winner) -> Document:
     }
 
 
+def _claim(audit: Measurement | None) -> Document:
+    """How far `speedup` can be trusted, and the timings that it is the geometric mean of."""
+    points = [
+        {
+            "sizes": point.sizes,
+            "shapes": point.shapes,
+            "weight": point.weight,
+            "latency_ms": point.latency_ms,
+            "baselines_ms": point.baselines_ms,
+            "speedup": point.speedup,
+            "interval": point.interval,
+        }
+        for point in (audit.points if audit else ())
+    ]
+    return {
+        "standing": audit.standing if audit else "unmeasured",
+        "interval": audit and audit.interval,
+        "points": points,
+        "eager_tf32_ms": audit and audit.tf32_ms,
+    }
+
+
+def _kernels(reader: TaskReader, winner: Winner) -> list[Document]:
+    """Those of the audited file, the costliest first."""
+    summaries: dict[str, str] = {}
+    for part in winner.plan:
+        if candidate := part.trial and reader.trial(part.trial).candidate:
+            summaries |= kernel_summaries(outline(candidate.source))
+    return [
+        # The file renames a kernel whose name the original has taken.
+        asdict(kernel) | {"fuses": summaries.get(kernel.name) or summaries.get(kernel.name.rpartition("_")[0])}
+        for kernel in sorted(winner.audit.kernels if winner.audit else (), key=lambda kernel: -kernel.time_ms)
+    ]
+
+
+def advice(reader: TaskReader, record: TaskRecord) -> list[str]:
+    floor = record.info and record.winner and roofline(record.info, record.winner.main_ms(record.info))
+    return next_steps(reader, record, floor["share"] if floor else 0.0)
+
+
 def task_result(record: TaskRecord) -> Document:
     """One task in brief. Where it has no result, the figures are null."""
     winner, info = record.winner, record.info
@@ -98,6 +143,7 @@ def task_result(record: TaskRecord) -> Document:
         "baselines_ms": winner.baselines_ms if winner else info and info.baselines_ms,
         "strongest_baseline": winner.strongest if winner else info and info.strongest,
         "speedup": winner and winner.speedup,
+        **_claim(winner.audit if winner else None),
         "search_best_latency_ms": record.best_latency_ms,
         "trials": trial_counts(record.trials),
         "llm": asdict(record.spend),
@@ -119,7 +165,15 @@ def task_report(reader: TaskReader, record: TaskRecord) -> Document:
         "hardware": info and asdict(info.device),
         "mode": info.mode if info and record.task and record.task.kind == "module" else None,
         "tolerance": info and info.tolerance,
-        "roofline": roofline(info, winner.latency_ms) if info and winner else None,
+        "ranges": [asdict(each) for each in info.workload.ranges] if info else [],
+        "variants": [asdict(part) for part in winner.plan] if winner else [],
+        "flops": (info and info.flops) or None,
+        "roofline": roofline(info, winner.main_ms(info)) if info and winner else None,
+        "operations": [
+            dict(zip(("name", "calls", "time_ms"), row, strict=True)) for row in (info.op_times if info else ())
+        ],
+        "kernels": _kernels(reader, winner) if winner else [],
+        "advice": advice(reader, record),
         "generations": [asdict(generation) for generation in thinned(reader.generations(), MAX_GENERATIONS)],
         "stages": {
             "executed": len(stages) - skipped,
@@ -133,12 +187,12 @@ def task_report(reader: TaskReader, record: TaskRecord) -> Document:
 
 def evaluation(measurement: Measurement) -> Document:
     """What `kopt eval` says of an accepted candidate."""
-    as_winner = Winner(None, "", measurement.latency_ms, measurement.baselines_ms)
     return {
         "latency_ms": measurement.latency_ms,
         "baselines_ms": measurement.baselines_ms,
-        "strongest_baseline": as_winner.strongest,
-        "speedup": as_winner.speedup,
+        "strongest_baseline": min(measurement.baselines_ms, key=measurement.baselines_ms.__getitem__),
+        "speedup": measurement.speedup,
+        **_claim(measurement),
         "error": measurement.error,
         "spread": measurement.spread,
         "modes": measurement.modes,
@@ -151,19 +205,31 @@ def over_reference(speedup: dict[str, float]) -> float:
     return speedup["original" if "original" in speedup else "eager"]
 
 
+def _proven(winner: Winner) -> dict[str, float]:
+    """Its speed-ups, with 1 in the place of any that chance could explain."""
+    eager, strongest = over_reference(winner.speedup), winner.speedup["strongest"]
+    if winner.is_gain:
+        return {"eager": eager, "strongest": strongest}
+    is_doubtful = eager == strongest or (winner.audit and winner.audit.disturbed)
+    return {"eager": 1.0 if is_doubtful else eager, "strongest": 1.0}
+
+
 def totals(records: Sequence[TaskRecord]) -> Document:
-    """Means are over the tasks with a result. fast_p is the share of all tasks whose speed-up is over p."""
-    speedups = [record.winner.speedup for record in records if record.winner]
+    """Means are over the tasks with a result. fast_p is the share of all tasks whose speed-up is shown to be over p."""
+    winners = [record.winner for record in records if record.winner]
+    speedups = [winner.speedup for winner in winners]
     columns = {"eager": [*map(over_reference, speedups)], "strongest": [speedup["strongest"] for speedup in speedups]}
     counts = (sum(getattr(r.trials, name) for r in records) for name in ("accepted", "rejected", "duplicate"))
     return {
         "task_count": len(records),
         "with_result": len(speedups),
-        "won": sum(record.winner is not None and record.winner.trial is not None for record in records),
+        "won": sum(winner.is_gain for winner in winners),
+        "tied": sum(winner.trial is not None and winner.standing == "tie" for winner in winners),
+        "unmeasured": sum(bool(winner.audit and winner.audit.disturbed) for winner in winners),
         "geomean_speedup": {name: statistics.geometric_mean(xs) if xs else None for name, xs in columns.items()},
         "fast_p": {
-            name: {f"{p:g}": sum(x > p for x in xs) / max(len(records), 1) for p in FAST_P}
-            for name, xs in columns.items()
+            name: {f"{p:g}": sum(_proven(each)[name] > p for each in winners) / max(len(records), 1) for p in FAST_P}
+            for name in columns
         },
         "trials": trial_counts(TrialCounts(*counts)),
         "llm": asdict(sum((record.spend for record in records), Spend())),
@@ -186,10 +252,10 @@ def summary(campaign: CampaignReader, records: Sequence[TaskRecord]) -> Document
 
 
 def summary_csv(document: Document) -> str:
-    """A row a task. The campaign's own figures are the last columns, so that the table stays rectangular."""
+    """A row a task. The campaign's own figures are columns too, so that the table stays rectangular."""
     overall = {f"geomean_speedup_{name}": value for name, value in document["geomean_speedup"].items()}
     overall |= {f"fast_{p}": share for p, share in document["fast_p"]["strongest"].items()}
-    rows = [_csv_row(task) | overall for task in document["tasks"]]
+    rows = [_csv_row(task) | overall | _csv_claim(task) for task in document["tasks"]]
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(rows[0] if rows else ["task"])
@@ -214,6 +280,11 @@ def _csv_row(task: Document) -> Document:
         "elapsed_s": task["elapsed_s"],
         "detail": task["detail"],
     }
+
+
+def _csv_claim(task: Document) -> Document:
+    low, high = task["interval"] or (None, None)
+    return {"standing": task["best"] and task["standing"], "interval_low": low, "interval_high": high}
 
 
 def _cell(value: Any) -> str:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from kopt.records import Failure, Measurement, Task, TaskInfo, Usage
+from kopt.records.trial import Standing
+from kopt.records.workload import Range
 
 TaskStatus = Literal[
     "waiting",  # for room on the workers, or for its baselines
@@ -60,27 +62,55 @@ class Spend:
 
 
 @dataclass(frozen=True)
+class Part:
+    """What serves within `bounds`: a trial, or else a baseline."""
+
+    bounds: tuple[Range, ...] = ()
+    trial: int | None = None
+    baseline: str | None = None
+
+
+@dataclass(frozen=True)
 class Winner:
     """What best_operator.py holds. Its times were taken in turns with each other."""
 
-    trial: int | None  # None where no kernel beat the strongest baseline
+    trial: int | None  # None where no kernel beat the strongest baseline; with several parts, the last one's
     origin: str  # "baseline" then
-    latency_ms: float
+    latency_ms: float  # with no audit, the baseline's own time stands in for the file's
     baselines_ms: dict[str, float]
-    audit: Measurement | None = None  # None for the baseline
+    audit: Measurement | None = None  # of the file. One that holds a baseline is audited when the search ends
+    parts: tuple[Part, ...] = ()  # in the order of a bundle's variants; empty for one trial, or the strongest baseline
 
     @property
     def strongest(self) -> str:
         return min(self.baselines_ms, key=self.baselines_ms.__getitem__)
 
     @property
+    def plan(self) -> tuple[Part, ...]:
+        return self.parts or (Part(trial=self.trial) if self.trial else Part(baseline=self.strongest),)
+
+    @property
+    def baseline(self) -> str:
+        """The one that the file holds, where it holds no kernel."""
+        return self.plan[-1].baseline or self.strongest
+
+    @property
     def speedup(self) -> dict[str, float]:
         """Over `eager` (`original` for an operator), and over the `strongest` baseline."""
-        reference = "original" if "original" in self.baselines_ms else "eager"
-        return {
-            reference: self.baselines_ms[reference] / self.latency_ms,
-            "strongest": self.baselines_ms[self.strongest] / self.latency_ms,
-        }
+        return (self.audit or Measurement(self.latency_ms, baselines_ms=self.baselines_ms)).speedup
+
+    def main_ms(self, info: TaskInfo) -> float:
+        """Its time at the point that `info` describes."""
+        return self.audit.points[info.workload.main].latency_ms if self.audit and self.audit.points else self.latency_ms
+
+    @property
+    def standing(self) -> Standing:
+        return self.audit.standing if self.audit else "unmeasured"
+
+    @property
+    def is_gain(self) -> bool:
+        """Whether a kernel was shown to be faster than the strongest baseline."""
+        return self.trial is not None and self.standing == "faster"
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,9 @@ class ModelNew(torch.nn.Module):
 
 
 def stated_latency(task, source):
-    return float(re.search(r"LATENCY_MS\w* = (\S+)", source)[1])
+    """None for a file that holds a baseline."""
+    stated = re.search(r"LATENCY_MS\w* = (\S+)", source)
+    return stated and float(stated[1])
 
 
 def workers(**options):

@@ -17,6 +17,7 @@ PATIENCE_S = 500
 @contextmanager
 def running(*arguments, module="kopt"):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("KOPT_")}
+    environment["KOPT_LIBRARY"] = "off"
     command = [sys.executable, "-m", module, "run", "--json", *map(str, arguments)]
     with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.DEVNULL) as process:
         try:

@@ -9,6 +9,7 @@ from kopt.records import Failure, Measurement, Profile, Reason
 from kopt.store import read_campaign
 from tests.engine.fakes import Given, campaign, kernel, loops, stated_latency, workers
 
+BASELINES = {"eager": 2.0, "compile": 1.0}
 WRONG = Failure(Reason.WRONG_VALUES, "It is wrong on unseen inputs.")
 
 
@@ -17,14 +18,14 @@ def finish(out, sources, audits=None, **options):
     audited = []
 
     def audit(task, text):
-        audited.append(stated_latency(task, text))
-        return (audits or {}).get(audited[-1], audited[-1])
+        audited.append(stated_latency(task, text) or ("compile" if "torch.compile(" in text else "eager"))
+        return (audits or {}).get(audited[-1], BASELINES.get(audited[-1], audited[-1]))
 
     async def strategy(study):
         for source in sources:
             await study.attempt(f"given/{study.next_index('given')}", Given(source))
 
-    pool = workers(audit=audit, baselines_ms={"eager": 2.0, "compile": 1.0})
+    pool = workers(audit=audit, baselines_ms=BASELINES)
     vars(pool).update(options)
     (task,) = campaign(out, strategy, pool=pool).tasks
     return task.winner, audited, (out / "double/best_operator.py").read_text()
@@ -38,17 +39,39 @@ def test_one_audit_is_enough_and_its_figure_is_reported(tmp_path):
 
 
 def test_a_slow_kernel_is_not_audited_and_the_strongest_baseline_is_exported(tmp_path):
-    winner, audited, text = finish(tmp_path, [kernel(1.5)])
-    assert (winner.trial, winner.origin, winner.strongest, audited) == (None, "baseline", "compile", [])
+    winner, audited, text = finish(tmp_path, [kernel(1.5)], {"compile": 1.1})
+    assert (winner.trial, winner.origin, winner.baseline, audited) == (None, "baseline", "compile", ["compile"])
+    assert (winner.latency_ms, winner.speedup["strongest"]) == (1.1, 1 / 1.1)
+    assert "1.1 ms a call: 0.91x torch.compile" in text
     assert "torch.compile" in text
     assert "LATENCY_MS" not in text
 
 
 def test_a_kernel_must_beat_the_baselines_of_its_own_audit(tmp_path):
     outrun = Measurement(0.8, baselines_ms={"eager": 0.7, "compile": 0.9})
-    winner, _, text = finish(tmp_path, [kernel(0.8)], {0.8: outrun})
-    assert (winner.origin, winner.strongest, winner.latency_ms) == ("baseline", "eager", 0.7)
+    winner, _, text = finish(tmp_path, [kernel(0.8)], {0.8: outrun, "eager": replace(outrun, latency_ms=0.7)})
+    assert (winner.origin, winner.baseline, winner.latency_ms) == ("baseline", "eager", 0.7)
     assert "LATENCY_MS" not in text
+
+
+@pytest.mark.parametrize("outcome", [2.5, WRONG])
+def test_a_baseline_whose_file_is_slow_or_wrong_gives_way_to_the_original(tmp_path, outcome):
+    winner, audited, text = finish(tmp_path, [], {"compile": outcome})
+    assert (winner.baseline, winner.latency_ms, audited) == ("eager", 2.0, ["compile", "eager"])
+    assert "torch.compile(" not in text
+    assert finish(tmp_path, []) == (winner, [], text)
+
+
+@pytest.mark.parametrize("doubt", ["disturbed", "provisional"])
+def test_a_doubtful_audit_is_made_again_at_the_end(tmp_path, doubt):
+    outcomes = iter([Measurement(0.2, baselines_ms={"eager": 1.0}, **{doubt: True}), 0.5])
+
+    async def strategy(study):
+        await study.attempt("only", Given(kernel(0.5)))
+        await anyio.sleep(90)
+
+    (task,) = campaign(tmp_path, strategy, pool=workers(audit=lambda task, text: next(outcomes))).tasks
+    assert (task.winner.trial, task.winner.latency_ms, task.winner.standing) == (1, 0.5, "faster")
 
 
 def test_a_disappointing_audit_brings_in_the_next_structure(tmp_path):
@@ -82,7 +105,7 @@ def test_a_winner_is_audited_again_under_another_triton(tmp_path):
     finish(tmp_path, [kernel(0.5)])
     upgraded = (replace(workers().devices[0], triton_version="9.9"),)
     winner, audited, text = finish(tmp_path, [], {0.5: WRONG}, devices=upgraded)
-    assert (winner.origin, audited) == ("baseline", [0.5])
+    assert (winner.origin, audited) == ("baseline", [0.5, "compile"])
     assert "LATENCY_MS" not in text
 
 

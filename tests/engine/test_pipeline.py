@@ -306,7 +306,7 @@ def test_a_duplicate_of_a_candidate_in_flight_is_not_timed(tmp_path):
 
     pool = workers(device_s=5)
     counts = campaign(tmp_path, twice, pool=pool).tasks[0].trials
-    assert (counts.accepted, counts.duplicate, len(pool.timings)) == (1, 1, 1)
+    assert (counts.accepted, counts.duplicate, len(pool.timings)) == (1, 1, 2)  # and the exported file's audit
 
 
 def test_one_key_attempted_twice_at_once_is_bought_once(tmp_path):

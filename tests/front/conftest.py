@@ -12,6 +12,7 @@ def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.startswith("KOPT_")]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv("KOPT_LIBRARY", "off")
     return tmp_path
 
 

@@ -10,6 +10,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from kopt.config.settings import Settings
+from kopt.engine.campaign.recall import with_recalled_knobs
 from kopt.engine.interfaces import Operator, Proposal, SearchOver
 from kopt.engine.log import log
 from kopt.engine.pipeline.flow import Pipeline
@@ -107,8 +108,10 @@ class TaskStudy:
             log.info("seed", task=self.task.name, origin=seed.origin, has_source=bool(seed.source), note=seed.note)
             if seed.source is None and seed.note:
                 self.note(f"No {seed.origin} seed: {seed.note}")
-            self._store.add_seed(seed)
-            self._seed_origins.append(seed.origin)
+            for each in filter(None, [with_recalled_knobs(seed, self._store), seed]):
+                if each.origin not in self._seed_origins:
+                    self._store.add_seed(each)
+                    self._seed_origins.append(each.origin)
             self._search.changes.announce()
 
     async def attempt(self, key: str, operator: Operator, shard: Any = None) -> Trial | None:

@@ -11,6 +11,7 @@ import anyio
 from kopt.engine.campaign.auditor import Auditor
 from kopt.engine.campaign.housekeeping import keep_tidy
 from kopt.engine.campaign.progress import INTERRUPTED, TaskProgress
+from kopt.engine.campaign.recall import recall
 from kopt.engine.campaign.study import TaskStudy
 from kopt.engine.interfaces import Evaluator, SearchOver, Strategy
 from kopt.engine.log import log
@@ -183,7 +184,8 @@ class TaskRun:
         for warning in evaluator.info.warnings:
             search.note(warning)
         self._auditor = auditor = Auditor(search)
-        auditor.start()
+        await auditor.start()
+        await recall(search)
         self._set_status("searching")
 
         async with anyio.create_task_group() as audits:

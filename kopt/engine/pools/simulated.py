@@ -65,7 +65,7 @@ class SimulatedWorkers:
         self.baselines_ms = baselines_ms or {"eager": 1.0}
         self.seeds = seeds
         self.judge = judge
-        self.audit = audit or judge
+        self.audit = audit
         self.profile = profile
         self.timings: deque[Timing] = deque(maxlen=_KEPT_TIMINGS)  # the latest
         self.compiling = Gauge()
@@ -143,7 +143,9 @@ class SimulatedEvaluator:
         self, source: str, ceded: tuple[Region, ...] = (), is_baseline: bool = False, final: bool = False
     ) -> Measurement | Failure:
         await self._workers.hold_device(self._task)
-        return self._outcome(self._workers.audit(self._task, source))
+        if is_baseline and self._workers.audit is None:
+            return self._outcome(min(self.info.baselines_ms.values()))
+        return self._outcome((self._workers.audit or self._workers.judge)(self._task, source))
 
     async def profile(self, candidate: Candidate) -> Profile:
         await self._workers.hold_device(self._task)

@@ -1,15 +1,18 @@
 """The files in a task's folder. All are copies of what the store holds, for people to read."""
 
 import re
+import shutil
 from pathlib import Path
 
 from kopt.export.kernels_file import kernels_file
 from kopt.export.operator_file import best_operator
 from kopt.records import Bundle, Reply, Request, Task, Trial, digest
 from kopt.store import write_atomically
+from kopt.store.bundles import bundle_folders, save_bundle
 
 BEST_OPERATOR = "best_operator.py"
 KERNELS = "kernels.py"
+BUNDLE = "bundle"
 _LONGEST_NAME = 100
 
 
@@ -22,6 +25,9 @@ class TaskFolder:
         self.path = path
 
     def write_exports(self, bundle: Bundle, task: Task) -> None:
+        home = save_bundle(bundle, self.path / BUNDLE)
+        for outdated in set(bundle_folders(home.parent)) - {home}:
+            shutil.rmtree(outdated, ignore_errors=True)
         write_atomically(self.path / KERNELS, kernels_file(bundle, task))
         write_atomically(self.path / BEST_OPERATOR, best_operator(bundle, task))
 

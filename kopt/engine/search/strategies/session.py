@@ -61,7 +61,7 @@ class Session:
         self.asking = bool(study.llms)  # more LLM-written candidates may come
         self.llms_gone = not study.llms
         self.seeds: list[Trial] = []  # the built-in ones that ran
-        self.examples: list[str] = []
+        self.examples: list[str] = study.recall("examples") or []  # the library's, and then the seeds'
         self.advice: str = study.recall("advice") or ""
         self.profiles: dict[str, Profile] = {}  # by structure
         self.generation = 0
