@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kopt.api import Result, TritonOptimizer, optimize
+    from kopt.api import Result, Stats, TritonOptimizer, optimize, stats
     from kopt.errors import InputError, KoptError, Stopped, UnfitTask
 
-__all__ = ["InputError", "KoptError", "Result", "Stopped", "TritonOptimizer", "UnfitTask", "optimize"]
+__all__ = ["InputError", "KoptError", "Result", "Stats", "Stopped", "TritonOptimizer", "UnfitTask", "optimize", "stats"]
 
 
 def __getattr__(name: str) -> object:

@@ -13,8 +13,8 @@ import kopt
 ROOT = Path(kopt.__file__).parent
 # From the top down. A layer may import only those after it.
 LAYERS = {
-    "kopt": "__main__ __init__ cli commands bench api engine worker report synth judge export store hw source config "
-    "wording parsing records errors",
+    "kopt": "__main__ __init__ cli commands bench api engine worker report synth judge runtime export store hw source "
+    "config wording parsing records errors",
     "kopt.engine": "campaign pipeline stages pools search llm state retry log phases disk waiting interfaces",
     "kopt.judge": "doctor reference candidate task",
 }

@@ -1,6 +1,7 @@
 """The Python API."""
 
+from kopt.api.counts import Stats, stats
 from kopt.api.modules import Result, optimize
 from kopt.api.optimizer import TritonOptimizer
 
-__all__ = ["Result", "TritonOptimizer", "optimize"]
+__all__ = ["Result", "Stats", "TritonOptimizer", "optimize", "stats"]

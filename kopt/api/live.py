@@ -10,16 +10,18 @@ import secrets
 import sys
 import textwrap
 import types
+import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kopt.errors import InputError
+from kopt.export.runtime.flatten import flatten, map_tensors
+from kopt.export.runtime.settings import _Settings
 from kopt.judge.task.copies import copy_module
 from kopt.records import digest
 from kopt.store import write_atomically
@@ -62,36 +64,49 @@ class Model(load_class()):
 
 
 def get_inputs():
-    return load_saved("args.pt")
+    return load_saved("args.pt")[0]
 
 
 def get_input_kwargs():
-    return load_saved("kwargs.pt")
+    return load_saved("kwargs.pt")[0]
 
 
 def get_init_inputs():
     return []
 """
 
+EXAMPLES = """
+
+def get_input_sets():
+    return load_saved("args.pt")
+
+
+def get_input_kwarg_sets():
+    return load_saved("kwargs.pt")
+"""
+
 
 class LiveTask:
-    def __init__(self, module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+    def __init__(self, module: torch.nn.Module, calls: Sequence[tuple[tuple, dict[str, Any]]]) -> None:
         if not isinstance(module, torch.nn.Module):
             raise InputError(f"kopt.optimize takes an nn.Module, not a {type(module).__name__}")
         if isinstance(module, torch.jit.ScriptModule) or hasattr(module, "_orig_mod"):
             raise InputError("kopt.optimize takes the plain module, not a scripted or compiled one")
         try:
-            inspect.signature(module.forward).bind(*args, **kwargs)
+            for args, kwargs in calls:
+                inspect.signature(module.forward).bind(*args, **kwargs)
         except TypeError as error:
             raise InputError(f"the example inputs do not fit {type(module).__name__}.forward: {error}") from None
         self.module = module
         self.name = "".join(c if c.isalnum() else "_" for c in type(module).__name__)
-        self.args, self.kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (list(args), kwargs))
+        detached: dict[int, torch.Tensor] = {}  # a tensor that is passed twice stays one
+        calls = [map_tensors(lambda each: detached.setdefault(id(each), each.detach()), call) for call in calls]
+        self.args, self.kwargs = [list(args) for args, _ in calls], [kwargs for _, kwargs in calls]
 
     @property
     def device(self) -> str:
         """Where the module and its inputs are, as `--device` spells it."""
-        inputs = [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, torch.Tensor)]
+        inputs = [leaf for leaf in flatten((self.args, self.kwargs))[0] if isinstance(leaf, torch.Tensor)]
         devices = {str(tensor.device) for tensor in (*inputs, *self.module.parameters(), *self.module.buffers())}
         if len(devices) != 1:
             found = ", ".join(sorted(devices)) or "no tensor at all"
@@ -116,7 +131,7 @@ class LiveTask:
         search_path = list(dict.fromkeys(str(Path(entry).absolute()) for entry in sys.path))
         path = folder / f"{self.name}.py"
         text = TASK.format(description=description, folder=str(folder), registry=self.registry, search_path=search_path)
-        path.write_text(text, encoding="utf-8")
+        path.write_text(text + EXAMPLES * (len(self.args) > 1), encoding="utf-8")
         return path
 
     def _skeleton(self) -> torch.nn.Module:
@@ -138,9 +153,12 @@ class LiveTask:
             for name, value in vars(part).items()
             if isinstance(value, (int, float, str)) and not name.startswith("_")
         ]
-        inputs = tree_map_only(torch.Tensor, lambda t: f"{t.dtype}{list(t.shape)}", (self.args, self.kwargs))
+        calls = map_tensors(lambda t: f"{t.dtype}{list(t.shape)}", list(zip(self.args, self.kwargs, strict=True)))
+        inputs = " or ".join(map(str, calls))
         classes = {kind: None for part in parts.values() for kind in type(part).__mro__[:-1]}
         own = [kind for kind in classes if not kind.__module__.startswith(("torch.", "typing", "abc"))]
+        marks = _Settings(self.module, type(self.module)).digests(source=True)
+        settings.append(f"The digest of all its settings and code is {digest(repr(marks))}.")
         text = "\n\n".join([repr(self.module), "\n".join(settings), f"Called with {inputs}", *_quotes(own)])
         return text if len(text) <= MAX_QUOTED else f"{shortened(text, MAX_QUOTED)} {digest(text)}"
 
@@ -159,13 +177,22 @@ class LiveTask:
             spec.loader.exec_module(file)
         finally:
             del sys.modules[self.registry]
-        fast = file.ModelNew()
-        weakref.finalize(fast, sys.modules.pop, name, None)  # or the file would keep the weights alive for ever
-        guard = vars(fast).get("_kopt_guard")
-        if guard is None:  # the strongest baseline is the module as it stands
+        if not hasattr(file, "_VERIFIED"):  # the strongest baseline is the module as it stands
+            del sys.modules[name]
             return self.module
-        vars(fast).update(vars(self.module), _kopt_guard=guard)
-        guard.remember(fast)
+        # Constructing one copies the module, which only a twin needs.
+        fast = file.ModelNew() if hasattr(file, "Twin") else object.__new__(file.ModelNew)
+        weakref.finalize(fast, sys.modules.pop, name, None)  # or the file would keep the weights alive for ever
+        vars(fast).update(vars(self.module), _kopt_guard=None)
+        file.ModelNew.__name__ = type(self.module).__name__
+        verified = file._VERIFIED
+        settings = _Settings(fast, file.Model, verified.libraries, verified.varying)
+        if verified.settings and (names := settings.differences(verified.settings)):
+            warnings.warn(
+                f"The workers' copy of {self.name} differs from it in: {', '.join(names)}. They import its code anew, "
+                "so they do not see what this process has patched or set there. The result runs the original code.",
+                stacklevel=3,
+            )
         return fast
 
 

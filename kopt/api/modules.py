@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,26 +35,24 @@ class Result:
 
 def optimize(
     module: torch.nn.Module,
-    example_inputs: Any,
+    example_inputs: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
     *,
+    examples: Sequence[Any] = (),
     progress: bool = True,
     **settings: Any,
 ) -> Result:
     """Search for a faster `module`, on the device and in the mode that it has now. `module` is left as it is.
 
     `example_inputs` is a tensor, a tuple or list of arguments, or a dict of keyword arguments.
+    `examples` is a list of such, and a size that differs among them becomes a range.
     `settings` are those of `kopt run`, such as `time_limit=120` or `model="deepseek/deepseek-chat"`.
     Raises `InputError`, `UnfitTask` or `Stopped`.
     """
     from kopt.api.live import LiveTask
 
-    kwargs = dict(example_kwargs or {})
-    if isinstance(example_inputs, Mapping):
-        args, kwargs = (), {**example_inputs, **kwargs}
-    else:
-        args = tuple(example_inputs) if isinstance(example_inputs, (tuple, list)) else (example_inputs,)
-    live = LiveTask(module, args, kwargs)
+    given = [*([] if example_inputs is None and examples else [example_inputs]), *examples]
+    live = LiveTask(module, [_as_call(each, dict(example_kwargs or {})) for each in given])
 
     device = live.device
     if settings.get("device") in (None, "auto"):
@@ -74,3 +72,9 @@ def optimize(
     fast = live.adopt(source)
     speedup, interval = report["speedup"], report["interval"] and tuple(report["interval"])
     return Result(fast, speedup["strongest"], speedup["eager"], out, source, report, report["standing"], interval)
+
+
+def _as_call(example: Any, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    if isinstance(example, Mapping):
+        return (), {**example, **kwargs}
+    return tuple(example) if isinstance(example, (tuple, list)) else (example,), kwargs

@@ -1,40 +1,31 @@
-"""Each baseline as a candidate's source, for a best_operator.py that has no winner to hold."""
+"""Each baseline as a candidate's source, for a best_operator.py that has no winner to hold, or none for some sizes."""
 
 from __future__ import annotations
 
-from kopt.export.runtime import inline
 from kopt.records import Task, TaskInfo
 
 HALF_TYPES = {"fp16": "torch.float16", "bf16": "torch.bfloat16"}
 
-MODULE = """\
-import functools
+_COMPILES = {
+    "compile": "dynamic=False",
+    "compile_dynamic": "dynamic=True",
+    "max_autotune": 'mode="max-autotune-no-cudagraphs", dynamic={is_ranged}',
+}
 
+_SOURCE = """\
 import torch
 
+from kopt.runtime import {names}
 
-class ModelNew(Model):
-    def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
-        call = super().forward
+
+def as_baseline(forward):
 {steps}
-        self.baseline_call = call
+    return forward
 
-    def forward(self, *args, **kwargs):
-        return self.baseline_call(*args, **kwargs)
-"""
 
-AUTOCAST = """\
-def with_autocast(function):
-    def call(*args, **kwargs):
-        with torch.autocast({device!r}, {dtype}, cache_enabled=False):
-            result = function(*args, **kwargs)
-        leaves, structure = torch.utils._pytree.tree_flatten(result)
-        dtypes = iter([{dtypes}])
-        leaves = [leaf.to(next(dtypes)) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-        return torch.utils._pytree.tree_unflatten(leaves, structure)
-
-    return call
+@guarded({kind}(as_baseline))
+class ModelNew(Model):
+    pass
 """
 
 
@@ -47,18 +38,20 @@ def source_of(baseline: str, task: Task, info: TaskInfo) -> str | None:
     """None where it is the original as it stands."""
     if task.kind == "operator":
         return None
-    helpers, steps = [], []
+    steps = []
     if task.precision in HALF_TYPES:
         dtypes = ", ".join(f"torch.{spec.dtype}" for spec in info.outputs if spec.dtype)
-        helpers.append(AUTOCAST.format(device=info.device.kind, dtype=HALF_TYPES[task.precision], dtypes=dtypes))
-        steps.append("with_autocast(call)")
-    if "compile" in baseline:
-        steps.append("torch.compile(call, dynamic=False)")
-    if "graph" in baseline:
-        helpers.insert(0, inline("replay", "GraphReplay"))
-        steps.append("functools.partial(GraphReplay(), self, call)")
-    if not steps and not uses_tf32(task, info):
+        steps.append(f'with_autocast(forward, "{info.device.kind}", {HALF_TYPES[task.precision]}, [{dtypes}])')
+    if options := _COMPILES.get(baseline.removesuffix("_graph")):
+        steps.append(f"torch.compile(forward, {options.format(is_ranged=bool(info.workload.ranges))})")
+    if backend := info.attention.get(baseline):
+        steps.append(f'with_attention(forward, "{backend}")')
+    if info.cudnn_benchmark:
+        steps.append("with_cudnn_benchmark(forward)")
+    is_replayed = baseline.endswith("graph")
+    if not steps and not is_replayed and not uses_tf32(task, info):
         return None
-    module = MODULE.format(steps="\n".join(f"        call = {step}" for step in steps))
-    imports, _, definition = module.partition("\n\n\n")
-    return "\n\n\n".join(part.strip() for part in (imports, *helpers, definition)) + "\n"
+    kind = "ReplayedBaseline" if is_replayed else "Baseline"
+    names = [kind, "guarded", *sorted(step.partition("(")[0] for step in steps if step.startswith("with_"))]
+    lines = "\n".join(f"    forward = {step}" for step in steps)
+    return _SOURCE.format(names=", ".join(names), steps=lines, kind=kind)

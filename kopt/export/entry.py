@@ -3,48 +3,33 @@
 from __future__ import annotations
 
 import ast
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kopt.export import baselines
-from kopt.records import Measurement, Mode, Task, TaskInfo
+from kopt.records import Measurement, Mode, Task, TaskInfo, TensorSpec
 from kopt.records.workload import Range
 from kopt.source.splice import Section
 
-# What the text imports from the runtime is copied into the file, with all that it needs.
-IMPORTS = """\
-import functools
+# The module of each name that the text may use. Only those that it uses are copied into the file.
+_RUNTIME = {
+    "Verified": "guard",
+    "_Guard": "guard",
+    "_Operator": "operator_guard",
+    "guarded": "module_guard",
+    "Twin": "twin",
+    "construct_for_twin": "twin",
+    "Ranges": "ranges",
+    "Within": "ranges",
+    "Writes": "writes",
+    "with_tf32": "precision",
+}
 
-import torch
-
-from kopt.export.runtime.calls import _Verified
-from kopt.export.runtime.{kind}_guard import _{Kind}Guard
-"""
-
-MODULE_ENTRY = '''\
+_MODULE_ENTRY = '''\
+@guarded({arguments})
 class ModelNew(Model):
     """`Model`, with the kernels above wherever they were verified."""
-
-    _kopt_guard = None
-
-    @functools.wraps(Model.__init__)
-    def __init__(self, *args, **kwargs):
-        guard = _ModuleGuard(Model, {fast}, {arguments}, _VERIFIED)
-        guard.construct(self, args, kwargs)
-        self._kopt_guard = guard
-
-    @functools.wraps(Model.forward)
-    def forward(self, *args, **kwargs):
-        if self._kopt_guard is None:  # the constructor is still running
-            return Model.forward(self, *args, **kwargs)
-        return self._kopt_guard.run(self, args, kwargs)
-
-    def _apply(self, *args, **kwargs):
-        if self._kopt_guard is not None:  # .to() and its kin may change tensors without replacing them
-            self._kopt_guard.recheck()
-        return Model._apply(self, *args, **kwargs)
 '''
 
 
@@ -53,6 +38,7 @@ class Route(NamedTuple):
 
     bounds: tuple[Range, ...]
     name: str | None  # a class or a function of the file; None runs the original, with no warning
+    variants: tuple[str, ...] = ()  # expressions that stand for the class, if `variants_of` finds any
 
 
 @dataclass(frozen=True)
@@ -66,70 +52,106 @@ class Subject:
 
     @property
     def modes(self) -> tuple[Mode, ...]:
-        if self.audit is None or self.baseline:
-            return ("eval", "train")
-        return tuple(sorted({self.info.mode, *self.audit.modes}))
+        """The one that was timed is first."""
+        passed: Sequence[Mode] = ("eval", "train") if self.audit is None or self.baseline else self.audit.modes
+        return tuple(dict.fromkeys([self.info.mode, *passed]))
+
+
+def variants_of(winner: Section, name: str | None) -> tuple[str, ...]:
+    """What `@guarded` is given, if the class of this name has nothing else to it. Such a winner needs no twin."""
+    match next((each.node for each in reversed(winner.statements) if name in each.binds), None):
+        case ast.ClassDef(
+            bases=[ast.Name("Model")],
+            decorator_list=[ast.Call(func=ast.Name("guarded" | "kopt_guarded"), args=given, keywords=[])],
+            body=[ast.Pass() | ast.Expr(ast.Constant())],
+        ):
+            return tuple(map(ast.unparse, given))
+    return ()
 
 
 def ending(subject: Subject, original: Section, slow: str, routes: Sequence[Route]) -> str:
     """`slow` is the file's name for the original entry."""
-    kind, fast = subject.task.kind, routes[-1].name or slow
-    if subject.task.kind == "module":
-        arguments = "get_init_inputs" if "get_init_inputs" in original.bound else "tuple"
-        entry = MODULE_ENTRY.format(fast=fast, arguments=arguments)
+    is_module = subject.task.kind == "module"
+    arguments = ", get_init_inputs" if "get_init_inputs" in original.bound else ""
+    variants = []
+    for bounds, name, given in routes:
+        own = f"Twin({name}{arguments})" if is_module else f"_Operator({name})"
+        for variant in given or [own if name else "None"]:
+            variants.append(f"Within({variant}, {emit_bounds(bounds)})" if bounds or not name else variant)
+    if is_module:
+        has_twin = any(route.name and not route.variants for route in routes)
+        options = ["verified=_VERIFIED", *["construct=construct_for_twin"] * has_twin]
+        entry = _MODULE_ENTRY.format(arguments=", ".join(variants + options))
     else:
-        entry = _operator_entry(subject.task.entry or "", original, slow, fast)
-    return f"{IMPORTS.format(kind=kind, Kind=kind.title())}\n{_verified(subject)}\n\n\n{entry}"
+        entry = _operator_entry(subject.task.entry or "", original, slow, variants)
+    text = f"{_verified(subject)}\n\n\n{entry}"
+    used = Section(text).mentioned
+    imports = [f"import {name}" for name in ("functools", "torch") if name in used]
+    imports += [f"from kopt.export.runtime.{module} import {name}" for name, module in _RUNTIME.items() if name in used]
+    return "\n".join([*imports, "", text])
+
+
+def emit_bounds(ranges: Sequence[Range]) -> str:
+    return ", ".join(f"{each.name}=({each.low}, {each.high})" for each in ranges)
+
+
+def emit_inputs(specs: Sequence[TensorSpec]) -> str:
+    """The table of a call's arguments, as the runtime reads it."""
+
+    def wanted(spec: TensorSpec) -> str:
+        if spec.dtype:
+            return f"(torch.{spec.dtype}, {tuple(spec.shape)}, {tuple(spec.stride)})"
+        return repr(spec.value) if spec.follows is None else f"(int, {spec.follows!r})"
+
+    return _table({spec.path: wanted(spec) for spec in specs})
+
+
+def _table(items: Mapping[str, str]) -> str:
+    return "{\n" + "".join(f"        {key!r}: {value},\n" for key, value in items.items()) + "    }"
 
 
 def _verified(subject: Subject) -> str:
-    task, info = subject.task, subject.info
-    positions = [int(match[1]) for spec in info.inputs if (match := re.match(r"args\[(\d+)\]", spec.path))]
-    keywords = [match[1] for spec in info.inputs if (match := re.match(r"kwargs\['(\w+)'\]", spec.path))]
-    lines = [
-        f"device={info.device.kind!r},",
-        f"arch={info.device.arch!r},",
-        f"positional={max(positions, default=-1) + 1},",
-        f"keywords={tuple(dict.fromkeys(keywords))!r},",
-        "inputs={",
-    ]
-    for spec in info.inputs:
-        layout = f"(torch.{spec.dtype}, {tuple(spec.shape)}, {tuple(spec.stride)})" if spec.dtype else repr(spec.value)
-        lines.append(f"    {spec.path!r}: {layout},")
-    contiguous = tuple(spec.path for spec in info.outputs if spec.dtype and spec.is_contiguous)
-    lines += ["},", f"contiguous={contiguous!r},"]
-    if baselines.uses_tf32(task, info):
-        lines.append("tf32=True,")
+    task, info, conditions = subject.task, subject.info, subject.info.conditions
+    fields: dict[str, object] = {
+        "device": repr(info.device.kind),
+        "inputs": emit_inputs(info.workload.inputs or info.inputs),
+        "arch": info.device.kind == "cuda" and repr(info.device.arch),
+        "ranges": info.workload.ranges and f"Ranges({emit_bounds(info.workload.ranges)})",
+        "same": conditions.same,
+        "writes": conditions.written and f"Writes({list(conditions.written)})",
+        "contiguous": tuple(spec.path for spec in info.outputs if spec.dtype and spec.is_contiguous),
+        "around": baselines.uses_tf32(task, info) and "with_tf32",
+    }
     if task.kind == "module":
-        random_modes: tuple[Mode, ...] = ()
-        if info.dropout == "functional":
-            random_modes = subject.modes
-        elif info.mode == "eval" and subject.audit is not None:
-            random_modes = ("train",)  # nothing showed what training mode calls
-        lines += [
-            f"modes={subject.modes!r},",
-            f"built_mode={'' if task.mode else info.mode!r},",
-            f"random_modes={random_modes!r},",
-        ]
-    return "_VERIFIED = _Verified(\n" + "".join(f"    {line}\n" for line in lines) + ")"
+        # Nothing shows what a module that was judged in eval mode calls in training mode.
+        unseen = ["train"] if info.mode == "eval" and subject.audit and "train" in subject.modes else []
+        fields |= {
+            "modes": {mode: conditions.opposite_modes if mode == info.mode else () for mode in subject.modes},
+            "random_modes": subject.modes if info.dropout == "functional" else tuple(unseen),
+            "settings": conditions.settings,
+            "libraries": conditions.libraries,
+            "varying": conditions.varying,
+        }
+    return "_VERIFIED = Verified(\n" + "".join(f"    {name}={text},\n" for name, text in fields.items() if text) + ")"
 
 
-def _operator_entry(entry: str, original: Section, slow: str, fast: str) -> str:
-    guard = f"_GUARD = _OperatorGuard({entry!r}, {slow}, {fast}, _VERIFIED)\n\n\n"
+def _operator_entry(entry: str, original: Section, slow: str, variants: list[str]) -> str:
+    guard = f"_GUARD = _Guard({entry!r}, {slow}, [{', '.join(variants)}], _VERIFIED)\n\n\n"
     definitions = [node for node in original.tree.body if isinstance(node, ast.FunctionDef) and node.name == slow]
+    counted = f"\n\n\n{entry}._kopt_guard = _GUARD"
     if not definitions:
-        wrapper = f"def {entry}(*args, **kwargs):\n    return _GUARD.run(args, kwargs)"
-        return f"{guard}@functools.wraps({slow}, assigned=('__doc__',))\n{wrapper}"
+        wrapper = f"def {entry}(*args, **kwargs):\n    return _GUARD.call(*args, **kwargs)"
+        return f"{guard}@functools.wraps({slow}, assigned=('__doc__',))\n{wrapper}{counted}"
     definition = definitions[-1]
     given = definition.args
     args = [parameter.arg for parameter in (*given.posonlyargs, *given.args)]
     args += [f"*{given.vararg.arg}"] if given.vararg else []
-    kwargs = [f"{parameter.arg!r}: {parameter.arg}" for parameter in given.kwonlyargs]
-    kwargs += [f"**{given.kwarg.arg}"] if given.kwarg else []
+    args += [f"{parameter.arg}={parameter.arg}" for parameter in given.kwonlyargs]
+    args += [f"**{given.kwarg.arg}"] if given.kwarg else []
     returns = f" -> {ast.unparse(definition.returns)}" if definition.returns else ""
     docstring = ast.get_docstring(definition)
     return (
         f"{guard}def {entry}({ast.unparse(given)}){returns}:\n"
         + (f"    {docstring!r}\n" if docstring else "")
-        + f"    return _GUARD.run(({', '.join(args)}{',' if len(args) == 1 else ''}), {{{', '.join(kwargs)}}})"
+        + f"    return _GUARD.call({', '.join(args)}){counted}"
     )

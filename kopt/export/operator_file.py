@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kopt.export import baselines, header
 from kopt.export.bundles import make_bundle, winner_alone
-from kopt.export.entry import Route, Subject, ending
+from kopt.export.entry import Route, Subject, ending, variants_of
 from kopt.export.layout import lay_out
 from kopt.export.linking import link
 from kopt.records import Measurement, Task, TaskInfo, digest
@@ -78,18 +78,20 @@ def _guarded(
     subject = Subject(task, bundle.info, bundle.audit, None if bundle.winners else bundle.variants[-1].baseline)
     entry = bundle.entry
 
-    def end(original: Section, slow: str, names: list[str | None]) -> str:
-        routes = [Route(variant.bounds, name) for variant, name in zip(bundle.variants, names, strict=True)]
+    def end(original: Section, slow: str, names: list[str | None], given: list[tuple[str, ...]]) -> str:
+        routes = list(map(Route, (variant.bounds for variant in bundle.variants), names, given))
         return ending(subject, original, slow, routes)
 
     # The ending is written twice: first to learn which names it and the guard take.
-    draft = end(original, entry, [source and entry for source in sources])
+    given = [variants_of(Section(source or ""), entry) for source in sources]
+    draft = end(original, entry, [source and entry for source in sources], given)
     extract, (last, *own) = split_off_imported([draft, *(source or "" for source in sources)], RUNTIME)
     guard = Section.of(extract.statements)
     linked = link(original, _entry_names(bundle, own), entry, _reserved(guard, Section(last)))
     names = [linked.entries.get(source) for source in own]
-    _, (last,) = split_off_imported([end(linked.original, linked.renamed.get(entry, entry), names)], RUNTIME)
-    roots = list(linked.entries.values())
+    given = [variants_of(linked.variants, name) for name in names]
+    _, (last,) = split_off_imported([end(linked.original, linked.renamed.get(entry, entry), names, given)], RUNTIME)
+    roots = sorted(Section(last).mentioned & linked.variants.bound - {"Model"})
     sections = {
         "The original": linked.original,
         "The guard: it takes the fast path only for what was verified": guard,

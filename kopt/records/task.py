@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from kopt.records.conditions import Conditions
 from kopt.records.device import Device
 from kopt.records.signature import TensorSpec
 from kopt.records.workload import Workload
@@ -53,7 +54,8 @@ class TaskInfo:
     op_times: tuple[tuple[str, int, float], ...] = ()  # the costliest torch functions in eager: name, calls, ms
     cudnn_benchmark: bool = False  # whether the baselines run with it on
     attention: dict[str, str] = field(default_factory=dict)  # by baseline: the `SDPBackend` that it tries first
-    computation: str = ""  # a digest of the traced graph, without the weights' values; empty where there is none
+    computation: str = ""  # a digest of the code and its settings, without the weights' values; empty if there is none
+    conditions: Conditions = field(default_factory=Conditions)
 
     @property
     def reference_ms(self) -> float:

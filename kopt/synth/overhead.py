@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from kopt.synth.codegen.assemble import Draft
 from kopt.synth.codegen.emit import calls_of
-from kopt.synth.graph.ir import Graph, is_call, storages, value, written_by
+from kopt.synth.graph.ir import Graph, is_call, reads_data, storages, value, written_by
 from kopt.synth.kernels.conv.matching import FORWARD, TRANSPOSED
 
 aten = torch.ops.aten
@@ -21,7 +21,7 @@ _MATMUL_FLOPS = 1.5e14
 _LAUNCH_S = 15e-6
 _BYTES_PER_S = 2.5e12
 _FUSED_SHARE = 0.5  # of the traffic of separate calls, that which is left after fusion
-_LAUNCHES_NOTHING = re.compile(r"^del |= self\.|torch\.empty|as_strided\([^=]*$|= _view\(|^\w+ = \w+(\[\d+\])?$")
+_LAUNCHES_NOTHING = re.compile(r"^del |^before_writing|torch\.empty|as_strided\([^=]*$|= _view\(|^\w+ = \w+(\[\d+\])?$")
 
 
 def device_calls(graph: Graph) -> list[fx.Node]:
@@ -65,21 +65,9 @@ def arithmetic_s(graph: Graph) -> float:
 
 
 def _can_replay(graph: Graph) -> bool:
-    """Whether the graph can work on copies of its inputs, with nothing left for the host to do."""
-    if graph.device.type != "cuda" or graph.rebinds:
-        return False
-    written = graph.written_storages()
-    for node in graph.nodes:
-        if not all(tensor.is_cuda for tensor in _tensors([node])):
-            return False
-        if node.meta.get("kind") == "input" and (storages(node) & written or not _is_dense(node.meta["val"])):
-            return False
-    return True
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.permute(by_stride).is_contiguous()
+    """Whether it leaves nothing for the host to do."""
+    on_gpu = all(tensor.is_cuda for tensor in _tensors(graph.nodes))
+    return graph.device.type == "cuda" and on_gpu and not any(map(reads_data, graph.nodes))
 
 
 def _tensors(nodes: list[fx.Node]) -> list[torch.Tensor]:

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from kopt.export.entry import emit_bounds, emit_inputs
 from kopt.export.runtime.flatten import map_tensors
-from kopt.synth.codegen.assemble import Draft
+from kopt.records.workload import Workload
+from kopt.synth.codegen.assemble import Draft, RuntimeNames
 from kopt.synth.codegen.program import Program
 from kopt.synth.graph.ir import Graph, value
 from kopt.synth.graph.launcher import Layout
@@ -62,16 +64,14 @@ def find_pieces(module: nn.Module, calls: dict[nn.Module, Call], trace: Callable
     return list(pieces.values())
 
 
-def assemble_pieces(program: Program, drafts: list[tuple[Draft, list[str]]]) -> str:
-    """A candidate that puts each draft's methods in front of those of its submodules."""
-    classes, lines = [], []
-    for draft, paths in drafts:
-        name = program.name("Fused")
-        classes.append(draft.as_mixin(name))
-        lines += [f"        {program.support('_specialise')}(self.get_submodule({path!r}), {name})" for path in paths]
-    start = [
-        "class ModelNew(Model):",
-        "    def __init__(self, *args, **kwargs):",
-        "        super().__init__(*args, **kwargs)",
-    ]
-    return program.render("\n\n\n".join([*classes, "\n".join(start + lines)]))
+def assemble_pieces(program: Program, drafts: list[tuple[Draft, list[str]]], workload: Workload) -> str:
+    """A seed in which each draft serves the submodules at its paths."""
+    runtime = RuntimeNames(program)
+    definitions = [draft.definitions(runtime) for draft, _ in drafts]
+    served = "".join(f"        {path!r}: {draft.names['FORWARD']},\n" for draft, paths in drafts for path in paths)
+    options = [f'device="{drafts[0][0].emitter.graph.device.type}"', f"inputs={emit_inputs(workload.inputs)}"]
+    if workload.ranges:
+        options.append(f"ranges={runtime['Ranges']}({emit_bounds(workload.ranges)})")
+    given = "".join(f"    {each},\n" for each in [f"{{\n{served}    }}", *options])
+    name = program.name("SUBMODULES")
+    return runtime.render([*definitions, f"{name} = {runtime['Submodules']}(\n{given})"], [name])

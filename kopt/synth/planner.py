@@ -137,7 +137,7 @@ class Planner:
                 applied.update(rewritten.applied)
         if drafts and (applied or not recipes):
             prefix = f"recipe:{','.join(sorted(applied))}+" if applied else ""
-            yield Seed(f"{prefix}compiler+submodules", pieces.assemble_pieces(program, drafts))
+            yield Seed(f"{prefix}compiler+submodules", pieces.assemble_pieces(program, drafts, self.loaded.workload))
 
     def _variants(self, graph: Graph, *, channels_last: bool, compiled: bool) -> Iterator[Variant]:
         context = replace(self.context, channels_last=channels_last, compiled=compiled)

@@ -5,6 +5,7 @@ import copy
 import torch
 from torch.utils import _pytree as pytree
 
+import kopt
 from kopt.hw import cpu
 from kopt.records.target import target_of
 from tests.synth.helpers import assert_close, load, seed_of
@@ -74,14 +75,10 @@ def results(seed, candidate, reference, inputs):
     candidate.load_state_dict(reference.state_dict())
     exact = seed.Model().to(inputs[0].device).double().train(reference.training)
     exact.load_state_dict(reference.state_dict())
-    forward = seed.Model.forward
     with torch.no_grad():
         wanted = exact(*(each.double() for each in inputs)), dict(exact.named_buffers())
-        seed.Model.forward = None
-        try:
-            got = candidate(*copy.deepcopy(inputs)), dict(candidate.named_buffers())
-        finally:
-            seed.Model.forward = forward
+        got = candidate(*copy.deepcopy(inputs)), dict(candidate.named_buffers())
+    assert kopt.stats(candidate).reasons == {}
     return got, pytree.tree_map(lambda each: each.float() if each.is_floating_point() else each, wanted)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.utils import _pytree as pytree
 
+import kopt
 from kopt.records.target import target_of
 from kopt.synth.codegen.assemble import Draft
 from kopt.synth.context import Context
@@ -20,6 +21,7 @@ TASK = """\
 import math
 
 import torch
+import kopt
 import torch.nn.functional as F
 from torch import nn
 from torch import rand, randint, randn
@@ -100,7 +102,6 @@ def errors(seed, on="cpu", training=True, calls=2, knobs=None):
     torch.manual_seed(0)
     with torch.device(on):
         reference, candidate = task.Model().train(training), task.ModelNew().train(training)
-    forward, task.Model.forward = task.Model.forward, None  # the seed must not fall back on it
     worst = [0.0, 0.0]
     for _ in range(calls):
         with torch.device(on), torch.no_grad():
@@ -110,11 +111,12 @@ def errors(seed, on="cpu", training=True, calls=2, knobs=None):
             candidate.load_state_dict(reference.state_dict())
             exact = copy.deepcopy(reference).double()
             wide = [each.double() if each.is_floating_point() else each for each in inputs]
-            wanted = _outcome(forward(exact, *wide), exact)
-            own = _outcome(forward(reference, *copy.deepcopy(inputs)), reference)
+            wanted = _outcome(exact(*wide), exact)
+            own = _outcome(reference(*copy.deepcopy(inputs)), reference)
             got = _outcome(candidate(*inputs), candidate)
         assert [(each.shape, each.dtype) for each in got] == [(each.shape, each.dtype) for each in own]
         worst = [max(before, *map(_error, side, wanted)) for before, side in zip(worst, (got, own), strict=True)]
+    assert kopt.stats(candidate).reasons == {}
     return tuple(worst)
 
 

@@ -11,7 +11,9 @@ from pathlib import Path
 import torch
 from torch.utils import _pytree as pytree
 
+import kopt.hw.cpu
 from kopt.judge.task import ranges
+from kopt.judge.task.dropout import turn_off_modules
 from kopt.judge.task.values import Inputs
 from kopt.synth.codegen.assemble import Draft
 from kopt.synth.context import Context
@@ -26,6 +28,7 @@ _NUMBERS = itertools.count()
 
 def load(source):
     """The source as a module. Triton needs a real file."""
+    kopt.hw.cpu.activate()
     name = f"generated_{next(_NUMBERS)}"
     path = Path(_FOLDER.name, f"{name}.py")
     path.write_text(source)
@@ -83,11 +86,8 @@ def assert_agrees(seed, device="cpu", training=True, tolerance=1e-5):
     task = load(seed)
     with torch.device(device):
         reference, candidate = (kind(*task.get_init_inputs()).train(training) for kind in (task.Model, task.ModelNew))
-    original_forward = task.Model.forward
-    task.Model.forward = None
-    for module in reference.modules():
-        if isinstance(module, torch.nn.modules.dropout._DropoutNd):
-            module.p = 0.0
+    turn_off_modules(reference)
+    turn_off_modules(candidate)
     for name, item in vars(reference).items():
         if isinstance(item, torch.Tensor):
             setattr(candidate, name, item.clone())
@@ -101,9 +101,10 @@ def assert_agrees(seed, device="cpu", training=True, tolerance=1e-5):
             for weight in reference.parameters():
                 weight.add_(torch.randn_like(weight) * 0.1 * (weight.abs().mean() + 0.01))
             candidate.load_state_dict(reference.state_dict())
-            expected = (original_forward(reference, *inputs), dict(reference.named_buffers()), inputs)
+            expected = (reference(*inputs), dict(reference.named_buffers()), inputs)
             actual = (candidate(*twins), dict(candidate.named_buffers()), twins)
         assert_close(actual, expected, tolerance)
+    assert kopt.stats(candidate).reasons == {}
 
 
 def assert_close(actual, expected, tolerance=1e-5):

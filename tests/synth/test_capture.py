@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import kopt
 from kopt.synth.codegen.assemble import Draft
 from kopt.synth.context import Context
 from kopt.synth.graph.capture import NotCapturable
@@ -45,21 +46,22 @@ def test_channels_last_keeps_the_result_contiguous_and_follows_the_weights():
     seed, _ = seed_of(CONVOLUTION_BLOCK, [], channels_last=True)
     assert "channels_last" in seed
     assert_agrees(seed)
+    model = build(seed, "ModelNew")
+    model.body[3].p = 0.0
     with torch.no_grad():
-        assert build(seed, "ModelNew")(*load(seed).get_inputs()).is_contiguous()
+        assert model(*load(seed).get_inputs()).is_contiguous()
 
 
 @pytest.mark.parametrize("change", ["shape", "strides", "mode", "mode of a norm", "gradients"])
 def test_other_calls_go_to_the_original(change):
     seed, _ = seed_of(CONVOLUTION_BLOCK, [])
     reference, candidate = build(seed), build(seed, "ModelNew")
-    candidate._compute = None
     x = torch.randn(2, 3, 7, 9)
     x = {"shape": x[:1], "strides": x.contiguous(memory_format=torch.channels_last)}.get(change, x)
     for module in (reference, candidate):
         module.body[3].p = 0.0
         {"mode": module, "mode of a norm": module.body[1]}.get(change, torch.nn.Identity()).eval()
-    with torch.set_grad_enabled(change == "gradients"):
+    with torch.set_grad_enabled(change == "gradients"), pytest.warns(UserWarning, match="original code"):
         assert_close(candidate(x), reference(x))
 
 
@@ -90,8 +92,8 @@ def test_state_that_the_first_call_creates_is_used_by_later_ones(init, forward):
         inputs = [torch.randn(5, 37) for _ in range(3)]
         expected = [reference(x) for x in inputs]
         first = candidate(inputs[0])
-        module.Model.forward = None
         assert_close([first, *map(candidate, inputs[1:])], expected)
+    assert kopt.stats(candidate).fast_calls == 2
 
 
 SCALE = Launcher(

@@ -60,7 +60,7 @@ def test_a_seed_is_plain_triton_and_torch(device):
     seed, _ = seed_of(CONVOLUTION_BLOCK, [], compiled=True, channels_last=True)
     imports = [node for node in ast.walk(ast.parse(seed)) if isinstance(node, ast.Import | ast.ImportFrom)]
     roots = {(getattr(node, "module", None) or node.names[0].name).split(".")[0] for node in imports}
-    assert roots <= {"torch", "triton", "typing", "collections"}
+    assert roots <= {"torch", "triton", "typing", "collections", "kopt"}
     assert "@triton.jit" in seed
     assert not any(word in seed for word in ("_inductor", "torch.compile", "triton_helpers"))
     assert_agrees(seed)
@@ -123,7 +123,7 @@ def test_submodules_get_kernels_where_the_whole_cannot_be_traced(seeds):
     )
     note, seed = seeds(source)[1]
     assert "cannot be traced whole" in note.note
-    assert seed.source.count("class Fused") == 1
+    assert seed.source.count("= Computation(") == 1
     reference, candidate = build(source), copy.deepcopy(build(seed.source, "ModelNew"))
     assert list(candidate.state_dict()) == list(reference.state_dict())
     for layer in candidate.layers:

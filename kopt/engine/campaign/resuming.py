@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from kopt.errors import InputError
-from kopt.records import Device, Task
+from kopt.records import Device, Task, TaskInfo
 from kopt.source.neighbours import neighbour_digests
-from kopt.store.writer import TaskIdentity
+from kopt.store.writer import TaskIdentity, TaskStore
 
+_COMPUTATION = "kopt/computation"
 _FLAGS = {
     "entry": "--entry",
     "inputs": "--inputs",
@@ -22,10 +23,20 @@ def identity_of(task: Task, devices: Sequence[Device]) -> TaskIdentity:
 
 def refusal(stored: TaskIdentity | None, current: TaskIdentity) -> InputError | None:
     cause = stored and _difference(stored, current)
-    if not cause:
-        return None
+    return _cannot_resume(current.task, cause) if cause else None
+
+
+def check_computation(task: Task, info: TaskInfo, store: TaskStore) -> None:
+    """Only running the task shows all the code and the settings that it rests on. Raises `InputError`."""
+    if info.computation and store.recall(_COMPUTATION) not in (None, info.computation):
+        raise _cannot_resume(task, "code that it imports, or a setting of it, has changed since the campaign began")
+    if info.computation:
+        store.remember(_COMPUTATION, info.computation)
+
+
+def _cannot_resume(task: Task, cause: str) -> InputError:
     return InputError(
-        f"Cannot resume {current.task.name}: {cause}, so its stored trials no longer apply. "
+        f"Cannot resume {task.name}: {cause}, so its stored trials no longer apply. "
         "Undo that, or start a new campaign with another --out."
     )
 

@@ -12,6 +12,7 @@ from kopt.engine.campaign.auditor import Auditor
 from kopt.engine.campaign.housekeeping import keep_tidy
 from kopt.engine.campaign.progress import INTERRUPTED, TaskProgress
 from kopt.engine.campaign.recall import recall
+from kopt.engine.campaign.resuming import check_computation
 from kopt.engine.campaign.study import TaskStudy
 from kopt.engine.interfaces import Evaluator, SearchOver, Strategy
 from kopt.engine.log import log
@@ -70,7 +71,8 @@ class TaskRun:
         stored, limit = self._stored, self._shared.settings.trials
         has_its_trials = limit is not None and stored.trials.total >= limit
         has_its_file = (self._shared.store.folder / stored.name / BEST_OPERATOR).exists()
-        if not (stored.status == "done" and has_its_trials and has_its_file):
+        may_have_changed = stored.info and stored.info.conditions.imports_own_code  # only running it tells
+        if may_have_changed or not (stored.status == "done" and has_its_trials and has_its_file):
             self._set_status("waiting")
 
     async def run(self, slots: StageSlots, strategy: Strategy) -> None:
@@ -176,6 +178,7 @@ class TaskRun:
     async def _work(self, evaluator: Evaluator, slots: StageSlots, strategy: Strategy) -> None:
         assert self.task is not None
         await anyio.lowlevel.checkpoint_if_cancelled()
+        check_computation(self.task, evaluator.info, self.store)
         log.info("baselines", task=self.task.name, baselines_ms=evaluator.info.baselines_ms)
         self._search = search = Search(self.task, evaluator, self.store, self._shared)
         self.store.set_info(search.info)

@@ -1,120 +1,258 @@
 """CUDA graph replay that can stand in for an ordinary call."""
 
-import operator
-from collections.abc import Callable
+import collections
+import contextlib
+import functools
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
 
+_MOST_GRAPHS = 512  # of one Replay
+_MOST_DIRECT_GRAPHS = 4  # of one shape
+_CALLS_TO_EVICT = 8  # a shape that has come so often takes the place of the graph that was used longest ago
+_POOL_BYTES = 2**30  # the pool starts afresh beyond this, or beyond twice the largest graph if that is more
+_LARGE_BYTES = 2**18
+_SMALL_ELEMENTS = 8192  # one kernel copies many tensors, but gives a whole chunk of each to a single block
 
-class GraphReplay:
-    """`replay(module, function, *args, **kwargs)` returns what `function(*args, **kwargs)` would, from a CUDA graph.
 
-    The first call runs as usual and then records, so buffers are updated once a call. It records again when the
-    arguments' layout, the mode, or a tensor of `module` has changed. Inputs are copied in and outputs are copied out.
-    """
+class _Pool:
+    """The memory that all graphs on a device share. Nothing in it outlasts a call, so calls take turns."""
 
-    def __init__(self) -> None:
-        self.graph: torch.cuda.CUDAGraph = None
-        self.stream: torch.cuda.Stream = None
-        self.replayable = True
-        self.call: list = []
-        self.last_stream: torch.cuda.Stream = None
-
-    def __reduce__(self) -> tuple:
-        return GraphReplay, ()  # a copy of the module has other weights, so it records its own graph
-
-    def __call__(self, module: torch.nn.Module, function: Callable, /, *args: object, **kwargs: object) -> object:
-        if torch.is_grad_enabled() or not self.replayable or torch.cuda.is_current_stream_capturing():
-            return function(*args, **kwargs)
-        inputs: list = []
-        call = [self._describe((args, kwargs), inputs), module.training, torch.is_autocast_enabled("cuda")]
-        if self.graph is None or call != self.call:
-            return self._record(module, function, args, kwargs, call, inputs)
-        stream = torch.cuda.current_stream(self.stream.device)
-        if stream != self.last_stream:
-            stream.wait_stream(self.last_stream)
-            self.last_stream = stream
-        for slot, tensor in zip(self.slots, inputs, strict=True):
-            slot.copy_(tensor)
-        if not self._is_current():  # checked while the device copies
-            return self._record(module, function, args, kwargs, call, inputs)
-        self.graph.replay()
-        for position in self.written:
-            inputs[position].copy_(self.slots[position])
-        return self._map(torch.clone, self.result)
-
-    def _record(
-        self, module: torch.nn.Module, function: Callable, args: tuple, kwargs: dict, call: list, inputs: list
-    ) -> object:
-        self.graph = self.result = None
-        self._watch(module)
-        result = function(*args, **kwargs)
-        # A module that rebinds its attributes, or works on the host's tensors or on subclasses, cannot be replayed.
-        plain = (torch.Tensor, torch.nn.Parameter)
-        self.replayable = self._same_objects() and all(tensor.is_cuda and type(tensor) in plain for tensor in inputs)
-        if not self.replayable:
-            return result
-        device = next((tensor.device for tensor in inputs + self.tensors if tensor.is_cuda), None)
-        if self.stream is None or self.stream.device != device:
-            self.stream = torch.cuda.Stream(device)
-        with torch.inference_mode(False), torch.no_grad():
-            self.slots = [tensor.clone() for tensor in inputs]
-        versions = [slot._version for slot in self.slots]
-        remaining = iter(self.slots)
-        args, kwargs = self._map(lambda _: next(remaining), (args, kwargs))
-        graph = torch.cuda.CUDAGraph()
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.lock = device, threading.RLock()
+        self.users: weakref.WeakSet[Replay] = weakref.WeakSet()
         self.last_stream = torch.cuda.current_stream(device)
-        self.stream.wait_stream(self.last_stream)
-        with torch.cuda.stream(self.stream):
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                self.result = function(*args, **kwargs)
-            finally:
-                graph.capture_end()
-        self.last_stream.wait_stream(self.stream)
-        self.written = [position for position, slot in enumerate(self.slots) if slot._version != versions[position]]
-        self.graph, self.call, self.stamp = graph, call, self._stamp()
-        return result
+        self.last_handle = self.last_stream.cuda_stream
+        self.reserved = self.largest = 0
+        self.failed: list[Any] = []
 
-    def _watch(self, module: torch.nn.Module) -> None:
-        """Note where each tensor and submodule is kept: walking the module on every call would cost too much."""
-        parts = list(module.modules())
-        tables = [table for part in parts for table in (part._modules, part._parameters, part._buffers, vars(part))]
-        watched = (torch.Tensor, torch.nn.Module)
-        places = [(table, key) for table in tables for key, item in table.items() if isinstance(item, watched)]
-        self.tables, self.keys = [table for table, _ in places], [key for _, key in places]
-        self.objects = [table[key] for table, key in places]
-        self.tensors = [item for item in self.objects if isinstance(item, torch.Tensor)]
-        self.versioned = [tensor for tensor in self.tensors if not tensor.is_inference()]
-        self.moded = [part for part in parts if part._buffers or isinstance(part, torch.nn.Dropout)]
+    def take_turn(self) -> None:
+        stream = torch.cuda.current_stream(self.device)
+        stream.wait_stream(self.last_stream)
+        self.last_stream, self.last_handle = stream, stream.cuda_stream
 
-    def _same_objects(self) -> bool:
-        return all(map(operator.is_, map(dict.get, self.tables, self.keys), self.objects))
+    def clear(self) -> None:
+        for user in self.users:
+            user.graphs.clear()
 
-    def _stamp(self) -> tuple:
-        addresses = list(map(torch.Tensor.data_ptr, self.tensors))
-        return addresses, [tensor._version for tensor in self.versioned], [part.training for part in self.moded]
+    def record(self, work: Callable[[Callable], Any]) -> tuple[list, Any]:
+        """The graphs of `work(split)`, which begins another at each `split()`, and its result."""
+        collects = gc.isenabled()
+        gc.disable()  # destroying another graph would spoil the capture, or the pool
+        try:
+            if self.reserved > max(_POOL_BYTES, 2 * self.largest):
+                self.clear()
+            if not any(user.graphs for user in self.users):  # a pool ends with its last graph
+                torch.cuda.empty_cache()
+                self.handle, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device)
+                self.reserved = 0
+            before = torch.cuda.memory_reserved(self.device)
+            with torch.cuda.stream(self.stream):
+                recorded = self.capture(work)
+            growth = torch.cuda.memory_reserved(self.device) - before
+            self.reserved, self.largest = self.reserved + growth, max(self.largest, growth)
+            return recorded
+        finally:
+            if collects:
+                gc.enable()
 
-    def _is_current(self) -> bool:
-        return self._same_objects() and self._stamp() == self.stamp
+    def capture(self, work: Callable[[Callable], Any]) -> tuple[list, Any]:
+        parts: list[Any] = []
 
-    def _describe(self, item: object, tensors: list) -> object:
-        if isinstance(item, torch.Tensor):
-            tensors.append(item)
-            return item.shape, item.stride(), item.dtype, item.device
-        if isinstance(item, (list, tuple)):
-            return [self._describe(part, tensors) for part in item]
-        if isinstance(item, dict):
-            return [(key, self._describe(part, tensors)) for key, part in item.items()]
-        return type(item), item
+        def split() -> None:
+            if parts:
+                self.end(parts[-1])
+            parts.append(self.begin(self.handle))
 
-    def _map(self, change: Callable, item: Any) -> Any:
-        if isinstance(item, torch.Tensor):
-            return change(item)
-        if isinstance(item, (list, tuple)):
-            parts = [self._map(change, part) for part in item]
-            return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
-        if isinstance(item, dict):
-            return type(item)({key: self._map(change, part) for key, part in item.items()})
-        return item
+        split()
+        try:
+            return parts, work(split)
+        finally:
+            if parts[-1] not in self.failed:
+                self.end(parts[-1])
+
+    def begin(self, handle: Any) -> Any:
+        graph = torch.cuda.CUDAGraph()
+        with torch.inference_mode(False):  # it makes the random generator's tensors, which later captures update
+            graph.capture_begin(pool=handle, capture_error_mode="thread_local")
+        return graph
+
+    def end(self, graph: Any) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # Torch 2.11 leaves the allocators and the random generator in the middle of a failed capture.
+            self.failed.append(graph)  # the host's allocator still refers to it
+            self.clear()
+            with contextlib.suppress(RuntimeError):  # later releases have done this
+                torch._C._cuda_endAllocateToPool(self.device.index, self.handle)
+                torch._C._cuda_releasePool(self.device.index, self.handle)
+            sound = self.begin(torch.cuda.graph_pool_handle())
+            torch.zeros(1, device=self.device)
+            sound.capture_end()
+            raise
+
+
+_pool_of = functools.cache(_Pool)
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return bool(torch._C._cuda_getCurrentRawStream(device.index)) and torch.cuda.is_current_stream_capturing()
+
+
+def _borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that does not own its memory, so that other graphs may use that too."""
+    if not tensor.numel():
+        return tensor
+    storage = tensor.untyped_storage()
+    memory = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
+    with torch.inference_mode(False):
+        view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return view.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _distinct(tensor: torch.Tensor) -> torch.Tensor:
+    """Without the repeats that `expand` makes, which cannot be written to."""
+    return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
+
+
+def _costly(inputs: Sequence, addresses: tuple, written: Collection[int]) -> tuple:
+    """The addresses of the inputs that are large or written to, and 0 for the others."""
+    return (*[addresses[at] * (at in written or each.nbytes >= _LARGE_BYTES) for at, each in enumerate(inputs)],)
+
+
+class _Graph:
+    """One recording. It reads the inputs that have `addresses` where they are, and the others from copies."""
+
+    def __init__(self, pool: _Pool, function: Callable, inputs: Sequence, addresses: tuple, pauses: bool) -> None:
+        def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+            with torch.inference_mode(tensor.is_inference()):  # compiled code would notice any difference
+                slot = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+                return slot.requires_grad_(tensor.requires_grad)
+
+        def work(split: Callable) -> tuple[list, Sequence]:
+            given = [each if address else stand_in(each) for each, address in zip(inputs, addresses, strict=True)]
+            return given, function(*given, before_writing=split) if pauses else function(*given)
+
+        self.parts, (given, outputs) = pool.record(work)
+        if any(torch.is_tensor(output) and output.device != pool.device for output in outputs):
+            raise RuntimeError("a result is not on the GPU")
+        self.copied = [place for place, address in enumerate(addresses) if not address]
+        self.expanded = any(0 in inputs[place].stride() for place in self.copied)
+        self.slots = [_distinct(_borrowed(given[place])) for place in self.copied]
+        small = all(slot.numel() <= _SMALL_ELEMENTS and slot.dtype == self.slots[0].dtype for slot in self.slots)
+        self.copies_at_once = small and len(self.slots) > 1
+        # A result that is an input, or an earlier result, is that very tensor again.
+        known = [*map(id, given), *map(id, outputs)]
+        self.repeats = [known.index(id(output)) for output in outputs]
+        self.outputs = [_borrowed(output) if torch.is_tensor(output) else output for output in outputs]
+
+    def run(self, inputs: Sequence, written: Collection[int], pause: Callable | None) -> list[torch.Tensor]:
+        if self.copied:
+            sources = [_distinct(inputs[place]) if self.expanded else inputs[place] for place in self.copied]
+            if self.copies_at_once:
+                torch._foreach_copy_(self.slots, sources)
+            else:
+                for slot, source in zip(self.slots, sources, strict=True):
+                    slot.copy_(source)
+        self.parts[0].replay()
+        if pause:
+            pause()
+            self.parts[1].replay()
+        for slot, place in zip(self.slots, self.copied, strict=True) if written else ():
+            if place in written:
+                _distinct(inputs[place]).copy_(slot)
+        known = [*inputs]
+        for output, place in zip(self.outputs, self.repeats, strict=True):
+            known.append(known[place] if place < len(known) else output.clone() if torch.is_tensor(output) else output)
+        return known[len(inputs) :]
+
+
+class Replay:
+    """Runs functions from CUDA graphs, with no check of its own that they still do what was recorded."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.pool = device, _pool_of(device)
+        self.pool.users.add(self)
+        self.graphs: collections.OrderedDict[tuple, _Graph] = collections.OrderedDict()
+        self.calls: collections.Counter[Hashable] = collections.Counter()  # by key, of those with no graph
+        self.recent: collections.deque[tuple] = collections.deque(maxlen=8)
+        self.failure = ""  # why everything now runs unreplayed
+
+    def run(
+        self, key: Hashable, function: Callable, inputs: Sequence, written: Collection[int] = (), pause: Any = None
+    ) -> Sequence[torch.Tensor]:
+        """What `function(*inputs)` returns, tensors and sizes. Equal keys mean the same work on the same layouts.
+
+        `written` are the places of the inputs that it changes. With `pause`, it takes `before_writing` and calls
+        that once, and `pause()` runs at that point of every call.
+        """
+        pool, handle = self.pool, torch._C._cuda_getCurrentRawStream(self.device.index)
+        can_replay = not self.failure and not (handle and torch.cuda.is_current_stream_capturing())
+        if can_replay and key in self.calls:
+            with pool.lock:
+                found = key, (*map(torch.Tensor.data_ptr, inputs),)
+                if found not in self.graphs:
+                    found = self.choose(key, function, inputs, found[1], written, bool(pause))
+                if graph := self.graphs.get(found):
+                    if handle != pool.last_handle:
+                        pool.take_turn()
+                    outputs = graph.run(inputs, written, pause)
+                    self.graphs.move_to_end(found)
+                    return outputs
+        outputs = function(*inputs, before_writing=pause) if pause else function(*inputs)
+        if can_replay:
+            self.note_call(key, function, inputs, written, bool(pause))
+        return outputs
+
+    def note_call(
+        self, key: Hashable, function: Callable, inputs: Sequence, written: Any, pauses: bool = False
+    ) -> None:
+        """A call that ran as usual has compiled and tuned. Recording runs nothing, so state changes once a call."""
+        with self.pool.lock:
+            self.calls[key] += 1
+            if self.calls[key] == 1 and not self.failure and not _is_capturing(self.device):
+                addresses = (*map(torch.Tensor.data_ptr, inputs),)
+                costly = _costly(inputs, addresses, written)
+                self.recent.extend([(key, addresses), (key, costly)])
+                if not any(costly) and len(self.graphs) < _MOST_GRAPHS:
+                    self.record((key, costly), function, inputs, pauses)
+
+    def choose(
+        self, key: Hashable, function: Callable, inputs: Sequence, addresses: tuple, written: Any, pauses: bool
+    ) -> tuple:
+        """Inputs whose addresses repeat need no copies: all of them, or else the costly ones."""
+        whole, partial = (key, addresses), (key, _costly(inputs, addresses, written))
+        repeated = whole if whole in self.recent else partial if partial in self.recent else None
+        self.recent.extend((whole, partial))
+        if repeated and repeated not in self.graphs and any(repeated[1]) and self.has_room(key):
+            self.record(repeated, function, inputs, pauses)
+            return repeated
+        if partial in self.graphs:
+            return partial
+        copying = key, (0,) * len(inputs)
+        if copying not in self.graphs and (len(self.graphs) < _MOST_GRAPHS or self.calls[key] >= _CALLS_TO_EVICT):
+            self.record(copying, function, inputs, pauses)
+        return copying
+
+    def has_room(self, key: Hashable) -> bool:
+        if len(self.graphs) >= _MOST_GRAPHS // 2:
+            return False
+        return sum(known == key and any(addresses) for known, addresses in self.graphs) < _MOST_DIRECT_GRAPHS
+
+    def record(self, found: tuple, function: Callable, inputs: Sequence, pauses: bool) -> None:
+        try:
+            if any(tensor.device != self.device for tensor in inputs):
+                raise RuntimeError("an input is not on the GPU")
+            self.graphs[found] = _Graph(self.pool, function, inputs, found[1], pauses)
+        except Exception as error:  # it waits for the device, or its memory does not fit twice
+            cause = error.__context__ or error  # ending a spoilt capture fails too, and says less
+            self.failure = f"{type(cause).__name__}: {cause}".splitlines()[0]
+            self.graphs.clear()
+        if len(self.graphs) > _MOST_GRAPHS:
+            (evicted, _), _ = self.graphs.popitem(last=False)
+            self.calls[evicted] = 1

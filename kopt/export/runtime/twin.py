@@ -1,150 +1,230 @@
-"""Runs the winning module on the original module's own weights, buffers and attributes."""
+"""Runs a free-form winning class, as a hidden twin, on the original module's own tensors."""
 
-import operator
-from typing import Any
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
-from kopt.export.runtime.calls import _fingerprint, _Unverified
-
-_Place = tuple[str, str]  # a submodule's path, and the name of one of its attributes
-_version_of = operator.attrgetter("_version")
-
-
-def _is_stock(module: torch.nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.nn.")
+from kopt.export.runtime.calls import _Call, _checked, _show_value, _Unverified
+from kopt.export.runtime.module_guard import _locate, _random_state
+from kopt.export.runtime.settings import _content_of, _dropout_field, _Settings
+from kopt.export.runtime.weight_cache import _Updates
 
 
-def _is_hooked(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+class _Built(NamedTuple):
+    """How a module was constructed, as its twin must be too."""
+
+    args: tuple
+    kwargs: dict[str, Any]
+    random_state: list[torch.Tensor]
+    contents: dict[str, str]  # of its tensors outside the state_dict
 
 
-def _dropout_field(module: torch.nn.Module) -> str | None:
-    if isinstance(module, torch.nn.modules.dropout._DropoutNd):
-        return "p"
-    return "dropout" if isinstance(module, (torch.nn.RNNBase, torch.nn.MultiheadAttention)) else None
+def construct_for_twin(module: Any, original: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+    (given, named), random_state = _copied((args, kwargs)), _random_state()  # a constructor may change its lists
+    original.__init__(module, *args, **kwargs)
+    unsaved = _unsaved(module, _Settings(module, original).tensors)
+    module._kopt_built = _Built(given, named, random_state, {path: _content_of(each) for path, each in unsaved.items()})
 
 
-def _is_data(value: Any) -> bool:
-    if isinstance(value, (tuple, list, dict)):
-        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, (type(None), int, float, str, torch.dtype, torch.Tensor))
+def _unsaved(module: torch.nn.Module, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    saved = {id(value) for value in module.state_dict(keep_vars=True).values()}
+    return {path: each for path, each in tensors.items() if id(each) not in saved and not each.is_meta}
 
 
-def _outline(value: Any) -> Any:
-    """A value without its tensors' contents and devices."""
-    if isinstance(value, torch.Tensor):
-        return value.dtype, tuple(value.shape)
-    if isinstance(value, (tuple, list, dict)):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        return {key: _outline(item) for key, item in items}
-    return value
+def _copied(value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except (TypeError, RuntimeError):
+        return value
 
 
-def _attributes(root: torch.nn.Module) -> dict[_Place, dict[str, Any]]:
-    """Each plain attribute and unsaved buffer, with the dict that holds it."""
-    found = {}
-    machinery = vars(torch.nn.Module()).keys()
-    for path, module in root.named_modules():
-        for name in vars(module).keys() - machinery - {_dropout_field(module)}:
-            if _is_data(vars(module)[name]) and not (_is_stock(module) and name.startswith("_")):
-                found[path, name] = vars(module)
-        for name in module._non_persistent_buffers_set.intersection(module._buffers.keys()):
-            found[path, name] = module._buffers
-    return found
+def _set_random_state(state: list[torch.Tensor]) -> None:
+    torch.set_rng_state(state[0].cpu())
+    if state[1:]:
+        torch.cuda.set_rng_state(state[1].cpu())
 
 
-def _substitute(value: Any, tensors: dict[int, torch.Tensor]) -> Any:
-    if type(value) is tuple:
-        return tuple(_substitute(item, tensors) for item in value)
-    if isinstance(value, (list, dict)):
-        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-            value[key] = _substitute(item, tensors)
-    return tensors.get(id(value), value)
+def _meaning_of(arguments: dict[str, Any]) -> dict[str, str]:
+    """Tensors among them count as weights."""
+    holder = torch.nn.Module()
+    vars(holder).update(arguments=arguments)
+    return _Settings(holder, torch.nn.Module, reads_any_name=True).digests()
 
 
-def _identity(weights: dict[str, Any]) -> list[tuple]:
-    return [(id(weight), _fingerprint(weight)) for weight in weights.values() if isinstance(weight, torch.Tensor)]
+class Twin:
+    """`arguments` is the task's `get_init_inputs`."""
+
+    def __init__(self, kind: type, arguments: Callable = tuple) -> None:
+        self.kind, self.arguments = kind, arguments
+
+    def plan(self, guard: Any, call: _Call, args: tuple, kwargs: dict[str, Any]) -> Callable:
+        if self not in guard.recordings:
+            for weight in (*guard.module.parameters(), *guard.module.buffers()):
+                guard.check_device(weight.device, "its weights")
+            twin = guard.attached.get(self)
+            if twin is None or twin.memory != _memory_in(guard):
+                guard.attached.pop(self, None)
+                twin = guard.attached[self] = _AttachedTwin(guard, self.build(guard))
+            twin.follow()
+            guard.recordings[self] = twin
+        twin = guard.recordings[self]
+        return lambda tensors, args, kwargs: twin.run(*call.as_verified(args, kwargs))
+
+    def build(self, guard: Any) -> torch.nn.Module:
+        ambient, built, device = _random_state(), guard.module._kopt_built, guard.device
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                args, kwargs = self.checked_arguments(guard, built)
+                _set_random_state(built.random_state)
+                try:
+                    with device:
+                        return self.kind(*args, **kwargs).to(device)
+                except (RuntimeError, TypeError):  # its constructor needs the host, as for numpy
+                    return self.kind(*args, **kwargs).to(device)
+        finally:
+            _set_random_state(ambient)
+
+    def checked_arguments(self, guard: Any, built: _Built) -> tuple[tuple, dict[str, Any]]:
+        """The constructor's arguments, by position or by name as the winner was given them."""
+        signature = inspect.signature(guard.kind.__init__.__get__(guard.module))
+        args, kwargs = _copied((built.args, built.kwargs))
+        by_position = self.arguments()
+        by_name: dict[str, Any] = {}
+        if by_position is None or isinstance(by_position, dict):
+            by_position, by_name = (), by_position or {}
+        elif not isinstance(by_position, (tuple, list)):
+            by_position = (by_position,)
+        given, wanted = signature.bind(*args, **kwargs), signature.bind(*by_position, **by_name)
+        given.apply_defaults()
+        wanted.apply_defaults()
+        if _meaning_of(given.arguments) != _meaning_of(wanted.arguments):
+            raise _Unverified("settings", "it was built with other arguments than get_init_inputs(); run kopt on these")
+        named = given.arguments | kwargs
+        return given.args[: len(by_position)], {name: named[name] for name in by_name}
 
 
-def _repacks_on_load(module: torch.nn.Module) -> bool:
-    loaders = type(module).load_state_dict, type(module)._load_from_state_dict
-    hooked = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
-    return bool(hooked) or any(not loader.__module__.startswith("torch.") for loader in loaders)
+def _memory_in(guard: Any) -> dict[str, tuple]:
+    tensors = {path: each for path, each in guard.state.items() if path not in guard.verified.varying}
+    return {path: (each.data_ptr(), each.stride(), each.shape, each.dtype) for path, each in tensors.items()}
 
 
-class _Twin:
-    def __init__(self, model: torch.nn.Module, fast: torch.nn.Module, built: dict[_Place, Any]) -> None:
-        self.module = fast
-        self.weights = model.state_dict(keep_vars=True)
-        self.identity = _identity(self.weights)
-        fast.load_state_dict(model.state_dict())
-        for module in fast.modules():
-            if field := _dropout_field(module):
-                setattr(module, field, 0.0)
-        copied = self.share_weights()
-        # A weight that the winner keeps in a form of its own is loaded again whenever it changes.
-        self.followed = list(self.weights.values()) if any(map(_repacks_on_load, fast.modules())) else copied
-        self.stamp = self.current_stamp()
+class _Updated(Exception):
+    """A tensor has changed, of which the twin may keep a copy."""
 
-        ours, theirs = _attributes(model), _attributes(fast)
-        self.shared = {
-            place: (ours[place], holder)
-            for place, holder in theirs.items()
-            if place in ours and place in built and _outline(holder[place[1]]) == built[place]
-        }
-        # The numbers on torch's own modules are settings, which no call changes.
-        self.state = [p for p in self.shared if type(built[p]) is tuple or not _is_stock(fast.get_submodule(p[0]))]
-        self.holders = [self.shared[place][1] for place in self.state]
-        self.names = [name for _, name in self.state]
-        self.values: list[Any] = []
-        # Hooks and a `__call__` that the winner inherits have already run, on the original.
-        own_hooks = _is_hooked(fast) and not _is_hooked(model)
-        own_call = type(fast).__call__ not in (torch.nn.Module.__call__, type(model).__call__)
-        self.call = fast if own_hooks or own_call else fast.forward
 
-    def share_weights(self) -> list[torch.Tensor]:
-        """Returns the weights that cannot be shared."""
-        shared, copied = {}, []
-        owned = {id(tensor) for tensor in (*self.module.parameters(), *self.module.buffers())}
-        for key, theirs in self.module.state_dict(keep_vars=True).items():
-            ours = self.weights[key]
+class _AttachedTwin:
+    """Its tensors are the module's memory under version counters of their own, so loading them disturbs nobody."""
+
+    def __init__(self, guard: Any, fast: Any) -> None:
+        self.guard, self.fast, self.memory = guard, fast, _memory_in(guard)
+        for part in fast.modules():
+            if field := _dropout_field(part):
+                setattr(part, field, 0.0)
+        self.saved = guard.module.state_dict(keep_vars=True)
+        self.load()
+        owned = {id(tensor) for tensor in (*fast.parameters(), *fast.buffers())}
+        for key, theirs in fast.state_dict(keep_vars=True).items():
+            ours = self.saved[key]
             if not isinstance(ours, torch.Tensor):
                 continue
-            if _fingerprint(ours) == _fingerprint(theirs) and id(theirs) in owned:
-                shared[id(theirs)] = ours
+            is_weight = isinstance(ours, torch.nn.Parameter)
+            is_slow = is_weight and ours.is_cuda and ours.data_ptr() % 16  # an aligned copy is read faster
+            if _show_value(ours) == _show_value(theirs) and id(theirs) in owned and not is_slow:
                 theirs.data = ours.data
-            elif isinstance(ours, torch.nn.Parameter):
-                copied.append(ours)
+            elif not is_weight:
+                raise _Unverified("state", f"the buffer {key} is not laid out as it was verified")
+        self.private = {}  # the twin has no such tensor, so it holds only while the module's is as it was built
+        self.shared = []
+        for path, ours in _unsaved(guard.module, guard.state).items():
+            theirs = self.value_at(fast, path)
+            if path in guard.verified.varying:
+                continue
+            if isinstance(theirs, torch.Tensor) and (theirs.dtype, theirs.shape) == (ours.dtype, ours.shape):
+                self.shared.append((ours, theirs))
+                if _show_value(ours) == _show_value(theirs) and ours.device == theirs.device:
+                    theirs.data = ours.data
             else:
-                raise _Unverified(f"the buffer {key} is not laid out as it was verified")
-        for module in self.module.modules():
-            _substitute(vars(module), shared)
-        return copied
+                self.private[path] = ours
+        # Hooks and a `__call__` that the winner inherits have already run, on the original.
+        hooked = [bool(each._forward_hooks or each._forward_pre_hooks) for each in (fast, guard.module)]
+        own_call = type(fast).__call__ not in (torch.nn.Module.__call__, type(guard.module).__call__)
+        self.call = fast if hooked == [True, False] or own_call else fast.forward
 
-    def current_stamp(self) -> list[int]:
-        return [*map(_version_of, self.followed), *map(torch.Tensor.data_ptr, self.followed)]
+    @staticmethod
+    def value_at(module: Any, path: str) -> Any:
+        try:
+            holder, key = _locate(module, path)
+        except KeyError:
+            return _AttachedTwin
+        return holder[key]
 
-    def follow_weights(self) -> None:
-        if self.stamp != self.current_stamp():
-            self.module.load_state_dict(self.weights)
-            self.stamp = self.current_stamp()
+    def load(self) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            self.fast.load_state_dict(self.saved)
 
-    def take_state(self) -> None:
-        for place in self.state:
-            ours, theirs = self.shared[place]
-            name = place[1]
-            if isinstance(ours[name], torch.Tensor) and isinstance(theirs[name], torch.Tensor):
-                ours[name] = ours[name].to(theirs[name].device)
-            theirs[name] = ours[name]
-        self.values = [*map(dict.get, self.holders, self.names)]
+    def follow(self) -> None:
+        """Bring the twin up to the module as the guard has just found it."""
+        guard, verified = self.guard, self.guard.verified
+        if self.fast.training != guard.module.training:
+            self.fast.train(guard.module.training)
+        self.ahead = guard.may_go_ahead()
+        # What calls write is shared, and changes too often to be looked at.
+        in_timed_mode = guard.mode == next(iter(verified.modes))
+        written = {*verified.writes, *verified.varying, *(() if in_timed_mode else dict(guard.module.named_buffers()))}
+        weights = [each for path, each in guard.state.items() if path not in written and not each.is_meta]
+        self.updates = _Updates(weights, guard.device, guard.frozen)
+        self.update()
 
-    def give_state(self) -> bool:
-        """Hand back the attributes that a call rebound. Returns whether there were any."""
-        if all(map(operator.is_, map(dict.get, self.holders, self.names), self.values)):
-            return False
-        for place in self.state:
-            ours, theirs = self.shared[place]
-            ours[place[1]] = theirs.get(place[1])
-        self.values = [*map(dict.get, self.holders, self.names)]
-        return True
+    def update(self) -> None:
+        contents = self.guard.module._kopt_built.contents
+        for path, tensor in self.private.items():
+            if contents.get(path) != _content_of(tensor):
+                raise _Unverified("settings", f"its tensor {path} was changed; undo that, or run kopt on it again")
+        self.load()
+        with torch.inference_mode(False), torch.no_grad():
+            for ours, theirs in self.shared:
+                theirs.copy_(ours)
+        self.updates.accept()
+
+    def check(self) -> None:
+        self.guard.check()
+        if self.updates.happened():
+            raise _Updated
+
+    def run(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        work = functools.partial(self.work, args, kwargs)
+        if self.updates.beside and torch.cuda.is_current_stream_capturing():  # nothing may wait for the device
+            return _checked(work, self.guard.check, False)
+        self.updates.start()
+        try:
+            return _checked(work, self.check, self.ahead)
+        except _Updated:
+            self.update()
+        return work()
+
+    def work(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if torch.is_grad_enabled():  # the twin's own parameters may ask for gradients
+            with torch.no_grad():
+                return self.work(args, kwargs)
+        if not (varying := self.guard.verified.varying):
+            return self.call(*args, **kwargs)
+        for path, layouts in varying.items():
+            value = self.value_at(self.guard.module, path)
+            if isinstance(value, torch.Tensor) and f"{value.dtype}{list(value.shape)}" not in layouts:
+                raise _Unverified("state", f"its {path} has a shape or a type that was not verified")
+        self.hand_over(self.guard.module, self.fast)
+        result = self.call(*args, **kwargs)
+        self.hand_over(self.fast, self.guard.module)
+        return result
+
+    def hand_over(self, source: Any, target: Any) -> None:
+        """The attributes that calls set pass between the two, so that either can go on where the other stopped."""
+        for path in self.guard.verified.varying:
+            value = self.value_at(source, path)
+            if value is not _AttachedTwin and self.value_at(target, path) is not _AttachedTwin:
+                holder, key = _locate(target, path)
+                holder[key] = value.to(self.guard.device) if isinstance(value, torch.Tensor) else value

@@ -16,3 +16,7 @@ class UnsupportedOp(NotImplementedError):
 
 class MissingCompiler(InputError):
     """No usable C compiler was found."""
+
+
+class BadIndex(IndexError, RuntimeError):
+    """A kernel was given an index out of range. Torch raises one or the other, depending on the operator."""

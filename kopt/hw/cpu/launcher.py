@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from kopt.hw.cpu.errors import UnsupportedOp
+from kopt.hw.cpu.errors import BadIndex, UnsupportedOp
 
 _OUT_OF_MEMORY = -1
 _HEADER_FORMAT = "QQqqqq"
@@ -38,7 +38,9 @@ def make_launcher(source: Any, metadata: Any) -> Callable[..., None]:
     def failure(status: int) -> Exception:
         if status == _OUT_OF_MEMORY:
             return MemoryError(f"the blocks of {metadata.name} do not fit in memory")
-        return RuntimeError(f"device-side assertion failed in {metadata.name}: {metadata.assertions[status - 1]}")
+        message = metadata.assertions[status - 1]
+        kind = BadIndex if "index out of" in message else RuntimeError
+        return kind(f"device-side assertion failed in {metadata.name}: {message}")
 
     namespace: dict[str, Any] = {
         "pack": struct.Struct(_HEADER_FORMAT + "".join(code for code, _ in slots)).pack,

@@ -7,6 +7,7 @@ the rest is compiled when it is judged.
 from __future__ import annotations
 
 import os
+import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -23,6 +24,7 @@ from triton.runtime.jit import JITFunction
 
 from kopt.hw.worker.channel import Channel
 from kopt.hw.worker.messages import Compile, Compiling, Spawn, Verdict
+from kopt.judge.candidate.rehearsal import computations_in, rehearse
 from kopt.judge.task import loading, tasks
 from kopt.judge.task.values import Inputs, dtype_of
 from kopt.records import Device, Failure, Reason
@@ -44,13 +46,17 @@ def compile_kernels(spawn: Spawn, job: Compile, engine: Channel) -> Verdict:
         loaded.device = device
         build = loaded.candidate(job.source)
         with FakeTensorMode(allow_non_fake_inputs=True):
-            model = build()
+            computations = computations_in(vars(sys.modules[loading.CANDIDATE_MODULE]))
+            model = None if computations else build()
             for call in job.calls:
                 tensors = [
                     torch.empty_strided(s.shape, s.stride, dtype=dtype_of(s), device=device) for s in call.tensors
                 ]
                 args, kwargs = Inputs(call.frame, tensors).arguments()
-                model(*args, **kwargs)
+                for computation in computations:
+                    rehearse(computation, device, (args, kwargs))
+                if model is not None:
+                    model(*args, **kwargs)
     except (Exception, SystemExit) as error:
         note = f"ended after {len(launches)} kernels: {loading.explain(error, loading.CANDIDATE_MODULE)}"
 

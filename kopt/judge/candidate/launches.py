@@ -22,6 +22,7 @@ from kopt.records import KernelUse
 
 _FIRST_KERNEL_ARGUMENT = 9  # after the grid, the stream, the function, two kinds of metadata and two hooks
 _LOOKS_AT_A_KERNEL = 4
+_RUNTIME_KERNEL = "_kopt_sample_weights"  # part of the guard, and no work of the candidate's
 # Work that its caller does not wait for is held up, so that it is sure to be late.
 _THREAD_DELAY_S = 0.1
 _STREAM_DELAY_CYCLES = 20_000_000
@@ -47,6 +48,8 @@ class Watch:
     _timed: list[tuple[Any, int, Callable[[], float]]] = field(default_factory=list)
 
     def launch(self, kernel: Any, launcher: Callable[..., Any], args: Sequence[Any]) -> Any:
+        if kernel.name == _RUNTIME_KERNEL:
+            return launcher(*args)
         self.launches += 1
         if self.mute and kernel.name in self.computing:
             return None

@@ -28,6 +28,7 @@ from kopt.judge.reference import compare, figures, operations, shapes, survey, t
 from kopt.judge.reference.baselines import Baselines, baseline_settings
 from kopt.judge.reference.cases import CaseGenerator, secret
 from kopt.judge.reference.compilers import compiled, compiling
+from kopt.judge.reference.conditions import with_conditions
 from kopt.judge.reference.extras import Extras
 from kopt.judge.reference.inner_points import WIDE_TOLERANCE, tolerance_of
 from kopt.judge.reference.judge import judge
@@ -82,7 +83,7 @@ class Referee:
         state = self._state = TaskState(
             oracle, generator, cases, extras, baselines, stopwatch, self._lease, self._spawn.device.units
         )
-        info = self._describe(state)
+        info = with_conditions(self._describe(state), oracle.instance(oracle.weights), cases.timed)
         self._buffer = SharedBuffer.create(device, 2 * info.bytes_moved + 64 * len(info.state))
         self._operator_sizes = extras.secret_sizes() if self._task.kind == "operator" else []
         tries = (shapes.COUNT + len(self._operator_sizes)) * (self._task.kind == "operator")

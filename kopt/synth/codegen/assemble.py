@@ -1,27 +1,30 @@
-"""Wraps emitted statements in `ModelNew`, which falls back on the original for calls that they do not cover."""
+"""Makes a seed of emitted statements: its weights, `prepare`, `compute`, and the `Computation` that describes them."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from torch import fx
 
-from kopt.export import runtime
-from kopt.synth.codegen.emit import Emitter
+from kopt.synth.codegen.emit import Emitter, path_of
 from kopt.synth.codegen.program import Program
 from kopt.synth.codegen.results import emit_result
 from kopt.synth.codegen.sizes import emit_size
-from kopt.synth.graph.effects import PLAIN
-from kopt.synth.graph.ir import Graph, nodes_in, value
+from kopt.synth.graph.domain import symbol_of
+from kopt.synth.graph.ir import Graph, nodes_in, storages, value
+from kopt.synth.graph.sizes import SYMBOLIC, is_fixed
 
 
 @dataclass
 class Draft:
-    """A candidate but for its class."""
+    """The statements of a graph's `compute`."""
 
     emitter: Emitter
     lines: list[str]
-    results: list[str]  # an expression for each tensor of the graph's output
+    results: list[str]  # an expression for each node of the graph's output
 
     @classmethod
     def plain(cls, graph: Graph, task_source: str) -> Draft:
@@ -29,103 +32,136 @@ class Draft:
         return cls(emitter, *emitter.plain_body())
 
     def source(self, *, replayed: bool = False) -> str:
-        start = ["def __init__(self, *args, **kwargs):", "    super().__init__(*args, **kwargs)"]
-        set_up = _indent(self._set_up(replayed))
-        body = _class_body(start + set_up if set_up else [], self._forward(replayed), self._compute())
-        # Below the kernels, which then keep their line numbers and so their entries in Triton's cache.
-        replay = f"{runtime.inline('replay', 'GraphReplay')}\n\n" if replayed else ""
-        return self.emitter.program.render(f"{replay}class ModelNew(Model):\n{body}")
+        return seed_source([self], replayed=replayed)
 
-    def as_mixin(self, name: str) -> str:
-        """The same methods in a class with no base, for a submodule that has been built already."""
-        set_up = ["def _set_up(self):", *_indent(self._set_up(replayed=False) or ["pass"])]
-        return f"class {name}:\n{_class_body(set_up, self._forward(replayed=False), self._compute())}"
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """Of its definitions in the file."""
+        return {
+            each: self.emitter.program.name(each) for each in ("WEIGHTS", "prepare", "compute", "result", "FORWARD")
+        }
+
+    def definitions(self, runtime: RuntimeNames, *, replayed: bool = False) -> str:
+        graph, emitter, names = self.emitter.graph, self.emitter, self.names
+        on_gpu = graph.device.type == "cuda"
+        compute, weights, result = self._compute(), emitter.weights, emit_result(graph, emitter.program)
+        blocks, functions = [compute], [names["compute"]]
+        if emitter.preparations:
+            body = ["prepared = {}", *emitter.preparations, "return prepared"]
+            blocks.insert(0, _function(names["prepare"], ["device", "weights"], body))
+            functions.append(names["prepare"])
+        if weights:
+            blocks.insert(0, f"{names['WEIGHTS']} = {_layouts(weights, '')}")
+        if has_result := result != ["return outputs[0]"]:
+            blocks.append(_function(names["result"], ["outputs", "args", "kwargs"], result))
+        ranges = ", ".join(f"{symbol_of(each.name)}=({each.low}, {each.high})" for each in graph.sizes.domain.ranges)
+        guards = " and ".join(map(emit_size, graph.sizes.domain.guards))
+        written = self._written()
+        options = {
+            "device": f'"{graph.device.type}"',
+            "inputs": _table({path: _wanted(item) for path, item in graph.arguments.items()}, "    "),
+            "ranges": ranges and f"{runtime['Ranges']}({ranges})",
+            "requires": guards and f"lambda {', '.join(self._sizes)}: {guards}",
+            "same": {path: path_of(node) for path, node in self._tensors.items() if path_of(node) != path},
+            "writes": written and f"{runtime['Writes']}({written})",
+            "modes": graph.modes,
+            "weights": weights and names["WEIGHTS"],
+            "on_host": tuple(path for path, node in weights.items() if on_gpu and value(node).device.type == "cpu"),
+            "carries": emitter.carried and _layouts(emitter.carried, "    "),
+            "rebinds": tuple(map(path_of, graph.rebinds)),
+            "result": has_result and names["result"],
+            # On a GPU, a weight off its alignment is copied too.
+            "cache": (emitter.preparations or (on_gpu and weights)) and runtime["WeightCache"],
+            "replay": replayed and runtime["Replay"],
+            "launch": on_gpu and not replayed and runtime["launch_directly"],
+        }
+        given = [*functions, *(f"{key}={text}" for key, text in options.items() if text)]
+        blocks.append(
+            f"{names['FORWARD']} = {runtime['Computation']}(\n{''.join(f'    {each},{chr(10)}' for each in given)})"
+        )
+        return "\n\n\n".join(blocks)
 
     @property
-    def _inputs(self) -> list[fx.Node]:
-        return [node for node in self.emitter.graph.nodes if node.meta.get("kind") == "input"]
+    def _tensors(self) -> dict[str, fx.Node]:
+        return {path: item for path, item in self.emitter.graph.arguments.items() if isinstance(item, fx.Node)}
 
     @property
     def _sizes(self) -> list[str]:
-        return list(map(emit_size, self.emitter.graph.sizes.free.values()))
+        return [str(symbol_of(each.name)) for each in self.emitter.graph.sizes.domain.ranges]
 
-    def _set_up(self, replayed: bool) -> list[str]:
-        program, lines = self.emitter.program, []
-        if self.emitter.uses_prepared:
-            lines.append(f"self._prepared = {program.support('_Prepared')}()")
-        if replayed:
-            lines.append("self._replay = GraphReplay()")
-        return lines
-
-    def _forward(self, replayed: bool) -> list[str]:
-        graph, program = self.emitter.graph, self.emitter.program
-        modes = " or ".join(
-            f"[path for path, part in self.named_modules() if part.training != {mode == 'train'}] == {list(others)}"
-            for mode, others in graph.modes.items()
-        )
-        conditions = [f"({modes})", "not torch.is_grad_enabled()"]
-        for path, item in graph.arguments.items():
-            conditions.append(f"{program.support('_exists')}(lambda: {path})")
-            if isinstance(item, fx.Node) and item.meta["source"] != path:
-                conditions.append(f"{path} is {item.meta['source']}")
-            elif type(item) in PLAIN:
-                conditions.append(f"{path} {'is' if isinstance(item, bool | None) else '=='} {item!r}")
-        conditions.append(f"len(args) + len(kwargs) == {len({path.partition(']')[0] for path in graph.arguments})}")
-        for node in graph.nodes:
-            if node.meta.get("source") in graph.unsettled:
-                conditions.append(f"{program.support('_exists')}(lambda: {node.meta['source']})")
-            if node.meta.get("kind") == "input" or node.meta.get("source") in graph.rebinds + graph.unsettled:
-                tensor = value(node)
-                sizes = f"{emit_size(tensor.shape)}, {emit_size(tensor.stride())}"
-                layout = f'{sizes}, {tensor.dtype}, "{tensor.device.type}"'
-                conditions.append(f"{program.support('_fits')}({node.meta['source']}, {layout})")
-        conditions += [
-            f"{each.low} <= size_{each.name} <= {each.high}"
-            for each in graph.sizes.domain.ranges
-            if each.name in graph.sizes.free
-        ]
-        conditions += map(emit_size, graph.sizes.domain.guards)
-        dimensions = {
-            emit_size(size): f"{node.meta['source']}.shape[{dim}]"
-            for node in self._inputs
-            for dim, size in enumerate(value(node).shape)
-        }
-        lines = [f"{name} = {dimensions[name]}" for name in self._sizes]
-        lines += ["if not (", f"    {conditions[0]}", *(f"    and {each}" for each in conditions[1:]), "):"]
-        lines.append("    return super().forward(*args, **kwargs)")
-
-        device = self._device()
-        if graph.device.type == "cuda":
-            lines.append(f"if {device}.index != torch.cuda.current_device():")
-            lines += [f"    with torch.cuda.device({device}):", "        return self.forward(*args, **kwargs)"]
-        passed = ", ".join([device, *(node.meta["source"] for node in self._inputs), *self._sizes])
-        call = f"self._replay(self, self._compute, {passed})" if replayed else f"self._compute({passed})"
-        lines += [f"outputs = {call}", *emit_result(graph, program)]
-        return ["def forward(self, *args, **kwargs):", *_indent(lines)]
-
-    def _device(self) -> str:
+    def _written(self) -> list[str]:
         graph = self.emitter.graph
-        for node in graph.nodes:
-            if node.op == "placeholder" and value(node).device.type == graph.device.type:
-                return f"{node.meta['source']}.device"
-        return 'torch.device("cuda", torch.cuda.current_device())' if graph.device.type == "cuda" else '"cpu"'
+        written = graph.written_storages()
+        nodes = [node for node in graph.nodes if node.op == "placeholder" and storages(node) & written]
+        return [*map(path_of, nodes), *map(path_of, graph.counters)]
 
-    def _compute(self) -> list[str]:
+    def _compute(self) -> str:
         graph, emitter = self.emitter.graph, self.emitter
         remaining = iter(self.results)
-        leaves = [next(remaining) if nodes_in(leaf) else emitter.literal(leaf, {}) for leaf in graph.output.args[0]]
-        returned = len(leaves) - len(graph.rebinds)
+        outputs = [next(remaining) if nodes_in(each) else emitter.literal(each, {}) for each in graph.output.args[0]]
         lines = list(self.lines)
         if graph.counters:
-            lines.append(f"torch._foreach_add_([{', '.join(graph.counters)}], 1)")
-        lines += [f"{source} = {leaf}" for source, leaf in zip(graph.rebinds, leaves[returned:], strict=True)]
-        parameters = ", ".join(["self", "device", *(emitter.names[node] for node in self._inputs), *self._sizes])
-        return [f"def _compute({parameters}):", *_indent([*lines, f"return [{', '.join(leaves[:returned])}]"])]
+            counters = [node for node in graph.nodes if node.meta.get("source") in graph.counters]
+            lines += [line for node in counters for line in emitter.load(node)]
+            lines.append(f"torch._foreach_add_([{', '.join(emitter.names[node] for node in counters)}], 1)")
+        tensors = dict.fromkeys([*self._tensors.values(), *emitter.carried.values()])
+        parameters = ["device", "weights", "prepared", *(emitter.names[node] for node in tensors), *self._sizes]
+        parameters += ["before_writing=lambda: None"] * emitter.pauses
+        returned = f"return ({', '.join(outputs)}{',' * (len(outputs) == 1)})"
+        return _function(self.names["compute"], parameters, [*lines, returned])
 
 
-def _class_body(*methods: list[str]) -> str:
-    return "\n\n".join("\n".join(_indent(method)) for method in methods if method)
+class RuntimeNames(dict[str, str]):
+    """What a file calls the names of `kopt.runtime`, which the task may have taken. It notes those that are used."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+
+    def __missing__(self, name: str) -> str:
+        self[name] = name if self.program.is_free(name) else f"kopt_{name}"
+        return self[name]
+
+    def render(self, definitions: Iterable[str], variants: Iterable[str]) -> str:
+        """The whole file. All this goes below the kernels, which keep their line numbers and so Triton's cache."""
+        entry = f"@{self['guarded']}({', '.join(variants)})\nclass ModelNew(Model):\n    pass"
+        names = ", ".join(name if name == alias else f"{name} as {alias}" for name, alias in sorted(self.items()))
+        return self.program.render("\n\n\n".join([f"from kopt.runtime import {names}", *definitions, entry]))
 
 
-def _indent(lines: list[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
+def seed_source(drafts: Sequence[Draft], *, replayed: bool = False) -> str:
+    """The drafts share a program, and the first that covers a call serves it."""
+    runtime = RuntimeNames(drafts[0].emitter.program)
+    definitions = [draft.definitions(runtime, replayed=replayed) for draft in drafts]
+    return runtime.render(definitions, [draft.names["FORWARD"] for draft in drafts])
+
+
+def _function(name: str, parameters: Sequence[str], body: Sequence[str]) -> str:
+    return "\n    ".join([f"def {name}({', '.join(parameters)}):", *body])
+
+
+def _table(items: Mapping[str, str], indent: str) -> str:
+    return "{\n" + "".join(f"{indent}    {_quoted(key)}: {text},\n" for key, text in items.items()) + indent + "}"
+
+
+def _quoted(text: str) -> str:
+    return repr(text) if '"' in text or "\\" in repr(text) else f'"{text}"'
+
+
+def _layouts(nodes: Mapping[str, fx.Node], indent: str) -> str:
+    return _table({path: _wanted(node) for path, node in nodes.items()}, indent)
+
+
+def _wanted(item: Any) -> str:
+    """An entry of the runtime's tables."""
+    if isinstance(item, SYMBOLIC):
+        return f"(int, {_size(item)!r})"
+    if not isinstance(item, fx.Node):
+        return repr(repr(item))
+    tensor = value(item)
+    shape, stride = (tuple(map(_size, sizes)) for sizes in (tensor.shape, tensor.stride()))
+    is_plain = all(isinstance(size, int) for size in shape) and tensor.is_contiguous() and 1 not in shape
+    return f"({tensor.dtype}, {shape})" if is_plain else f"({tensor.dtype}, {shape}, {stride})"
+
+
+def _size(size: Any) -> int | str:
+    return int(size) if is_fixed(size) else emit_size(size)

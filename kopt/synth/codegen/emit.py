@@ -13,7 +13,7 @@ from torch import fx
 
 from kopt.synth.codegen.program import Program
 from kopt.synth.codegen.sizes import emit_size
-from kopt.synth.graph.ir import Graph, is_call, nodes_in, storages, value
+from kopt.synth.graph.ir import Graph, is_call, is_view, nodes_in, storages, value
 from kopt.synth.graph.launcher import Launch
 from kopt.synth.graph.sizes import SYMBOLIC, Formula
 
@@ -53,19 +53,49 @@ def calls_of(graph: Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if node in wanted and not is_given(node)]
 
 
+def path_of(item: fx.Node | str) -> str:
+    """The runtime's name for a placeholder, or for the expression that reads a module's tensor: "layers.0.weight"."""
+    if isinstance(item, fx.Node) and item.meta["kind"] == "input":
+        return item.meta["source"]
+
+    def steps(node: ast.expr) -> list[str]:
+        match node:
+            case ast.Subscript(ast.Attribute(owner, "_modules" | "_parameters" | "_buffers"), key):
+                return [*steps(owner), str(ast.literal_eval(key))]
+            case ast.Subscript(owner, key):
+                return [*steps(owner), str(ast.literal_eval(key))]
+            case ast.Attribute(owner, name):
+                return [*steps(owner), name]
+            case ast.Call(ast.Name("vars"), [owner]):
+                return steps(owner)
+        return ["globals()"] if isinstance(node, ast.Call) else []
+
+    return ".".join(steps(ast.parse(item if isinstance(item, str) else item.meta["source"], mode="eval").body))
+
+
 class Emitter:
     def __init__(self, graph: Graph, program: Program) -> None:
         self.graph = graph
         self.program = program
-        self.uses_prepared = False
+        self.weights: dict[str, fx.Node] = {}  # those that are read, by path
+        self.preparations: list[str] = []  # the statements of `prepare`
+        self.has_launched = False
+        self.pauses = False  # whether the statements call `before_writing`
+        self._may_pause = graph.device.type == "cuda"
         self._written = graph.written_storages()
         self._loaded: set[fx.Node] = set()
-        self._slots: dict[tuple[str, str], str] = {}
+        self._slots: dict[str, str] = {}
         self._prepare_functions: dict[str, str] = {}
-        returned = {key for node in graph.output.all_input_nodes for key in storages(node)}
+        state = [node for node in graph.nodes if node.meta.get("kind") == "state"]
+        # A tensor that each call replaces is passed like an input.
+        self.carried = {path_of(node): node for node in state if node.meta["source"] in graph.rebinds}
+        # The caller may change a result, so none comes from a cache. A view of a weight needs none.
+        uncached = {key for node in (*graph.output.all_input_nodes, *state) for key in storages(node)}
         for node in graph.nodes:
-            if storages(node) & returned:  # the caller may change a result, so none comes from a cache
+            if storages(node) & uncached:
                 node.meta.pop("once", None)
+        for name in ("weights", "prepared", "before_writing"):
+            program.name(name, local=True)
         self.launchers = {node: self._instance(node) for node in graph.launches()}
         self.names = {node: program.name(self._stem(node), local=True) for node in graph.nodes}
 
@@ -89,30 +119,50 @@ class Emitter:
             if node.op == "output":
                 break
             lines.append(self.statement(node, self.names))
+            self.has_launched |= not is_view(node)
             spent = [each for each in node.all_input_nodes if last_reader[each] is node and not is_given(each)]
             if spent and node.next.op != "output":
                 lines.append(f"del {', '.join(self.names[each] for each in spent)}")
         return lines, [self.names[node] for node in nodes_in(self.graph.output.args)]
 
     def load(self, node: fx.Node) -> list[str]:
-        """The statements that bind a weight, or a value prepared from weights, unless that has been done."""
-        if node in self._loaded or not is_given(node) or node.meta.get("kind") == "input":
+        """The statements that must run before a node is first read. A weight or a prepared value gets its name."""
+        if node in self._loaded or not is_given(node):
             return []
         self._loaded.add(node)
-        name = self.names[node]
-        if node.op == "placeholder":
-            source, tensor = node.meta["source"], value(node)
-            if tensor.dim() > 1 and not storages(node) & self._written:  # its strides may change with `Module.to`
-                source = f"{source}.contiguous()" if tensor.is_contiguous() else self._strided(source, tensor.stride())
-            return [f"{name} = {source}"]
+        if node.op != "placeholder":
+            self._prepare(node)
+            return []
+        if node.meta["kind"] == "state" and (path := path_of(node)) not in self.carried:
+            self.weights[path] = node
+            self.names[node] = f"weights[{path!r}]"
+        if not (self._may_pause and storages(node) & self._written):
+            return []
+        # The guard checks the module while the device is busy with what changes nothing.
+        self._may_pause, self.pauses = False, self.has_launched
+        return ["before_writing()"] * self.pauses
+
+    def _prepare(self, node: fx.Node) -> None:
         if is_call(node, operator.getitem) and is_hoisted(node.args[0]):
-            return [*self.load(node.args[0]), self.statement(node, self.names)]
-        function, weights = self._prepare_function(node)
-        self.uses_prepared = True
-        lines = [line for weight in weights for line in self.load(weight)]
-        passed = "".join(f", {self.names[weight]}" for weight in weights)
-        slot = self._slots.setdefault((function, passed), name)  # equal preparations share their result
-        return [*lines, f'{name} = self._prepared("{slot}", {function}, device{passed})']
+            self.load(node.args[0])
+            self.names[node] = self.expression(node, self.names)
+            return
+        for each in self.graph.nodes if (sources := needed(node.all_input_nodes)) else ():
+            if each in sources:
+                self.load(each)
+        if all(map(is_given, sources)):
+            expression = self.expression(node, self.names)
+        else:
+            function, weights = self._prepare_function(node)
+            expression = f"{function}({', '.join(['device', *(self.names[weight] for weight in weights)])})"
+        self.names[node] = self.prepared(self.names[node], expression)
+
+    def prepared(self, name: str, expression: str) -> str:
+        """What reads the value of `expression`, which `prepare` computes. Equal expressions share their value."""
+        if expression not in self._slots:
+            self._slots[expression] = f"prepared[{name!r}]"
+            self.preparations.append(f"{self._slots[expression]} = {expression}")
+        return self._slots[expression]
 
     def _prepare_function(self, result: fx.Node) -> tuple[str, list[fx.Node]]:
         wanted = needed(result.all_input_nodes)

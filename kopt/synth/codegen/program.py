@@ -40,6 +40,9 @@ class Program:
         self._locals.add(name)
         return name
 
+    def is_free(self, name: str) -> bool:
+        return not self._is_taken(name, local=False)
+
     def _is_taken(self, name: str, local: bool) -> bool:
         if keyword.iskeyword(name) or hasattr(builtins, name) or name in self._locals:
             return True

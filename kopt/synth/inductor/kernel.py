@@ -104,10 +104,10 @@ def read_kernel(source: str, program: Program, device: torch.device) -> Kernel:
 
     kernel = Kernel(function.name, kind, function, axes, grid_type, [name not in sizes for name in passed])
     kernel.reduction_hint = getattr(given.get("reduction_hint"), "name", "")
+    if "device_assert" in source:  # an index out of range stays an error, as it is in the reference
+        kernel.options |= {"debug": True, "sanitize_overflow": False}
     if device.type == "cuda":
         kernel.suggested = _suggestions(kind, given, knobs)
-        if "device_assert" in source:  # an index out of range stays an error, as it is in the reference
-            kernel.options |= {"debug": True, "sanitize_overflow": False}
         if not given["triton_meta"].get("enable_fp_fusion", True):
             kernel.options["enable_fp_fusion"] = False
     return kernel

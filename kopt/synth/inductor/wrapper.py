@@ -57,6 +57,7 @@ class WrapperLifter(ast.NodeTransformer):
             text = self._statement(statement)
             lines += [*self._pending, *text.splitlines()]
             self._pending.clear()
+            self.emitter.has_launched |= isinstance(statement, ast.Expr)
         results = [ast.unparse(self.visit(each)) for each in returned.value.elts]
         return _merge_deletions(lines + self._pending), results
 
@@ -167,10 +168,7 @@ class WrapperLifter(ast.NodeTransformer):
         tensor = self.generated.constants[name]
         device = "device" if tensor.device.type == self.emitter.graph.device.type else "'cpu'"
         content = f"torch.tensor({self.emitter.literal(tensor.tolist(), {})}, dtype={tensor.dtype}, device={device})"
-        self._buffers[name] = self.program.name("constant", local=True)
-        self._pending.append(f'{self._buffers[name]} = self._prepared("{name}", lambda device: {content}, device)')
-        self.emitter.uses_prepared = True
-        return ast.Name(self._buffers[name])
+        return _parse(self.emitter.prepared(name, content))
 
 
 def _merge_deletions(lines: list[str]) -> list[str]:

@@ -1,0 +1,17 @@
+"""What a winner's verdict rests on, beside the layouts of its inputs. The guard checks it all again."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Conditions:
+    # Digests of all that the task's code can reach, by name. Empty in a campaign stored before there were any.
+    settings: dict[str, str] = field(default_factory=dict)
+    libraries: tuple[str, ...] = ()  # the installed packages among that
+    imports_own_code: bool = False  # whether some of it is in other files of the user's
+    varying: dict[str, tuple[str, ...]] = field(default_factory=dict)  # what calls set, with its tensors' layouts
+    written: tuple[str, ...] = ()  # the inputs and the module's tensors that a call changes in place
+    same: dict[str, str] = field(default_factory=dict)  # inputs that are the very tensor that an earlier input is
+    opposite_modes: tuple[str, ...] = ()  # the submodules that are not in the module's own mode
