@@ -386,3 +386,18 @@ def test_a_bug_stops_the_run_loudly(tmp_path, place):
     with pytest.raises(ZeroDivisionError):
         campaign(tmp_path, strategy, pool=workers(judge=lambda task, source: 1 / (place != "workers")))
     assert "ZeroDivisionError" in (tmp_path / "kopt.log").read_text()
+
+
+def test_a_stage_may_finish_its_step_after_the_run_is_cancelled(tmp_path):
+    async def finish_regardless(task):
+        with anyio.CancelScope(shield=True):
+            await anyio.sleep(2)
+
+    async def cancel(scope):
+        await anyio.sleep(1)
+        scope.cancel()
+
+    pool = workers()
+    pool.hold_compiler = finish_regardless
+    assert campaign(tmp_path, loops(), pool=pool, alongside=cancel) is None
+    assert stored_trials(tmp_path) == []

@@ -10,7 +10,7 @@ when their child can move on. Each task has streams of its own and blocks no oth
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 
 import anyio
@@ -30,9 +30,9 @@ from kopt.engine.state.search import Search
 
 
 class Pipeline:
-    def __init__(self, search: Search, slots: StageSlots, tasks: TaskGroup) -> None:
+    def __init__(self, search: Search, slots: StageSlots, tasks: TaskGroup, streams: ExitStack) -> None:
         """Stages start from the last, and each is given an inbox that exists already: no stream can point back."""
-        start = partial(start_stage, tasks)
+        start = partial(start_stage, tasks, streams)
         requests, breeding, screening = slots.propose.share(), slots.breed.share(), slots.screen.share()
         compilers, devices = slots.compile.share(), slots.measure.share(search.evaluator.width)
 
@@ -73,10 +73,11 @@ class Pipeline:
 
 @asynccontextmanager
 async def open_pipeline(search: Search, slots: StageSlots) -> AsyncIterator[Pipeline]:
-    with slots.searching():
+    # The streams outlive the stages, which may take another step after they are cancelled.
+    with slots.searching(), ExitStack() as streams:
         async with anyio.create_task_group() as tasks:
             try:
-                yield Pipeline(search, slots, tasks)
+                yield Pipeline(search, slots, tasks, streams)
             finally:
                 search.abandon_all()  # no job may outlive its streams
             tasks.cancel_scope.cancel()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 
 import anyio
 from anyio.abc import TaskGroup
@@ -38,13 +39,14 @@ class Inbox:
         except anyio.WouldBlock:
             return await self._receiver.receive()
 
-    async def close_when_cancelled(self) -> None:
-        with self._sender, self._receiver:
-            await anyio.sleep_forever()
+    def close(self) -> None:
+        self._sender.close()
+        self._receiver.close()
 
 
 def start_stage(
     tasks: TaskGroup,
+    streams: ExitStack,
     work: Work,
     share: Share,
     outbox: Inbox | None = None,
@@ -72,7 +74,7 @@ def start_stage(
                 # The slot is free by now, so a full stream holds up this task alone.
                 await (verdicts if verdicts and job.has_verdict else outbox).send(job)
 
-    tasks.start_soon(inbox.close_when_cancelled)
+    streams.callback(inbox.close)
     for _ in range(servers):
         tasks.start_soon(serve, name=f"kopt {work.__name__}")
     return inbox
