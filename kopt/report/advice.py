@@ -32,9 +32,10 @@ def _steps(reader: TaskReader, record: TaskRecord, floor_share: float) -> Iterat
     winner, info, task = record.winner, record.info, record.task
     assert winner is not None
     assert info is not None
-    if winner.audit and winner.audit.disturbed:
+    is_disturbed = winner.audit and winner.audit.disturbed
+    if is_disturbed and winner.trial:
         yield "Other work disturbed the timing. Run the search again on a quiet machine."
-    if floor_share >= NEAR_THE_FLOOR:
+    if floor_share >= NEAR_THE_FLOOR and not is_disturbed:
         yield (
             f"The result is at {min(floor_share, 1):.0%} of what the device's peaks allow. Gains must come "
             "from less work: optimise a larger part of the model, so that more can be fused, or use a smaller type."
