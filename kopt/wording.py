@@ -116,7 +116,7 @@ def device(target: Device) -> str:
 
 
 def printable(text: str, keep: str = "") -> str:
-    """`text` with its control characters spelled out, so that it cannot steer a terminal or end a comment."""
+    """`text` with its control characters escaped, so that it cannot steer a terminal or end a comment."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)

@@ -9,7 +9,7 @@ from kopt.records import Task
 from kopt.records.bundle import Bundle
 from kopt.source.imports import Import, import_block
 from kopt.source.splice import Section
-from kopt.source.tidy import pruned
+from kopt.source.tidy import pruned, without_empty_knobs
 
 
 def kernels_file(bundle: Bundle, task: Task) -> str:
@@ -17,7 +17,7 @@ def kernels_file(bundle: Bundle, task: Task) -> str:
     if not sources:
         return header.of_kernels(bundle, task, {}) + "\n"
     linked, futures = _linked(sources, bundle.entry, task)
-    winners = pruned(linked.variants, linked.entries.values())
+    winners = pruned(without_empty_knobs(linked.variants), linked.entries.values())
     sections = {"What the winner takes from the original": linked.original, "The winner": winners}
     body = lay_out(task, bundle.info, sections, linked.entries.values(), futures)
     return f"{header.of_kernels(bundle, task, linked.entries)}\n\n{body}"

@@ -18,7 +18,7 @@ from kopt.records.workload import Region
 from kopt.source.extract import split_off_imported
 from kopt.source.outline import bound_by
 from kopt.source.splice import Section
-from kopt.source.tidy import pruned
+from kopt.source.tidy import pruned, without_empty_knobs
 
 RUNTIME = ("kopt.runtime", "kopt.export.runtime")
 
@@ -92,10 +92,12 @@ def _guarded(
     given = [variants_of(linked.variants, name) for name in names]
     _, (last,) = split_off_imported([end(linked.original, linked.renamed.get(entry, entry), names, given)], RUNTIME)
     roots = sorted(Section(last).mentioned & linked.variants.bound - {"Model"})
+    # A class that only hands its computations to a guard has nothing left to do.
+    winners = linked.variants.without(lambda each: each.name in set(names) - set(roots))
     sections = {
         "The original": linked.original,
         "The guard: it takes the fast path only for what was verified": guard,
-        "The winner" if bundle.winners else "The strongest baseline": pruned(linked.variants, roots),
+        "The winner" if bundle.winners else "The strongest baseline": pruned(without_empty_knobs(winners), roots),
         "What to call": Section(last),
     }
     return sections, roots

@@ -17,7 +17,6 @@ _CURES = {
     Reason.OUT_OF_MEMORY: "Free the device's memory, or make the inputs smaller.",
     Reason.TRUNCATED: "Allow longer replies with --set llm.max_tokens=N.",
     Reason.LLM_ERROR: "kopt.log has the provider's errors, and `kopt doctor` checks the settings.",
-    Reason.NO_KERNEL: "--allow-torch admits rewrites that have no kernel.",
 }
 
 

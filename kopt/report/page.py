@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 from urllib.parse import quote
 
@@ -31,19 +32,8 @@ def render_page(name: str, summary: results.Document, views: list[TaskView], run
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    formats = (wording.baseline, wording.latency, wording.ratio, wording.duration, wording.dollars, wording.device)
-    environment.filters.update({function.__name__: function for function in formats})
+    environment.filters.update(inspect.getmembers(wording, inspect.isfunction))
     environment.filters.update(
-        claim=wording.claim,
-        brief=wording.brief,
-        rival=wording.rival,
-        interval=wording.interval,
-        tf32=wording.tf32,
-        sizes=wording.sizes,
-        bounds=wording.bounds,
-        alone=wording.alone,
-        counted=wording.count,
-        shortened=wording.shortened,
         inputs=header.describe_inputs,
         noise_warning=results.noise_warning,
         over_reference=results.over_reference,

@@ -34,7 +34,7 @@ class TaskView:
     changes: Listing | None
     code: Listing | None
     origins: list[Payoff]
-    models: list[Payoff]
+    llms: list[Payoff]
     spend_by_model: dict[str, Spend]
     examples: dict[str, Trial]  # the first failure of each cause
     failed_audits: list[Audit]
@@ -60,7 +60,7 @@ def view_of(reader: TaskReader, record: TaskRecord, max_lines: int) -> TaskView:
         changes=changes,
         code=code,
         origins=reader.payoffs("origin")[:MAX_PAYOFFS],
-        models=reader.payoffs("model")[:MAX_PAYOFFS],
+        llms=reader.payoffs("model")[:MAX_PAYOFFS],
         spend_by_model=reader.spend_by_model(),
         examples={str(t.failure.reason): t for t in reversed(sample) if t.failure and t.status == "rejected"},
         failed_audits=[audit for audit in reader.audits() if isinstance(audit.outcome, Failure)][-5:],

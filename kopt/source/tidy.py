@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 import itertools
+import re
 import subprocess
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -42,6 +43,17 @@ def pruned(section: Section, roots: Iterable[str]) -> Section:
         _trimmed(each, used) if each.is_import and each not in fixed else [each] for each in statements if each in kept
     )
     return Section.of(itertools.chain.from_iterable(parts))
+
+
+def without_empty_knobs(section: Section) -> Section:
+    """No launch passes on a table of knobs that has none, so `pruned` can then drop the table."""
+    source = section.source
+    for each in section.statements:
+        if each.name.endswith("_KNOBS") and ast.unparse(each.node) == f"{each.name} = {{}}":
+            shorter = re.sub(rf",\s*\*\*{each.name}\b", "", source)
+            if len(re.findall(rf"\b{each.name}\b", shorter)) == 1:  # nothing else fills it or reads it
+                source = shorter
+    return section if source == section.source else Section(source)
 
 
 def _has_effects(statement: Statement) -> bool:
@@ -85,7 +97,7 @@ def gather_imports(
         if items and all(
             item.package not in ("", *pinned)
             and len(meanings[item.binds]) == 1
-            and (is_opening or item.is_basic or item in gathered)
+            and (is_opening or item.is_basic or item.package == "kopt" or item in gathered)
             for item in items
         ):
             gathered += items

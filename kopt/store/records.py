@@ -148,7 +148,7 @@ class Generation:
 
 @dataclass(frozen=True)
 class Payoff:
-    """What one operator, or one model, achieved."""
+    """What one operator, or one LLM, achieved."""
 
     name: str
     trials: TrialCounts

@@ -72,6 +72,12 @@ def test_tidying_keeps_what_works_through_its_effects(setup, value, tmp_path):
     assert run(kernels_file(bundle(source), TASK), tmp_path).ModelNew()(1) == 3
 
 
+def test_a_table_with_no_knobs_goes_unless_something_fills_it():
+    source = WINNER.replace("{'BLOCK':32}", "{}").replace("SCALE_KERNEL_KNOBS['BLOCK']", "32")
+    assert "KNOBS" not in best_operator(bundle(source), TASK)
+    assert "**SCALE_KERNEL_KNOBS" in best_operator(bundle(f"{source}SCALE_KERNEL_KNOBS['BLOCK'] = 32"), TASK)
+
+
 def test_variants_share_their_kernels(tmp_path):
     small = Variant((Range("n", 4, 15),), WINNER.replace("'BLOCK':32", "'BLOCK':8"))
     variants = [Variant((Range("n", 16, 31),), baseline="eager"), small, Variant(source=WINNER)]
