@@ -27,7 +27,7 @@ def of_best_operator(bundle: Bundle, task: Task) -> str:
         if audit.torch_only:
             rows.append(("Kind", "a PyTorch rewrite with no Triton kernel, admitted by --allow-torch"))
     if len(bundle.variants) > 1:
-        rows += _listed("Variants", [f"{wording.bounds(each.bounds)}: {_serving(each)}" for each in bundle.variants])
+        rows += _variants(bundle, {})
     elif bundle.variants[0].origin:
         rows.append(("Origin", bundle.variants[0].origin))
     rows += _conditions(bundle)
@@ -49,9 +49,7 @@ def of_kernels(bundle: Bundle, task: Task, entries: Mapping[str, str]) -> str:
         return _comment(f"Written by kopt. No kernel has beaten the strongest baseline of {name}.", [])
     rows = [("Use", "best_operator.py, which stands alone, checks each call and has the audited figures.")]
     if len(bundle.variants) > 1:
-        serving = [entries[each.source] if each.source else _serving(each) for each in bundle.variants]
-        bounds = [wording.bounds(each.bounds) for each in bundle.variants]
-        rows += _listed("Variants", [f"{where}: {what}" for where, what in zip(bounds, serving, strict=True)])
+        rows += _variants(bundle, entries)
     return _comment(f"Written by kopt: the winner for {name}, alone.", rows + _conditions(bundle))
 
 
@@ -86,6 +84,13 @@ def _conditions(bundle: Bundle) -> Rows:
     if bundle.precision != "reference":
         rows.append(("Precision", f"{bundle.precision}, looser than the original's; the baselines had the same"))
     return rows
+
+
+def _variants(bundle: Bundle, names: Mapping[str, str]) -> Rows:
+    rows = [
+        f"{wording.bounds(each.bounds)}: {names.get(each.source or '') or _serving(each)}" for each in bundle.variants
+    ]
+    return _listed("Variants", ["the first of these that fits a call serves it", *rows])
 
 
 def _serving(variant: Variant) -> str:

@@ -34,7 +34,7 @@ def _steps(reader: TaskReader, record: TaskRecord, floor_share: float) -> Iterat
     is_disturbed = winner.audit and winner.audit.disturbed
     if is_disturbed and winner.trial:
         yield "Other work disturbed the timing. Run the search again on a quiet machine."
-    if floor_share >= NEAR_THE_FLOOR and not is_disturbed:
+    if floor_share >= NEAR_THE_FLOOR and not is_disturbed and not info.workload.ranges:
         yield (
             f"The result is at {min(floor_share, 1):.0%} of what the device's peaks allow. Gains must come "
             "from less work: optimise a larger part of the model, so that more can be fused, or use a smaller type."

@@ -91,6 +91,17 @@ def test_variants_share_their_kernels(tmp_path):
     assert torch.equal(file.ModelNew_2()(torch.ones(1, 8)), torch.full((1, 8), 2.0))
 
 
+@pytest.mark.filterwarnings("error:.*original code")
+def test_each_size_goes_to_its_variant_and_is_planned_once(tmp_path):
+    small = Variant((Range("n", 4, 15),), WINNER.replace("out, SCALE,", "out, 3,"))
+    variants = [Variant((Range("n", 16, 31),), baseline="eager"), small, Variant(source=WINNER)]
+    model = run(
+        best_operator(make_bundle(TASK, replace(INFO, workload=ROWS), variants, AUDIT), TASK), tmp_path
+    ).ModelNew()
+    assert [model(-torch.ones(n, 8)).mean() for n in (4, 12, 16, 31, 32, 4096)] == [3, 3, -2, -2, 2, 2]
+    assert len(model._kopt_guard.plans) == 6
+
+
 def test_a_variant_becomes_a_candidate_of_another_task(tmp_path):
     (variant,) = bundle().variants
     triple = replace(TASK, source=ORIGINAL.replace("SCALE = 2", "SCALE = 3"))

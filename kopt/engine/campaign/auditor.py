@@ -164,14 +164,21 @@ class Auditor:
         name = f"kopt/assembled/{digest(repr([list(plans), self._setup, passes[number].latency_ms]))}"
         if self._store.recall(name) and (self.winner.audit or self.winner.trial):
             return
+
+        async def consider(parts: tuple[Part, ...], audit: Measurement | None) -> bool:
+            if audit is None:
+                return False
+            return await self._consider(Winner(number, lead.origin, audit.latency_ms, audit.baselines_ms, audit, parts))
+
         for parts in plans:
             audit = passes[number] if parts == alone else await self._audit_parts(parts)
-            if audit and audit.losing and any(point.speedup["strongest"] > 1 for point in audit.points):
-                parts = (*(Part(region.bounds, baseline=region.baseline) for region in audit.losing), *parts)
-                audit = await self._audit_parts(parts)
-            if audit and await self._consider(
-                Winner(number, lead.origin, audit.latency_ms, audit.baselines_ms, audit, parts)
-            ):
+            if audit is None:
+                continue
+            won = await consider(parts, audit)
+            if audit.losing and any(point.speedup["strongest"] > 1 for point in audit.points):
+                ceding = (*(Part(region.bounds, baseline=region.baseline) for region in audit.losing), *parts)
+                won |= await consider(ceding, await self._audit_parts(ceding))
+            if won:
                 break
         self._store.remember(name, True)
 
