@@ -1,66 +1,176 @@
-"""What best_operator.py's guard adds to a call, for an operator and for modules of several sizes.
+"""What best_operator.py adds to its kernels' time, for models of 10 and of 300 weights.
 
 python benchmarks/guard_overhead.py
+
+On a GPU a call is timed as the judge does, from an idle device to an idle device, in turns with a bare replay of the
+same kernels, which copies nothing in or out. On a CPU it is timed in turns with the bare `compute`.
 """
 
 import runpy
+import statistics
 import tempfile
-import timeit
+import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 
+import kopt
 from kopt.export.operator_file import render
+from kopt.judge.reference.conditions import conditions_of
 from kopt.records import Device, Task, TaskInfo, TensorSpec
+from kopt.runtime import launch_directly, replayed
 
-MODULE = """
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+WIDTH = 256 if ON_GPU else 8
+CALLS = 300
+
+MODEL = """
 import torch
-from torch import nn
 
-class Model(nn.Module):
+class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range({layers}))
+        self.layers = torch.nn.ModuleList(torch.nn.Linear({width}, {width}) for _ in range({layers}))
+        self.register_buffer("total", torch.zeros(16, {width}))
 
     def forward(self, x):
-        raise RuntimeError("the guard chose the original")
+        for layer in self.layers:
+            x = layer(x)
+        return self.total.add_(x) * 1 if {writes} else x
 """
-WINNER = "\nclass ModelNew(Model):\n    def forward(self, x):\n        return x\n"
-CALLS = 500
+SEED = """
+from kopt.runtime import Computation, Replay, WeightCache, Writes, guarded
+
+WEIGHTS = {weights}
+
+def prepare(device, weights):
+    return {{path: weights[path].clone() for path in WEIGHTS if path != "total"}}
+
+def compute(device, weights, prepared, x{pause}):
+    source = prepared or weights
+    for layer in range({layers}):
+        x = torch.nn.functional.linear(x, source[f"layers.{{layer}}.weight"], source[f"layers.{{layer}}.bias"])
+    if {writes}:
+        before_writing()
+        x = weights["total"].add_(x) * 1
+    return (x,)
+
+FORWARD = Computation(compute, {options}, inputs={{"args[0]": (torch.float32, (16, {width}))}}, weights=WEIGHTS)
+
+@guarded(FORWARD)
+class ModelNew(Model):
+    pass
+"""
+FREE_FORM = """
+from kopt.runtime import replayed
+
+class ModelNew(Model):
+    def forward(self, x):
+        self.call = getattr(self, "call", None) or {wrap}(super().forward)
+        return self.call(x)
+"""
 
 
-def exported(task: Task, winner: str, folder: Path) -> dict[str, Any]:
-    if torch.cuda.is_available():
-        device = Device("cuda", "", arch="sm_{}{}".format(*torch.cuda.get_device_capability()))
-    else:
-        device = Device("cpu", "")
-    x, y = (TensorSpec(path, "float32", (4, 8), (8, 1)) for path in ("args[0]", "output"))
-    path = folder / "best_operator.py"
-    path.write_text(render(task, TaskInfo(device, {"eager": 1.0}, (x,), (y,)), winner, None))
+def exported(folder: Path, kind: str, layers: int) -> dict[str, Any]:
+    writes = kind == "writes state"
+    original = MODEL.format(width=WIDTH, layers=layers, writes=writes)
+    (folder / "task.py").write_text(original)
+    with torch.device(DEVICE):
+        model = runpy.run_path(str(folder / "task.py"))["Model"]()
+    weights = {path: (each.dtype, tuple(each.shape)) for path, each in model.state_dict().items()}
+    options = ["prepare"] * kind.startswith("packed") + [f"device={DEVICE!r}", "cache=WeightCache"]
+    options += ["replay=Replay"] * ON_GPU + ['writes=Writes(["total"])'] * writes
+    pause = ", before_writing=lambda: None" * writes
+    seed = SEED.format(
+        width=WIDTH, layers=layers, weights=weights, options=", ".join(options), writes=writes, pause=pause
+    )
+    winner = original + (FREE_FORM.format(wrap="replayed" * ON_GPU) if kind == "free-form class" else seed)
+    arch = "sm_{}{}".format(*torch.cuda.get_device_capability()) if ON_GPU else ""
+    x, y = (TensorSpec(path, "float32", (16, WIDTH), (WIDTH, 1)) for path in ("args[0]", "output"))
+    conditions = conditions_of(model, lambda: ((torch.ones(16, WIDTH, device=DEVICE),), {}))
+    info = TaskInfo(Device(DEVICE, "", arch=arch), {"graph": 1.0}, (x,), (y,), conditions=conditions)
+    path = folder / f"best_{kind.replace(' ', '_')}_{layers}.py"
+    path.write_text(render(Task("task", "task.py", original), info, None if kind == "baseline" else winner, None))
     return runpy.run_path(str(path))
 
 
-def added_us(guarded: Callable, bare: Callable, x: torch.Tensor) -> float:
-    """The two are timed in turns, and each is given its best burst."""
-    bursts = [[timeit.timeit(partial(call, x), number=CALLS) for call in (guarded, bare)] for _ in range(200)]
-    with_guard, without = map(min, zip(*bursts, strict=True))
-    return (with_guard - without) / CALLS * 1e6
+def in_turns(*calls: Callable[[], Any]) -> list[tuple[float, float]]:
+    """For each, the median time of a call and the median time until its first replay, in microseconds."""
+    replay, launched = torch.cuda.CUDAGraph.replay, []
+    wait = torch.cuda.synchronize if ON_GPU else lambda: None
+
+    def noted(graph: Any) -> None:
+        launched.append(time.perf_counter())
+        replay(graph)
+
+    samples: list[list[tuple[float, float]]] = [[] for _ in calls]
+    torch.cuda.CUDAGraph.replay = noted
+    for _ in range(CALLS):
+        for call, own in zip(calls, samples, strict=True):
+            launched.clear()
+            wait()
+            start = time.perf_counter()
+            call()
+            wait()
+            own.append((time.perf_counter() - start, (launched or [start])[0] - start))
+    torch.cuda.CUDAGraph.replay = replay
+    return [tuple(1e6 * statistics.median(column) for column in zip(*own, strict=True)) for own in samples]
+
+
+def measure(folder: Path, kind: str, layers: int) -> None:
+    file = exported(folder, kind, layers)
+    with torch.device(DEVICE):
+        model, plain, xs = file["ModelNew"](), file["Model"](), list(torch.randn(16, 16, WIDTH))
+    model.frozen_weights = kind == "packed, frozen"
+    x, label = xs[0], f"{2 * layers:3} weights, {kind:16}"
+    if not ON_GPU:
+        weights = dict(plain.state_dict())
+        bare = (lambda: file["compute"]("cpu", weights, {}, x)) if "compute" in file else lambda: plain(x)
+        (guarded_us, _), (bare_us, _) = in_turns(lambda: model(x), bare)
+        print(f"{label} {guarded_us - bare_us:6.1f} us more than {bare_us:6.1f} us")
+    else:
+        plain(x)
+        graph, drop_in, turn = torch.cuda.CUDAGraph(), replayed(plain), iter(xs * CALLS)
+        with torch.cuda.graph(graph):
+            plain(x)
+        times = in_turns(lambda: graph.replay(), lambda: drop_in(x), lambda: model(x), lambda: model(next(turn)))
+        (bare_us, _), (drop_in_us, _), (same_us, same_host_us), (moving_us, moving_host_us) = times
+        print(
+            f"{label} bare {bare_us:5.0f} us, unguarded drop-in {drop_in_us / bare_us:.3f}x; "
+            f"same input: {same_host_us:4.1f} us before the launch, {same_us / bare_us:.3f}x; "
+            f"new inputs: {moving_host_us:4.1f} us, {moving_us / bare_us:.3f}x",
+            flush=True,
+        )
+    assert kopt.stats(model).fallback_calls == 0, kopt.stats(model)
+
+
+@triton.jit
+def add(x, y, out, size, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(x + at, at < size) + tl.load(y + at, at < size), at < size)
+
+
+def measure_launches() -> None:
+    x = torch.ones(1024, device="cuda")
+    for label in ("Triton's", "direct"):
+        [(call_us, _)] = in_turns(lambda: add[(1,)](x, x, x, 1024, BLOCK=1024, num_warps=4))
+        print(f"one small kernel, {label} launch: {call_us:.1f} us")
+        launch_directly(globals())
 
 
 @torch.no_grad()
 def main(folder: Path) -> None:
-    x = torch.ones(4, 8, device="cuda" if torch.cuda.is_available() else "cpu")
-    operator = Task("entry", "entry.py", "def entry(x):\n    raise RuntimeError\n", "operator", "entry")
-    file = exported(operator, "def entry(x):\n    return x\n", folder)
-    print(f"operator: {added_us(file['entry'], file['entry_fast'], x):.1f} us")
-    for layers in (1, 10, 100):
-        source = MODULE.format(layers=layers)
-        file = exported(Task("module", "module.py", source), source + WINNER, folder)
-        guarded, bare = (file[name]().to(x.device) for name in ("ModelNew", "FastModel"))
-        print(f"module of {layers} layers: {added_us(guarded, bare, x):.1f} us")
+    kinds = ["in place", "packed", "packed, frozen", "writes state", "free-form class", *["baseline"] * ON_GPU]
+    for kind in kinds:
+        for layers in (5, 150):
+            measure(folder, kind, layers)
+    if ON_GPU:
+        measure_launches()
 
 
 if __name__ == "__main__":

@@ -142,8 +142,9 @@ class _Bound:
         paths = [*computation.tensor_paths, *computation.carries]
         self.written = {place for place, path in enumerate(paths) if path in computation.writes}
         self.written_state = [self.weights[path] for path in computation.writes if path in self.weights]
-        self.ahead = device.type == "cuda" and not computation.writes
-        self.pauses = device.type == "cuda" and "before_writing" in inspect.signature(computation.compute).parameters
+        is_queued = device.type == "cuda" or bool(computation.replay)  # so the host is free while the work runs
+        self.ahead = is_queued and not computation.writes
+        self.pauses = is_queued and "before_writing" in inspect.signature(computation.compute).parameters
         self.cache: Any = None
         self.values: Any = None if computation.prepare or self.odd else (self.weights, {})
         self.was_stale = False

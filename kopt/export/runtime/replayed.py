@@ -82,10 +82,12 @@ class replayed:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         key, structure, tensors = _outline_call(args, kwargs)
-        layouts = [(each.stride(), each.dtype, each.device, each.data_ptr() % 16) for each in tensors]
+        layouts = [(t.stride(), t.dtype, t.device, t.data_ptr() % 16, t.is_inference()) for t in tensors]
         key = key, torch.is_inference_mode_enabled(), *layouts
         form = self.forms.get(key)
         if form is None or form[0] != structure:
-            self.replay = self.replay or Replay(torch.device("cuda", torch.cuda.current_device()))
+            self.replay = self.replay or Replay(tensors[0].device if tensors else torch.empty(0, device="cuda").device)
             form = self.forms[key] = structure, _FlatCall(self.function, args, kwargs, self.written)
+            # Nothing counts the writes to an inference tensor.
+            form[1].written |= {place for place, each in enumerate(tensors) if each.is_inference()}
         return form[1].run(self.replay, tensors, args, kwargs)
