@@ -4,6 +4,7 @@ import torch
 from kopt.judge.reference import compare, oracle
 from kopt.judge.reference.compare import Floors, Tally
 from kopt.judge.task.values import Inputs
+from kopt.judge.task.variation import perturbation
 from kopt.records import Task
 
 FLOORS = Floors(compare.MODULE_FLOORS)
@@ -65,3 +66,29 @@ def test_a_buffer_of_rounding_noise_admits_other_noise_but_no_real_value():
     assert Tally.of(noise, -20 * own["1.running_mean"]).failure() is None
     assert Tally.of(noise, own["1.running_mean"] + 1e-5).failure() is not None
     assert real.tolerance == 1e-5
+
+
+def stack():
+    torch.manual_seed(0)
+    layers = [torch.nn.Embedding(9, 32), torch.nn.LayerNorm(32), torch.nn.Linear(32, 9), torch.nn.BatchNorm1d(9)]
+    layers[2].weight = layers[0].weight
+    return torch.nn.Sequential(*layers).bfloat16()
+
+
+@torch.no_grad()
+def test_large_weights_are_widened_one_at_a_time_to_the_same_answer(monkeypatch):
+    loaded, inputs = Loaded(None), Inputs.of(((torch.arange(40) % 9,), {}))
+    loaded.reference = stack
+    answers, types = [], set()
+    for limit, memory in ((2**20, 0), (0, 1)):
+        monkeypatch.setattr(oracle, "_WIDEN_AT_ONCE_BELOW", limit)
+        judge = oracle.Oracle(loaded, memory)
+        types.clear()
+        judge.model[2].register_forward_hook(lambda layer, _, out: types.add((layer.weight.dtype, out.dtype)))
+        weights = judge.weights.changed(perturbation(list(judge.weights), set(), 1, boldly=True))
+        assert weights["0.weight"].equal(weights["2.weight"]) and not weights["0.weight"].equal(
+            judge.weights["0.weight"]
+        )
+        answers.append({key: each.answer for key, each in judge.case("", lambda: inputs, weights).expected.items()})
+    assert judge.is_heavy and types == {(torch.bfloat16, torch.bfloat16), (torch.bfloat16, torch.float64)}
+    torch.testing.assert_close(*answers, rtol=1e-12, atol=0)

@@ -215,7 +215,7 @@ def test_a_wrong_layer_cannot_hide_in_a_deep_networks_tolerance(bench):
     fused = "layer[2](layer[1](F.linear(x.float(), layer[0].weight.float(), layer[0].bias.float()).to(x.dtype)))"
     outcome = bench.judge(deep, candidate("x", layers(layer=fused), DEEP))
     assert isinstance(outcome, Measurement), outcome
-    leaky = "F.leaky_relu(layer[:2](x), 0.2) if number == 11 else layer(x)"
+    leaky = "F.leaky_relu(layer[:2](x), 0.08) if number == 11 else layer(x)"
     assert "only the layers" in bench.judge(deep, candidate("x", layers(layer=leaky), DEEP)).detail
 
 
