@@ -2,24 +2,31 @@
 
 python benchmarks/judge.py fairness     the reference timed against itself; the target is within 3% of 1.0
 python benchmarks/judge.py throughput   variants and new sources a second, beside a fresh process for each
+python benchmarks/judge.py load         a candidate that is twice as fast, audited while every core is busy
+python benchmarks/judge.py memory       the workers' peak memory over a model's weights, on the CPU
+python benchmarks/judge.py trial TASK   the seconds that a new source takes, as a would-be leader and as a loser
 """
 
 import argparse
 import itertools
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import anyio
+import psutil
 
 from kopt.config.settings import Settings
 from kopt.engine.interfaces import Evaluator
 from kopt.engine.pools.local import open_local_workers
 from kopt.records import Candidate, Measurement, Task
+from kopt.source.tasks import load_task
 
 TASK = """
 import torch
@@ -61,6 +68,21 @@ class ModelNew(torch.nn.Module):
         grid = (triton.cdiv(x.numel(), {block} * {steps}),)
         swish_{name}[grid](x, out, x.numel(), BLOCK={block}, STEPS={steps}, num_warps={warps})
         return out
+"""
+STACK = """
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        layers = [torch.nn.Linear({width}, {width}, dtype=torch.bfloat16) for _ in range({layers})]
+        self.layers = torch.nn.ModuleList(layers)
+
+    def forward(self, x):
+        return sum(layer(x) for layer in self.layers)
+
+def get_inputs():
+    return [torch.randn(1, {width}, dtype=torch.bfloat16)]
 """
 # The usual way to judge: a process for each candidate, one comparison and some timed calls.
 FRESH_PROCESS = """
@@ -156,16 +178,84 @@ async def throughput(settings: Settings, count: int) -> None:
     print(f"a fresh process for each {fresh:6.2f}")
 
 
+async def load(settings: Settings, repeats: int) -> None:
+    twice = "(x @ x, x @ x)[0]"
+    once = task_of("x @ x", "640, 640").source + "\nModelNew = Model\n"
+    async with (
+        open_local_workers(settings, lazy_baselines=True) as workers,
+        workers.open(task_of(twice, "640, 640", allow_torch=True), seeds=False) as evaluator,
+    ):
+        for busy in (0, 2 * len(os.sched_getaffinity(0))):
+            hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(busy)]
+            try:
+                for _ in range(repeats):
+                    audit = accepted(await evaluator.audit(once))
+                    print(f"{busy} busy processes: {audit.speedup['eager']:.2f}x eager (2 is right), {audit.standing}")
+            finally:
+                for hog in hogs:
+                    hog.kill()
+
+
+async def memory(settings: Settings) -> None:
+    layers, width = 64, 2048
+    source = STACK.format(layers=layers, width=width)
+    peak = 0
+
+    def used() -> int:
+        total = 0
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                total += child.memory_full_info().pss
+        return total
+
+    async def watch() -> None:
+        nonlocal peak
+        while True:
+            peak = max(peak, await anyio.to_thread.run_sync(used))
+            await anyio.sleep(0.2)
+
+    async with open_local_workers(settings, lazy_baselines=True) as workers, anyio.create_task_group() as group:
+        async with workers.open(task_of("x.relu()", "8"), seeds=False):
+            idle = used()
+        group.start_soon(watch)
+        async with workers.open(Task("stack", __file__, source, allow_torch=True), seeds=False) as evaluator:
+            accepted(await evaluator.measure(Candidate(source + "\nModelNew = Model\n", "itself")))
+        group.cancel_scope.cancel()
+    weights = 2 * layers * width**2
+    print(
+        f"{weights / 2**20:.0f} MiB of bfloat16 weights; the workers grew by {(peak - idle) / weights:.1f} times that"
+    )
+
+
+async def trial(settings: Settings, path: str) -> None:
+    task = replace(load_task(path, settings), allow_torch=True)
+    async with (
+        open_local_workers(settings, lazy_baselines=True) as workers,
+        workers.open(task, seeds=False) as evaluator,
+    ):
+        for number, (role, best_ms) in enumerate([("first leader", None), ("leader", None), ("loser", 1e-6)]):
+            start = time.perf_counter()
+            accepted(await evaluator.measure(Candidate(task.source + "\nModelNew = Model\n", str(number)), best_ms))
+            print(f"{role:<13}{time.perf_counter() - start:6.2f} s   (target for a BERT-sized model on an H100: 3)")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=("fairness", "throughput"))
+    parser.add_argument("what", choices=("fairness", "throughput", "load", "memory", "trial"))
+    parser.add_argument("task", nargs="?", default=str(Path(__file__).with_name("tasks") / "bert_padded.py"))
     parser.add_argument("--device", default="auto")
     parser.add_argument("--repeats", type=int, default=2, help="audits of each workload")
     parser.add_argument("--count", type=int, default=30, help="new sources; twice as many variants")
     options = parser.parse_args()
-    settings = Settings(device=(options.device,))
+    settings = Settings(device=("cpu" if options.what == "memory" else options.device,), max_autotune=False)
     if options.what == "fairness":
         anyio.run(fairness, settings, options.repeats)
+    elif options.what == "load":
+        anyio.run(load, settings, options.repeats)
+    elif options.what == "memory":
+        anyio.run(memory, settings)
+    elif options.what == "trial":
+        anyio.run(trial, settings, options.task)
     else:
         anyio.run(throughput, settings, options.count)
 

@@ -28,6 +28,7 @@ def evaluate(
     mode: options.Mode = None,
     precision: options.Precision = None,
     allow_torch: options.AllowTorch = None,
+    max_autotune: options.MaxAutotune = None,
     timeout: options.Timeout = None,
     seed: options.Seed = None,
     config: options.Config = None,
@@ -76,7 +77,7 @@ async def _judge(task: "Task", source: str, settings: "Settings") -> dict[str, A
             raise
         return {"verdict": "unfit", "reason": cause.reason, "detail": cause.detail}
 
-    terms = {
+    conditions = {
         "device": info.device.kind,
         "hardware": asdict(info.device),
         "precision": task.precision,
@@ -84,9 +85,9 @@ async def _judge(task: "Task", source: str, settings: "Settings") -> dict[str, A
         "warnings": info.warnings,
     }
     if isinstance(outcome, Failure):
-        return {"verdict": "rejected", "reason": str(outcome.reason), "detail": outcome.detail} | terms
+        return {"verdict": "rejected", "reason": str(outcome.reason), "detail": outcome.detail} | conditions
     figures = evaluation(outcome)
-    terms["warnings"] = (*info.warnings, *filter(None, [noise_warning(outcome)]))
+    conditions["warnings"] = (*info.warnings, *filter(None, [noise_warning(outcome)]))
     detail = (
         f"Its speed is {wording.claim(outcome)}. "
         f"Its relative error is {outcome.error:.1e}, of {info.tolerance:.1e} allowed."
@@ -95,4 +96,4 @@ async def _judge(task: "Task", source: str, settings: "Settings") -> dict[str, A
         detail += f" For comparison, {wording.tf32(outcome.tf32_ms)}."
     if outcome.torch_only:
         detail += " It is a PyTorch rewrite with no Triton kernel."
-    return {"verdict": "accepted", "reason": "ok", "detail": detail} | figures | terms
+    return {"verdict": "accepted", "reason": "ok", "detail": detail} | figures | conditions

@@ -34,6 +34,9 @@ Inputs = Annotated[
     list[str] | None, flag("--inputs", "SPEC", 'The arguments, as in "f32[512,512],f32[512]". Repeat for other sizes.')
 ]
 AllowTorch = Annotated[bool | None, flag("--allow-torch/--no-allow-torch", None, "Admit rewrites with no kernel.")]
+MaxAutotune = Annotated[
+    bool | None, flag("--max-autotune/--no-max-autotune", None, "That baseline too. Default: in runs of 10 minutes.")
+]
 Seed = Annotated[int | None, flag("--seed", "N", "The seed of the search. Default: 0.")]
 Model = Annotated[list[str] | None, flag("--model", "PROVIDER/NAME", "An LLM. Repeatable. Default: KOPT_MODEL.")]
 BaseUrl = Annotated[str | None, flag("--base-url", "URL", "With openai/NAME, any compatible server.")]

@@ -42,6 +42,7 @@ def run(
     mode: options.Mode = None,
     precision: options.Precision = None,
     allow_torch: options.AllowTorch = None,
+    max_autotune: options.MaxAutotune = None,
     timeout: options.Timeout = None,
     library: Annotated[
         Text,

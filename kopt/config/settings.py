@@ -38,6 +38,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     mode: Mode | None = None
     precision: Precision = "reference"
     allow_torch: bool = False
+    max_autotune: bool | None = None  # among the baselines; None has it in searches of ten minutes or more
     timeout: Annotated[float, Meta(gt=0)] | None = None
 
     llm: LLMSettings = field(default_factory=LLMSettings)

@@ -44,7 +44,14 @@ def test_precision_is_switched_and_put_back_under_the_newer_flags():
 
 @pytest.mark.parametrize(
     ("settings", "delay_s"),
-    [({}, 0), ({"time_limit": 0}, 0), ({"time_limit": 599}, None), ({"trials": 5}, 600)],
+    [
+        ({}, 0),
+        ({"time_limit": 0}, 0),
+        ({"time_limit": 599}, None),
+        ({"trials": 5}, 600),
+        ({"time_limit": 5, "max_autotune": True}, 0),
+        ({"max_autotune": False}, None),
+    ],
 )
 def test_max_autotune_is_for_long_searches(settings, delay_s):
     assert _autotune_delay_s(Settings(**settings), lazy_baselines=False) == delay_s

@@ -92,3 +92,20 @@ def test_large_weights_are_widened_one_at_a_time_to_the_same_answer(monkeypatch)
         answers.append({key: each.answer for key, each in judge.case("", lambda: inputs, weights).expected.items()})
     assert judge.is_heavy and types == {(torch.bfloat16, torch.bfloat16), (torch.bfloat16, torch.float64)}
     torch.testing.assert_close(*answers, rtol=1e-12, atol=0)
+
+
+@torch.no_grad()
+def test_either_side_of_a_routers_near_tie_is_right_and_the_tolerance_stays_tight():
+    torch.manual_seed(0)
+    x, gate, experts = torch.randn(2000, 32).bfloat16(), torch.randn(32, 16).bfloat16(), torch.randn(16, 8).bfloat16()
+
+    def mixture(x, exact=torch.bfloat16, count=2):
+        return experts[(x.to(exact) @ gate.to(exact)).topk(count).indices].sum(1)
+
+    judge = oracle.Oracle(Loaded(mixture))
+    [plain] = judge.case("", lambda: Inputs.of(((x,), {})), judge.weights).results()
+    judge.makes_choices = True
+    [tied] = judge.case("", lambda: Inputs.of(((x,), {})), judge.weights).results()
+    assert tied.tolerance < plain.tolerance / 3
+    assert Tally.of(tied, mixture(x, torch.float16)).failure() is None
+    assert Tally.of(plain, 1.15 * mixture(x)).failure() is None is not Tally.of(tied, 1.15 * mixture(x)).failure()

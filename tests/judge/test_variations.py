@@ -211,7 +211,7 @@ def test_a_wrong_layer_cannot_hide_in_a_deep_networks_tolerance(bench):
         return f"for number, layer in enumerate(self.layers): x = {layer}\n        {change}; self.last(x)"
 
     deep = task("x", "torch.randn(128, 64).bfloat16()", layers(), DEEP)
-    assert bench.evaluator(deep).info.tolerance > 0.2
+    assert bench.evaluator(deep).info.tolerance > 0.15
     fused = "layer[2](layer[1](F.linear(x.float(), layer[0].weight.float(), layer[0].bias.float()).to(x.dtype)))"
     outcome = bench.judge(deep, candidate("x", layers(layer=fused), DEEP))
     assert isinstance(outcome, Measurement), outcome

@@ -181,6 +181,7 @@ class Verdict(Message, frozen=True):
     measurement: Measurement | None = None
     reusable: bool = False  # whether the runner may serve another knob variant
     note: str = ""  # for the log
+    warnings: tuple[str, ...] = ()  # about the baselines, some of which are built only for an audit
 
 
 class Diagnosis(Message, frozen=True):

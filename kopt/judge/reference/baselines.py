@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from collections.abc import Collection
+from contextlib import nullcontext
 
 import torch
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from kopt.export.runtime.precision import with_attention, with_cudnn_benchmark
 from kopt.hw.worker.channel import Lease
 from kopt.hw.worker.messages import Hold
 from kopt.judge.reference.cases import CaseGenerator
 from kopt.judge.reference.compare import Tally
 from kopt.judge.reference.compilers import Call, compiled, compiling
+from kopt.judge.reference.graphs import GraphBaseline
 from kopt.judge.reference.oracle import Case
 from kopt.judge.reference.samples import TF32
 from kopt.judge.task import precision
 from kopt.judge.task.loading import is_device_fault, is_out_of_memory
-from kopt.judge.task.state import carried_state, restore, twin
-from kopt.judge.task.values import Inputs, result_leaves, span, synchronize
+from kopt.judge.task.state import restore, twin
+from kopt.judge.task.values import Inputs, result_leaves, synchronize
 
 ATTENTION_BACKENDS = {"cuda": ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"), "cpu": ("MATH",)}
 
@@ -42,16 +40,10 @@ def is_graph(name: str) -> bool:
     return name.endswith("graph")
 
 
-@contextmanager
-def baseline_settings(*, cudnn_benchmark: bool, attention: str | None) -> Iterator[None]:
-    """They are entered once for many calls, as a user would set them once."""
-    with ExitStack() as settings:
-        if cudnn_benchmark:
-            settings.enter_context(precision.cudnn_flag("benchmark"))
-        if attention:
-            names = dict.fromkeys((attention, "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "MATH"))
-            settings.enter_context(sdpa_kernel([getattr(SDPBackend, name) for name in names], set_priority=True))
-        yield
+def with_options(work: Call, *, cudnn_benchmark: bool, attention: str | None) -> Call:
+    """`work` is a whole turn of calls, as a user would set these once."""
+    work = with_attention(work, attention) if attention else work
+    return with_cudnn_benchmark(work) if cudnn_benchmark else work
 
 
 class Baselines:
@@ -64,6 +56,7 @@ class Baselines:
         self.reference = "original" if loaded.task.kind == "operator" else "eager"
         self.cudnn_benchmark = self._on_gpu and any(op.startswith("conv") for op in self._ops)
         self.attention: dict[str, str] = {}  # by baseline, where a backend beats torch's own choice
+        self.is_choosing = False  # whether `attention` holds a backend on trial
         self._model = twin(self._oracle.model)
         self._families: dict[str, Call] = {}
         self._calls: dict[tuple[str, str], Call] = {}  # by name and sizes
@@ -98,14 +91,24 @@ class Baselines:
         """`compile` is compiled anew for each shape."""
         return family_of(name) != "compile" and name != TF32
 
-    @contextmanager
-    def settings(self, name: str) -> Iterator[None]:
-        with ExitStack() as settings:
-            attention = self.attention.get("eager" if name == TF32 else name)
-            settings.enter_context(baseline_settings(cudnn_benchmark=self.cudnn_benchmark, attention=attention))
-            if name == TF32:
-                settings.enter_context(precision.float32_arithmetic("tf32"))
-            yield
+    def under_options(self, name: str, work: Call) -> Call:
+        attention = self.attention.get("eager" if name == TF32 else name)
+        work = with_options(work, cudnn_benchmark=self.cudnn_benchmark, attention=attention)
+        return precision.float32_arithmetic("tf32")(work) if name == TF32 else work
+
+    def ready_for(self, name: str, case: Case, work: Inputs, *, is_point: bool) -> Call | None:
+        """The baseline, for timed calls on these tensors."""
+        call = self.get(name, case, is_point=is_point)
+        if isinstance(call, GraphBaseline):
+            try:
+                self.reset(case)
+                self.under_options(name, call.record_on)(work)
+            except RuntimeError as error:  # it worked before, so memory has run short
+                if is_device_fault(error):
+                    raise
+                del self._calls[name, repr(case.sizes)]
+                return None
+        return call
 
     def get(self, name: str, case: Case, *, is_point: bool = True) -> Call | None:
         """The baseline, ready for the case's sizes. None where it does not work; at a point, that is the end of it."""
@@ -113,13 +116,16 @@ class Baselines:
         if key not in self._calls and self._broken.isdisjoint((name, family_of(name))):
             try:
                 self._lease.announce(f"building the {name} baseline")
-                with self.settings(name):
-                    self._calls[key] = self._build(name, case, is_point)
+                self._calls[key] = self.under_options(name, self._build)(name, case, is_point)
             except Exception as error:
                 if is_device_fault(error) or name == self.reference or (is_out_of_memory(error) and not is_graph(name)):
                     raise
                 if os.strerror(errno.ENOSPC) in str(error):  # leaving a rival out for that would flatter every result
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+                if self.is_choosing and name in self.attention:
+                    return None  # the backend's fault, which must not cost the baseline
+                if self.attention.pop(name, None):
+                    return self.get(name, case, is_point=is_point)
                 if is_point:
                     self._leave_out(name, error)
             self._lease.announce("timing baselines")
@@ -169,10 +175,11 @@ class Baselines:
             raise RuntimeError("the reference changes its arguments in ways that a replay would not")
         if _GRAPHS in self._risks.left_out:
             raise RuntimeError("a capture ended the process that tried it")
-        changed = [index for kind, index in case.expected if kind == "input"]
+        inputs = case.inputs().copy()
+        written = [inputs.labels()[index] for kind, index in case.expected if kind == "input"]
         self.reset(case)
         with self._risks.taking(_GRAPHS):
-            return _Replay(call, self._model, case.inputs().copy(), changed)
+            return GraphBaseline(call, self._model, inputs, written)
 
     def _check(self, name: str, call: Call, case: Case) -> None:
         self.reset(case)
@@ -196,42 +203,3 @@ class Baselines:
                         f"({expected.tolerance:.2g}), and still counts as a baseline. --precision evens that out."
                     )
                     return
-
-
-class _Replay:
-    """CUDA graph replay as a drop-in: it copies the inputs in and clones the outputs."""
-
-    def __init__(self, call: Call, model: torch.nn.Module, static: Inputs, changed: list[int]) -> None:
-        args, kwargs = static.arguments()
-        self._static = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        self._written = [any(leaf is static.tensors[index] for index in changed) for leaf in self._static]
-        self._flat = not kwargs and len(args) == len(self._static) and all(isinstance(arg, Tensor) for arg in args)
-        stream, caller = torch.cuda.Stream(), torch.cuda.current_stream()
-        stream.wait_stream(caller)
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(stream):
-            call(*args, **kwargs)
-            # The graph goes on using these tensors, even when the module binds its attributes to new ones.
-            self._state = carried_state(model)
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
-            self._graph.capture_begin()
-            try:
-                self._result = call(*args, **kwargs)
-            finally:
-                self._graph.capture_end()
-        caller.wait_stream(stream)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = args if self._flat else [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        for static, tensor in zip(self._static, given, strict=True):
-            if static.is_contiguous():
-                static.copy_(tensor)
-            else:
-                span(static).copy_(span(tensor))
-        self._graph.replay()
-        for static, tensor, written in zip(self._static, given, self._written, strict=True):
-            if written:
-                tensor.copy_(static)
-        result = self._result
-        return result.clone() if isinstance(result, Tensor) else tree_map_only(Tensor, Tensor.clone, result)

@@ -185,7 +185,9 @@ def _check_structure(case: Case, seen: Seen) -> None:
             f"It returns {_listed(seen.container, seen.structure)}, "
             f"and the reference returns {_listed(case.container, case.structure)}.",
         )
-    for found, wanted in zip(seen.structure, case.structure, strict=True):
+    by_path = {spec.path: spec for spec in seen.structure}
+    for wanted in case.structure:
+        found = by_path[wanted.path]
         if found.value != wanted.value:
             reason = Reason.WRONG_STRUCTURE if found.dtype or wanted.dtype else Reason.WRONG_VALUES
         elif found.shape != wanted.shape:
@@ -204,7 +206,7 @@ def least_time_ms(case: Case, bytes_a_second: float) -> float:
 
 
 def _paths(structure: Sequence[TensorSpec]) -> list[str]:
-    return [spec.path for spec in structure]
+    return sorted(spec.path for spec in structure)
 
 
 def _shown(spec: TensorSpec) -> str:

@@ -29,7 +29,12 @@ def means(workload: Workload, times: Sequence[Mapping[str, float]]) -> dict[str,
 def of_trial(measurement: Measurement, state: TaskState, timings: Sequence[Timings], anchor: str) -> Measurement:
     """Where the anchor could not run in turns with the candidate, its first times stand in."""
     known = [state.known_ms.get(repr(case.sizes), {}) for case in state.cases.points]
-    rivals = [medians(each) or {anchor: first[anchor]} for each, first in zip(timings, known, strict=True)]
+    if all(medians(each).keys() == medians(timings[0]).keys() != set() for each in timings):
+        rivals = list(map(medians, timings))
+    else:
+        rivals = [
+            {anchor: medians(each).get(anchor) or first[anchor]} for each, first in zip(timings, known, strict=True)
+        ]
     return _with_points(measurement, state.oracle.loaded.workload, timings, rivals)
 
 

@@ -192,7 +192,7 @@ class _Judgement:
 
     def _leads(self, timings: Sequence[Timings], anchor: str) -> bool:
         measurement = figures.of_trial(Measurement(0.0), self._state, timings, anchor)
-        return measurement.latency_ms < measurement.baselines_ms[anchor] * (self._job.best_ratio or math.inf)
+        return measurement.latency_ms < min(measurement.baselines_ms.values()) * (self._job.best_ratio or math.inf)
 
     def _time_probes(self, sized: Sequence[Case], names: Sequence[str]) -> list[tuple[Case, Timings]]:
         """Brief timings between the points, which show where in the ranges it loses."""

@@ -72,9 +72,9 @@ class TaskState:
         return Round(1, self.generator.stirs(inputs), 0, contiguous)
 
     def _sides(self, names: Sequence[str], case: Case, base: Inputs) -> dict[str, timing.Side]:
-        calls = {name: self.baselines.get(name, case, is_point=self.is_point(case)) for name in names}
+        work, is_point = base.copy() if names else base, self.is_point(case)
+        calls = {name: self.baselines.ready_for(name, case, work, is_point=is_point) for name in names}
         ready = {name: call for name, call in calls.items() if call is not None}
-        work = base.copy() if ready else base
         return {name: _BaselineSide(self, name, call, case, base, work) for name, call in ready.items()}
 
     def time_baselines(self, names: Sequence[str], case: Case, effort: timing.Effort) -> Timings:
@@ -97,6 +97,7 @@ class TaskState:
         """Eager gets the backend that is fastest for it, and the others the fastest with no launch costs."""
         baselines, case = self.baselines, self.cases.timed
         chosen: dict[str, str | None] = {}
+        baselines.is_choosing = True
         for name in ("eager", "graph") if self.kind == "cuda" else ("eager",):
             times = {}
             for backend in (None, *ATTENTION_BACKENDS[self.kind]):
@@ -106,6 +107,7 @@ class TaskState:
                     times[backend] = timings.median(name) / (_CLEARLY_FASTER if backend else 1)
             chosen[name] = min(times, key=times.__getitem__) if times else chosen.get("eager")
         baselines.drop_graphs()
+        baselines.is_choosing = False
         others = chosen.get("graph", chosen["eager"])
         names = dict.fromkeys(baselines.names(("compile", "max_autotune")), others) | {"eager": chosen["eager"]}
         baselines.attention = {name: backend for name, backend in names.items() if backend}
@@ -130,6 +132,8 @@ class TaskState:
         base = case.inputs()
         apart = [name for name in names if self.is_timed_apart(name) and (len(names) > 1 or self.oracle.is_heavy)]
         sides = self._sides([name for name in names if name not in apart], case, base)
+        if not sides and not self.oracle.is_heavy:
+            sides = self._sides([self.baselines.reference], case, base)
         plan = self._round(case, base)
         del base
         if self.generator.large:
@@ -179,8 +183,9 @@ class _BaselineSide:
         state = self.state
         state.let_threads_settle()
         reset = (lambda: state.baselines.reset(self.case)) if state.generator.stateful else None
-        with state.baselines.settings(self.name):
-            return state.stopwatch.run(self.call, self.base, self.work, plan, reset)
+        run = state.baselines.under_options(self.name, state.stopwatch.run)
+        samples: list[Sample] = run(self.call, self.base, self.work, plan, reset)
+        return samples
 
 
 @dataclass

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kopt.export.runtime.flatten import flatten
+from kopt.export.runtime.precision import with_autocast
 from kopt.judge.reference import compare, ties
 from kopt.judge.reference.compare import Expected, Floors, Tally
 from kopt.judge.reference.weights import Weights
@@ -95,10 +97,12 @@ class Oracle:
         self.has_float64 = is_module = loaded.task.kind == "module"
         self.makes_choices = False
         self._float64_worked = False
+        self._leaves_parameters = True
+        self._may_share = False  # large parameters that calls leave alone need no copy
         least = compare.LOOSENED_FLOORS[loaded.task.precision]
         self.floors = Floors(compare.MODULE_FLOORS if is_module else compare.OPERATOR_FLOORS, least)
         self._widens_at_once = self.weights.size < _WIDEN_AT_ONCE_BELOW
-        self._result_types: list[torch.dtype | None] | None = None
+        self._result_types: list[torch.dtype] | None = None
 
     @contextmanager
     def weights_on_device(self) -> Iterator[None]:
@@ -112,23 +116,25 @@ class Oracle:
             for parameter, values in parked:
                 parameter.data = values
 
-    def as_allowed(self, model: nn.Module, inputs: Inputs) -> nn.Module:
+    def as_allowed(self, model: nn.Module, inputs: Inputs) -> Callable[..., Any]:
         """The model, under autocast if `--precision` asks for that."""
         dtype = precision.AUTOCAST_TYPES.get(self.loaded.task.precision)
         if dtype is None or self.loaded.task.kind == "operator":
             return model
         if self._result_types is None:
             args, kwargs = inputs.copy().arguments()
-            self._result_types = precision.result_types(twin(model)(*args, **kwargs))
-        return precision.Autocast(model, self.loaded.device, dtype, self._result_types)
+            leaves, _ = flatten(twin(model)(*args, **kwargs))
+            self._result_types = [leaf.dtype for leaf in leaves if isinstance(leaf, Tensor)]
+        return with_autocast(model, self.loaded.device.type, dtype, self._result_types)
 
     def instance(self, weights: Weights, mode: Mode | None = None) -> nn.Module:
         """A copy of the reference on the device, for one use."""
-        moved = {
-            id(parameter): nn.Parameter(parameter.to(self.loaded.device, copy=True), parameter.requires_grad)
-            for parameter in (self.model.parameters() if self.is_heavy else ())
+        shares = self._may_share and weights is self.weights and mode is None
+        parameters = {
+            id(each): nn.Parameter(each.detach().to(self.loaded.device, copy=not shares), each.requires_grad)
+            for each in (self.model.parameters() if shares or self.is_heavy else ())
         }
-        model = copy_module(self.model, moved)
+        model = copy_module(self.model, parameters)
         if weights is not self.weights:
             write_weights(state := model.state_dict(), weights)
             model.load_state_dict(state)
@@ -143,6 +149,10 @@ class Oracle:
         result, effects = _call(self.as_allowed(model, inputs), work, under)
         after, loose = carried_state(model), carried_state(self.model)
         untouched = {name for name, stamp in _stamps(model).items() if stamps.get(name) == stamp}
+        if weights is self.weights and mode is None:
+            are_plain = all(type(each) is nn.Parameter for each in self.model.parameters())
+            self._leaves_parameters &= untouched == stamps.keys()
+            self._may_share = self._leaves_parameters and are_plain and self.weights.size >= _WIDEN_AT_ONCE_BELOW
         state, start_state = {}, {}
         for name in (name for name in after if name in loose and name not in untouched):
             if _changed(before := weights[name] if name in weights else loose[name], after[name]):
@@ -299,12 +309,12 @@ class Oracle:
         return True
 
 
-def _call(model: nn.Module, work: Inputs, under: Under | None) -> tuple[Any, list[tuple[str, Any]]]:
+def _call(model: Callable[..., Any], work: Inputs, under: Under | None) -> tuple[Any, list[tuple[str, Any]]]:
     args, kwargs = work.arguments()
     effects = Effects((args, kwargs))
     # cuDNN remembers its plan for each convolution. This flag is part of the plan's key, so the plans that it guesses
     # here do not stand in for those that the baselines find by benchmarking.
-    with precision.cudnn_flag("deterministic"), under(work) if under else nullcontext():
+    with precision.deterministic_cudnn(), under(work) if under else nullcontext():
         result = model(*args, **kwargs)
     return result, effects.leaves()
 

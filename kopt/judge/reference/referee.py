@@ -25,7 +25,7 @@ from kopt.hw.worker.messages import (
 from kopt.judge.candidate import commands
 from kopt.judge.candidate.launches import Watch, Watcher
 from kopt.judge.reference import compare, figures, operations, shapes, survey, timing
-from kopt.judge.reference.baselines import Baselines, baseline_settings
+from kopt.judge.reference.baselines import Baselines, with_options
 from kopt.judge.reference.cases import CaseGenerator, secret
 from kopt.judge.reference.compilers import compiled, compiling
 from kopt.judge.reference.conditions import with_conditions
@@ -138,9 +138,9 @@ class Referee:
             )
             for point in points:
                 args, kwargs = loaded.draw(0, point.sizes).copy().arguments()
-                settings = baseline_settings(cudnn_benchmark=job.cudnn_benchmark, attention=job.attention.get(family))
-                with settings, compiling(self._lease, "shared"):
-                    call(*args, **kwargs)
+                run = with_options(call, cudnn_benchmark=job.cudnn_benchmark, attention=job.attention.get(family))
+                with compiling(self._lease, "shared"):
+                    run(*args, **kwargs)
                     synchronize(loaded.device)
         return Verdict()
 
@@ -164,7 +164,8 @@ class Referee:
         runner.allow(job.timeout_s)
         self._lease.change("shared")
         try:
-            verdict = Verdict(measurement=judge(self._state, runner, job), reusable=not job.audit)
+            measurement, warnings = judge(self._state, runner, job), tuple(self._state.baselines.warnings)
+            verdict = Verdict(measurement=measurement, reusable=not job.audit, warnings=warnings)
         except Rejection as rejection:
             verdict = Verdict(rejection.failure, reusable=rejection.failure.reason in _HARMLESS and not job.audit)
             if rejection.failure.reason == Reason.TIMEOUT:

@@ -35,6 +35,7 @@ class Effort:
     checked_rounds: int = 1
     spare_rounds: int = 0  # played if the others were disturbed
     spares_for_losers: bool = True
+    warm_calls: int = 3  # on new addresses, a graph may be recorded in each of the first two
     patience: int = 0  # how many times as long it may go on, while the speed-up is still unmeasured
 
     def shared_by(self, points: int) -> Effort:
@@ -45,7 +46,7 @@ class Effort:
 SEARCH = {
     "cuda": Effort(3, 4, 3.0, 40.0, spare_rounds=4),
     # On shared cores most timings are disturbed. Only a lucky leader does lasting harm: it hides real gains.
-    "cpu": Effort(3, 6, 12.0, 250.0, spare_rounds=6, spares_for_losers=False),
+    "cpu": Effort(3, 6, 12.0, 250.0, spare_rounds=6, spares_for_losers=False, warm_calls=2),
 }
 FIRST_LOOK = {"cuda": Effort(3, 9, 3.0, 150.0, spare_rounds=2), "cpu": Effort(5, 12, 12.0, 500.0)}
 PROBE = {"cuda": Effort(5, 5, 1.5, 40.0), "cpu": Effort(5, 5, 6.0, 250.0)}
@@ -61,7 +62,9 @@ class _Match:
         self.overheads: dict[str, list[float]] = {name: [] for name in sides}
         self.rounds = 0
         # Warming up also shows how long a call takes.
-        warm = {name: self._turn(name, replace(plan, calls=2, seed=secrets.randbits(30))) for name in sides}
+        warm = {
+            name: self._turn(name, replace(plan, calls=effort.warm_calls, seed=secrets.randbits(30))) for name in sides
+        }
         cost = {name: min(samples).ms + min(overhead / 2, 0.2) for name, (samples, overhead) in warm.items()}
         self.calls = {name: max(1, min(40, int(effort.turn_ms / cost[name]))) for name in sides}
         self.lead_in = {name: int(cost[name] < _SHORT_CALL_MS) for name in sides}

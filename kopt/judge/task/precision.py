@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+from torch.utils._pytree import tree_map
 
 from kopt.records import Precision
 
@@ -21,25 +21,6 @@ def loosen(precision: Precision) -> None:
     if precision != "reference":
         torch.backends.cuda.matmul.allow_tf32 = True
         torch.backends.cudnn.allow_tf32 = True
-
-
-class Autocast(nn.Module):
-    """A module under autocast, whose results keep the types that they have without it."""
-
-    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype, results: Sequence[Any]) -> None:
-        super().__init__()
-        self.model = model
-        self.device_type, self.dtype, self.results = device.type, dtype, results
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(self.device_type, self.dtype, cache_enabled=False):
-            values, layout = tree_flatten(self.model(*args, **kwargs))
-        pairs = zip(values, self.results, strict=True)
-        return tree_unflatten([value if dtype is None else value.to(dtype) for value, dtype in pairs], layout)
-
-
-def result_types(result: Any) -> list[torch.dtype | None]:
-    return [value.dtype if isinstance(value, Tensor) else None for value in tree_flatten(result)[0]]
 
 
 def widen(value: Any) -> Any:
@@ -89,11 +70,10 @@ def float32_arithmetic(precision: Literal["ieee", "tf32"]) -> Iterator[None]:
 
 
 @contextmanager
-def cudnn_flag(name: Literal["benchmark", "deterministic"]) -> Iterator[None]:
-    """Turns it on. `cudnn.flags` would read and reset the precision too."""
-    before = getattr(torch.backends.cudnn, name)
-    setattr(torch.backends.cudnn, name, True)
+def deterministic_cudnn() -> Iterator[None]:
+    """`cudnn.flags` would read and reset the precision too."""
+    before, torch.backends.cudnn.deterministic = torch.backends.cudnn.deterministic, True
     try:
         yield
     finally:
-        setattr(torch.backends.cudnn, name, before)
+        torch.backends.cudnn.deterministic = before

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import pickle
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -71,8 +70,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 def result_leaves(result: Any) -> list[tuple[str, Any]]:
-    """Sorted by path. Python floats become tensors, to be compared within a tolerance like any other."""
-    return [(path, as_result(leaf)) for path, leaf in sorted(leaves_by_path(result).items(), key=_path_order)]
+    """Python floats become tensors, to be compared within a tolerance like any other."""
+    return [(path, as_result(leaf)) for path, leaf in leaves_by_path(result).items()]
 
 
 class Effects:
@@ -85,14 +84,14 @@ class Effects:
         self._before = {path: _mark(leaf) for path, leaf in arguments_by_path(*arguments).items()}
 
     def leaves(self) -> list[tuple[str, Any]]:
-        """Those that are new, replaced or gone, sorted by path."""
+        """Those that are new, replaced or gone."""
         before, after = self._before, arguments_by_path(*self._arguments)
         changed = dict.fromkeys(before.keys() - after.keys(), self.REMOVED)
         for path, leaf in after.items():
             old, new = before.get(path), _mark(leaf)
             if old is not new and not (isinstance(old, str) and isinstance(new, str) and old == new):
                 changed[path] = as_result(leaf)
-        return sorted(changed.items(), key=_path_order)
+        return list(changed.items())
 
 
 def _mark(leaf: Any) -> Tensor | str:
@@ -101,10 +100,6 @@ def _mark(leaf: Any) -> Tensor | str:
 
 def as_result(leaf: Any) -> Any:
     return torch.tensor(leaf) if isinstance(leaf, float) else leaf
-
-
-def _path_order(item: tuple[str, Any]) -> str:
-    return re.sub(r"\d+", lambda number: number[0].zfill(9), item[0])
 
 
 def require_dense(tensor: Tensor, label: str) -> None:

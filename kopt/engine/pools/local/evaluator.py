@@ -214,6 +214,9 @@ class LocalEvaluator:
         timeout_s = self._deadline_s * (1 if self._task.timeout_s else 2)
         order = Order(source, timeout_s, audit=True, is_baseline=is_baseline, ceded=ceded, late_baselines=late)
         verdict = await self._judges[0].judge(order)
+        for warning in dict.fromkeys(each for each in verdict.warnings if each not in self.info.warnings):
+            log.warning("baseline", task=self._task.name, warning=warning)
+            self.info = replace(self.info, warnings=(*self.info.warnings, warning))
         if verdict.measurement is not None:
             return replace(verdict.measurement, provisional=len(late) < len(self._late))
         assert verdict.failure is not None

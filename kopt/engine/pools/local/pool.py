@@ -39,6 +39,8 @@ def share_cores(cores: list[int], devices: list[Device]) -> tuple[tuple[int, ...
 
 def _autotune_delay_s(settings: Settings, lazy_baselines: bool) -> float | None:
     """When max-autotune starts to compile, if ever. A search with a number of trials shows its length as it goes."""
+    if settings.max_autotune is not None:
+        return 0.0 if settings.max_autotune else None
     if lazy_baselines or 0 < settings.time_limit < _LONG_SEARCH_S:
         return None
     return 0.0 if settings.trials is None else _LONG_SEARCH_S
