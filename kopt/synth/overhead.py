@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-import re
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
-from kopt.synth.codegen.assemble import Draft
 from kopt.synth.codegen.emit import calls_of
-from kopt.synth.graph.ir import Graph, is_call, reads_data, storages, value, written_by
-from kopt.synth.kernels.conv.matching import FORWARD, TRANSPOSED
+from kopt.synth.graph.ir import Graph, is_call, is_view, reads_data, value
+from kopt.synth.graph.launcher import Launch
+from kopt.synth.graph.shapes import ATTENTIONS, CONVOLUTIONS, MATMULS, RECURRENT, leaves_of
+from kopt.synth.graph.sizes import typical
 
 aten = torch.ops.aten
 
@@ -21,58 +20,66 @@ _MATMUL_FLOPS = 1.5e14
 _LAUNCH_S = 15e-6
 _BYTES_PER_S = 2.5e12
 _FUSED_SHARE = 0.5  # of the traffic of separate calls, that which is left after fusion
-_LAUNCHES_NOTHING = re.compile(r"^del |^before_writing|torch\.empty|as_strided\([^=]*$|= _view\(|^\w+ = \w+(\[\d+\])?$")
 
 
 def device_calls(graph: Graph) -> list[fx.Node]:
     """The calls that run on the device each time: not views, and not what is prepared from weights."""
-
-    def is_view(node: fx.Node) -> bool:
-        read = {key for argument in node.all_input_nodes for key in storages(argument)}
-        return storages(node) <= read and not written_by(node)
-
     return [node for node in calls_of(graph) if node.op == "call_function" and not is_view(node)]
 
 
-def ways_to_launch(draft: Draft, arithmetic_s: float) -> list[bool]:
-    """Whether to replay, for each form of the draft that is worth judging; the likelier winner first."""
-    graph = draft.emitter.graph
-    if not _can_replay(graph):
-        return [False]
-    if any(re.search(r"(torch\.|library_)(gru|lstm|rnn_)|aten\.rnn_", line) for line in draft.lines):
-        return [True, False]  # the library launches kernels for every step
+def is_library_call(node: fx.Node) -> bool:
+    """Whether Inductor leaves it to a library too."""
+    return is_call(node, *MATMULS, *CONVOLUTIONS, *ATTENTIONS, *RECURRENT)
+
+
+def ways_to_launch(graph: Graph, arithmetic_s: float, lifted_launches: int | None = None) -> list[bool]:
+    """Whether to replay, for each form of a seed that is worth judging; the likelier winner first.
+
+    Where Inductor has fused the graph's other calls, `lifted_launches` counts those of its kernels.
+    """
     calls = device_calls(graph)
-    launchers = sum(node.target.launcher.kernels for node in graph.launches() if node in calls)
-    launches = max(launchers, sum(not _LAUNCHES_NOTHING.search(line) for line in draft.lines))
+    if not _can_replay(graph, calls):
+        return [False]
+    if any(is_call(node, *RECURRENT) for node in calls):
+        return [True, False]  # the library launches kernels for every step
+    own = [max(node.target.launcher.kernels, 1) for node in calls if isinstance(node.target, Launch)]
+    others = len(calls) - len(own) if lifted_launches is None else lifted_launches + sum(map(is_library_call, calls))
+    launches = sum(own) + others
     host_s = launches * _LAUNCH_S
     device_s = arithmetic_s + _FUSED_SHARE * sum(_bytes([node, *node.all_input_nodes]) for node in calls) / _BYTES_PER_S
-    copied = [node for node in graph.nodes if node.meta.get("kind") == "input"] + graph.output.all_input_nodes
-    copies_s = 2 * _bytes(copied) / _BYTES_PER_S
-    if launches < 2 or host_s < copies_s or host_s < 0.15 * device_s:
+    copies_s = 2 * _bytes(graph.output.all_input_nodes) / _BYTES_PER_S
+    if launches < 2:
         return [False]
+    if host_s < copies_s or host_s < 0.15 * device_s:
+        return [False, True] if graph.sizes.free else [False]  # smaller calls than the typical one may gain
     return [True, False] if launches > 3 and host_s > 0.3 * device_s + 2 * copies_s else [False, True]
 
 
 def arithmetic_s(graph: Graph) -> float:
-    """The least time that a fast GPU needs for the graph's matmuls and convolutions."""
+    """The least time that a fast GPU needs for the matmuls and convolutions of a typical call."""
     total = 0.0
-    for node in graph.find(*FORWARD, *TRANSPOSED):
-        spread_over = node.args[0] if is_call(node, *TRANSPOSED) else node
-        total += 2 * value(spread_over).numel() * math.prod(value(node.args[1]).shape[1:]) / _CONVOLUTION_FLOPS
-    for node in graph.find(aten.linear, aten.matmul, aten.mm, aten.bmm):
-        total += 2 * value(node).numel() * value(node.args[0]).shape[-1] / _MATMUL_FLOPS
+    for node in graph.find(*CONVOLUTIONS):
+        source, weight, result = value([*node.args[:2], node])
+        spread_over = result if result.dim() > 1 and result.shape[1] == weight.shape[0] else source
+        total += 2 * typical(spread_over.numel() * math.prod(weight.shape[1:])) / _CONVOLUTION_FLOPS
+    for node in graph.find(*MATMULS):
+        left = value(node.args[1] if is_call(node, aten.addmm, aten.baddbmm) else node.args[0])
+        total += 2 * typical(value(node).numel() * left.shape[-1]) / _MATMUL_FLOPS
     return total
 
 
-def _can_replay(graph: Graph) -> bool:
+def _can_replay(graph: Graph, calls: list[fx.Node]) -> bool:
     """Whether it leaves nothing for the host to do."""
-    on_gpu = all(tensor.is_cuda for tensor in _tensors(graph.nodes))
-    return graph.device.type == "cuda" and on_gpu and not any(map(reads_data, graph.nodes))
+    nodes = [*calls, *(each for node in (*calls, graph.output) for each in node.all_input_nodes)]
+    # Attention also returns the state of its dropout, on the host, which nothing reads.
+    tensors = _tensors([node for node in nodes if not is_call(node, *ATTENTIONS)])
+    is_on_gpu = graph.device.type == "cuda" and all(tensor.device.type == "cuda" for tensor in tensors)
+    return is_on_gpu and not any(map(reads_data, calls))
 
 
 def _tensors(nodes: list[fx.Node]) -> list[torch.Tensor]:
-    return [leaf for node in nodes for leaf in pytree.tree_leaves(node.meta.get("val")) if torch.is_tensor(leaf)]
+    return [leaf for leaf in leaves_of(value(nodes)) if torch.is_tensor(leaf)]
 
 
 def _bytes(nodes: list[fx.Node]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in _tensors(nodes))
+    return sum(typical(tensor.numel()) * tensor.element_size() for tensor in _tensors(nodes))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kopt.synth import library_calls
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph
 from kopt.synth.kernels.attention import recipe as attention
@@ -31,6 +32,7 @@ class Recipe:
     name: str
     rewrite: Callable[[Graph, Context], None]
     before_layout: bool = False  # it runs before the layout of convolutions is chosen, and adds no launcher
+    built_in: bool = False  # every seed has it, the compiler's too, so origins do not name it
 
 
 RECIPES = (
@@ -47,8 +49,10 @@ RECIPES = (
     Recipe("channel_mixing", channel_mixing.rewrite),
     Recipe("convolutions", convolutions.rewrite),
     Recipe("matmuls", matmuls.rewrite),
+    Recipe("padding", library_calls.pad_matmuls, built_in=True),
     Recipe("reductions", reductions.rewrite),
     Recipe("pointwise_runs", pointwise_runs.rewrite),
     Recipe("concatenation", concatenation.rewrite),
     Recipe("counters", counters.rewrite),
+    Recipe("library_attention", library_calls.choose_attention, built_in=True),
 )

@@ -27,6 +27,11 @@ class Rewritten:
 class Variant:
     rewritten: Rewritten
     context: Context
+    recipes: Sequence[Recipe] = ()
+
+    def of(self, graph: Graph) -> Graph:
+        """Another case of the same module, rewritten in the same way."""
+        return rewrite(graph, self.recipes, replace(self.context, offered={})).graph
 
     def origin(self) -> str:
         """Such as `compiler`, or `recipe:norms,products+compiler+channels_last`."""
@@ -41,7 +46,7 @@ def variants(graph: Graph, recipes: Sequence[Recipe], context: Context) -> Itera
 
     def attempt(some: Sequence[Recipe], chosen: dict[str, str]) -> Variant:
         own = replace(context, chosen=chosen, offered={})
-        return Variant(rewrite(graph, some, own), own)
+        return Variant(rewrite(graph, some, own), own, some)
 
     first = attempt(recipes, {})
     yield first
@@ -51,15 +56,16 @@ def variants(graph: Graph, recipes: Sequence[Recipe], context: Context) -> Itera
     for some, chosen in attempts:
         variant = attempt(some, chosen)
         marks = {variant.origin(), variant.rewritten.graph.fingerprint()}
-        if variant.rewritten.applied and not marks & seen:
+        if (variant.rewritten.applied or chosen) and not marks & seen:
             seen |= marks
             yield variant
 
 
 def rewrite(original: Graph, recipes: Sequence[Recipe], context: Context) -> Rewritten:
     graph, attempt = original.copy(), None
-    applied, faults = [], []
-    steps = [Recipe("", _choose_layout), *recipes]
+    applied: list[str] = []
+    faults = []
+    steps = [Recipe("layout", _choose_layout, built_in=True), *recipes]
     for recipe in sorted(steps, key=lambda step: not step.before_layout):
         attempt = attempt or graph.copy()  # most recipes match nothing, and leave it for the next
         offered = dict(context.offered)
@@ -70,18 +76,18 @@ def rewrite(original: Graph, recipes: Sequence[Recipe], context: Context) -> Rew
                 attempt.prune()
                 attempt.refresh()
         except Exception as error:  # one recipe's fault on an unusual graph must not cost the others' seeds
-            faults.append((recipe.name or "layout", _as_reported(error, graph)))
+            faults.append((recipe.name, _as_reported(error, graph)))
             attempt, context.offered = None, offered
             continue
         if attempt.edits > graph.edits:
             graph, attempt = attempt, None
-            applied.append(recipe.name)
+            applied += [] if recipe.built_in else [recipe.name]
         elif len(attempt.fx.nodes) != len(graph.fx.nodes):
             attempt = None
     layout.restore_result_strides(graph, layout.result_strides(original))
     _gather_counters(graph)
     hoist(graph, even_fills=not context.compiled)
-    return Rewritten(graph, tuple(filter(None, applied)), tuple(faults))
+    return Rewritten(graph, tuple(applied), tuple(faults))
 
 
 def _as_reported(error: Exception, graph: Graph) -> Exception:

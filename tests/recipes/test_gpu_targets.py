@@ -80,7 +80,9 @@ def test_the_first_settings_fit(name, arch):
 
 def test_every_recipe_that_adds_kernels_has_a_case():
     applied = {recipe for name in CASES for recipe in planned(name, "sm_90").applied}
-    assert {each.name for each in RECIPES if not each.before_layout} - applied == set(WITHOUT_KERNELS)
+    assert {each.name for each in RECIPES if not (each.before_layout or each.built_in)} - applied == set(
+        WITHOUT_KERNELS
+    )
 
 
 def test_every_kernel_of_every_family_has_a_case():

@@ -15,7 +15,8 @@ import kopt.hw.cpu
 from kopt.judge.task import ranges
 from kopt.judge.task.dropout import turn_off_modules
 from kopt.judge.task.values import Inputs
-from kopt.synth.codegen.assemble import Draft
+from kopt.synth.codegen.assemble import Draft, seed_source
+from kopt.synth.codegen.program import Program
 from kopt.synth.context import Context
 from kopt.synth.graph.capture import capture
 from kopt.synth.graph.cases import capture_cases, with_free_sizes
@@ -69,16 +70,18 @@ def input_sets(task):
 
 def seed_of(source, recipes=None, device="cpu", training=True, **context):
     """A candidate's source, and the recipes that matched. Keywords set fields of the recipes' `Context`."""
-    graph = graph_of(source, device, training)
     chosen = [recipe for recipe in RECIPES if recipes is None or recipe.name in recipes]
-    rewritten = rewrite(graph, chosen, replace(Context.of(graph.device), **context))
-    for _, error in rewritten.faults:
-        raise error
+    graphs = graphs_of(source, device, training)
+    cases = [rewrite(graph, chosen, replace(Context.of(graph.device), **context)) for graph in graphs]
+    for rewritten in cases:
+        for _, error in rewritten.faults:
+            raise error
+    program = Program(source)
     if context.get("compiled"):
         from kopt.synth.inductor import lift
 
-        return lift(rewritten.graph, source).draft.source(), rewritten.applied
-    return Draft.plain(rewritten.graph, source).source(), rewritten.applied
+        return seed_source(lift([each.graph for each in cases], program).drafts), cases[0].applied
+    return seed_source([Draft.plain(each.graph, program) for each in cases]), cases[0].applied
 
 
 def assert_agrees(seed, device="cpu", training=True, tolerance=1e-5):

@@ -62,12 +62,12 @@ class LoadedTask:
                 raise
             raise InputError(f"{self.task.path} {what}: {loading.explain(error, loading.TASK_MODULE)}") from None
 
-    def reference(self) -> nn.Module:
-        """A new instance on the device, in its mode, with dropout off."""
+    def reference(self, *, without_values: bool = False) -> nn.Module:
+        """A new instance on the device, or else on the meta device, in its mode, with dropout off."""
         if self.task.kind == "operator":
             return Entry(self._attribute(str(self.task.entry)))
         with self.blamed("cannot build its Model"):
-            model = self._construct(self._attribute("Model"))
+            model = self._construct(self._attribute("Model"), without_values)
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if nn.parameter.is_lazy(tensor):
                 raise InputError(f"{self.task.path}: `{name}` has no size yet; replace the lazy layer with a plain one")
@@ -112,17 +112,18 @@ class LoadedTask:
             ]
         return inputs.holding(fakes).arguments()
 
-    def _construct(self, kind: Callable[..., Any]) -> nn.Module:
+    def _construct(self, kind: Callable[..., Any], without_values: bool = False) -> nn.Module:
         def construct() -> Any:
             args, kwargs = as_arguments(getattr(self.module, "get_init_inputs", list)(), {})
             return kind(*args, **kwargs)
 
-        model = build_on(self.device, _CONSTRUCTOR_SEED, construct)
+        model = build_on(torch.device("meta") if without_values else self.device, _CONSTRUCTOR_SEED, construct)
         if not isinstance(model, nn.Module):
             raise TypeError(f"{type(model).__name__} must be a subclass of torch.nn.Module")
         if self.task.mode is not None:
             model.train(self.task.mode == "train")
-        if any(tensor.device.type != self.device.type for tensor in (*model.parameters(), *model.buffers())):
+        places = {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} - {self.device.type}
+        if places - {"meta"} if without_values else places:
             model.to(self.device)
         return model
 

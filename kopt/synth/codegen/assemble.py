@@ -27,8 +27,9 @@ class Draft:
     results: list[str]  # an expression for each node of the graph's output
 
     @classmethod
-    def plain(cls, graph: Graph, task_source: str) -> Draft:
-        emitter = Emitter(graph, Program(task_source))
+    def plain(cls, graph: Graph, task_source: str | Program) -> Draft:
+        """Graphs that go into one file are given its `Program`."""
+        emitter = Emitter(graph, Program(task_source) if isinstance(task_source, str) else task_source)
         return cls(emitter, *emitter.plain_body())
 
     def source(self, *, replayed: bool = False) -> str:
@@ -54,8 +55,8 @@ class Draft:
             blocks.insert(0, f"{names['WEIGHTS']} = {_layouts(weights, '')}")
         if has_result := result != ["return outputs[0]"]:
             blocks.append(_function(names["result"], ["outputs", "args", "kwargs"], result))
-        ranges = ", ".join(f"{symbol_of(each.name)}=({each.low}, {each.high})" for each in graph.sizes.domain.ranges)
-        guards = " and ".join(map(emit_size, graph.sizes.domain.guards))
+        ranges = ", ".join(f"{symbol_of(each.name)}=({each.low}, {each.high})" for each in graph.domain.ranges)
+        guards = " and ".join(map(emit_size, graph.domain.guards))
         written = self._written()
         options = {
             "device": f'"{graph.device.type}"',
@@ -87,7 +88,7 @@ class Draft:
 
     @property
     def _sizes(self) -> list[str]:
-        return [str(symbol_of(each.name)) for each in self.emitter.graph.sizes.domain.ranges]
+        return [str(symbol_of(each.name)) for each in self.emitter.graph.domain.ranges]
 
     def _written(self) -> list[str]:
         graph = self.emitter.graph

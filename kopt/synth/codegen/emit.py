@@ -147,9 +147,8 @@ class Emitter:
             self.load(node.args[0])
             self.names[node] = self.expression(node, self.names)
             return
-        for each in self.graph.nodes if (sources := needed(node.all_input_nodes)) else ():
-            if each in sources:
-                self.load(each)
+        for each in sorted(sources := needed(node.all_input_nodes)):
+            self.load(each)
         if all(map(is_given, sources)):
             expression = self.expression(node, self.names)
         else:
@@ -165,9 +164,9 @@ class Emitter:
         return self._slots[expression]
 
     def _prepare_function(self, result: fx.Node) -> tuple[str, list[fx.Node]]:
-        wanted = needed(result.all_input_nodes)
-        weights = [node for node in self.graph.nodes if node in wanted and is_given(node)]
-        steps = [node for node in self.graph.nodes if node in wanted and not is_given(node)]
+        wanted = sorted(needed(result.all_input_nodes))
+        weights = [node for node in wanted if is_given(node)]
+        steps = [node for node in wanted if not is_given(node)]
         names = {node: f"weight{index}" for index, node in enumerate(weights)}
         names |= {node: f"step{index}" for index, node in enumerate(steps)}
         lines = [self.statement(step, names) for step in steps] + [f"return {self.expression(result, names)}"]

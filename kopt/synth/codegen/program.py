@@ -7,6 +7,7 @@ import builtins
 import keyword
 import re
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from kopt.export import runtime
 from kopt.source.outline import defined_names, outline
@@ -24,6 +25,7 @@ class Program:
         self.helpers: list[str] = []
         self.definitions: list[object] = []  # each is rendered by `str`
         self.inlined: dict[str, str] = {}  # the names of copied device functions, by their source
+        self.lifted: dict[str, Any] = {}  # Inductor's kernels, by their code
         self.examples: dict[str, str] = {}  # the first use of each launcher, with what it shares
         self._globals = _ALWAYS_TAKEN.union(*(each.mentioned for each in outline(task_source)))
         self._locals: set[str] = set()

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from kopt.synth.graph.domain import Domain, Guard
 from kopt.synth.graph.effects import Change
 from kopt.synth.graph.launcher import Launch, Launcher, Layout
 from kopt.synth.graph.shapes import infer, layout_key, leaves_of, sizes_in, storage_of
@@ -123,6 +124,7 @@ class Graph:
     # "train" or "eval", if the graph holds in that mode, and the submodules that must then be in the other.
     modes: dict[str, tuple[str, ...]] = field(default_factory=dict)
     counters: list[str] = field(default_factory=list)  # buffers that each call increments, and nothing reads
+    guards: tuple[Guard, ...] = ()  # that its compiled code adds
     edits: int = 0
 
     def __post_init__(self) -> None:
@@ -131,8 +133,12 @@ class Graph:
 
     @property
     def sizes(self) -> SizeEnv:
-        """Its free sizes, and where it is valid."""
         return self.fake_mode.shape_env
+
+    @property
+    def domain(self) -> Domain:
+        """The sizes at which it is valid."""
+        return self.sizes.domain.narrowed(self.guards)
 
     @property
     def nodes(self) -> list[fx.Node]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from kopt.synth.graph.attention import tidy_attention
 from kopt.synth.graph.hoisting import hoist
 from kopt.synth.graph.ir import Graph, is_call, storages, value
 from kopt.synth.graph.shapes import RECURRENT, infer
@@ -42,6 +43,9 @@ def normalise(graph: Graph) -> None:
         elif is_call(node, aten.detach, aten.alias):
             graph.replace(node, node.args[0])
     simplify(graph)
+    tidy_attention(graph)
+    graph.prune()
+    graph.refresh()
     hoist(graph)
     graph.edits = 0
 

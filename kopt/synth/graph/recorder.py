@@ -44,6 +44,10 @@ class Recorder(TorchDispatchMode):
             self._bind(tensor, node)
         return self._known[id(tensor)][1]
 
+    def adopt(self, node: fx.Node) -> None:
+        """Lets the recorded calls read a tensor that the graph already has."""
+        self._known[id(value(node))] = (value(node), node)
+
     def nodes_of(self, tree: Any) -> Any:
         """Tensors become nodes, and so do numbers that depend on the data. Other free sizes stay as they are."""
         return fx.node.map_aggregate(tree, self._argument)

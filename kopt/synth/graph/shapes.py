@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -18,6 +20,16 @@ from kopt.synth.graph.sizes import SYMBOLIC, Size, SizeEnv, depends_on_data, exp
 
 aten = torch.ops.aten
 
+MATMULS = (aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
+CONVOLUTIONS = (
+    *(aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution),
+    *(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d),
+)
+ATTENTIONS = (
+    *(aten.scaled_dot_product_attention, aten._scaled_dot_product_flash_attention_for_cpu),
+    *(aten._scaled_dot_product_cudnn_attention, aten._scaled_dot_product_flash_attention),
+    aten._scaled_dot_product_efficient_attention,
+)
 RECURRENT = (aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _INFERRED: weakref.WeakKeyDictionary[FakeTensorMode, dict[Hashable, tuple[Any, list[Guard]]]]
@@ -167,7 +179,12 @@ def _fixed(item: Any, env: SizeEnv, at: Sizes) -> Any:
 def _run(target: Any, args: Any, kwargs: Any) -> Any:
     if target in RECURRENT:
         return _recurrent(*args, **kwargs)
-    with torch.no_grad(), _ExpandComposites():
+    # Many operators take free sizes only in their Python versions.
+    with (
+        torch.no_grad(),
+        enable_python_dispatcher() if sizes_in((args, kwargs)) else nullcontext(),
+        _ExpandComposites(),
+    ):
         return target(*args, **kwargs)
 
 
@@ -178,6 +195,8 @@ class _ExpandComposites(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
             with self:
+                if func is aten.scaled_dot_product_attention.default or sizes_in((args, kwargs)):
+                    return func.decompose(*args, **kwargs)
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         return func(*args, **kwargs)
 

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from kopt.synth.graph.ir import Graph, arguments, is_call, is_random, is_view, reads_data, storages, value
+from kopt.synth.graph.launcher import Launch
 from kopt.synth.graph.shapes import layout_key
 from kopt.synth.graph.sizes import expression_of
 
@@ -31,6 +32,8 @@ def simplify(graph: Graph) -> None:
     earlier: dict[Hashable, fx.Node] = {}
     for node in graph.nodes:
         if node.op != "call_function" or node in left_alone or is_random(node) or reads_data(node):
+            continue
+        if isinstance(node.target, Launch):
             continue
         if is_shareable := node in shareable:
             _skip_steps(node)

@@ -108,6 +108,10 @@ class SizeEnv(ShapeEnv):
     def free(self) -> dict[str, Size]:
         return {name: size for name, size in self.sizes.items() if not is_fixed(size)}
 
+    def again(self, example: Sizes | None = None) -> SizeEnv:
+        """The same ranges in a new environment, for a compiler to do with as it likes."""
+        return SizeEnv(self.domain, example or self.example, self.typical)
+
     def size(self, text: int | str) -> Size:
         """From a size as a workload writes it, such as "2*n"."""
         size_at(text, self.example)  # raises unless it is only arithmetic
@@ -226,8 +230,12 @@ def general_answer(condition: Any) -> Any:
     """The answer for sizes that have nothing special about them: none is 1, or equal to another. None if unsettled."""
     if isinstance(condition, sympy.Eq | sympy.Ne):
         return sympy.true if isinstance(condition, sympy.Ne) else sympy.false
-    if isinstance(condition, sympy.StrictGreaterThan | sympy.LessThan) and condition.rhs == 1:
-        return sympy.true if isinstance(condition, sympy.StrictGreaterThan) else sympy.false
+    is_strict = isinstance(condition, sympy.StrictGreaterThan | sympy.StrictLessThan)
+    if is_strict or isinstance(condition, sympy.GreaterThan | sympy.LessThan):
+        more, less = (condition.gts, condition.lts) if is_strict else (condition.lts, condition.gts)
+        # Strides compare so, as in 8*n > 8.
+        if less == 1 or (less != 0 and all(each.is_Symbol for each in sympy.Mul.make_args(more / less))):
+            return sympy.true if is_strict else sympy.false
     if isinstance(condition, sympy.And | sympy.Or | sympy.Not):
         combined = condition.func(
             *(part if (each := general_answer(part)) is None else each for part in condition.args)

@@ -61,13 +61,13 @@ def _allowed(kernel: Kernel, prefix: str, axis: Axis, device: torch.device) -> t
     smallest = 64 if len(kernel.axes) == 1 else 1
     if kernel.kind == "split_scan":
         smallest, largest = (_SCAN_BLOCK, largest) if prefix.startswith("r") else (1, 1)
-    largest = max(1, min(largest, next_power_of_2(axis.size), _LARGEST_TILE // fixed))
+    largest = max(1, min(largest, next_power_of_2(axis.largest), _LARGEST_TILE // fixed))
     smallest = min(smallest, largest)
     if device.type == "cuda" and prefix in ("y", "z") and kernel.grid_type != "Grid2DWithYZOverflow":
-        smallest = max(smallest, next_power_of_2(-(-axis.size // _LARGEST_GRID_SIDE)))
+        smallest = max(smallest, next_power_of_2(-(-axis.largest // _LARGEST_GRID_SIDE)))
     sizes = [2**power for power in range(17) if smallest <= 2**power <= max(smallest, largest)]
     # Inductor drops the mask of an axis that its own largest block divides.
-    return tuple(size for size in sizes if axis.masked or axis.size % size == 0) or (1,)
+    return tuple(size for size in sizes if axis.masked or axis.is_multiple_of(size)) or (1,)
 
 
 def _for_cpu(kernel: Kernel) -> list[Knobs]:

@@ -4,22 +4,29 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
 from torch import fx
-from torch._inductor import compile_fx, config, ir, lowering
+from torch._inductor import compile_fx, config, inductor_prims, ir, lowering
 from torch._inductor.graph import GraphLowering
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from kopt.records import Sizes
 from kopt.synth.codegen.emit import is_given, needed
-from kopt.synth.graph.ir import Graph, is_call, nodes_in, value
-from kopt.synth.graph.launcher import Launch, Layout
+from kopt.synth.graph.capture import new_fake_mode
+from kopt.synth.graph.domain import Guard, symbol_of
+from kopt.synth.graph.ir import Graph, arguments, is_call, is_view, nodes_in, value
+from kopt.synth.graph.launcher import Launch
+from kopt.synth.graph.shapes import ATTENTIONS, leaves_of, sizes_in
+from kopt.synth.graph.sizes import SYMBOLIC, Formula, SizeEnv, expression_of, general_answer
+
+aten = torch.ops.aten
 
 NAMESPACE = "kopt_seed"
 
@@ -30,7 +37,6 @@ _SETTINGS = {
     "fx_graph_cache": False,
     "fx_graph_remote_cache": False,
     "graph_partition": False,
-    "size_asserts": False,
     "alignment_asserts": False,
     "shape_padding": False,
     "max_autotune": False,
@@ -58,44 +64,70 @@ class NotLiftable(Exception):
 @dataclass(frozen=True)
 class Generated:
     code: str
-    inputs: list[fx.Node]  # in the order of the arguments of its `call`
+    inputs: list[Any]  # nodes and free sizes, in the order of the arguments of its `call`
     constants: dict[str, torch.Tensor]
-    extents: dict[str, tuple[int, torch.dtype]]  # the elements that each buffer spans, and their type
+    extents: dict[str, tuple[int, torch.dtype]]  # the elements that each buffer typically spans, and their type
     launches: dict[str, fx.Node]  # by the name of the opaque operator that stood for each
     changed_layout: bool
+    sizes: SizeEnv
+    guards: tuple[Guard, ...]  # where the code is valid
+    nodes: dict[str, fx.Node]  # the graph's calls, by their names in Inductor's comments
 
 
 class _Finished(BaseException):
     """Carries the code out through the compiler's own exception handlers."""
 
 
-def generate(graph: Graph, settings: Mapping[str, Any]) -> Generated:
-    def stop_at_code(lowered: GraphLowering) -> None:
-        raise _Finished(
-            lowered.codegen()[0].value, dict(lowered.constants), _extents(lowered), lowered.num_channels_last_conv > 0
-        )
+def generate(graph: Graph, settings: Mapping[str, Any], example: Sizes | None = None) -> Generated:
+    """Where Inductor writes different code for different sizes, this is the code for those like `example`."""
+    env = graph.sizes.again(example)
 
-    known = config.get_config_copy()
-    chosen = {key: each for key, each in {**_SETTINGS, **settings}.items() if key in known}
-    with _opaque_operators(graph) as operators:
-        module, inputs = _as_module(graph, operators)
-        fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
-        with fake_mode:
-            examples = [Layout.of(value(node)).empty(value(node).device) for node in inputs]
+    def stop_at_code(lowered: GraphLowering) -> None:
+        code = lowered.codegen()[0].value
+        raise _Finished(code, dict(lowered.constants), _extents(lowered, env), lowered.num_channels_last_conv > 0)
+
+    def select_convolution(*args: Any, select: Any = torch._C._select_conv_backend, **kwargs: Any) -> Any:
+        with env.noting():  # the library chooses again in each call, and the layout of its result is checked
+            return select(*args, **kwargs)
+
+    def moved(size: Any) -> Any:
+        return graph.sizes.value_at(size, env.sizes)
+
+    has_free_sizes = any(sizes_in(node.meta.get("val")) for node in graph.fx.nodes)
+    chosen = {**_SETTINGS, "size_asserts": has_free_sizes, **settings}
+    with _opaque_operators(graph, moved) as operators:
+        module, inputs, nodes = _as_module(graph, operators, env)
+        with new_fake_mode(env), env.suppress_guards():
+            examples = [_example(value(each), moved) for each in inputs]
         try:
             with (
                 torch.no_grad(),
-                config.patch(chosen),
+                config.patch({key: each for key, each in chosen.items() if key in config._config}),
                 torch._functorch.config.patch(enable_autograd_cache=False),
                 mock.patch.object(GraphLowering, "compile_to_module", stop_at_code),
                 mock.patch.object(lowering, "pointwise_cat", _concatenate),
+                mock.patch.object(torch._C, "_select_conv_backend", select_convolution),
+                env.noting() as guards,
             ):
                 compile_fx.compile_fx(module, examples)
         except _Finished as finished:
             code, constants, extents, changed_layout = finished.args
+            # Code for sizes that are not 1, or not equal, or no multiple of something, does not rely on that.
+            kept = tuple(guard for guard in dict.fromkeys(guards) if general_answer(guard) != sympy.true)
+            env.narrow(list(kept))
+            kept += tuple(
+                sympy.Eq(symbol_of(name), env.sizes[name]) for name in graph.sizes.free if name not in env.free
+            )
             launches = {each._opname: node for node, each in operators.items()}
-            return Generated(code, inputs, constants, extents, launches, changed_layout)
+            return Generated(code, inputs, constants, extents, launches, changed_layout, env, kept, nodes)
     raise NotLiftable("the forward pass has nothing to compute")
+
+
+def _example(item: Any, moved: Callable[[Any], Any]) -> Any:
+    if not isinstance(item, torch.Tensor):
+        return moved(item)
+    shape, stride = (list(map(moved, sizes)) for sizes in (item.shape, item.stride()))
+    return torch.empty_strided(shape, stride, dtype=item.dtype, device=item.device)
 
 
 def _concatenate(parts: Any, dim: int = 0, fused: Any = lowering.pointwise_cat) -> Any:
@@ -111,21 +143,43 @@ def returns_one_in_a_tuple(node: fx.Node) -> bool:
     return isinstance(node.target, Launch) and isinstance(node.target.returns, tuple) and len(node.target.returns) == 1
 
 
-def _extents(lowered: GraphLowering) -> dict[str, tuple[int, torch.dtype]]:
+def _extents(lowered: GraphLowering, env: SizeEnv) -> dict[str, tuple[int, torch.dtype]]:
     extents = {}
     for name, buffer in {**lowered.graph_inputs, **lowered.name_to_buffer}.items():
         layout = buffer.maybe_get_layout() if isinstance(buffer, ir.IRNode) else None
-        if layout is not None and not getattr(layout.storage_size(), "free_symbols", None):
-            extents[name] = (int(layout.storage_size()), layout.dtype)
+        if layout is not None:
+            size = sympy.sympify(layout.storage_size())
+            if size.free_symbols <= env.backed_var_to_val.keys():
+                extents[name] = (int(env.value_at(size, env.typical)), layout.dtype)
     return extents
 
 
-def _as_module(graph: Graph, operators: dict[fx.Node, Any]) -> tuple[fx.GraphModule, list[fx.Node]]:
-    """The graph with weights and prepared values as arguments, and with operators in place of launchers."""
+def _as_module(
+    graph: Graph, operators: dict[fx.Node, Any], env: SizeEnv
+) -> tuple[fx.GraphModule, list[Any], dict[str, fx.Node]]:
+    """The graph with free sizes, weights and prepared values as arguments, and with operators in place of launchers."""
     wanted = needed([node for node in graph.nodes if not node.users and node.op != "placeholder"])
     inputs = [node for node in graph.nodes if node in wanted and is_given(node) and torch.is_tensor(value(node))]
     twin = fx.Graph()
+    sizes = list(env.free.values())
+    symbols = {
+        symbol_of(name): twin.placeholder(name + "_") if name in env.free else size for name, size in env.sizes.items()
+    }
     copies = {node: twin.placeholder(f"given{position}") for position, node in enumerate(inputs)}
+
+    masks = _shared_masks(graph)
+
+    def call(formula: Formula, args: Any) -> fx.Node:
+        def size(*values: Any) -> Any:  # FX writes its graph as code, in which a target must be a function
+            return formula(*values)
+
+        return twin.call_function(size, tuple(args))
+
+    def copied(item: Any) -> Any:
+        if isinstance(item, SYMBOLIC):
+            return call(Formula(expression_of(item), tuple(symbols)), symbols.values())
+        return copies[item] if isinstance(item, fx.Node) else item
+
     for node in graph.nodes:
         if node not in wanted or is_given(node):
             continue
@@ -135,19 +189,39 @@ def _as_module(graph: Graph, operators: dict[fx.Node, Any]) -> tuple[fx.GraphMod
             copies[node] = twin.call_function(operators[node], tuple(copies[each] for each in nodes_in(node.args)))
         elif is_call(node, operator.getitem) and returns_one_in_a_tuple(node.args[0]):
             copies[node] = copies[node.args[0]]
+        elif isinstance(node.target, Formula):
+            copies[node] = call(node.target, map(copied, node.args))
+        elif node.target is torch.Tensor.tolist:
+            copies[node] = twin.call_method("tolist", (copies[node.args[0]],))
         else:
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
-            copies[node] = twin.call_function(node.target, args, kwargs)
-    return fx.GraphModule(torch.nn.Module(), twin), inputs
+            copies[node] = twin.call_function(node.target, *fx.node.map_aggregate((node.args, node.kwargs), copied))
+        if node in masks:
+            strides = fx.node.map_aggregate(list(value(node).stride()), copied)
+            copies[node] = twin.call_function(inductor_prims.force_stride_order, (copies[node], strides))
+    calls = (node for node in copies if not is_given(node) and isinstance(node.target, torch._ops.OpOverload))
+    names = {(copies[node].args[0] if node in masks else copies[node]).name: node for node in calls}
+    return fx.GraphModule(torch.nn.Module(), twin), [*sizes, *inputs], names
+
+
+def _shared_masks(graph: Graph) -> set[fx.Node]:
+    """Unless it is told to store them, Inductor makes a mask again for each layer."""
+    readers: Counter[fx.Node] = Counter()
+    for node in graph.find(*ATTENTIONS):
+        named = arguments(node)
+        mask = named.get("attn_bias") or named.get("attn_mask")
+        while mask is not None and not is_given(mask) and is_view(mask):
+            mask = mask.args[0]
+        readers[mask] += 1
+    return {mask for mask, count in readers.items() if count > 1 and is_call(mask, aten.where, aten.constant_pad_nd)}
 
 
 @contextmanager
-def _opaque_operators(graph: Graph) -> Iterator[dict[fx.Node, Any]]:
+def _opaque_operators(graph: Graph, moved: Callable[[Any], Any]) -> Iterator[dict[fx.Node, Any]]:
     with torch.library._scoped_library(NAMESPACE, "FRAGMENT") as library:
-        yield {node: _define(library, node) for node in graph.launches() if not is_given(node)}
+        yield {node: _define(library, node, moved) for node in graph.launches() if not is_given(node)}
 
 
-def _define(library: torch.library.Library, node: fx.Node) -> Any:
+def _define(library: torch.library.Library, node: fx.Node, moved: Callable[[Any], Any]) -> Any:
     launch: Launch = node.target
     name = f"launch_{next(_OPERATOR_NUMBERS)}"
     mutated = [position in launch.mutates for position, each in enumerate(node.args) for _ in nodes_in(each)]
@@ -156,11 +230,12 @@ def _define(library: torch.library.Library, node: fx.Node) -> Any:
     library.define(f"{name}({', '.join(parameters)}) -> ({', '.join(['Tensor'] * count)})")
 
     def allocate(*tensors: torch.Tensor) -> Any:
-        return launch()[0] if returns_one_in_a_tuple(node) else launch()
+        results = tuple(_example(each, moved) for each in leaves_of(value(node)) if each is not None)
+        return results[0] if count == 1 else results or None
 
     def exact_strides(_: fx.Node, *args: Any, **kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         def constrain(index: int, tensor: Any) -> Any:
-            return ir.ExternKernel.require_exact_strides(tensor, list(launch.expects[index].stride))
+            return ir.ExternKernel.require_exact_strides(tensor, list(map(expression_of, launch.expects[index].stride)))
 
         by_name = {key: constrain(int(key.removeprefix("tensor")), each) for key, each in kwargs.items()}
         return tuple(itertools.starmap(constrain, enumerate(args))), by_name

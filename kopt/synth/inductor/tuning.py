@@ -106,7 +106,9 @@ class _Search:
         try:
             with torch.cuda.device(self.device):
                 function = self.namespace[kernel.name]
-                function.warmup(*dtypes, grid=(1,), **kernel.options, num_stages=1, **knobs)._init_handles()
+                function.warmup(
+                    *dtypes, *kernel.symbols.values(), grid=(1,), **kernel.options, num_stages=1, **knobs
+                )._init_handles()
         except Exception:  # too many registers or too much shared memory; the other settings still count
             return False
         return True
@@ -132,11 +134,11 @@ class _Search:
         kernel.presets = distinct(close)[:2]
 
     def _launch(self, kernel: Kernel, knobs: Knobs, buffers: list[torch.Tensor]) -> tuple[Any, Any]:
-        grid = eval(kernel.grid(self.program), self.namespace, {kernel.table: knobs})
+        grid = eval(kernel.grid(self.program), self.namespace, {kernel.table: knobs, **kernel.symbols})
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda._sleep(_QUEUE_CYCLES)
         start.record()
-        self.namespace[kernel.name][grid](*buffers, **kernel.options, num_stages=1, **knobs)
+        self.namespace[kernel.name][grid](*buffers, *kernel.symbols.values(), **kernel.options, num_stages=1, **knobs)
         end.record()
         return start, end
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import builtins
+import copy
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -11,15 +13,20 @@ from typing import Any
 import torch
 
 from kopt.synth.codegen.emit import Emitter
+from kopt.synth.codegen.sizes import emit_size
+from kopt.synth.graph.shapes import leaves_of
+from kopt.synth.graph.sizes import SYMBOLIC, Size, depends_on_data, largest, typical
 from kopt.synth.inductor.blocks import set_blocks
 from kopt.synth.inductor.inductor import NAMESPACE, Generated, NotLiftable, returns_one_in_a_tuple
-from kopt.synth.inductor.kernel import Kernel, read_kernel
+from kopt.synth.inductor.kernel import Kernel, Source
+from kopt.synth.inductor.naming import name_kernel, origins_of_kernels
 
 _DROPPED = re.compile(
-    r"args\.clear\(|assert_\w+\(|torch\.cuda\.set_device\("
+    r"args\.clear\(|assert_(?!size_stride)\w+\(|torch\.cuda\.set_device\("
     r"|\w*stream\w* = get_raw_stream\(|\w+ = copy_(if_)?misaligned\("
 )
 _LIBRARY = {"bias_addmm": "torch.addmm", "mm_dtype": "torch.mm", "bmm_dtype": "torch.bmm"}
+_SIZE_PARAMETER = re.compile(r"ks\d+|\w+numel")
 _LITERALS = {"inf": 'float("inf")', "nan": 'float("nan")'}
 
 
@@ -33,7 +40,16 @@ class WrapperLifter(ast.NodeTransformer):
         self.emitter = emitter
         self.program = emitter.program
         self.kernels: dict[str, Kernel] = {}
-        self._sources: dict[str, str] = {}
+        self._sources: dict[str, Source] = {}
+        self._origins = origins_of_kernels(generated)
+        self._read: dict[tuple[str, str], Kernel] = {}
+        self._sizes: dict[str, Size] = {emit_size(size): size for size in generated.sizes.free.values()}
+        self._sizes |= {
+            symbol.name: generated.sizes.create_symintnode(symbol, hint=None) for symbol in _drawn(generated)
+        }
+        self._formulas: dict[str, ast.expr] = {}  # of the sizes that Inductor gives names of its own
+        numbers = (each for node in emitter.graph.nodes for each in leaves_of([node.args, node.kwargs]))
+        self._is_wide = any(isinstance(each, torch.SymInt) and largest(each) >= 2**31 for each in numbers)
         self._given: dict[str, Any] = {}  # graph nodes, by Inductor's names for them
         self._buffers: dict[str, str] = {}
         self._pending: list[str] = []  # what must run before the statement being rewritten
@@ -45,7 +61,8 @@ class WrapperLifter(ast.NodeTransformer):
             if isinstance(each, ast.Assign) and isinstance(each.value, ast.Call):
                 compiler = ast.unparse(each.value.func)
                 if compiler == "async_compile.triton":
-                    self._sources[ast.unparse(each.targets[0])] = ast.literal_eval(each.value.args[1])
+                    name = ast.unparse(each.targets[0])
+                    self._sources[name] = Source(ast.literal_eval(each.value.args[1]))
                 elif compiler.startswith("async_compile."):
                     raise NotLiftable("Inductor wrote a kernel that is not Triton")
         call = next(each for each in statements if isinstance(each, ast.FunctionDef) and each.name == "call")
@@ -68,8 +85,26 @@ class WrapperLifter(ast.NodeTransformer):
             elif isinstance(statement, ast.Assign) and ast.unparse(statement.value) == "args":
                 names = [each.id for each in ast.walk(statement.targets[0]) if isinstance(each, ast.Name)]
                 self._given = dict(zip(names, self.generated.inputs, strict=True))
-            elif not _DROPPED.match(ast.unparse(statement)):
+            elif not _DROPPED.match(ast.unparse(statement)) and not self._only_restates(statement):
                 yield statement
+
+    def _only_restates(self, statement: ast.stmt) -> bool:
+        """Whether it names a size that has a formula, or checks the layout of something given."""
+        match statement:
+            case ast.Assign([ast.Name(name)], formula) if _is_size_name(name):
+                self._formulas[name] = formula
+                return True
+            case ast.Assign([ast.Name(name)]):
+                return name in self._sizes and not depends_on_data(self._sizes[name])
+            case ast.Expr(ast.Call(ast.Name("assert_size_stride"), [ast.Name(name), *rest])):
+                return name in self._given or NAMESPACE in ast.unparse(rest[-1])
+        return False
+
+    def _size(self, expression: ast.expr) -> Size:
+        scope = {"math": math, "torch": torch, "max": torch.sym_max, "min": torch.sym_min, **self._sizes}
+        named = {each.id for each in ast.walk(expression) if isinstance(each, ast.Name)} & self._formulas.keys()
+        with self.generated.sizes.suppress_guards():
+            return eval(ast.unparse(expression), scope, {name: self._size(self._formulas[name]) for name in named})
 
     def _hands_over(self, statement: ast.stmt, following: ast.stmt) -> bool:
         """`buf4 = buf3; del buf3` only renames a buffer, so the old name goes on."""
@@ -83,10 +118,24 @@ class WrapperLifter(ast.NodeTransformer):
         if isinstance(statement, ast.Delete):
             names = [self._buffers[name] for name in map(ast.unparse, statement.targets) if name in self._buffers]
             return f"del {', '.join(names)}" if names else ""
+        match statement:
+            case ast.Expr(ast.Call(ast.Name("assert_size_stride"), [buffer, _, stride, *_])):
+                # At another size a library may lay its result out in another way.
+                name, wanted = (ast.unparse(self.visit(each)) for each in (buffer, stride))
+                return f"{name} = {self.program.support('_strided')}({name}, {wanted})"
         return ast.unparse(self.visit(statement))
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         name = node.id
+        if name in self._formulas:
+            return self.visit(copy.deepcopy(self._formulas[name]))
+        if name in self._sizes and not depends_on_data(self._sizes[name]):
+            return node
+        if isinstance(self._given.get(name), SYMBOLIC):
+            return _parse(emit_size(self._given[name]))
+        if name == "math":
+            self.program.share("import math")
+            return node
         if name in self._given:
             self._pending += self.emitter.load(self._given[name])
             return ast.Name(self.emitter.names[self._given[name]])
@@ -137,38 +186,57 @@ class WrapperLifter(ast.NodeTransformer):
         return _parse(f"{function}({', '.join([*args, *(f'{key}={each}' for key, each in named.items())])})")
 
     def _kernel_launch(self, original_name: str, node: ast.Call) -> ast.expr:
-        device = self.emitter.graph.device
-        if original_name not in self.kernels:
-            kernel = self.kernels[original_name] = read_kernel(self._sources[original_name], self.program, device)
-            set_blocks(kernel, device)
-            self.program.define(kernel)
-        kernel = self.kernels[original_name]
-        passed = [each for each, kept in zip(node.args, kernel.kept, strict=True) if kept]
+        given = dict(zip(self._sources[original_name].parameters, node.args, strict=True))
+        sizes = {name: self._size(each) for name, each in given.items() if _SIZE_PARAMETER.fullmatch(name)}
+        kernel = self._kernel(original_name, sizes)
         kernel.launches += 1
-        extents = [self._extent(each) for each in passed]
+        extents = [None if name in sizes else self._extent(given[name]) for name in kernel.passed]
         kernel.buffers = [each for each in extents if each] if all(extents) else None
-        args = [ast.unparse(self.visit(each)) for each in passed]
-        args += [f"{key}={each!r}" for key, each in kernel.options.items()]
-        if device.type == "cuda":
+        texts = {name: ast.unparse(self.visit(given[name])) for name in kernel.passed}
+        args = [*texts.values(), *kernel.symbols, *(f"{key}={each!r}" for key, each in kernel.options.items())]
+        if self.emitter.graph.device.type == "cuda":
             args.append("num_stages=1")
-        return _parse(f"{kernel.name}[{kernel.grid(self.program)}]({', '.join(args)}, **{kernel.table})")
+        return _parse(f"{kernel.name}[{kernel.grid(self.program, texts)}]({', '.join(args)}, **{kernel.table})")
+
+    def _kernel(self, original_name: str, sizes: dict[str, Size]) -> Kernel:
+        """Launches with the same code share a kernel, and so its knobs, whichever layer or graph they are in."""
+        use = original_name, repr([None if depends_on_data(size) else size for size in sizes.values()])
+        if use not in self._read:
+            source, device = self._sources[original_name], self.emitter.graph.device
+            kernel = source.read(sizes, self.program, device, is_wide=self._is_wide)
+            set_blocks(kernel, device)
+            code = repr((ast.unparse(kernel.function.args), kernel.body, kernel.grid_type, kernel.choices))
+            if self.program.lifted.setdefault(code, kernel) is kernel:
+                name_kernel(kernel, self._origins.get(original_name, []), self.program)
+                self.program.define(kernel)
+            self._read[use] = self.program.lifted[code]
+        self.kernels[self._read[use].name] = self._read[use]
+        return self._read[use]
 
     def _extent(self, argument: ast.expr) -> tuple[int, torch.dtype] | None:
-        """How many elements a kernel may touch through this argument, and their type."""
+        """How many elements a kernel may touch through this argument in a typical call, and their type."""
         if not (isinstance(argument, ast.Call) and ast.unparse(argument.func) == "reinterpret_tensor"):
             return self.generated.extents.get(ast.unparse(argument))
         base = self._extent(argument.args[0])
-        shape, stride = (ast.literal_eval(each) for each in argument.args[1:3])
-        return base and (
-            max(base[0], 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))),
-            base[1],
-        )
+        shape, stride = (map(typical, self._size(each)) for each in argument.args[1:3])
+        span = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+        return base and (max(base[0], span), base[1])
 
     def _constant(self, name: str) -> ast.expr:
         tensor = self.generated.constants[name]
         device = "device" if tensor.device.type == self.emitter.graph.device.type else "'cpu'"
         content = f"torch.tensor({self.emitter.literal(tensor.tolist(), {})}, dtype={tensor.dtype}, device={device})"
         return _parse(self.emitter.prepared(name, content))
+
+
+def _is_size_name(name: str) -> bool:
+    return name.endswith("numel") or re.fullmatch(r"ps\d+", name) is not None
+
+
+def _drawn(generated: Generated) -> list[Any]:
+    """The whole numbers that depend on the data."""
+    env = generated.sizes
+    return [symbol for symbol in env.var_to_range if symbol.is_integer and symbol not in env.backed_var_to_val]
 
 
 def _merge_deletions(lines: list[str]) -> list[str]:
