@@ -1,0 +1,1 @@
+"""Recognises the parts of a transformer layer by what they compute, however they are written."""
