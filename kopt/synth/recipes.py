@@ -9,7 +9,7 @@ from kopt.synth import library_calls
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph
 from kopt.synth.kernels.attention import recipe as attention
-from kopt.synth.kernels.conv import channel_mixing, depthwise, direct
+from kopt.synth.kernels.conv import channel_mixing, depthwise, direct, half, pools
 from kopt.synth.kernels.conv import recipe as convolutions
 from kopt.synth.kernels.matmul import recipe as matmuls
 from kopt.synth.kernels.pointwise import recipe as pointwise_runs
@@ -42,6 +42,7 @@ RECIPES = (
     Recipe("moved_pools", moved_pools.rewrite, before_layout=True),
     Recipe("moved_sums", moved_sums.rewrite, before_layout=True),
     Recipe("patches", patches.rewrite, before_layout=True),
+    Recipe("half_convolutions", half.rewrite),
     Recipe("recurrent", recurrent.rewrite),
     Recipe("attention", attention.rewrite),
     Recipe("direct_convolutions", direct.rewrite),
@@ -51,6 +52,7 @@ RECIPES = (
     Recipe("matmuls", matmuls.rewrite),
     Recipe("padding", library_calls.pad_matmuls, built_in=True),
     Recipe("reductions", reductions.rewrite),
+    Recipe("pools", pools.rewrite),
     Recipe("pointwise_runs", pointwise_runs.rewrite),
     Recipe("concatenation", concatenation.rewrite),
     Recipe("counters", counters.rewrite),

@@ -99,7 +99,7 @@ def _as_reported(error: Exception, graph: Graph) -> Exception:
 
 def _choose_layout(graph: Graph, context: Context) -> None:
     if context.channels_last:
-        layout.to_channels_last(graph)
+        layout.to_channels_last(graph, context)
         graph.edits += 1
 
 

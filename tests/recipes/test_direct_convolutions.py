@@ -100,13 +100,13 @@ def test_agrees_with_float64_on_a_gpu(name, method, limit):
 
 @pytest.mark.parametrize("name", CASES)
 def test_no_convolution_or_norm_is_left(name):
-    assert not {"conv2d", "conv3d", "batch_norm", "fused_batch", "addcmul", "cat"} & set(calls(CASES[name]))
+    assert not {"conv2d", "conv3d", "batch_norm", "fused_batch", "mul", "cat"} & set(calls(CASES[name]))
 
 
 def test_a_layer_is_one_launch_with_its_norm_and_activation():
-    layers = {"convolve_directly": 2, "depthwise": 1}
+    layers = {"fused_conv2d": 3}
     # The copy is the input's, into channels-last. The last norm's scale and shift go with the residual sum.
-    assert calls(QUICK["inverted bottleneck"]) == {"contiguous": 1, **layers, "fused_addcmul": 1}
+    assert calls(QUICK["inverted bottleneck"]) == {"contiguous": 1, **layers, "fused_mul": 1}
     assert calls(THOROUGH["folded norms"]) == {"contiguous": 1, **layers}
 
 
@@ -117,8 +117,8 @@ def test_an_image_is_read_in_its_own_layout():
 def test_a_costly_activation_is_not_repeated_for_every_tap():
     layers = "nn.Conv2d(3, 4, 1); nn.BatchNorm2d(4); nn.Conv2d(4, 4, {})"
     forward = "self.c(F.gelu(self.b(self.a(x))))"
-    assert "fused_addcmul" in calls(Snippet("randn(2, 3, 9, 9)", forward, layers.format(3)))
-    assert "fused_addcmul" not in calls(Snippet("randn(2, 3, 9, 9)", forward, layers.format(1)))
+    assert "fused_mul" in calls(Snippet("randn(2, 3, 9, 9)", forward, layers.format(3)))
+    assert "fused_mul" not in calls(Snippet("randn(2, 3, 9, 9)", forward, layers.format(1)))
 
 
 def test_statistics_survive_a_mean_far_from_zero():

@@ -78,7 +78,7 @@ def test_uses_the_library_when_the_programs_cannot_all_be_resident():
 @pytest.mark.gpu
 def test_a_wait_that_gives_up_is_an_error(tmp_path):
     seed = seed_for(CASES["stacked gru"], "recurrent", "cuda")
-    silent = seed.replace("here += ", "here += 1000 * (step == 3) + ").replace("patience = 8388608", "patience = 1000")
+    silent = seed.replace("here += ", "here += 1000 * (step == 3) + ").replace("POLLS=8388608", "POLLS=1000")
     script = tmp_path / "silent.py"
     script.write_text(f"{silent}\nwith torch.device('cuda'), torch.no_grad():\n    print(ModelNew()(*get_inputs()))\n")
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
@@ -88,7 +88,7 @@ def test_a_wait_that_gives_up_is_an_error(tmp_path):
 @pytest.mark.parametrize("name", CASES)
 def test_plans_a_wavefront_for_a_gpu(name):
     graph = rewritten(CASES[name], "recurrent", **H100, rnn_tf32=True)
-    assert [each.target.launcher.name for each in graph.launches()] == ["pack_recurrent", "wavefront"]
+    assert ["launch_wavefront(" in each.target.launcher.source for each in graph.launches()] == [False, True]
     assert not {"gru", "lstm", "rnn_tanh", "rnn_relu"} & set(leftovers(graph))
 
 

@@ -1,7 +1,9 @@
 import pytest
+import torch
 
 import kopt.hw.cpu
 from tests.recipes.snippets import H100, Snippet, assert_accurate, leftovers, rewritten, seed_for
+from tests.synth.helpers import load, seed_of
 
 RMS = "x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)"
 CENTRED = "d = x - x.mean(-1, keepdim=True); d / torch.sqrt((d**2).mean(-1, keepdim=True) + 1e-5)"
@@ -150,6 +152,22 @@ def test_addresses_beyond_two_billion_elements_are_64_bit():
 )
 def test_declines_what_it_cannot_repeat(snippet):
     assert not rewritten(snippet, "reductions").launches()
+
+
+@pytest.mark.parametrize("bad", [101, -1])
+def test_a_class_that_does_not_exist_raises_as_it_does_in_torch(cpu, bad):
+    candidate, target = load(seed_for(QUICK["cross entropy"], "reductions")).ModelNew(), torch.full((37,), 3)
+    target[20] = bad
+    with torch.no_grad(), pytest.raises(IndexError, match="index out of range"):
+        candidate(torch.randn(37, 101), target)
+
+
+def test_a_kernel_takes_the_names_of_its_inputs_unless_it_uses_them_itself(cpu):
+    source = Snippet("randn(4, 9), randn(4, 9)", "(y * x.sigmoid()).sum(1)").source
+    source = source.replace("x, y=None", "gate, tile=None").replace("y * x.", "tile * gate.")
+    seed, _ = seed_of(source, ["reductions"])
+    assert "def fused_sum_sigmoid_mul(gate, x):" in seed and '"""Fuses sigmoid, mul, sum."""' in seed
+    assert_accurate(seed, calls=1)
 
 
 def test_does_not_move_a_read_past_a_write(cpu):

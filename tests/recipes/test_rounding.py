@@ -37,7 +37,7 @@ def rounds(snippet, recipes, **context):
     """For each convolution in turn, whether its kernel rounds."""
     launches = rewritten(snippet, recipes, **H100, cudnn_tf32=True, **context).launches()
     sources = [each.target.launcher.source for each in launches if not each.meta.get("once")]
-    return ["nearest_tf32(x)" in source for source in sources]
+    return ['PRECISION="tf32"' in source for source in sources]
 
 
 def test_only_the_layers_that_the_library_rounds_are_rounded():

@@ -76,7 +76,11 @@ def test_no_convolution_concatenation_or_counter_is_left(name):
 
 def test_only_the_part_that_no_kernel_computes_is_copied():
     launches = rewritten(QUICK["branches"], RECIPES, **OWN).launches()
-    assert [each.target.launcher.name for each in launches] == ["mix_channels", "mix_channels", "copy_part"]
+    assert [each.target.launcher.name for each in launches] == [
+        "fused_conv2d_relu",
+        "fused_conv2d_max_pool2d",
+        "copy_part",
+    ]
 
 
 def test_a_part_that_is_read_elsewhere_keeps_its_own_memory():

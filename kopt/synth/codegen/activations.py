@@ -68,3 +68,10 @@ def gelu_tanh(x):
 @triton.jit
 def hardsigmoid(x):
     return minimum(maximum(x + 3.0, 0.0), 6.0) * 0.16666666666666666
+
+
+@triton.jit
+def checked(is_in_range, x):
+    # Triton keeps this only in a kernel that is launched with `debug=True`.
+    tl.device_assert(is_in_range, "index out of range")
+    return x

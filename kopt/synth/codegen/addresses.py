@@ -10,7 +10,10 @@ import torch
 from torch import fx
 
 from kopt.synth.codegen.formulas import HALVES
+from kopt.synth.codegen.sizes import emit_size
 from kopt.synth.graph.ir import value
+from kopt.synth.graph.launcher import Layout
+from kopt.synth.graph.sizes import largest
 
 _NARROW_LIMIT = 2**31 - 2**24  # leaves room for the masked part of the last tile
 _WIDENINGS = {
@@ -30,7 +33,12 @@ class Tile:
     shape: Sequence[int]
     indices: Mapping[str, Sequence[int]]
     unmasked: Collection[str] = ()  # those that the kernel keeps in range itself
+    passed: Sequence[str] = ()  # those whose masks the kernel passes itself, after the indices
     steps: Sequence[int] = ()  # for each dimension, if the tile takes only every so many elements
+
+    @property
+    def parameters(self) -> list[str]:
+        return [*self.indices, *(f"has_{index}" for index in self.passed)]
 
     def count(self, index: str) -> int:
         return math.prod(self.shape[dim] for dim in self.indices[index])
@@ -39,7 +47,8 @@ class Tile:
         return " & ".join(f"has_{index}" for index in indices if index not in self.unmasked)
 
     def mask_lines(self) -> list[str]:
-        return [f"has_{index} = {index} < {self.count(index)}" for index in self.indices if index not in self.unmasked]
+        own = (index for index in self.indices if index not in (*self.unmasked, *self.passed))
+        return [f"has_{index} = {index} < {emit_size(self.count(index))}" for index in own]
 
     def offsets(self, strides: Sequence[int]) -> dict[str, str]:
         """What each index adds to an address, for those that add anything."""
@@ -58,7 +67,10 @@ class Tile:
     def store(self, pointer: str, strides: Sequence[int], variable: str) -> str:
         offsets = self.offsets(strides)
         # The pointers must have the tile's shape, even along an index that has only one element.
-        address = " + ".join([pointer, *(offsets.get(index, f"0 * {index}") for index in self.indices)])
+        spanned = [
+            index for index in self.indices if index in offsets or self.indices[index] or index not in self.unmasked
+        ]
+        address = " + ".join([pointer, *(offsets.get(index, f"0 * {index}") for index in spanned)])
         mask = self.mask(self.indices)
         return f"tl.store({address}, {variable}{mask and f', mask={mask}'})"
 
@@ -79,7 +91,9 @@ def strides_over(operand: fx.Node, shape: Sequence[int]) -> tuple[int, ...]:
 def offset(strides: Sequence[int], indices: Sequence[str]) -> str:
     """`row * 64 + column`; empty if every stride is zero."""
     pairs = zip(strides, indices, strict=True)
-    return " + ".join(index if stride == 1 else f"{index} * {stride}" for stride, index in pairs if stride)
+    return " + ".join(
+        index if stride == 1 else f"{index} * {emit_size(stride)}" for stride, index in pairs if stride != 0
+    )
 
 
 def merged_axes(shape: Sequence[int], strides: Sequence[int]) -> tuple[tuple[int, int], ...]:
@@ -104,15 +118,15 @@ def digits(index: str, sizes: Sequence[int]) -> list[str]:
     coordinates = []
     for axis, size in enumerate(sizes):
         inner = math.prod(sizes[axis + 1 :])
-        quotient = index if inner == 1 else f"{index} // {inner}"
-        coordinates.append(quotient if math.prod(sizes[:axis]) == 1 else f"{quotient} % {size}")
+        quotient = index if inner == 1 else f"{index} // {emit_size(inner)}"
+        coordinates.append(quotient if math.prod(sizes[:axis]) == 1 else f"{quotient} % {emit_size(size)}")
     return coordinates
 
 
-def index_type(tensors: Iterable[torch.Tensor], *counts: int) -> torch.dtype:
-    """The narrowest that can address these tensors, and arrays of `counts` elements."""
+def index_type(layouts: Iterable[Layout], *counts: int) -> torch.dtype:
+    """The narrowest that can address tensors of these layouts, and arrays of `counts` elements."""
     spans = [
-        1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        for tensor in tensors
+        1 + sum((largest(size) - 1) * largest(stride) for size, stride in zip(each.shape, each.stride, strict=True))
+        for each in layouts
     ]
-    return torch.int64 if max([*spans, *counts]) > _NARROW_LIMIT else torch.int32
+    return torch.int64 if max([*spans, *map(largest, counts)]) > _NARROW_LIMIT else torch.int32

@@ -31,3 +31,8 @@ def offset_of(index, axes):
         offset += index % axes[axis][0] * axes[axis][1]
         index //= axes[axis][0]
     return offset + index * axes[0][1]
+
+
+def launch_programs(kernel: triton.JITFunction, knobs: dict, programs: int, tensors: tuple, operands: tuple) -> None:
+    """The launcher of any kernel whose grid does not depend on its knobs."""
+    kernel[(programs,)](*tensors, *operands, **knobs)

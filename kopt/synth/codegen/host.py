@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kopt.source.extract import extract, module_statements
 from kopt.source.outline import bound_by, undefined_names
+from kopt.synth.codegen.sizes import emit_size
 from kopt.synth.graph.launcher import Launcher, Layout
 
 # Generated code may call what these define without further ado.
@@ -27,7 +29,8 @@ class Host:
 
     def launcher(self) -> Launcher:
         allocations = [
-            f"{name} = torch.empty_strided({each.shape}, {each.stride}, dtype={each.dtype}, device={self.device})"
+            f"{name} = torch.empty_strided({emit_size(each.shape)}, {emit_size(each.stride)}, "
+            f"dtype={each.dtype}, device={self.device})"
             for name, each in self.outputs.items()
         ]
         result = [f"return {', '.join(self.outputs)}"] if self.outputs else []
@@ -36,17 +39,25 @@ class Host:
     def writing_into(self, dim: int, start: int) -> Launcher:
         """Its one result goes to this part of a further argument, which must have the result's strides."""
         [(name, layout)] = self.outputs.items()
-        part = f"{name} = whole.narrow({dim}, {start}, {layout.shape[dim]})"
+        part = f"{name} = whole.narrow({dim}, {emit_size(start)}, {emit_size(layout.shape[dim])})"
         return self._launcher([*self.parameters, "whole"], [part, *self.statements], None)
 
     def _launcher(self, parameters: Sequence[str], lines: Sequence[str], host: Host | None) -> Launcher:
-        source = "\n\n\n".join([*self.definitions, function_text(self.name, parameters, lines)]) + "\n"
-        return Generated(self.name, source, shared_by(source, self.modules), kernels=self.kernels, host=host)
+        sizes = symbols_named(lines)
+        source = "\n\n\n".join([*self.definitions, function_text(self.name, [*parameters, *sizes], lines)]) + "\n"
+        return Generated(
+            self.name, source, shared_by(source, self.modules), kernels=self.kernels, sizes=sizes, host=host
+        )
 
 
 @dataclass(frozen=True)
 class Generated(Launcher):
     host: Host | None = field(default=None, compare=False, repr=False)
+
+
+def symbols_named(lines: Iterable[str]) -> tuple[str, ...]:
+    """The free sizes that these lines need to be given."""
+    return tuple(sorted({name for line in lines for name in re.findall(r"\bsize_\w+", line)}))
 
 
 def function_text(name: str, parameters: Iterable[str], lines: Iterable[str], decorator: str = "") -> str:

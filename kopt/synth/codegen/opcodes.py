@@ -52,6 +52,7 @@ class Op(Enum):
     MISH = "mish({})"
     GELU = "gelu({})"
     GELU_TANH = "gelu_tanh({})"
+    CHECKED = "checked({}, {})"  # the second, if the first says that an index is in range
     ROUND_FP16 = "{}.to(tl.float16).to(tl.float32)"
     ROUND_BF16 = "{}.to(tl.bfloat16).to(tl.float32)"
 
@@ -71,7 +72,7 @@ class Op(Enum):
         if self in _COMPARISONS:
             common = Type.FLOAT if any(each.type is Type.FLOAT for each in args) else Type.INT
             return Formula(self, Type.BOOL, tuple(each.to(common) for each in args))
-        if self is Op.WHERE:
+        if self in (Op.WHERE, Op.CHECKED):
             return Formula(self, Type.FLOAT, (args[0].to(Type.BOOL), *(each.to(Type.FLOAT) for each in args[1:])))
         own = Type.BOOL if self in (Op.AND, Op.OR) else Type.FLOAT
         return Formula(self, own, tuple(each.to(own) for each in args))
@@ -96,6 +97,9 @@ class Formula:
         if self.op is Op.CONSTANT:
             return constant(_PYTHON_TYPES[wanted](self.number))
         return Op.NE(self, 0) if wanted is Type.BOOL else Formula(Op.CONVERT, wanted, (self,))
+
+    def has(self, op: Op) -> bool:
+        return self.op is op or any(each.has(op) for each in self.args)
 
     def emit(self, inputs: Sequence[str]) -> str:
         """A Triton expression, given the names of the inputs."""

@@ -88,12 +88,15 @@ def epilogue(graph: Graph, source: fx.Node, accept: Accept = lambda operand: Tru
     return best
 
 
-def prologue(graph: Graph, result: fx.Node, reader: fx.Node, accept: Accept = lambda operand: True) -> Chain:
-    """The longest chain that ends in `result`, serves `reader` alone and can run there."""
+def prologue(
+    graph: Graph, result: fx.Node, reader: fx.Node, accept: Accept = lambda operand: True, *, is_stored: bool = False
+) -> Chain:
+    """The longest chain that ends in `result` and can run at `reader`. Others read it only if it `is_stored`."""
     taken: list[fx.Node] = []
     source = result
     while len(taken) < _MOST_CALLS and _fits(source, result) and graph.can_delay(source, reader):
-        if source.meta.get("once") or not all(user is reader or user in taken for user in source.users):
+        readers = [reader] if is_stored and source is result else source.users
+        if source.meta.get("once") or not all(user is reader or user in taken for user in readers):
             break
         read = [(each, value(each)) for each in _call(source).inputs]
         whole = [each for each, tensor in read if tensor.shape == value(result).shape and tensor.dtype in FLOATS]

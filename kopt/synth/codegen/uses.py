@@ -5,8 +5,9 @@ use adds what is its own: functions for its prologue and epilogue, an entry kern
 sizes, that kernel's knobs, and a launcher that allocates the results. So each use is compiled for its own sizes, and is
 timed and tuned under its own name. Equal uses have equal text, and share one copy.
 
-Whatever tensors the generated functions read are the use's `operands`. A launcher gets them as a tuple and passes them
-on with a star. A body gets them as a tuple again, and passes that to the functions.
+Whatever tensors the generated functions read, and the free sizes that they or the entry kernel name, are the use's
+`operands`. A launcher gets them as a tuple and passes them on with a star. A body gets them as a tuple again, and
+passes that to the functions.
 """
 
 from __future__ import annotations
@@ -22,12 +23,15 @@ import torch
 from torch import fx
 
 from kopt.synth.codegen.addresses import Tile, index_type, strides_over
-from kopt.synth.codegen.host import Host, function_text
+from kopt.synth.codegen.formulas import CASTS
+from kopt.synth.codegen.host import Host, function_text, symbols_named
 from kopt.synth.codegen.knobs import LAUNCH_OPTIONS, Knobs
 from kopt.synth.codegen.opcodes import literal
 from kopt.synth.codegen.pointwise import Chain, emit_calls, operation_of
-from kopt.synth.graph.ir import Graph, value
+from kopt.synth.codegen.sizes import emit_size
+from kopt.synth.graph.ir import Graph, is_call, value
 from kopt.synth.graph.launcher import Layout
+from kopt.synth.graph.sizes import SYMBOLIC
 
 _STATE_NAMES = ("weight", "bias", "running_mean", "running_var")
 _MOST_NAMED = 3  # operations in a kernel's name
@@ -47,13 +51,13 @@ class Name:
 
 def fused_name(operations: Sequence[str], main: str = "") -> str:
     """After the main operation, or else the first, and the last few."""
-    main = main or operations[0]
-    others = [each for each in dict.fromkeys(operations) if each != main]
+    main = main or next(iter(operations), "cast")
+    others = [each for each in dict.fromkeys(reversed(operations)) if each != main][::-1]
     return "_".join(["fused", main, *others[1 - _MOST_NAMED :]])
 
 
 def fusion_summary(operations: Sequence[str]) -> str:
-    return f"Fuses {', '.join(operations)}."
+    return f"Fuses {', '.join(operations) or 'casts'}."
 
 
 class Use:
@@ -64,14 +68,15 @@ class Use:
         self._outputs: dict[str, Layout] = {}
         self._modules: set[str] = set()
         self._kernels = 0
+        self._symbols: set[str] = set()
         # Text is made last, when all operands are known.
         self._definitions: list[Callable[[], str]] = []
         self._statements: list[Callable[[], str]] = []
 
     @classmethod
-    def fusing(cls, calls: Iterable[fx.Node], main: fx.Node | None = None) -> Use:
-        """Named after these calls, which come in the order in which they run."""
-        operations = [operation_of(each) for each in calls]
+    def fusing(cls, calls: Iterable[fx.Node], main: fx.Node | None = None, also: Sequence[str] = ()) -> Use:
+        """Named after these calls, which come in the order in which they run, and what it `also` does at the end."""
+        operations = [*(operation_of(each) for each in calls if each is main or not is_call(each, *CASTS)), *also]
         return cls(fused_name(operations, operation_of(main) if main else ""), fusion_summary(operations))
 
     def operand(self, tensor: fx.Node, stem: str = "") -> str:
@@ -85,10 +90,11 @@ class Use:
     def function(self, role: str, parameters: Sequence[str], lines: Sequence[str]) -> Name:
         """A device function, which takes `operands` after these parameters."""
         name = f"{self.name}_{role}"
+        self._symbols.update(symbols_named(lines))
 
         def text() -> str:
             words = set(re.findall(r"\w+", "\n".join(lines)))
-            taken = [f"{each} = operands[{at}]" for at, each in enumerate(self.operands.values()) if each in words]
+            taken = [f"{each} = operands[{at}]" for at, each in enumerate(self._passed) if each in words]
             return function_text(name, [*parameters, "operands"], [*taken, *lines], "@triton.jit")
 
         self._definitions.append(text)
@@ -101,11 +107,12 @@ class Use:
         lines = [*tile.mask_lines(), f"x = {tile.load(pointer, chain.source, widened=not is_plain)}"]
         lines += chain.lines("x", lambda each: tile.load(self.operand(each), each))
         varying = tile.offsets(strides_over(chain.source, tile.shape))
-        lines += [f"x += tl.zeros({index}.shape, x.dtype)" for index in tile.unmasked if index not in varying]
+        level = [index for index in tile.unmasked if index not in varying and tile.indices[index]]
+        lines += [f"x += tl.zeros({index}.shape, x.dtype)" for index in level]
         if (mask := tile.mask(tile.indices)) and (chain.nodes or mask != tile.mask(varying)):
             lines.append(f"x = tl.where({mask}, x, 0.0)")
         narrowing = "" if is_plain or dtype == torch.float32 else f".to({_triton_type(dtype)})"
-        return self.function(role, list(tile.indices), [*lines, f"return x{narrowing}"])
+        return self.function(role, tile.parameters, [*lines, f"return x{narrowing}"])
 
     def epilogue(
         self, role: str, calls: Sequence[fx.Node], tile: Tile, given: Mapping[fx.Node, str], bias: fx.Node | None = None
@@ -115,28 +122,34 @@ class Use:
         `bias` is first added to the first of them. It must broadcast to the tile's shape, as every operand does.
         """
         lines = self._finishing(calls, tile, given, bias)
-        return self.function(role, [*given.values(), *tile.indices], [*lines, f"return {next(iter(given.values()))}"])
+        return self.function(
+            role, [*given.values(), *tile.parameters], [*lines, f"return {next(iter(given.values()))}"]
+        )
 
     def writer(self, role: str, chain: Chain, tile: Tile, strides: Sequence[int], bias: fx.Node | None = None) -> Name:
         """`f(out, y, *indices, operands)` adds the bias to `y`, applies the chain, then stores and returns it."""
         lines = self._finishing(chain.nodes, tile, {chain.source: "y"}, bias)
-        return self.function(role, ["out", "y", *tile.indices], [*lines, tile.store("out", strides, "y"), "return y"])
+        return self.function(
+            role, ["out", "y", *tile.parameters], [*lines, tile.store("out", strides, "y"), "return y"]
+        )
 
     def kernel(self, body: Any, knobs: Knobs | None = None, role: str = "", summary: str = "", /, **bound: Any) -> Name:
         """An entry kernel that calls `body` with these arguments, the operands and the knobs.
 
         It takes the body's other parameters itself, in their order, with the operands one by one and then the knobs.
-        Bound arguments may be numbers, strings, dtypes, names, tensors (which join the operands) and tuples of these.
+        Bound arguments may be sizes, numbers, strings, dtypes, names, device functions, tensors (which join the
+        operands) and tuples of these.
         """
         name = "_".join(filter(None, [self.name, role, "kernel"]))
         tuned = [each for each in knobs.settings[0] if each not in LAUNCH_OPTIONS] if knobs else []
+        assert body.fn.__name__ not in (self.name, name), "a use would hide its own body"
         signature = inspect.signature(body.fn).parameters
         constants = {
             key: self._text(item, lambda node, key=key: self.operand(node, key), True) for key, item in bound.items()
         }
         self._modules.add(body.fn.__module__)
         self._kernels += 1
-        unspecialised = getattr(body, "do_not_specialize", None)
+        self._symbols.update(symbols_named(constants.values()))
 
         def text() -> str:
             parameters: list[str] = []
@@ -145,14 +158,16 @@ class Use:
                 if key in constants or key in tuned:
                     passed.append(f"{key}={constants.get(key, key)}")
                 elif key == "operands":
-                    parameters += self.operands.values()
-                    passed.append(f"operands={_tuple(self.operands.values())}")
+                    parameters += self._passed
+                    passed.append(f"operands={_tuple(self._passed)}")
                 elif parameter.default is parameter.empty:
                     own = _unused(key, self.operands.values())
                     parameters.append(own if parameter.annotation is parameter.empty else f"{own}: tl.constexpr")
                     passed.append(f"{key}={own}")
             parameters += [f"{each}: tl.constexpr" for each in tuned]
             lines = [f'"""{summary or self.summary}"""', *_call_lines(body.fn.__name__, passed)]
+            # Left to itself, Triton would compile again for a size of 1, and for a multiple of 16.
+            unspecialised = [*getattr(body, "do_not_specialize", ()), *sorted(self._symbols & set(parameters))]
             decorator = f"@triton.jit(do_not_specialize={unspecialised!r})" if unspecialised else "@triton.jit"
             tables = f"{knobs.tables(name)}\n\n\n" if knobs else ""
             return tables + function_text(name, parameters, lines, decorator)
@@ -176,7 +191,7 @@ class Use:
         def text() -> str:
             passed = [f"{key}={each}" for key, each in given.items()]
             if "operands" in inspect.signature(launcher).parameters:
-                passed.append(f"operands={_tuple(self.operands.values())}")
+                passed.append(f"operands={_tuple(self._passed)}")
             return "\n".join(_call_lines(f"{result} = " * bool(result) + launcher.__name__, passed))
 
         self._statements.append(text)
@@ -184,9 +199,9 @@ class Use:
 
     def index_type(self, *others: fx.Node | int) -> torch.dtype:
         """For the operands and the outputs so far, for these tensors, and for arrays of so many elements."""
-        tensors = [value(each) for each in (*self.operands, *others) if isinstance(each, fx.Node)]
-        tensors += [each.empty(torch.device("meta")) for each in self._outputs.values()]
-        return index_type(tensors, *(each for each in others if not isinstance(each, fx.Node)))
+        layouts = [Layout.of(value(each)) for each in (*self.operands, *others) if isinstance(each, fx.Node)]
+        counts = (each for each in others if not isinstance(each, fx.Node))
+        return index_type([*layouts, *self._outputs.values()], *counts)
 
     def launch(
         self, graph: Graph, *, mutates: Collection[fx.Node] = (), returns: Layout | Sequence[Layout] = ()
@@ -211,6 +226,10 @@ class Use:
                 at for at, each in enumerate(arguments.values()) if not isinstance(each, list) and each in mutates
             ],
         )
+
+    @property
+    def _passed(self) -> list[str]:
+        return [*self.operands.values(), *sorted(self._symbols)]
 
     @property
     def _taken(self) -> list[str]:
@@ -241,6 +260,8 @@ class Use:
             return item.text
         if isinstance(item, tuple):
             return _tuple([self._text(each, name_of, in_kernel) for each in item])
+        if isinstance(item, SYMBOLIC):
+            return emit_size(item)
         if isinstance(item, torch.dtype):
             return _triton_type(item) if in_kernel else str(item)
         if hasattr(item, "fn"):  # a device function of a module

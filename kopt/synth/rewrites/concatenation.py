@@ -1,17 +1,17 @@
 """Kernels write their results straight into the concatenation that would have copied them.
 
-A recipe takes part by giving its result the layout that `layout_for` names, and by allocating it in its launcher with
-`out = torch.empty_strided(...)`. That line then becomes a slice of the whole.
+A recipe takes part by giving its result the layout that `layout_for` names, and by making it the one output of
+a generated launcher. That then takes a slice of the whole in place of allocating.
 """
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 
 import torch
 from torch import fx
 
+from kopt.synth.codegen.host import Generated
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, only_user, value
 from kopt.synth.graph.launcher import Launch, Launcher, Layout
@@ -19,7 +19,6 @@ from kopt.synth.graph.launcher import Launch, Launcher, Layout
 aten = torch.ops.aten
 
 
-_ALLOCATION = re.compile(r"^    out = torch\.empty_strided\(.*\)$", re.MULTILINE)
 _LARGEST = 2**31 - 2**24  # kernels choose 32-bit addresses from the size of their own part
 _COPY = """\
 def copy_part(part, whole, dim, start):
@@ -51,7 +50,8 @@ def _can_write_in_place(part: fx.Node, whole: fx.Node) -> bool:
     if not isinstance(launch, Launch) or part.meta.get("once") or only_user(part) is not whole:
         return False
     is_laid_out = launch.returns == layout_for(part) and value(part).stride() == value(whole).stride()
-    is_single = arguments(whole)["tensors"].count(part) == 1 and len(_ALLOCATION.findall(launch.launcher.source)) == 1
+    host = launch.launcher.host if isinstance(launch.launcher, Generated) else None
+    is_single = arguments(whole)["tensors"].count(part) == 1 and host is not None and len(host.outputs) == 1
     return is_laid_out and is_single and value(part).dtype == value(whole).dtype
 
 
@@ -69,7 +69,7 @@ def _assemble(graph: Graph, node: fx.Node, direct: list[fx.Node]) -> None:
         if part in direct:
             mutates = (*part.target.mutates, len(part.args))
             with graph.before(part):
-                writer = _writing_into(part.target.launcher, f"whole.narrow({dim}, {start}, {value(part).shape[dim]})")
+                writer = part.target.launcher.host.writing_into(dim, start)
                 graph.launch(writer, *part.args, whole, returns=None, mutates=mutates)
         else:
             with graph.before(node):
@@ -77,9 +77,3 @@ def _assemble(graph: Graph, node: fx.Node, direct: list[fx.Node]) -> None:
         start += value(part).shape[dim]
     graph.replace(node, whole, absorbed=direct)
     graph.remove(*direct)
-
-
-def _writing_into(launcher: Launcher, part: str) -> Launcher:
-    source = _ALLOCATION.sub(f"    out = {part}", launcher.source)
-    source = re.sub(rf"^(def {launcher.name}\(.*)\):$", r"\1, whole):", source, flags=re.MULTILINE)
-    return replace(launcher, source=re.sub(r"^    return out\n", "", source, flags=re.MULTILINE))

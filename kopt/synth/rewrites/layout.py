@@ -5,12 +5,14 @@ from __future__ import annotations
 import torch
 from torch import fx
 
+from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, is_call, nodes_in, storages, value
+from kopt.synth.graph.launcher import Layout
 
 aten = torch.ops.aten
 
 CONVOLUTIONS = (aten.conv2d, aten.conv3d, aten.conv_transpose2d, aten.conv_transpose3d, aten.convolution)
-_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def addresses_by_strides(graph: Graph) -> bool:
@@ -23,18 +25,19 @@ def convolutions(graph: Graph) -> list[fx.Node]:
     if addresses_by_strides(graph):
         return []
     found = graph.find(*CONVOLUTIONS)
-    return [node for node in found if value(node.args[0]).dim() == value(node.args[1]).dim() in _FORMATS]
+    return [node for node in found if value(node.args[0]).dim() == value(node.args[1]).dim() in FORMATS]
 
 
-def to_channels_last(graph: Graph) -> None:
+def to_channels_last(graph: Graph, context: Context) -> None:
     """Converts each weight once. A convolution's result follows its weight's layout, and later calls follow that."""
+    context.result_strides = result_strides(graph)
     converted: dict[fx.Node, fx.Node] = {}
     for node in convolutions(graph):
         for position in (0, 1):
             tensor = node.args[position]
             if tensor not in converted:
                 with graph.before(node):
-                    memory_format = _FORMATS[value(tensor).dim()]
+                    memory_format = FORMATS[value(tensor).dim()]
                     converted[tensor] = graph.call(aten.contiguous.default, tensor, memory_format=memory_format)
                 graph.once(converted[tensor])
             copy = converted[tensor] if graph.can_delay(converted[tensor], node) else tensor
@@ -46,6 +49,20 @@ def to_channels_last(graph: Graph) -> None:
     graph.refresh()
 
 
+def channels_last(tensor: torch.Tensor) -> Layout:
+    return Layout.dense(tensor.shape, tensor.dtype, FORMATS[tensor.dim()])
+
+
+def returned(node: fx.Node, context: Context) -> Layout | None:
+    """The dense layout that the reference gives a result which nothing else reads. Writing that saves a conversion."""
+    output, tensor = next(iter(node.users), node), value(node)
+    if output.op != "output" or len(node.users) > 1 or not context.result_strides:
+        return None
+    strides = context.result_strides[nodes_in(output.args).index(node)]
+    options = [Layout.dense(tensor.shape, tensor.dtype), *([channels_last(tensor)] if tensor.dim() in FORMATS else [])]
+    return next((each for each in options if each.stride == strides), None)
+
+
 def result_strides(graph: Graph) -> list[tuple[int, ...]]:
     return [value(node).stride() for node in nodes_in(graph.output.args)]
 
@@ -54,7 +71,7 @@ def restore_result_strides(graph: Graph, strides: list[tuple[int, ...]]) -> None
     """Callers may `view` a result, so one that the reference lays out densely keeps that layout."""
     for node, stride in zip(nodes_in(graph.output.args), strides, strict=True):
         shape = value(node).shape
-        for memory_format in (torch.contiguous_format, _FORMATS.get(len(shape), torch.contiguous_format)):
+        for memory_format in (torch.contiguous_format, FORMATS.get(len(shape), torch.contiguous_format)):
             wanted = torch.empty(shape, device="meta", memory_format=memory_format).stride() == stride
             if wanted and not value(node).is_contiguous(memory_format=memory_format):
                 graph.output.replace_input_with(node, _converted(graph, node, memory_format))

@@ -1,4 +1,4 @@
-"""1x1 convolutions as products that read their input where it lies, with no change of layout before or after.
+"""1x1 convolutions as matmuls that read their input where it lies, with no change of layout before or after.
 
 A max pool or pointwise calls ahead of the convolution, and pointwise calls after it, join the kernel.
 """
@@ -7,22 +7,27 @@ from __future__ import annotations
 
 import itertools
 import math
+from dataclasses import astuple
 
 import torch
 from torch import fx
 
-from kopt.synth.codegen.addresses import flat_offset, offset, strides_over
+from kopt.records.target import Dot
+from kopt.synth.codegen.addresses import Tile, offset
+from kopt.synth.codegen.formulas import FLOATS
 from kopt.synth.codegen.grids import ceil_div, power_of_two
+from kopt.synth.codegen.knobs import Knobs, Setting
 from kopt.synth.codegen.lanes import runs_along_last
 from kopt.synth.codegen.pointwise import Chain, epilogue, prologue
-from kopt.synth.codegen.templates import Knobs, knob_tables, launcher, load, pointers_for, widening
+from kopt.synth.codegen.uses import Use
 from kopt.synth.context import Context
-from kopt.synth.graph.ir import Graph, arguments, is_call, only_user, value
-from kopt.synth.kernels.conv.flat_tile import closing_lines
-from kopt.synth.kernels.conv.matching import FORWARD, Convolution, convolution_of, pool_of
-from kopt.synth.kernels.conv.rounding import DOT_PRECISIONS, method_for, rounded_once
+from kopt.synth.graph.ir import Graph, is_call, only_user, value
+from kopt.synth.graph.sizes import typical
+from kopt.synth.kernels.conv.direct import substitute_direct
+from kopt.synth.kernels.conv.matching import FORWARD, Convolution, convolution_of, pool_of, window_of
+from kopt.synth.kernels.conv.neighbours import Neighbours
+from kopt.synth.kernels.conv.rounding import dot_of
 from kopt.synth.kernels.reduction.regions import is_anchor
-from kopt.synth.rewrites.concatenation import layout_for
 
 aten = torch.ops.aten
 
@@ -44,98 +49,67 @@ def rewrite(graph: Graph, context: Context) -> None:
             continue
         if context.target.is_gpu and _is_starved(convolution, context):
             continue
-        method = method_for(graph, convolution, context)
-        if method != "library":
+        if dot := dot_of(graph, convolution, context):
             pool = None if head.nodes else _max_pool(graph, convolution, end)
-            _substitute(graph, convolution, head, pool, tail, DOT_PRECISIONS[method], context)
+            _substitute(graph, Neighbours(convolution, head, tail), pool, dot, context)
 
 
 def _mixes_channels(convolution: Convolution) -> bool:
-    is_fp32 = value(convolution.input).dtype == value(convolution.weight).dtype == torch.float32
-    return is_fp32 and convolution.groups == 1 and set(convolution.kernel) == {1} and not any(convolution.padding)
+    is_float = value(convolution.input).dtype == value(convolution.weight).dtype in FLOATS
+    return is_float and convolution.groups == 1 and set(convolution.kernel) == {1} and not any(convolution.padding)
 
 
 def _is_better_packed(head: Chain, tail: Chain) -> bool:
     neighbours = [head.source, *tail.result.users]
-    is_large = max(value(head.source).numel(), value(tail.result).numel()) >= _LARGE
+    is_large = max(typical(value(each).numel()) for each in (head.source, tail.result)) >= _LARGE
     return is_large and any(is_anchor(each) or pool_of(each) for each in neighbours)
 
 
 def _is_starved(convolution: Convolution, context: Context) -> bool:
     """A few programs that each sum many unaligned channels take several times as long as the library."""
     x, result = value(convolution.input), value(convolution.node)
-    return x.shape[1] >= 512 and math.prod(x.shape[2:]) % 2 == 1 and result.numel() < 2048 * context.units
+    return x.shape[1] >= 512 and math.prod(x.shape[2:]) % 2 == 1 and typical(result.numel()) < 2048 * context.units
 
 
 def _max_pool(graph: Graph, convolution: Convolution, end: fx.Node) -> fx.Node | None:
     pool = convolution.input
     if not is_call(pool, aten.max_pool2d) or only_user(pool) is not convolution.node or convolution.rank != 2:
         return None
-    is_small = math.prod(_pair(arguments(pool)["kernel_size"])) <= _WIDEST_WINDOW
+    is_small = math.prod(window_of(pool).kernel) <= _WIDEST_WINDOW
     return pool if is_small and set(convolution.stride) == {1} and graph.can_delay(pool, end) else None
 
 
-def _pair(setting: int | list[int]) -> list[int]:
-    return [setting] * 2 if isinstance(setting, int) else (list(setting) * 2)[:2]
-
-
-def _substitute(
-    graph: Graph,
-    convolution: Convolution,
-    head: Chain,
-    pool: fx.Node | None,
-    tail: Chain,
-    precision: str,
-    context: Context,
-) -> None:
-    layout, source = layout_for(tail.result), pool.args[0] if pool else head.source
-    batch, channels, *sizes = layout.shape
-    is_gpu = context.target.is_gpu
-    depth, places = value(source).shape[1], batch * math.prod(sizes)
-    pointers = pointers_for([source, *head.operands, *filter(None, [convolution.bias]), *tail.operands])
-
-    def read_before(operand: fx.Node) -> str:
-        sample, across, *spatial = strides_over(operand, value(source).shape)
-        steps = [stride * step for stride, step in zip(spatial, convolution.stride, strict=True)]
-        terms = [flat_offset([batch, *sizes], [sample, *steps], "place"), offset([across], ["k"])]
-        return load(pointers[operand], terms, {"place": "in_places", "k": "in_depth"}, operand)
-
-    before = (
-        _pooled_lines(pool, pointers[source]) if pool else [f"x = {read_before(source)}", *head.lines("x", read_before)]
-    )
-    kernel = launcher(
-        "mix_channels",
-        knobs=_knobs(places, channels, depth, pool is not None, context),
-        pointers=", ".join(pointers.values()),
-        before=before,
-        is_plain=not pool and not head.nodes and all(strides_over(source, value(source).shape)[:2]),
-        after=closing_lines(convolution, tail, layout, pointers),
-        layout=layout,
-        places=places,
-        places_last=runs_along_last(is_gpu) and not (is_gpu and _has_even_runs(source, convolution, pool)),
-        channels=channels,
-        depth=depth,
-        precision=precision,
-        wide=widening([*pointers, tail.result]),
-    )
-    with graph.before(tail.result):
+def _substitute(graph: Graph, neighbours: Neighbours, pool: fx.Node | None, dot: Dot, context: Context) -> None:
+    convolution, head = neighbours.convolution, neighbours.head
+    source = pool.args[0] if pool else head.source
+    (batch, channels, *sizes), depth = neighbours.layout.shape, value(source).shape[1]
+    use = Use.fusing([*filter(None, [pool]), *head.nodes, convolution.node, *neighbours.tail.nodes], convolution.node)
+    indices = {"place": [0, *range(2, 2 + len(sizes))], "k": [1], "group": []}
+    tile = Tile((batch, depth, *sizes), indices, unmasked=["group"], steps=(1, 1, *convolution.stride))
+    if pool:
+        read = use.function(
+            "input", tile.parameters, tile.mask_lines() + _pooled_lines(pool, use.operand(source, "source"))
+        )
+    else:
+        read = use.reader("input", head, tile, value(convolution.weight).dtype)
+    with graph.before(convolution.node):
         weight = graph.once(graph.call(aten.contiguous.default, convolution.weight))
-        weight = rounded_once(graph, weight) if precision == "tf32" else weight
-        graph.replace(tail.result, graph.launch(kernel, weight, *pointers, returns=layout))
+    is_gpu = context.target.is_gpu
+    places_axis = int(runs_along_last(is_gpu) and not (is_gpu and _has_even_runs(source, convolution, pool)))
+    knobs = _knobs(typical(tile.count("place")), channels, depth, pool is not None, context)
+    substitute_direct(graph, neighbours, use, read, weight, places_axis, knobs, dot, context)
 
 
 def _has_even_runs(source: fx.Node, convolution: Convolution, pool: fx.Node | None) -> bool:
     """Whether the compiler can tell that neighbouring places are neighbours in memory."""
     sizes = value(convolution.node).shape[2:]
-    steps = _pair(arguments(pool)["stride"] or arguments(pool)["kernel_size"]) if pool else convolution.stride
+    steps = window_of(pool).stride if pool else convolution.stride
     run = math.prod(sizes) if value(source).is_contiguous() and not pool else sizes[-1]
     return set(steps) == {1} and run % 2 == 0
 
 
 def _pooled_lines(pool: fx.Node, pointer: str) -> list[str]:
-    named, source = arguments(pool), value(pool.args[0])
-    window, padding, dilation = (_pair(named[name]) for name in ("kernel_size", "padding", "dilation"))
-    step = _pair(named["stride"] or window)
+    source, (window, step, padding, dilation) = value(pool.args[0]), astuple(window_of(pool))
     height, width = value(pool).shape[2:]
     lines = [
         f"top = place // {width} % {height} * {step[0]} - {padding[0]}",
@@ -146,14 +120,15 @@ def _pooled_lines(pool: fx.Node, pointer: str) -> list[str]:
         down, across = (number * gap for number, gap in zip(tap, dilation, strict=True))
         rows = f"(top >= {-down}) & (top < {source.shape[2] - down})"
         columns = f"(left >= {-across}) & (left < {source.shape[3] - across})"
-        lines.append(f"inside = in_places & {rows} & {columns} & in_depth")
-        seen = f'tl.load(corner + {down * source.stride(2) + across * source.stride(3)}, inside, -float("inf"))'
+        lines.append(f"inside = has_place & {rows} & {columns} & has_k")
+        shift = down * source.stride(2) + across * source.stride(3)
+        seen = f'tl.load(corner + {shift}, inside, -float("inf")).to(tl.float32)'
         lines.append(f"x = maximum(x, {seen})" if any(tap) else f"x = {seen}")
-    return lines
+    return [*lines, "return tl.where(has_place & has_k, x, 0.0)"]
 
 
-def _knobs(places: int, channels: int, depth: int, is_pooled: bool, context: Context) -> str:
-    def setting(rows: int, columns: int, step: int, warps: int) -> Knobs:
+def _knobs(places: int, channels: int, depth: int, is_pooled: bool, context: Context) -> Knobs:
+    def setting(rows: int, columns: int, step: int, warps: int) -> Setting:
         step = power_of_two(depth, 16, 16 if is_pooled else step)
         stages = 1 if is_pooled else min(4, ceil_div(depth, step))
         tile = {"BLOCK_P": rows, "BLOCK_C": power_of_two(channels, 16, columns), "BLOCK_K": step}
@@ -169,4 +144,4 @@ def _knobs(places: int, channels: int, depth: int, is_pooled: bool, context: Con
         )
     )
     choices = {"BLOCK_P": (64, 128, 256), "BLOCK_C": (16, 32, 64, 128, 256), "BLOCK_K": (16, 32, 64)}
-    return knob_tables("mix_channels_kernel", settings, {**choices, "num_warps": (4, 8), "num_stages": (1, 2, 3, 4)})
+    return Knobs(settings, {**choices, "num_warps": (4, 8), "num_stages": (1, 2, 3, 4)})

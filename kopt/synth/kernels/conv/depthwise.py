@@ -6,20 +6,22 @@ of their inputs, to keep the loads from the L1 cache below that.
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections import defaultdict
+from dataclasses import astuple
 
 import torch
 
-from kopt.synth.codegen.addresses import offset, strides_over
+from kopt.synth.codegen.addresses import Tile
+from kopt.synth.codegen.formulas import FLOATS
 from kopt.synth.codegen.grids import ceil_div, power_of_two
+from kopt.synth.codegen.knobs import Knobs
 from kopt.synth.codegen.lanes import runs_along_last
-from kopt.synth.codegen.templates import knob_tables, load, pointers_for, widening
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, value
 from kopt.synth.graph.launcher import Layout
-from kopt.synth.kernels.conv.matching import Convolution, convolution_of
+from kopt.synth.graph.sizes import typical
+from kopt.synth.kernels.conv import depthwise_kernels as kernels
+from kopt.synth.kernels.conv.matching import Convolution, Window, convolution_of
 from kopt.synth.kernels.conv.neighbours import Neighbours, neighbours_of
 
 aten = torch.ops.aten
@@ -49,8 +51,8 @@ def replace(graph: Graph, convolution: Convolution, context: Context) -> bool:
 
 def _is_depthwise(convolution: Convolution) -> bool:
     x, weight = value(convolution.input), value(convolution.weight)
-    is_float = x.dtype == weight.dtype and x.dtype in (torch.float32, torch.float16, torch.bfloat16)
-    is_small = convolution.rank <= 2 and weight[0].numel() <= _MOST_TAPS
+    is_float = x.dtype == weight.dtype and x.dtype in FLOATS
+    is_small = convolution.rank <= 2 and math.prod(weight.shape[1:]) <= _MOST_TAPS
     return is_float and convolution.groups == x.shape[1] > 1 and is_small
 
 
@@ -60,64 +62,61 @@ def _planar(sizes: tuple[int, ...], filler: int, rank: int) -> tuple[int, ...]:
 
 
 def _substitute(graph: Graph, convolution: Convolution, neighbours: Neighbours, context: Context) -> None:
-    head, tail, layout = neighbours.head, neighbours.tail, neighbours.layout
+    head, layout = neighbours.head, neighbours.layout
     x, rank = value(head.source), convolution.rank
     batch, channels, height, width = _planar(layout.shape, 1, rank)
-    kernel, step, dilation = (
-        _planar(each, 1, rank) for each in (convolution.kernel, convolution.stride, convolution.dilation)
-    )
+    window = Window(*(_planar(*each, rank) for each in zip(astuple(convolution.window), (1, 1, 0, 1), strict=True)))
+    down, across = window.axes((height, width), _planar(x.shape, 1, rank)[2:], _planar(x.stride(), 0, rank)[2:])
     is_channels_last = x.stride(1) == 1
-    rows = _rows(layout, height, kernel[0], is_channels_last, context)
-    shared_rows = _shared_rows(rows, kernel[0], step[0], dilation[0])
+    rows = _rows(layout, typical(height), window.kernel[0], is_channels_last, context)
+    # Which input rows a thread reads, and which of those each tap of each of its output rows meets.
+    met = [
+        [row * window.stride[0] + tap * window.dilation[0] for tap in range(window.kernel[0])] for row in range(rows)
+    ]
+    reads = tuple(sorted({at for each in met for at in each}))
     weight = _channels_last(graph, convolution) if is_channels_last else convolution.weight
-    pointers = pointers_for([*head.operands, *filter(None, [convolution.bias]), *tail.operands])
-
-    def read_before(operand: torch.fx.Node) -> str:
-        place = offset(strides_over(operand, x.shape)[:2], ["n", "channel"])
-        return load(pointers[operand], [place], {"channel": "in_channels"}, operand)
-
-    def address(strides: tuple[int, ...]) -> str:
-        return offset(_planar(strides, 0, rank), ["n", "c", "row", "column"])
-
-    def read(operand: torch.fx.Node) -> str:
-        masks = {"c": "in_channels", "row": "in_places", "column": "in_places"}
-        return load(pointers[operand], [address(strides_over(operand, layout.shape))], masks, operand)
-
-    lines = tail.lines("y", read)
-    if convolution.bias:
-        place = offset(value(convolution.bias).stride(), ["c"])
-        lines.insert(0, f"y += {load(pointers[convolution.bias], [place], {'c': 'in_channels'}, convolution.bias)}")
-    tensors = [head.source, weight, *pointers]
+    filter_strides = _planar(value(weight).stride(), 0, rank)
     places = ceil_div(height, rows) * width
-    neighbours.substitute(
-        graph,
-        "depthwise",
-        tensors,
-        [],
-        prologue=head.lines("seen", read_before),
-        knobs=_knobs(layout, places, rows, is_channels_last, context),
-        operands="".join(f", {name}" for name in pointers.values()),
-        epilogue=lines,
-        target=address(layout.stride),
+
+    use, change = neighbours.use(), None
+    if head.nodes:
+        tile = Tile(x.shape, {"n": [0], "channel": [1]}, unmasked=["n"], passed=["channel"])
+        change = use.epilogue("prologue", head.nodes, tile, {head.source: "x"})
+    indices = {"n": [0], "c": [1], "row": [2][: rank - 1], "column": [-1]}
+    out, write = use.output(layout), neighbours.writer(graph, use, Tile(layout.shape, indices, ["n", "column"]))
+    kernel = use.kernel(
+        kernels.depthwise_convolution,
+        _knobs(layout, typical(places), rows, is_channels_last, context),
         batch=batch,
         channels=channels,
         multiplier=channels // convolution.groups,
-        height=height,
-        width=width,
-        rows=rows,
-        shared_rows=shared_rows,
-        is_unrolled=rows <= _FEW_ROWS and (len(shared_rows) + kernel[0]) * kernel[1] <= _MOST_LOADS,
-        places=places,
-        places_last=runs_along_last(context.target.is_gpu) != is_channels_last,
-        size=_planar(x.shape, 1, rank)[2:],
-        strides=_planar(x.stride(), 0, rank),
-        weight_strides=_planar(value(weight).stride(), 0, rank),
-        kernel=kernel,
-        step=step,
-        padding=_planar(convolution.padding, 0, rank),
-        dilation=dilation,
-        wide=widening([*tensors, tail.result]),
+        sample_stride=x.stride(0),
+        channel_stride=x.stride(1),
+        down=down,
+        across=across,
+        filter_strides=(filter_strides[0], *filter_strides[2:]),
+        change=change,
+        write=write,
+        READS=reads,
+        USES=tuple(tuple(map(reads.index, each)) for each in met),
+        UNROLLED=rows <= _FEW_ROWS and (len(reads) + window.kernel[0]) * window.kernel[1] <= _MOST_LOADS,
+        CHANNELS_LAST=is_channels_last,
+        PLACES_AXIS=int(runs_along_last(context.target.is_gpu) != is_channels_last),
+        INDEX=use.index_type(head.source, weight),
     )
+    partials = use.call(
+        kernels.launch_depthwise,
+        "partials" if neighbours.norm else "",
+        kernel=kernel,
+        knobs=kernel.knobs,
+        x=head.source,
+        filters=weight,
+        out=out,
+        spans=1 if is_channels_last else batch,
+        span=batch * places if is_channels_last else places,
+        takes_moments=neighbours.norm is not None,
+    )
+    neighbours.substitute(graph, use, partials)
 
 
 def _rows(layout: Layout, height: int, taps: int, is_channels_last: bool, context: Context) -> int:
@@ -126,16 +125,8 @@ def _rows(layout: Layout, height: int, taps: int, is_channels_last: bool, contex
         return 1
     if is_channels_last and context.target.is_gpu:
         return ceil_div(height, ceil_div(height, _MOST_ROWS))
-    is_large = not context.target.is_gpu or math.prod(layout.shape) >= 2048 * 4 * context.units
+    is_large = not context.target.is_gpu or typical(math.prod(layout.shape)) >= 2048 * 4 * context.units
     return _FEW_ROWS if is_large and height >= 12 else 1
-
-
-def _shared_rows(rows: int, taps: int, step: int, dilation: int) -> list[tuple[int, list[tuple[int, int]]]]:
-    """Each input row that a thread reads, with the pairs of an output row and a tap that use it."""
-    uses = defaultdict(list)
-    for row, tap in itertools.product(range(rows), range(taps)):
-        uses[row * step + tap * dilation].append((row, tap))
-    return sorted(uses.items())
 
 
 def _channels_last(graph: Graph, convolution: Convolution) -> torch.fx.Node:
@@ -147,8 +138,8 @@ def _channels_last(graph: Graph, convolution: Convolution) -> torch.fx.Node:
         return graph.once(graph.call(aten.movedim.int, packed, -1, 0))
 
 
-def _knobs(layout: Layout, places: int, rows: int, is_channels_last: bool, context: Context) -> str:
-    batch, channels = layout.shape[:2]
+def _knobs(layout: Layout, places: int, rows: int, is_channels_last: bool, context: Context) -> Knobs:
+    batch, channels = typical(layout.shape[0]), layout.shape[1]
 
     def setting(tile: int, warps: int) -> dict[str, int]:
         across = power_of_two(channels, most=32) if is_channels_last else tile // power_of_two(places, most=tile)
@@ -162,4 +153,4 @@ def _knobs(layout: Layout, places: int, rows: int, is_channels_last: bool, conte
         "BLOCK_P": (4, 8, 16, 32, 64, 128, 256, 512),
         "num_warps": (2, 4, 8),
     }
-    return knob_tables("depthwise_kernel", settings, choices)
+    return Knobs(settings, choices)

@@ -1,7 +1,7 @@
-"""Sees any convolution, with any pool after it, as matrix products over a grid of cells.
+"""Sees any convolution, with any pool after it, as matmuls over a grid of cells.
 
 Along each axis the outputs are cut into cells of `span`: a pool's window, or the phases of a transposed convolution.
-Every cell reads the same pattern of inputs, so cells are the rows of a product. Neighbours within a cell may be merged
+Every cell reads the same pattern of inputs, so cells are the rows of a matmul. Neighbours within a cell may be merged
 into its columns, where they share their reads; what is not merged takes one more pass.
 """
 
@@ -17,7 +17,7 @@ from kopt.synth.codegen.grids import ceil_div, power_of_two
 from kopt.synth.graph.ir import value
 from kopt.synth.kernels.conv.matching import Convolution
 
-_PASS_COST = 48  # starting a pass, in terms of the summed axis
+_PASS_COST = 48  # starting a pass, in steps along the summed axis
 _READ_COST = 96  # fetching a row, in columns
 
 

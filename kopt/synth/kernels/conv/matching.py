@@ -1,4 +1,4 @@
-"""Reads convolutions, pools and reductions in the terms that the recipes use."""
+"""Reads convolutions, pools and reductions in the form that the recipes use."""
 
 from __future__ import annotations
 
@@ -30,6 +30,22 @@ _REDUCTIONS = {
 
 
 @dataclass(frozen=True)
+class Window:
+    """How a convolution or a pool slides along each spatial axis."""
+
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    def axes(
+        self, outputs: Sequence[int], inputs: Sequence[int], strides: Sequence[int]
+    ) -> tuple[tuple[int, ...], ...]:
+        """As kernels take them: for each, these three, then the step, the padding, the dilation and the taps."""
+        return tuple(zip(outputs, inputs, strides, self.stride, self.padding, self.dilation, self.kernel, strict=True))
+
+
+@dataclass(frozen=True)
 class Convolution:
     node: fx.Node
     input: fx.Node
@@ -51,7 +67,11 @@ class Convolution:
         return tuple(value(self.weight).shape[2:])
 
     @property
-    def is_product(self) -> bool:
+    def window(self) -> Window:
+        return Window(self.kernel, self.stride, self.padding, self.dilation)
+
+    @property
+    def is_matmul(self) -> bool:
         """Whether tensor cores can serve it, as they cannot a depthwise one."""
         return self.groups == 1 or value(self.weight).shape[1] > 1
 
@@ -92,16 +112,22 @@ def convolution_of(node: fx.Node) -> Convolution | None:
     return Convolution(node, *tensors, stride, padding, dilation, named["groups"], is_call(node, *TRANSPOSED), extra)
 
 
+def window_of(pool: fx.Node) -> Window:
+    named, rank = arguments(pool), int(pool.target.overloadpacket.__name__[-2])
+    settings = named["kernel_size"], named["stride"] or named["kernel_size"], named["padding"], named.get("dilation", 1)
+    return Window(*(_each_axis(each, rank) for each in settings))
+
+
 def pool_of(node: fx.Node) -> Pool | None:
     """None unless `node` pools every spatial axis of a batch."""
     family = next((each for each in (AVERAGE_POOLS, _MAX_POOLS) if is_call(node, *each)), None)
     if family is None:
         return None
     named = arguments(node)
-    rank = family.index(node.target.overloadpacket) + 1
-    window = _each_axis(named["kernel_size"], rank)
-    is_tiled = _each_axis(named["stride"] or window, rank) == window and not any(_each_axis(named["padding"], rank))
-    is_plain = set(_each_axis(named.get("dilation", 1), rank)) == {1} and named.get("divisor_override") is None
+    slide = window_of(node)
+    window, rank = slide.kernel, len(slide.kernel)
+    is_tiled = slide.stride == window and not any(slide.padding)
+    is_plain = set(slide.dilation) == {1} and named.get("divisor_override") is None
     sizes = value(node.args[0]).shape[2:]
     if not is_tiled or not is_plain or len(sizes) != rank:
         return None

@@ -1,25 +1,24 @@
-"""What joins a kernel that reads a convolution's input where it lies: pointwise calls on both sides, then a batch norm.
+"""What joins a kernel that reads a convolution's input where it lies: pointwise calls on both sides, then a norm.
 
 The kernel leaves the moments of each of its tiles. A second, tiny one turns these into a scale and a shift, which the
-next kernel applies as it reads. So the norm costs no pass over memory.
+next kernel applies as it reads. So the norm's statistics cost no pass over memory.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import fx
 
-from kopt.synth.codegen.addresses import strides_over
-from kopt.synth.codegen.formulas import is_pointwise
+from kopt.synth.codegen.addresses import Tile, strides_over
+from kopt.synth.codegen.formulas import CASTS, is_pointwise
 from kopt.synth.codegen.pointwise import Chain, epilogue, prologue
-from kopt.synth.codegen.templates import launcher, render
-from kopt.synth.graph.ir import Graph, arguments, is_call, only_user, value
+from kopt.synth.codegen.uses import Name, Use
+from kopt.synth.graph.ir import Graph, is_call, only_user, storages, value
 from kopt.synth.graph.launcher import Layout
+from kopt.synth.kernels.conv import norms
 from kopt.synth.kernels.conv.matching import Convolution
-from kopt.synth.kernels.conv.norms import STATE, state_of, takes_statistics
 from kopt.synth.rewrites.concatenation import layout_for
 
 aten = torch.ops.aten
@@ -29,47 +28,59 @@ _LIGHT = (aten.add, aten.addcmul, aten.sub, aten.mul, aten.relu, aten.relu6, ate
 
 @dataclass(frozen=True)
 class Neighbours:
+    convolution: Convolution
     head: Chain
     tail: Chain
-    norm: fx.Node | None
+    norm: fx.Node | None = None
+    chosen_layout: Layout | None = None
 
     @property
     def layout(self) -> Layout:
-        return layout_for(self.tail.result)
+        return self.chosen_layout or layout_for(self.tail.result)
 
-    def substitute(self, graph: Graph, template: str, tensors: list[fx.Node], shared: list[str], **fields: Any) -> None:
-        """Replace the convolution and these calls with a launcher whose template uses `batch_moments`."""
+    @property
+    def position(self) -> fx.Node:
+        """The launch goes before this."""
+        return min(self.tail.result.users) if self.norm else self.tail.result
+
+    def use(self) -> Use:
+        node = self.convolution.node
+        return Use.fusing([*self.head.nodes, node, *self.tail.nodes, *filter(None, [self.norm])], node)
+
+    def writer(self, graph: Graph, use: Use, tile: Tile) -> Name:
+        """For the bias and the tail."""
+        bias = self.convolution.bias
+        if bias is not None:
+            with graph.before(self.convolution.node):
+                bias = graph.once(graph.call(aten.reshape.default, bias, [-1] + [1] * self.convolution.rank))
+        return use.writer("epilogue", self.tail, tile, self.layout.stride, bias)
+
+    def substitute(self, graph: Graph, use: Use, partials: Name) -> None:
+        """Replaces the convolution and these calls with the use, whose output so far is the tail's result."""
         if self.norm is None:
-            kernel = launcher(template, shared=shared, norm=None, layout=self.layout, **fields)
-            with graph.before(self.tail.result):
-                graph.replace(self.tail.result, graph.launch(kernel, *tensors, returns=self.layout))
+            with graph.before(self.position):
+                graph.replace(self.tail.result, use.launch(graph))
             return
-        named, state = arguments(self.norm), state_of(self.norm)
-        norm = {
-            "parameters": "".join(f", norm_{name}" for name in state),
-            "arguments": ", ".join(f"norm_{name}" if name in state else "None" for name in STATE),
-            "momentum": float(named["momentum"]),
-            "eps": float(named["eps"]),
-        }
-        helpers = render("batch_affine")
-        shared = [*shared, helpers]
-        kernel = launcher(template, shared=shared, norm=norm, layout=self.layout, **fields)
-        factor = Layout.dense((1, self.layout.shape[1]) + (1,) * (len(self.layout.shape) - 2), torch.float32)
-        running = [len(tensors) + position for position, name in enumerate(state) if name.startswith("running")]
-        with graph.before(self.norm):
-            results = graph.launch(
-                kernel, *tensors, *state.values(), returns=[self.layout, factor, factor], mutates=running
-            )
+        norms.add_factors(use, self.norm, partials)
+        with graph.before(self.position):
+            results = use.launch(graph, mutates=norms.running_statistics(self.norm))
             raw, scale, shift = (graph.item(results, position) for position in range(3))
-            graph.replace(self.norm, graph.call(aten.addcmul.default, shift, raw, scale))
+        graph.replace(self.tail.result, raw)
+        with graph.before(self.norm):
+            graph.replace(self.norm, norms.applied(graph, self.norm, raw, scale, shift))
+
+
+def flat_tile(layout: Layout, *passed: str) -> Tile:
+    """Channels `c` by `place`s, which count through the batch and every spatial axis."""
+    return Tile(layout.shape, {"place": [0, *range(2, len(layout.shape))], "c": [1]}, passed=passed)
 
 
 def neighbours_of(graph: Graph, convolution: Convolution) -> Neighbours | None:
-    """None if the convolution cannot wait until its last pointwise call."""
+    """With a batch norm, if that alone reads the result. None if the convolution cannot wait for its last call."""
     node = convolution.node
     tail = epilogue(graph, node)
     norm = only_user(tail.result)
-    if not _is_batch_norm_of(norm, tail.result) or not graph.can_delay_all([node, *tail.nodes], norm):
+    if norms.is_per_sample(norm) or norm is not norm_after(graph, tail.result, [node, *tail.nodes]):
         norm = None
     end = norm or (tail.result if tail.nodes else node.next)
     if not graph.can_delay(node, end):
@@ -78,11 +89,17 @@ def neighbours_of(graph: Graph, convolution: Convolution) -> Neighbours | None:
     only_mixes_channels = set(convolution.kernel) == {1} and value(convolution.weight).shape[1] > 1
     if not graph.can_delay_all(head.nodes, end) or not (only_mixes_channels or _is_light(head)):
         head = Chain(convolution.input)
-    return Neighbours(head, tail, norm)
+    return Neighbours(convolution, head, tail, norm)
 
 
-def _is_batch_norm_of(norm: fx.Node | None, source: fx.Node) -> bool:
-    return norm is not None and is_call(norm, aten.batch_norm) and norm.args[0] is source and takes_statistics(norm)
+def norm_after(graph: Graph, source: fx.Node, calls: list[fx.Node]) -> fx.Node | None:
+    """A norm of `source` whose statistics can be taken, with these calls, just before anything reads `source`."""
+    norm = next((each for each in sorted(source.users) if norms.takes_statistics(each)), None)
+    if norm is None or norm.args[0] is not source or storages(source) & graph.written_storages():
+        return None
+    first = min(source.users)
+    is_ready = first is norm or all(each < first and graph.is_weight(each) for each in norms.state_of(norm).values())
+    return norm if is_ready and graph.can_delay_all(calls, first) else None
 
 
 def _is_light(head: Chain) -> bool:
@@ -90,4 +107,4 @@ def _is_light(head: Chain) -> bool:
     shape = value(head.source).shape
     reads_little = not any(any(strides_over(operand, shape)[2:]) for operand in head.operands)
     saves_a_pass = not is_pointwise(head.source)
-    return reads_little and saves_a_pass and all(is_call(node, *_LIGHT) for node in head.nodes)
+    return reads_little and saves_a_pass and all(is_call(node, *_LIGHT, *CASTS) for node in head.nodes)

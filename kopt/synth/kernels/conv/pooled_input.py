@@ -7,16 +7,19 @@ import math
 import torch
 from torch import fx
 
+from kopt.records.target import Dot
 from kopt.synth.codegen.grids import power_of_two
-from kopt.synth.codegen.templates import knob_tables, launcher, pointers_for, widening
+from kopt.synth.codegen.knobs import Knobs
+from kopt.synth.codegen.pointwise import operation_of
+from kopt.synth.codegen.uses import Use, fused_name, fusion_summary
 from kopt.synth.graph.ir import Graph, value
 from kopt.synth.graph.launcher import Layout
+from kopt.synth.kernels.conv import direct_kernels as kernels
 from kopt.synth.kernels.conv.matching import Convolution
-from kopt.synth.kernels.conv.packing import Head, head_fields
+from kopt.synth.kernels.conv.packing import Head, head_reader
 
 aten = torch.ops.aten
 
-_PRECISIONS = ("ieee", "tf32", "tf32x3")  # as exact as this many planes
 _MOST_INPUTS = 64
 _MOST_OUTPUTS = 128
 
@@ -29,28 +32,31 @@ def suits(convolution: Convolution, head: Head) -> bool:
     return is_1x1 and is_narrow and is_dense and max(head.window) > 1
 
 
-def launch(graph: Graph, convolution: Convolution, head: Head, planes: int) -> fx.Node:
-    shape = tuple(value(convolution.node).shape)
-    inputs = value(convolution.input).shape[1]
-    operands = pointers_for([head.chain.source, *head.chain.operands])
-    tensors = {name: node for node, name in operands.items()}
-    for name, node in (("weight", convolution.weight), ("bias", convolution.bias)):
-        if node is not None:
-            tensors[name] = node if value(node).is_contiguous() else graph.call(aten.contiguous.default, node)
-    settings = [{"BLOCK": block, "num_warps": warps} for block, warps in ((64, 4), (32, 4), (128, 8), (128, 4))]
-    kernel = launcher(
-        "pool_and_mix",
-        knobs=knob_tables("pool_and_mix_kernel", settings, {}),
-        pointers=", ".join(tensors),
-        shape=shape,
-        places=math.prod(shape[2:]),
-        inputs=inputs,
-        outputs=shape[1],
-        block_in=power_of_two(inputs, 16),
-        block_out=power_of_two(shape[1], 16),
-        has_bias="bias" in tensors,
-        precision=_PRECISIONS[planes],
-        wide=widening([*operands, convolution.node]),
-        **head_fields(head, tuple(map(range, shape[2:])), operands),
+def launch(graph: Graph, convolution: Convolution, head: Head, dot: Dot) -> fx.Node:
+    layout, inputs = Layout.of(value(convolution.node)), value(convolution.input).shape[1]
+    _, outputs, *sizes = layout.shape
+    operations = [*head.operations, operation_of(convolution.node)]
+    use = Use(fused_name(operations, operations[-1]), fusion_summary(operations))
+    out, read = use.output(layout), head_reader(use, head, tuple(map(range, sizes)))
+    weight, bias = (
+        node if node is None or value(node).is_contiguous() else graph.call(aten.contiguous.default, node)
+        for node in (convolution.weight, convolution.bias)
     )
-    return graph.launch(kernel, *tensors.values(), returns=Layout.dense(shape, torch.float32))
+    settings = [{"BLOCK": block, "num_warps": warps} for block, warps in ((64, 4), (32, 4), (128, 8), (128, 4))]
+    kernel = use.kernel(
+        kernels.pool_and_mix,
+        Knobs(settings),
+        weight=weight,
+        bias=bias,
+        area=math.prod(sizes),
+        inputs=inputs,
+        outputs=outputs,
+        read=read,
+        FOLD=head.fold,
+        PRECISION=dot.precision,
+        INDEX=use.index_type(),
+        BLOCK_IN=power_of_two(inputs, 16),
+        BLOCK_OUT=power_of_two(outputs, 16),
+    )
+    use.call(kernels.launch_pool_and_mix, kernel=kernel, knobs=kernel.knobs, out=out, area=math.prod(sizes))
+    return use.launch(graph)

@@ -12,23 +12,24 @@ import math
 import torch
 from torch import fx
 
+from kopt.synth.codegen.formulas import FLOATS
 from kopt.synth.codegen.pointwise import prologue
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, only_user, storages, value
+from kopt.synth.graph.sizes import typical
 from kopt.synth.kernels.conv import norms, pooled_input
-from kopt.synth.kernels.conv.kernel import Builder
+from kopt.synth.kernels.conv.builder import Builder
 from kopt.synth.kernels.conv.matching import FORWARD, TRANSPOSED, Convolution, convolution_of, pool_of
 from kopt.synth.kernels.conv.packing import head_of
-from kopt.synth.kernels.conv.rounding import method_for
+from kopt.synth.kernels.conv.rounding import dot_of
 from kopt.synth.kernels.conv.tail import Tail, tail_of
 
 aten = torch.ops.aten
 
 
-_PLANES = {"fp32": 0, "rounded": 1, "split": 2}
 _LEAST_ELEMENTS = 2**21  # of an output, or else...
 _LEAST_FLOPS = 2**31  # ...this much work, to repay the launches that pack the input
-_CHEAP_TERMS = 256  # for each output: computing it again then costs less than writing and reading it
+_CHEAP_DEPTH = 256  # for each output: computing it again then costs less than writing and reading it
 
 
 def rewrite(graph: Graph, context: Context) -> None:
@@ -38,27 +39,26 @@ def rewrite(graph: Graph, context: Context) -> None:
         convolution = convolution_of(node)
         if convolution is None or not _is_supported(graph, convolution):
             continue
-        method = method_for(graph, convolution, context) if _is_worthwhile(convolution, context) else "library"
-        if method != "library":
+        if _is_worthwhile(convolution, context) and (dot := dot_of(graph, convolution, context)):
             _open_norm_before(graph, convolution)
-            _replace(Builder(graph, context, convolution_of(node) or convolution, _PLANES[method]))
+            _replace(Builder(graph, context, convolution_of(node) or convolution, dot))
 
 
 def _is_supported(graph: Graph, convolution: Convolution) -> bool:
-    is_fp32 = value(convolution.node).dtype == value(convolution.weight).dtype == torch.float32
+    is_float = value(convolution.node).dtype == value(convolution.weight).dtype in FLOATS
     phases = math.prod(convolution.stride) if convolution.transposed else 1
     is_packable = graph.is_weight(convolution.weight) and not graph.is_weight(convolution.node)
-    return is_fp32 and is_packable and convolution.groups == 1 and phases <= 64
+    return is_float and is_packable and convolution.groups == 1 and phases <= 64
 
 
 def _is_worthwhile(convolution: Convolution, context: Context) -> bool:
-    elements = value(convolution.node).numel()
-    is_large = elements >= _LEAST_ELEMENTS or 2 * elements * _terms(convolution) >= _LEAST_FLOPS
+    elements = typical(value(convolution.node).numel())
+    is_large = elements >= _LEAST_ELEMENTS or 2 * elements * _depth(convolution) >= _LEAST_FLOPS
     return is_large or not context.target.has_tensor_cores
 
 
-def _terms(convolution: Convolution) -> float:
-    """The products that one output sums, on average."""
+def _depth(convolution: Convolution) -> float:
+    """How many products one output sums, on average."""
     phases = math.prod(convolution.stride) if convolution.transposed else 1
     return value(convolution.input).shape[1] * math.prod(convolution.kernel) / phases
 
@@ -71,7 +71,7 @@ def _open_norm_before(graph: Graph, convolution: Convolution) -> None:
     norm = prologue(graph, source, reader).source
     if norms.takes_statistics(norm) and len(norm.users) == 1 and value(norm.args[0]).is_contiguous():
         batch, channels, *sizes = value(norm).shape
-        if batch * channels >= 256 or math.prod(sizes) <= 2**14:  # each plane is one program's work
+        if typical(batch) * channels >= 256 or math.prod(sizes) <= 2**14:  # each plane is one program's work
             with graph.before(norm):
                 moments = norms.plane_moments(graph, norm.args[0])
             norms.replace_norm(graph, norm, moments)
@@ -82,7 +82,7 @@ def _replace(builder: Builder) -> None:
     head = head_of(graph, convolution)
     if pooled_input.suits(convolution, head) and builder.context.choose("pooled 1x1", ("direct", "packed")) == "direct":
         with graph.before(convolution.node):
-            graph.replace(convolution.node, pooled_input.launch(graph, convolution, head, builder.planes))
+            graph.replace(convolution.node, pooled_input.launch(graph, convolution, head, builder.dot))
         return
     tail = tail_of(graph, convolution, builder.context.units)
     norm = _norm_after(graph, tail)
@@ -90,7 +90,10 @@ def _replace(builder: Builder) -> None:
         source = tail.result
         # A norm whose readers want only its means needs no second pass at all.
         is_only_averaged = len(source.users) == 1 and all(map(norms.is_plane_mean, norm.users))
-        is_cheap = _terms(convolution) * (3 if builder.planes == 2 else 1) <= _CHEAP_TERMS and builder.planes > 0
+        is_cheap = (
+            _depth(convolution) * (3 if builder.dot.planes == 2 else 1) <= _CHEAP_DEPTH
+            and builder.context.target.has_tensor_cores
+        )
         stores = not (is_cheap or is_only_averaged)
         with graph.before(source.next):
             moments = builder.launch(tail, gather="moments", stores=stores)

@@ -10,6 +10,8 @@ from collections.abc import Hashable
 import torch
 from torch import fx
 
+from kopt.records.target import Dot
+from kopt.synth.codegen.formulas import HALVES
 from kopt.synth.codegen.tf32 import round_to_tf32
 from kopt.synth.codegen.uses import Use
 from kopt.synth.context import Context, DeviceTurn
@@ -17,20 +19,28 @@ from kopt.synth.graph.ir import Graph, value
 from kopt.synth.graph.launcher import Layout
 from kopt.synth.kernels.conv.matching import FORWARD, TRANSPOSED, Convolution, convolution_of
 
-DOT_PRECISIONS = {"rounded": "tf32", "split": "tf32x3", "fp32": "ieee"}
-
 _FEW_CHANNELS = 8
 _LARGEST_PROBE = 2**26  # elements of input and output: a seeder has little of the device's memory
 _FINER_THAN_TF32 = 1 + 2**-15
 
 
-def method_for(graph: Graph, convolution: Convolution, context: Context) -> str:
-    """One of `DOT_PRECISIONS`, or "library". Every recipe asks this one question, so that a seed has one answer."""
+def dot_of(graph: Graph, convolution: Convolution, context: Context) -> Dot | None:
+    """None leaves it to the library. Every recipe asks this, so that a seed has one answer."""
+    dtype = value(convolution.weight).dtype
+    if dtype in HALVES:
+        return context.dot(dtype, dtype) if half_method(context) == "own" else None
     # The options are those of the first asking, before any convolution had been replaced.
     answer = context.choose("convolutions", context.offered.get("convolutions") or _methods(graph, context))
     if answer == "matched":
-        return "split" if _signature(convolution) in context.exact_convolutions else "rounded"
-    return answer
+        answer = "split" if _signature(convolution) in context.exact_convolutions else "rounded"
+    return None if answer == "library" else context.dot(dtype, dtype, may_round=answer == "rounded")
+
+
+def half_method(context: Context) -> str:
+    """For 16-bit convolutions. "cudnn" is the library too, with its calls that also add a residual and apply a ReLU."""
+    options = ("own", "library") if context.target.has_tensor_cores else ("library", "own")
+    has_cudnn = context.channels_last and context.target.has_tensor_cores
+    return context.choose("16-bit convolutions", options + ("cudnn",) * has_cudnn)
 
 
 def _methods(graph: Graph, context: Context) -> tuple[str, ...]:
@@ -59,7 +69,7 @@ def exact_in_library(graph: Graph, device_turn: DeviceTurn) -> frozenset[Hashabl
 
     A lone convolution needs no probe: there is a seed for either answer.
     """
-    dense = [each for each in _convolutions(graph) if each.is_product]
+    dense = [each for each in _convolutions(graph) if each.is_matmul]
     distinct = {_signature(each): each for each in dense if value(each.node).dtype == torch.float32}
     if len(distinct) < 2:
         return frozenset()

@@ -10,6 +10,7 @@ from torch import fx, ops
 from kopt.synth.codegen.addresses import strides_over
 from kopt.synth.codegen.pointwise import Chain, epilogue
 from kopt.synth.graph.ir import Graph, arguments, is_call, only_user, value
+from kopt.synth.graph.sizes import typical
 from kopt.synth.kernels.conv.matching import Convolution, Pool, Reduction, pool_of, reduction_of
 
 aten = ops.aten
@@ -18,7 +19,7 @@ CHANNEL = 1
 _MOST_CHANNELS = 256  # that one tile can hold
 _LEAST_CELLS = 256  # for each multiprocessor
 _LEAST_OUTPUTS = 4096  # likewise
-_DEEP = 1024  # terms of one output
+_DEEP = 1024  # products in one output's sum
 _SOFTMAXES = {aten.softmax.int: "softmax", aten.log_softmax.int: "log_softmax"}
 
 
@@ -103,7 +104,7 @@ def _take_pool(tail: Tail, user: fx.Node, convolution: Convolution, units: int) 
         pool = Pool(reduction.kind, tuple(size if d in reduction.dims else 1 for d, size in enumerate(shape))[2:])
     if pool is None or (tail.pool and tail.pool.kind != pool.kind):
         return False
-    cells = shape[0] * math.prod(size // width for size, width in zip(shape[2:], pool.window, strict=True))
+    cells = typical(shape[0]) * math.prod(size // width for size, width in zip(shape[2:], pool.window, strict=True))
     if tail.pool:
         pool = Pool(pool.kind, tuple(a * b for a, b in zip(tail.pool.window, pool.window, strict=True)))
     if convolution.transposed and any(a % b for a, b in zip(pool.window, convolution.stride, strict=True)):

@@ -6,23 +6,42 @@ With these, a whole network's seed needs no compiler, and is ready in seconds.
 from __future__ import annotations
 
 import torch
+from torch import fx
 
-from kopt.synth.codegen.formulas import CASTS, is_pointwise
+from kopt.synth.codegen.formulas import is_pointwise
 from kopt.synth.context import Context
-from kopt.synth.graph.ir import Graph, is_call, storages
+from kopt.synth.graph.ir import Graph, is_call, is_view, storages, value
+from kopt.synth.graph.sizes import typical
+from kopt.synth.kernels.conv.matching import convolution_of
 from kopt.synth.kernels.reduction.fusing import fuse
 from kopt.synth.kernels.reduction.regions import region_around
+
+aten = torch.ops.aten
+
+_LARGE = 2**18  # elements
 
 
 def rewrite(graph: Graph, context: Context) -> None:
     if context.compiled or not graph.launches():
         return
     for node in graph.nodes:
-        if node._erased or not is_pointwise(node) or graph.is_weight(node):
+        if node._erased or not (is_pointwise(node) or _transposes(node, context)) or graph.is_weight(node):
             continue
-        if is_call(node, *CASTS) and storages(node) & graph.written_storages():
+        if is_view(node) and storages(node) & graph.written_storages():
             continue  # a cast that changes nothing gives the tensor itself, which later calls write through
-        region = region_around(graph, node, context.channels_last)
-        # PyTorch does one call as well as we could, unless it broadcasts, as a norm's scale and shift do.
-        if region is not None and (sum(map(is_pointwise, region.nodes)) > 1 or is_call(node, torch.ops.aten.addcmul)):
+        region = region_around(graph, node, context)
+        # PyTorch does one call as well as we could, unless it transposes, or broadcasts as a bias does.
+        is_slow_alone = is_call(node, aten.contiguous) or _adds_bias(node, context)
+        if region is not None and (sum(map(is_pointwise, region.nodes)) > 1 or is_slow_alone or region.biased):
             fuse(graph, region, node, context)
+
+
+def _transposes(node: fx.Node, context: Context) -> bool:
+    """Whether it is a large copy into another layout, which PyTorch makes element by element on a GPU."""
+    if not context.target.is_gpu or not is_call(node, aten.contiguous) or is_view(node):
+        return False
+    return typical(value(node).numel()) >= _LARGE
+
+
+def _adds_bias(node: fx.Node, context: Context) -> bool:
+    return context.channels_last and is_call(node, aten.add) and convolution_of(node.args[0]) is not None

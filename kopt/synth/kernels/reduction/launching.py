@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from kopt.synth.codegen.host import Host
 from kopt.synth.codegen.knobs import Knobs, Setting
+from kopt.synth.codegen.opcodes import Op
 from kopt.synth.graph.launcher import Launcher, Layout
 from kopt.synth.kernels.reduction import combiners
 from kopt.synth.kernels.reduction.emit import Body, choices
@@ -63,11 +64,16 @@ def _knobs(title: str, body: Body, limits: Limits) -> str:
     return Knobs(settings, allowed).tables(title)
 
 
+def _arguments(body: Body, pointers: Sequence[str]) -> str:
+    has_check = any(each.op == "map" and each.detail.has(Op.CHECKED) for each in body.kernel.exprs)
+    return ", ".join([*pointers, *["debug=True", "sanitize_overflow=False"] * has_check])
+
+
 def _launch(title: str, body: Body, pointers: Sequence[str]) -> list[str]:
     kernel = body.kernel
     programs = body.blocks(kernel.having("parallel"), f'{title.upper()}_KNOBS["{{}}"]')
     programs += f" * {kernel.parts.size}" if kernel.parts else ""
-    return [f"grid = ({programs},)", f"{title}[grid]({', '.join(pointers)}, **{title.upper()}_KNOBS)"]
+    return [f"grid = ({programs},)", f"{title}[grid]({_arguments(body, pointers)}, **{title.upper()}_KNOBS)"]
 
 
 def _team_launch(title: str, body: Body, pointers: Sequence[str], device: str) -> list[str]:
@@ -82,6 +88,6 @@ def _team_launch(title: str, body: Body, pointers: Sequence[str], device: str) -
         f"teams = min({rows}, 2 * torch.cuda.get_device_properties({device}).multi_processor_count // members)",
         "if not teams:",
         '    raise RuntimeError(f"a row needs {members} programs, more than the device holds at once")',
-        f"{title}[(teams * members,)]({', '.join(pointers)}, THREADS=threads, **options, **{knobs})",
+        f"{title}[(teams * members,)]({_arguments(body, pointers)}, THREADS=threads, **options, **{knobs})",
         "check_waits(mailboxes)",
     ]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 
 from kopt.synth.codegen.opcodes import Op, X, Y, Z, where
@@ -87,8 +85,8 @@ def _cross_entropy(call: Call) -> Field:
         losses = combine(X * (1 - smoothing) + Y * smoothing, losses, surprise(x.mean([at])))
     counted = combine(Op.NE(X, call["ignore_index"]), target)
     counted = combine(X * Y, counted, picked(weight)) if weight else counted
-    # PyTorch stops at a class that does not exist; here it spoils the result.
-    losses = combine(where(Op.OR(X < 0, Op.GE(X, classes)), math.nan, Y), target, losses)
+    is_known = Op.OR(Op.AND(X >= 0, Op.LT(X, classes)), Op.EQ(X, call["ignore_index"]))
+    losses = combine(Op.CHECKED(is_known, Y), target, losses)
     losses = combine(where(Op.EQ(Y, 0), 0.0, X * Y), losses, counted)
     if call["reduction"] != _MEAN:
         return _finished(call, losses)

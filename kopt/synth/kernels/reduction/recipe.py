@@ -16,5 +16,5 @@ def rewrite(graph: Graph, context: Context) -> None:
     for node in graph.nodes:
         if node._erased or not is_anchor(node) or graph.is_weight(node):
             continue
-        if region := region_around(graph, node, context.channels_last):
+        if region := region_around(graph, node, context):
             fuse(graph, region, node, context)

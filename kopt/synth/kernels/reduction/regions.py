@@ -2,32 +2,51 @@
 
 from __future__ import annotations
 
+import builtins
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
+from kopt.synth.codegen import activations
 from kopt.synth.codegen.formulas import FLOATS, TYPES, is_pointwise
 from kopt.synth.codegen.opcodes import X, Y
+from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, storages, value, written_by
 from kopt.synth.graph.launcher import Layout
 from kopt.synth.kernels.conv.matching import FORWARD, TRANSPOSED
-from kopt.synth.kernels.reduction import losses, lowering  # noqa: F401  (importing `losses` adds its rules)
+from kopt.synth.kernels.reduction import combiners, losses, lowering  # noqa: F401  (importing `losses` adds its rules)
 from kopt.synth.kernels.reduction.expressions import Buffer, Unsupported
 from kopt.synth.kernels.reduction.fields import Field, address_of, combine
 from kopt.synth.kernels.reduction.tiling import Store
 from kopt.synth.rewrites.concatenation import layout_for
+from kopt.synth.rewrites.layout import returned
 
 aten = torch.ops.aten
 
 _MOST_CALLS = 64
+_KERNELS_OWN = {*dir(builtins), "out", "tile", "part", "row", "step", "steps", "share", "grid", "torch", "options"}
+_KERNELS_OWN |= {
+    "member",
+    "members",
+    "patience",
+    "mailboxes",
+    "threads",
+    "teams",
+    "whole",
+    "stat",
+    "partial",
+    "scanned",
+}
 
 
 @dataclass
 class Region:
     nodes: list[fx.Node]  # in the graph's order; the launch goes where the last one is
     device: torch.device
+    is_gpu: bool
     inputs: dict[fx.Node, Buffer] = field(default_factory=dict)
     outputs: dict[fx.Node, Store] = field(default_factory=dict)
     layouts: dict[Buffer, Layout] = field(default_factory=dict)  # of the outputs
@@ -47,13 +66,12 @@ def is_anchor(node: fx.Node) -> bool:
     return bool(named.get("training", named.get("use_input_stats", True)))
 
 
-def region_around(graph: Graph, anchor: fx.Node, is_converted: bool) -> Region | None:
-    """`is_converted` says that this graph runs channels-last, though its results must not."""
+def region_around(graph: Graph, anchor: fx.Node, context: Context) -> Region | None:
     barred: set[fx.Node] = set()
     while anchor not in barred and _can_join(anchor, graph):
         nodes = _grown(graph, anchor, barred)
         try:
-            return _lowered(nodes, graph.device, is_converted)
+            return _lowered(nodes, graph.device, context)
         except _Refused as refusal:
             # What feeds a call may be what spoils it; the anchor is the last thing to give up.
             feeders = set(anchor.all_input_nodes) & set(nodes) if refusal.node is anchor else set()
@@ -61,13 +79,13 @@ def region_around(graph: Graph, anchor: fx.Node, is_converted: bool) -> Region |
     return None
 
 
-def _layout_for(node: fx.Node, is_converted: bool) -> Layout:
+def _layout_for(node: fx.Node, context: Context) -> Layout:
     """The node's own layout, or a dense one if it is a view with gaps or repeats."""
     tensor = value(node)
     if layout_for(node) != Layout.of(tensor):
         return layout_for(node)
-    if is_converted and all(user.op == "output" for user in node.users):
-        return Layout.dense(tensor.shape, tensor.dtype)  # which saves converting it back
+    if layout := returned(node, context):
+        return layout
     return Layout.of(torch.empty_like(Layout.of(tensor).empty(torch.device("meta"))))
 
 
@@ -120,8 +138,8 @@ def _pointwise_like(node: fx.Node, anchor: fx.Node) -> bool:
     return is_pointwise(node) and value(node).shape == value(anchor.args[0]).shape
 
 
-def _lowered(nodes: list[fx.Node], device: torch.device, is_converted: bool) -> Region:
-    region = Region(nodes, device)
+def _lowered(nodes: list[fx.Node], device: torch.device, context: Context) -> Region:
+    region = Region(nodes, device, context.target.is_gpu)
     fields: dict[fx.Node, Any] = {}
 
     def field_of(node: fx.Node) -> Any:
@@ -139,7 +157,7 @@ def _lowered(nodes: list[fx.Node], device: torch.device, is_converted: bool) -> 
             continue
         if not isinstance(fields[node], Field) or value(node).dtype not in FLOATS:
             raise _Refused(node)
-        layout = _layout_for(node, is_converted)
+        layout = _layout_for(node, context)
         buffer = Buffer(f"out{len(region.outputs) or ''}", layout.dtype)
         region.layouts[buffer] = layout
         region.outputs[node] = Store(buffer, address_of(fields[node].dims, layout.stride), fields[node].expr)
@@ -155,7 +173,7 @@ def _read(region: Region, node: fx.Node) -> Field:
     stored = Field.stored(region.inputs[node], tensor.shape, tensor.stride())
     # On a GPU the library adds a convolution's bias in a pass of its own.
     if (
-        tensor.is_cuda
+        region.is_gpu
         and is_call(node, *FORWARD, *TRANSPOSED, aten.convolution)
         and all(user in region.nodes for user in node.users)
     ):
@@ -171,5 +189,14 @@ def _name_for(node: fx.Node, region: Region) -> str:
     """A name that says what the tensor is but not which layer it is from, so that equal layers share a kernel."""
     stem = node.meta.get("source", "").rpartition(".")[2]
     stem = stem if stem in ("weight", "bias", "running_mean", "running_var") else "x"
+    is_last = all(user.op == "output" or user in region.nodes for each in region.nodes for user in each.users)
+    if is_last and node.meta.get("kind") == "input" and _is_plain_name(node.name):
+        stem = node.name
     taken = {buffer.name for buffer in region.inputs.values()}
     return next(name for name in (f"{stem}{n or ''}" for n in range(len(taken) + 1)) if name not in taken)
+
+
+def _is_plain_name(name: str) -> bool:
+    """Whether a kernel can give an argument this name without hiding one of its own."""
+    is_helper = name in vars(activations) or name in vars(combiners)
+    return bool(re.fullmatch("[a-z]{3,}", name)) and name not in _KERNELS_OWN and not is_helper

@@ -147,6 +147,8 @@ class _Planner:
             tiling.fill(kernel, ["long" if kernel.long else "parallel"], 64 if kernel.long or kernel.whole else 1024)
             return kernel
         tiling.lengthen_runs(kernel, 32, 8192)
+        if is_strided and not kernel.whole | kernel.long and _scales_narrow_rows(kernel):
+            kernel.dims[-1].most = 64
         if not kernel.long:
             tiling.fill(kernel, ["parallel"], 4096 if is_strided and kernel.whole else 2048, self.limits.programs // 4)
             return kernel
@@ -232,6 +234,18 @@ class _Planner:
                 self.pending.remove(store)
                 kernel.stores = joined.stores
         self.kernels.append(kernel)
+
+
+def _scales_narrow_rows(kernel: Kernel) -> bool:
+    """Whether 16-bit rows meet a row of factors, such as a norm's.
+
+    If there are as many factors as threads, Triton gives each thread one, and moves the rows to them and back.
+    """
+    if len(kernel.dims) < 2:
+        return False
+    loads, (*_, outer, inner) = [each for each in kernel.exprs if each.op == "load"], kernel.dims
+    has_factors = any(inner.stride(each.address) and not outer.stride(each.address) for each in loads)
+    return has_factors and any(each.detail.dtype.itemsize == 2 for each in loads)
 
 
 def _is_light(team: Kernel) -> bool:

@@ -27,6 +27,7 @@ class Dim:
     axes: tuple[Axis, ...]  # adjacent in every tensor, outermost first
     role: Role
     block: int = 1
+    most: int = 2**30  # that `fill` may make the block
 
     @property
     def size(self) -> int:
@@ -131,7 +132,7 @@ def lengthen_runs(kernel: Kernel, run: int, limit: int) -> bool:
 def fill(kernel: Kernel, roles: Sequence[Role], target: int, least_programs: int = 1) -> None:
     """Grows the tile toward `target` elements along these dimensions, innermost first."""
     for dim in reversed(kernel.having(*roles)):
-        while dim.block < dim.size and kernel.tile < target and not _wastes(dim.size, dim.block):
+        while dim.block < min(dim.size, dim.most) and kernel.tile < target and not _wastes(dim.size, dim.block):
             if dim.role == "parallel" and kernel.blocks("parallel") < 2 * least_programs:
                 return
             dim.block *= 2

@@ -1,0 +1,265 @@
+"""A 16-bit, channels-last convolution as a matmul of places by output channels, which gathers its rows as it goes.
+
+The summed axis counts channels within taps. Each of `axes` is the outputs, the inputs, their stride in memory, the
+window's step, the padding, the dilation and the taps.
+
+With `TMA` 1 the copy engine loads the filters. With 2 it loads the input too: a tile's places are then a box of
+samples, rows and columns, each tap shifts that box, and the engine's zeros outside the tensor are the padding.
+"""
+# mypy: allow-untyped-defs, disable-error-code="assignment,misc"
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from kopt.synth.codegen.grids import ceil_div
+from kopt.synth.kernels.conv.norm_kernels import new_partials, store_partials
+
+
+@triton.constexpr_function
+def box_of(rows, most_down, most_across):
+    """The samples, rows and columns of a box that has this many places."""
+    across = min(most_across, rows)
+    down = min(most_down, rows // across)
+    return rows // (down * across), down, across
+
+
+@triton.jit
+def box_corner(tile, axes, BOX: tl.constexpr):
+    down, across = tl.cdiv(axes[0][0], BOX[1]), tl.cdiv(axes[1][0], BOX[2])
+    return tile // (down * across) * BOX[0], tile // across % down * BOX[1], tile % across * BOX[2]
+
+
+@triton.jit
+def tile_places(tile, batch, area, axes, BOX: tl.constexpr, PER_SAMPLE: tl.constexpr, BLOCK_M: tl.constexpr):
+    """The tile's sample, each row's place counted from the start of that sample, and whether there is such a place.
+
+    Unless tiles keep to one sample, places count through the batch and the sample is 0. Even sizes need no mask.
+    """
+    row = tl.arange(0, BLOCK_M)[:, None]
+    if BOX is not None:
+        n, top, left = box_corner(tile, axes, BOX)
+        top, left = top + row // BOX[2] % BOX[1], left + row % BOX[2]
+        has_place = ((top < axes[0][0]) | (axes[0][0] % BOX[1] == 0)) & (
+            (left < axes[1][0]) | (axes[1][0] % BOX[2] == 0)
+        )
+        if PER_SAMPLE:
+            return n, top * axes[1][0] + left, has_place
+        else:
+            n += row // (BOX[1] * BOX[2])
+            return 0, (n * axes[0][0] + top) * axes[1][0] + left, has_place & ((n < batch) | (batch % BOX[0] == 0))
+    elif PER_SAMPLE:
+        place = tile % tl.cdiv(area, BLOCK_M) * BLOCK_M + row
+        return tile // tl.cdiv(area, BLOCK_M), place, (place < area) | (area % BLOCK_M == 0)
+    else:
+        place = tile * BLOCK_M + row
+        return 0, place, (place < batch * area) | (batch * area % BLOCK_M == 0)
+
+
+@triton.jit
+def first_taps(x, place, sample_stride, axes):
+    """Where each place's window starts: its address, and its coordinates in the input."""
+    starts = ()
+    for axis in tl.static_range(len(axes) - 1, -1, -1):
+        start = place % axes[axis][0] * axes[axis][3] - axes[axis][4]
+        x += start * axes[axis][2]
+        starts = (start.to(tl.int32),) + starts  # noqa: RUF005 (Triton has no star here)
+        place //= axes[axis][0]
+    return x + place * sample_stride, starts
+
+
+@triton.jit
+def gather_inputs(windows, starts, step, channels, depth, axes, BOUNDED: tl.constexpr, BLOCK_K: tl.constexpr):
+    """One step along the summed axis. Only on the `BOUNDED` axes can a window leave the input."""
+    k = step * BLOCK_K + tl.arange(0, BLOCK_K)
+    if channels % BLOCK_K == 0:  # one tap serves the whole tile
+        tap = step // (channels // BLOCK_K)
+        offset = step % (channels // BLOCK_K) * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+    else:
+        tap = (k // channels)[None, :]
+        offset = tl.max_contiguous(tl.multiple_of(k % channels, 8), 8)[None, :]
+    inside = (k[None, :] < depth) | (depth % BLOCK_K == 0)
+    for axis in tl.static_range(len(axes) - 1, -1, -1):
+        shift = (tap % axes[axis][6] if axis else tap) * axes[axis][5]
+        offset += shift * axes[axis][2]
+        if BOUNDED[axis]:
+            inside &= (starts[axis] + shift).to(tl.uint32) < axes[axis][1]
+        tap //= axes[axis][6]
+    return tl.load(windows + offset, mask=inside, other=0.0)
+
+
+@triton.jit
+def filter_rows(filters, first, step, outputs, depth, TMA: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr):
+    if TMA:
+        return filters.load([first, step * BLOCK_K])
+    else:
+        k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+        row = tl.minimum(first + tl.arange(0, ROWS)[:, None], outputs - 1)
+        return tl.load(filters + (row * depth + k), mask=(k < depth) | (depth % BLOCK_K == 0), other=0.0)
+
+
+@triton.jit
+def add_dot(y, a, w, TURNED: tl.constexpr):
+    return tl.dot(w, a.T, y) if TURNED else tl.dot(a, w.T, y)
+
+
+@triton.jit
+def column_moments(out, partials, places, has_place, first, tile, tiles, outputs, COLUMNS: tl.constexpr):
+    """Of what this program has stored. Read back, a thread has many places of few channels, and shares far less."""
+    c = first + tl.arange(0, COLUMNS)[None, :]
+    y = tl.load(out + (places * outputs + c), mask=has_place & (c < outputs), other=0.0).to(tl.float32)
+    # One pass is enough. What cancels in fp32 is far less than what rounding to 16 bits has lost.
+    total, squares = tl.sum(y, 0, keep_dims=True), tl.sum(y * y, 0, keep_dims=True)
+    size = tl.sum(has_place.to(tl.float32))
+    mean = total / size
+    store_partials(partials, mean, squares - total * mean, size, c, c < outputs, outputs, tile, tiles)
+
+
+@triton.jit
+def store_part(parts, y, places, has_place, first, count, outputs):
+    c = first + tl.arange(0, y.shape[1])[None, :]
+    part = parts + tl.program_id(1).to(tl.int64) * count * outputs
+    tl.store(part + (places * outputs + c), y, mask=has_place & (c < outputs))
+
+
+@triton.jit
+def half_convolution(
+    x, filters, extra_filters, out, partials, operands, batch, area, channels, depth, outputs, sample_stride, axes,
+    write: tl.constexpr, BOUNDED: tl.constexpr, MOST_BOX: tl.constexpr, PER_SAMPLE: tl.constexpr, INDEX: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EXTRA_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    SPLIT: tl.constexpr, TURNED: tl.constexpr, TMA: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """`EXTRA_N` further columns make a width that is no power of two, such as 160 for 320 channels.
+
+    `TURNED` gives the tensor cores the channels as rows, so that they read the input from shared memory in any case.
+    With `SPLIT` over 1, `out` takes each program's part of the sums, and `finish_convolution` does the rest.
+    """
+    BOX: tl.constexpr = box_of(BLOCK_M, MOST_BOX[0], MOST_BOX[1]) if TMA == 2 else None
+    # Programs that read the same places are neighbours, so all but the first find them in L2.
+    column_tiles = tl.cdiv(outputs, BLOCK_N + EXTRA_N)
+    tile, first = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles * (BLOCK_N + EXTRA_N)
+    n, place, has_place = tile_places(tile.to(INDEX), batch, area, axes, BOX, PER_SAMPLE, BLOCK_M)
+    if TMA == 2:
+        sample, top, left = box_corner(tile, axes, BOX)
+    else:
+        windows, starts = first_taps(x, tl.minimum(n * area + place, batch * area - 1), sample_stride, axes)
+    steps = tl.cdiv(depth, BLOCK_K)
+    first_step = tl.program_id(1) * tl.cdiv(steps, SPLIT) if SPLIT > 1 else 0
+    y = tl.zeros((BLOCK_N, BLOCK_M) if TURNED else (BLOCK_M, BLOCK_N), tl.float32)
+    if EXTRA_N:
+        extra = tl.zeros((EXTRA_N, BLOCK_M) if TURNED else (BLOCK_M, EXTRA_N), tl.float32)
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+    for step in range(first_step, tl.minimum(first_step + tl.cdiv(steps, SPLIT), steps)):
+        if TMA == 2:
+            tap = step // (channels // BLOCK_K)
+            down, across = tap // axes[1][6] * axes[0][5] - axes[0][4], tap % axes[1][6] * axes[1][5] - axes[1][4]
+            a = x.load([sample, top + down, left + across, step % (channels // BLOCK_K) * BLOCK_K]).reshape(
+                BLOCK_M, BLOCK_K
+            )
+        else:
+            a = gather_inputs(windows, starts, step, channels, depth, axes, BOUNDED, BLOCK_K)
+        w = filter_rows(filters, first, step, outputs, depth, TMA, BLOCK_N, BLOCK_K)
+        if EXTRA_N:
+            extra_w = filter_rows(extra_filters, first + BLOCK_N, step, outputs, depth, TMA, EXTRA_N, BLOCK_K)
+        y = add_dot(y, a, w, TURNED)
+        if EXTRA_N:
+            extra = add_dot(extra, a, extra_w, TURNED)
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
+    places = n * area + place
+    if EXTRA_N:
+        extra = extra.T if TURNED else extra
+        if SPLIT > 1:
+            store_part(out, extra, places, has_place, first + BLOCK_N, batch * area, outputs)
+        else:
+            c = first.to(INDEX) + BLOCK_N + tl.arange(0, EXTRA_N)[None, :]
+            write(out, extra, n, place, c, has_place, operands)
+    y = y.T if TURNED else y
+    if SPLIT > 1:
+        store_part(out, y, places, has_place, first, batch * area, outputs)
+    else:
+        write(out, y, n, place, first.to(INDEX) + tl.arange(0, BLOCK_N)[None, :], has_place, operands)
+        if partials is not None:
+            tl.debug_barrier()
+            tiles = tl.num_programs(0) // column_tiles
+            column_moments(out, partials, places, has_place, first, tile, tiles, outputs, BLOCK_N)
+            if EXTRA_N:
+                column_moments(out, partials, places, has_place, first + BLOCK_N, tile, tiles, outputs, EXTRA_N)
+
+
+@triton.jit
+def finish_convolution(
+    parts, out, partials, operands, ROWS: tl.constexpr, PARTS: tl.constexpr, IN_BOXES: tl.constexpr,
+    WAITS: tl.constexpr, batch, area, outputs, axes,
+    write: tl.constexpr, MOST_BOX: tl.constexpr, PER_SAMPLE: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    """Its tiles have the places of those that left the parts, and 16 columns."""
+    BOX: tl.constexpr = box_of(ROWS, MOST_BOX[0], MOST_BOX[1]) if IN_BOXES else None
+    column_tiles = tl.cdiv(outputs, 16)
+    tile, first = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles * 16
+    n, place, has_place = tile_places(tile.to(INDEX), batch, area, axes, BOX, PER_SAMPLE, ROWS)
+    c = first + tl.arange(0, 16)[None, :]
+    part = parts + ((n * area + place) * outputs + c)
+    y = tl.zeros((ROWS, 16), tl.float32)
+    if WAITS:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+    for _ in tl.static_range(PARTS):
+        y += tl.load(part, mask=has_place & (c < outputs), other=0.0)
+        part += tl.cast(batch, tl.int64) * area * outputs
+    write(out, y, n, place, c.to(INDEX), has_place, operands)
+    if partials is not None:
+        tl.debug_barrier()
+        column_moments(
+            out, partials, n * area + place, has_place, first, tile, tl.num_programs(0) // column_tiles, outputs, 16
+        )
+
+
+def launch_half_convolution(
+    kernel: triton.JITFunction, knobs: dict, finish: triton.JITFunction, x: torch.Tensor, filters: torch.Tensor,
+    out: torch.Tensor, operands: tuple, shape: tuple, input_shape: tuple, most_box: tuple,
+    per_sample: bool, takes_moments: bool,
+) -> torch.Tensor | None:  # fmt: skip
+    """`shape` is that of the places, with the batch first. `input_shape` is the same of `x`, and then its channels."""
+    rows, step, split, waits = knobs["BLOCK_M"], knobs["BLOCK_K"], knobs["SPLIT"], bool(knobs["PDL"])
+    outputs, places = len(filters), math.prod(shape)
+    tiles = shape[0] * ceil_div(places // shape[0], rows) if per_sample else ceil_div(places, rows)
+    if knobs["TMA"] == 2:
+        box = box_of(rows, *most_box)
+        tiles = math.prod(map(ceil_div, shape, box))
+        strides = [math.prod(input_shape[axis:]) for axis in range(1, 5)]
+        x = TensorDescriptor(x.clone() if x.data_ptr() % 16 else x, list(input_shape), strides, [*box, step])
+    both = [filters, filters if knobs["EXTRA_N"] else None]
+    if knobs["TMA"]:
+        both = [
+            TensorDescriptor.from_tensor(filters, [knobs[name], step]) if knobs[name] else None
+            for name in ("BLOCK_N", "EXTRA_N")
+        ]
+    partials = new_partials(out, outputs, tiles) if takes_moments else None
+    parts = out if split == 1 else out.new_empty((split, places, outputs), dtype=torch.float32)
+    grid = (tiles * ceil_div(outputs, knobs["BLOCK_N"] + knobs["EXTRA_N"]), split)
+    kernel[grid](x, *both, parts, partials, *operands, launch_pdl=waits, **knobs)
+    if split > 1:
+        settings = (rows, split, knobs["TMA"] == 2, waits)
+        finish[(tiles * ceil_div(outputs, 16),)](parts, out, partials, *operands, *settings, launch_pdl=waits)
+    return partials
+
+
+def aligned_copy(weight: torch.Tensor, shape: tuple) -> torch.Tensor:
+    """The copy engine needs memory that starts at a multiple of 16 bytes, and a loaded checkpoint's may not."""
+    return weight.detach().reshape(shape).clone(memory_format=torch.contiguous_format)
+
+
+def cudnn_fused(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, residual: torch.Tensor | None, window: tuple
+) -> torch.Tensor:
+    """A convolution, its bias, any residual and a ReLU. `window` is the stride, padding, dilation and groups."""
+    if residual is None:
+        out = torch.cudnn_convolution_relu(x, weight, bias, *window)
+    else:
+        out = torch.cudnn_convolution_add_relu(x, weight, residual, 1, bias, *window)
+    return out.contiguous(memory_format=torch.channels_last)

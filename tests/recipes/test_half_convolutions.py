@@ -1,0 +1,220 @@
+"""Convolutional networks and diffusion blocks in 16 bits, planned for a GPU and run on the CPU backend."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+import kopt.hw.cpu
+from kopt.engine.search.knobs import space_of
+from kopt.synth import overhead
+from kopt.synth.kernels.conv import recipe as packed
+from tests.recipes.snippets import H100, Snippet, assert_accurate, rewritten, seed_for
+from tests.synth.helpers import assert_agrees, load, seed_of
+
+RECIPES = "folded_norms half_convolutions direct_convolutions depthwise reductions pools pointwise_runs concatenation"
+PLAN = {**H100, "channels_last": True}
+LAST = ".contiguous(memory_format=torch.channels_last)"
+slow = pytest.mark.slow
+
+
+def narrowed(snippet, dtype="half"):
+    """Its inputs and layers in 16 bits."""
+    layers = "; ".join(f"{each}.{dtype}()" for each in snippet.layers.split("; "))
+    return replace(snippet, inputs=f"each.{dtype}() for each in [{snippet.inputs}]", layers=layers)
+
+
+DIFFUSION = Snippet(
+    "randn(2, 96, 8, 16) + 1, randn(2, 24)",
+    "h = self.b(F.silu(self.a(x))) + self.c(F.silu(y))[:, :, None, None]; x + self.e(F.silu(self.d(h)))",
+    "nn.GroupNorm(8, 96); nn.Conv2d(96, 96, 3, padding=1); nn.Linear(24, 96); nn.GroupNorm(8, 96); "
+    "nn.Conv2d(96, 96, 3, padding=1)",
+)
+RESIDUAL = Snippet(
+    f"randn(3, 3, 29, 35){LAST}",
+    "y = F.max_pool2d(self.b(self.a(x)).relu(), 3, 2, 1); (self.d(self.c(y)) + self.e(y)).relu()",
+    "nn.Conv2d(3, 24, 7, 2, 3, bias=False); nn.BatchNorm2d(24); nn.Conv2d(24, 40, 3, 2, 1); nn.BatchNorm2d(40); "
+    "nn.Conv2d(24, 40, 1, 2)",
+    training=False,
+)
+CASES = {
+    "diffusion block": DIFFUSION,
+    "stem and residual block": RESIDUAL,
+    "scale and shift from the time": Snippet(
+        f"randn(3, 16, 9, 7){LAST}, randn(3, 32, 1, 1)",
+        "g, s = y.chunk(2, 1); self.c(F.mish(self.b(self.a(x)) * (1 + g) + s))",
+        "nn.Conv2d(16, 16, 1); nn.GroupNorm(4, 16, affine=False); nn.Conv2d(16, 5, (2, 3), padding='same')",
+    ),
+    "skip connection, read before its norm": Snippet(
+        "randn(2, 8, 6, 5)",
+        "h = self.a(x); s = self.b(h); torch.cat([self.d(self.c(h).relu()), s], 1).tanh()",
+        "nn.Conv2d(8, 16, 3, padding=1); nn.Conv2d(16, 8, 1); nn.InstanceNorm2d(16, affine=True); "
+        "nn.Conv2d(16, 24, 3, padding=2, dilation=2)",
+    ),
+    "inverted bottleneck in training": Snippet(
+        "randn(3, 12, 9, 9)",
+        "x + self.f(self.e(F.relu6(self.d(self.c(F.relu6(self.b(self.a(x))))))))",
+        "nn.Conv2d(12, 32, 1); nn.BatchNorm2d(32); nn.Conv2d(32, 32, 3, padding=1, groups=32); nn.BatchNorm2d(32); "
+        "nn.Conv2d(32, 12, 1); nn.BatchNorm2d(12)",
+    ),
+    "3-D": Snippet(
+        "randn(1, 4, 5, 6, 9)",
+        "self.c(F.gelu(self.b(self.a(x))))",
+        "nn.Conv3d(4, 16, 3, (1, 1, 2), 1); nn.GroupNorm(2, 16); nn.Conv3d(16, 8, (3, 1, 2), padding=(1, 0, 0))",
+    ),
+    "transposed, grouped and pooled": Snippet(
+        "randn(2, 8, 5, 6)",
+        "F.avg_pool2d(self.c(self.b(self.a(x)).relu()), 3, 1, 1) * 2",
+        "nn.ConvTranspose2d(8, 16, 2, 2); nn.GroupNorm(4, 16); nn.Conv2d(16, 16, 3, groups=2)",
+    ),
+}
+QUICK = ("diffusion block", "stem and residual block")
+
+
+def calls(snippet, **context):
+    graph = rewritten(narrowed(snippet), RECIPES, **PLAN, **context)
+    return Counter(node.target.__name__.partition(".")[0] for node in overhead.device_calls(graph))
+
+
+@pytest.fixture(autouse=True)
+def backend():
+    kopt.hw.cpu.activate()
+
+
+@pytest.mark.parametrize("name", [name if name in QUICK else pytest.param(name, marks=slow) for name in CASES])
+def test_is_as_accurate_as_the_module(name):
+    assert_accurate(seed_for(narrowed(CASES[name]), RECIPES, **PLAN), training=CASES[name].training, calls=1)
+
+
+@slow
+@pytest.mark.parametrize("name", ["diffusion block", "transposed, grouped and pooled"])
+def test_so_are_the_other_methods_in_bfloat16(name):
+    chosen = {"16-bit convolutions": "library"} if name in QUICK else {"grouped convolutions": "own"}
+    assert_accurate(seed_for(narrowed(CASES[name], "bfloat16"), RECIPES, **PLAN, chosen=chosen), calls=1)
+
+
+SETTINGS = {
+    "split, in boxes": {"SPLIT": 3, "TMA": 2, "BLOCK_M": 64, "BLOCK_N": 64, "EXTRA_N": 16},
+    "no copy engine": {
+        "SPLIT": 1,
+        "TURNED": 1,
+        "TMA": 0,
+        "PDL": 0,
+        "BLOCK_M": 256,
+        "BLOCK_N": 64,
+        "EXTRA_N": 32,
+        "BLOCK_K": 64,
+    },
+}
+ODD = Snippet(
+    f"randn(3, 96, 7, 13){LAST}",
+    "self.c(self.b(self.a(x)).relu()).relu()",
+    "nn.Conv2d(96, 96, 3, padding=(2, 1), dilation=(2, 1)); nn.GroupNorm(3, 96); nn.Conv2d(96, 91, (3, 2))",
+)
+
+
+@slow
+@pytest.mark.parametrize("name", SETTINGS)
+def test_every_way_to_load_and_to_sum_agrees(name):
+    assert_accurate(seed_for(narrowed(ODD), RECIPES, **PLAN), calls=1, knobs=SETTINGS[name])
+
+
+def random_layer(draw):
+    inputs, outputs = draw.choice([1, 3, 4, 13, 24, 32, 64]), draw.choice([4, 20, 64, 72])
+    kernel, stride, padding, gap = ([draw.randint(*ends) for _ in "hw"] for ends in ((1, 3), (1, 2), (0, 2), (1, 2)))
+    stride = draw.choice([1, stride])
+    shape = [draw.randint(1, 5), inputs, draw.randint(5, 17), draw.randint(5, 17)]
+    layers = f"nn.Conv2d({inputs}, {outputs}, {kernel}, {stride}, {padding}, {gap}); nn.GroupNorm(2, {outputs})"
+    forward = draw.choice(["self.a(x).relu()", "self.b(self.a(x.tanh()))"])
+    return narrowed(
+        Snippet(f"randn({shape}){draw.choice(['', LAST])}", forward, layers), draw.choice(["half", "bfloat16"])
+    )
+
+
+@slow
+@pytest.mark.parametrize("on", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("number", range(8))
+def test_random_layers_agree_at_any_settings_that_they_offer(number, on):
+    draw = random.Random(number)
+    seed = seed_for(random_layer(draw), RECIPES, on, **(PLAN if on == "cpu" else {"channels_last": True}))
+    [choices] = (each for name, each in vars(load(seed)).items() if name.endswith("_CHOICES") and "TMA" in each)
+    knobs = {name: draw.choice(choices[name]) for name in ("BLOCK_M", "SPLIT", "TURNED", "TMA", "EXTRA_N")} | {
+        "num_stages": 2
+    }
+    assert_accurate(seed, on, calls=1, knobs=knobs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["own", "cudnn"])
+@pytest.mark.parametrize("name", QUICK)
+def test_is_as_accurate_as_the_module_on_a_gpu(name, method):
+    seed = seed_for(narrowed(CASES[name]), RECIPES, "cuda", channels_last=True, chosen={"16-bit convolutions": method})
+    assert_accurate(seed, "cuda", CASES[name].training)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SETTINGS)
+def test_every_way_to_load_and_to_sum_agrees_on_a_gpu(name):
+    seed = seed_for(narrowed(ODD), RECIPES, "cuda", channels_last=True)
+    assert_accurate(seed, "cuda", knobs=SETTINGS[name] | {"num_stages": 2})
+
+
+def test_a_diffusion_block_makes_one_pass_for_each_norm():
+    assert calls(DIFFUSION) == {
+        "fused_group_norm_statistics": 1,  # of the input, which this also turns channels-last
+        "fused_mul_add_silu": 2,
+        "fused_conv2d_add_group_norm": 1,
+        "fused_conv2d_add": 1,  # in the layout of the reference's result
+        "silu": 1,
+        "linear": 1,
+    }
+
+
+def test_a_residual_network_is_one_launch_a_layer():
+    layers = {"fused_conv2d_relu": 1, "fused_conv2d_add_relu": 1, "fused_conv2d": 1}
+    assert calls(RESIDUAL) == {"packed_image": 1, "fused_max_pool2d": 1, **layers}
+    in_cudnn = calls(RESIDUAL, chosen={"16-bit convolutions": "cudnn"})
+    assert (in_cudnn["fused_conv2d_relu"], in_cudnn["cudnn_conv2d_add_relu"]) == (1, 1)
+
+
+def test_the_search_takes_no_size_for_a_knob():
+    names = {knob.name for knob in space_of(seed_for(narrowed(DIFFUSION), RECIPES, **PLAN)).knobs}
+    assert {name for name in names if not name.startswith(("BLOCK", "num_"))} == {
+        "EXTRA_N",
+        "SPLIT",
+        "TURNED",
+        "TMA",
+        "PDL",
+    }
+
+
+@slow
+def test_the_batch_may_be_a_range():
+    sets = "\n\ndef get_input_sets():\n    return [[randn(n, 32, 6, 8).half()] for n in (1, 2, 7)]\n"
+    layers = (
+        "nn.Conv2d(32, 32, 3, padding=1); nn.GroupNorm(4, 32); nn.Conv2d(32, 32, 3, groups=32); nn.Conv2d(32, 8, 1)"
+    )
+    source = narrowed(Snippet("randn(7, 32, 6, 8)", "self.d(self.c(self.b(self.a(x)).relu()))", layers)).source + sets
+    seed, applied = seed_of(source, ["half_convolutions", "depthwise"], **PLAN)
+    assert applied == ("half_convolutions", "depthwise")
+    assert_agrees(seed, tolerance=3e-3)
+
+
+CHANNELS_FIRST = {
+    "convolutions": Snippet(
+        "randn(2, 5, 9, 8)",
+        "F.max_pool2d(self.b(self.a(x)).relu(), 2)",
+        "nn.ConvTranspose2d(5, 12, 3, 2); nn.GroupNorm(3, 12)",
+    ),
+    "channel_mixing": Snippet("randn(2, 19, 33)", "F.gelu(self.a(x * x))", "nn.Conv1d(19, 21, 1)"),
+}
+
+
+@slow
+@pytest.mark.parametrize("recipe", CHANNELS_FIRST)
+def test_channels_first_layers_take_16_bits_too(recipe, monkeypatch):
+    monkeypatch.setattr(packed, "_LEAST_ELEMENTS", 0)
+    seed = seed_for(narrowed(CHANNELS_FIRST[recipe], "bfloat16"), recipe, **H100)
+    assert "PLANES=1" not in seed and "tf32x3" not in seed
+    assert_accurate(seed, calls=1)
