@@ -16,15 +16,25 @@ from kopt.synth.graph.cases import capture_cases, with_free_sizes
 from kopt.synth.graph.ir import Graph
 from kopt.synth.graph.precision import LOWER_PRECISIONS, adopt_dtypes
 from kopt.synth.graph.shapes import leaves_of
+from kopt.synth.graph.shortcuts import confirm_shortcuts
 
 
 def trace_task(loaded: LoadedTask, shared_turn: DeviceTurn) -> list[Graph]:
     """A graph for each case. It raises whatever the task's own code does on fake tensors."""
+    graphs = _trace_cases(loaded, shared_turn)
+    for graph in graphs:
+        if graph.shortcuts:
+            with shared_turn():
+                confirm_shortcuts(graph, loaded.reference, lambda sizes: loaded.inputs(0, sizes))
+    return graphs
+
+
+def _trace_cases(loaded: LoadedTask, shared_turn: DeviceTurn) -> list[Graph]:
     examples = loaded.fake_inputs(new_fake_mode())
 
     def traced(module: nn.Module, fake_mode: FakeTensorMode) -> Graph:
         args, kwargs = with_free_sizes(*examples, loaded.workload, fake_mode, loaded.device)
-        return trace_module(loaded, module, args, kwargs, fake_mode)
+        return trace_module(loaded, module, args, kwargs, fake_mode, past_shortcuts=True)
 
     def with_weights(fake_mode: FakeTensorMode) -> Graph:
         with shared_turn():
@@ -41,12 +51,14 @@ def trace_task(loaded: LoadedTask, shared_turn: DeviceTurn) -> list[Graph]:
     return capture_cases(loaded.workload, with_weights)
 
 
-def trace_module(loaded: LoadedTask, module: nn.Module, args: Any, kwargs: Any, fake_mode: FakeTensorMode) -> Graph:
+def trace_module(
+    loaded: LoadedTask, module: nn.Module, args: Any, kwargs: Any, fake_mode: FakeTensorMode, **options: bool
+) -> Graph:
     """At the precision that the task allows."""
-    graph = capture(module, args, kwargs, fake_mode, loaded.device)
+    graph = capture(module, args, kwargs, fake_mode, loaded.device, **options)
     if dtype := LOWER_PRECISIONS.get(loaded.task.precision):
         with torch.autocast(loaded.device.type, dtype, cache_enabled=False):
-            return adopt_dtypes(capture(module, args, kwargs, fake_mode, loaded.device), graph)
+            return adopt_dtypes(capture(module, args, kwargs, fake_mode, loaded.device, **options), graph)
     return graph
 
 

@@ -7,14 +7,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from kopt.records import Sizes
-from kopt.synth.graph.ir import Graph, arguments, is_call, is_random, reads_data, storages, value
-from kopt.synth.graph.shapes import sizes_in
-from kopt.synth.graph.sizes import SYMBOLIC
+from kopt.synth.graph.ir import Graph, arguments, is_call, storages, value
+from kopt.synth.graph.running import values_of_constant
 
 aten = torch.ops.aten
-
-_LARGEST_MASK = 2**27  # elements, of one that is worked out here
 
 
 def tidy_attention(graph: Graph) -> None:
@@ -32,7 +28,8 @@ def tidy_attention(graph: Graph) -> None:
         query, key, mask = value([named["query"], named["key"], named["attn_mask"]])
         if mask is not None and not named["is_causal"]:
             if named["attn_mask"] not in kinds:
-                kinds[named["attn_mask"]] = _kind_of(graph, named["attn_mask"], written)
+                found = [_kinds_at(each) for each in values_of_constant(graph, named["attn_mask"], written)]
+                kinds[named["attn_mask"]] = max(set.intersection(*found or [set()]), default="other")
             kind = kinds[named["attn_mask"]]
             if kind == "open" or (kind == "causal" and mask.shape[-2] == query.shape[-2] == key.shape[-2]):
                 named |= {"attn_mask": None, "is_causal": kind == "causal"}
@@ -60,28 +57,6 @@ def _before_repeating(node: fx.Node) -> Any:
     return unsqueezed.args[0] if is_repeat and list(value(node).shape) == [batch, heads * repeats, *rest] else None
 
 
-def _kind_of(graph: Graph, mask: fx.Node, written: set[int]) -> str:
-    """ "open", "causal" or "other". With free sizes it is worked out at a typical call and at each range's ends."""
-    steps, pending = {mask}, [mask]
-    while pending:
-        node = pending.pop()
-        if node.op != "call_function" or is_random(node) or reads_data(node) or storages(node) & written:
-            return "other"
-        pending += [each for each in node.all_input_nodes if each not in steps]
-        steps.update(node.all_input_nodes)
-    env = graph.sizes
-    points = [env.example]
-    if sizes_in([(value(node), node.args) for node in steps]):
-        lowest = {each.name: each.low for each in env.domain.ranges}
-        points += [lowest, *({**lowest, each.name: each.high} for each in env.domain.ranges)]
-    kinds = {"open", "causal"}
-    for sizes in filter(env.domain.holds, points):
-        if not kinds or env.value_at(value(mask).numel(), sizes) > _LARGEST_MASK:
-            return "other"
-        kinds &= _kinds_at(_computed(graph, sorted(steps), sizes))
-    return max(kinds, default="other")
-
-
 def _kinds_at(mask: torch.Tensor) -> set[str]:
     seen = mask if mask.dtype == torch.bool else mask == 0
     if bool(seen.all()):
@@ -91,20 +66,3 @@ def _kinds_at(mask: torch.Tensor) -> set[str]:
     is_square = mask.dim() > 1 and mask.shape[-1] == mask.shape[-2]
     is_causal = is_square and bool((seen == torch.ones(mask.shape[-2:], dtype=torch.bool, device="cpu").tril()).all())
     return {"causal"} if is_clear and is_causal else set()
-
-
-def _computed(graph: Graph, steps: list[fx.Node], sizes: Sizes) -> torch.Tensor:
-    """The last step's value, on the host."""
-    values: dict[fx.Node, Any] = {}
-
-    def real(item: Any) -> Any:
-        if isinstance(item, torch.device):
-            return torch.device("cpu")
-        if isinstance(item, SYMBOLIC):
-            return graph.sizes.value_at(item, sizes)
-        return values[item] if isinstance(item, fx.Node) else item
-
-    for node in steps:
-        args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), real)
-        values[node] = node.target(*args, **kwargs)
-    return values[steps[-1]]

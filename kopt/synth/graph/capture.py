@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import builtins
 import inspect
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -14,6 +16,7 @@ import torch
 from torch import fx, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.nn.modules import transformer
 
 from kopt.export.runtime.flatten import arguments_by_path, map_tensors
 from kopt.synth.graph.effects import Effects, NotCapturable
@@ -21,8 +24,8 @@ from kopt.synth.graph.ir import Graph
 from kopt.synth.graph.launcher import Layout
 from kopt.synth.graph.normalise import normalise
 from kopt.synth.graph.recorder import Recorder
-from kopt.synth.graph.shapes import sizes_in
-from kopt.synth.graph.sizes import SizeEnv, depends_on_data, smallest
+from kopt.synth.graph.shapes import leaves_of, sizes_in
+from kopt.synth.graph.sizes import SYMBOLIC, SizeEnv, depends_on_data, smallest
 from kopt.synth.graph.state import attributes, faker, make_state_fake
 
 __all__ = ["NotCapturable", "capture", "new_fake_mode"]
@@ -32,21 +35,35 @@ def new_fake_mode(sizes: SizeEnv | None = None) -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True, shape_env=sizes or SizeEnv(), static_shapes=True)
 
 
-def capture(module: nn.Module, args: Any, kwargs: Any, fake_mode: FakeTensorMode, device: torch.device) -> Graph:
+def capture(
+    module: nn.Module,
+    args: Any,
+    kwargs: Any,
+    fake_mode: FakeTensorMode,
+    device: torch.device,
+    *,
+    past_shortcuts: bool = False,
+) -> Graph:
     """The graph of `module(*args, **kwargs)`, with dropout off. The module is used up: its tensors become fake.
 
     What its Python asks about free sizes narrows the fake mode's `SizeEnv`. Meta tensors stand for those on `device`.
+    A graph that goes `past_shortcuts` must be given to `confirm_shortcuts`.
     """
+
+    def record() -> Graph:
+        graph = Graph(fx.Graph(), fake_mode, device, shortcuts=set() if past_shortcuts else None)
+        return _record(graph, module, args, kwargs)
+
     at_first = _layouts(module)
-    graph = _record(module, args, kwargs, fake_mode, device)
+    graph = record()
     now = _layouts(module) if graph.rebinds else at_first
     if unsettled := [source for source, layout in now.items() if at_first.get(source) != layout]:
         # The first call builds a cache or a state. Later calls are the ones to speed up.
-        graph = _record(module, args, kwargs, fake_mode, device)
+        graph = record()
         graph.unsettled = unsettled
     others = tuple(path for path, part in module.named_modules() if part.training != module.training)
     graph.modes = {"train" if module.training else "eval": others}
-    if module.training and _serves_eval_mode(graph, module, args, kwargs):
+    if module.training and _serves_eval_mode(graph, module, record):
         graph.modes["eval"] = ()
     return graph
 
@@ -55,12 +72,13 @@ def _layouts(module: nn.Module) -> dict[str, Any]:
     return {source: repr(Layout.of(item)) for source, item in attributes(module).items() if torch.is_tensor(item)}
 
 
-def _serves_eval_mode(graph: Graph, module: nn.Module, args: Any, kwargs: Any) -> bool:
+def _serves_eval_mode(graph: Graph, module: nn.Module, record: Callable[[], Graph]) -> bool:
     modes = {part: part.training for part in module.modules()}
     if any(training and getattr(part, "running_mean", None) is not None for part, training in modes.items()):
         return False
     try:
-        other = _record(module.eval(), args, kwargs, graph.fake_mode, graph.device)
+        module.eval()
+        other = record()
     except Exception:  # the other mode need not work at all
         return False
     finally:
@@ -69,8 +87,8 @@ def _serves_eval_mode(graph: Graph, module: nn.Module, args: Any, kwargs: Any) -
     return other.fingerprint() == graph.fingerprint()
 
 
-def _record(module: nn.Module, args: Any, kwargs: Any, fake_mode: FakeTensorMode, device: torch.device) -> Graph:
-    graph = Graph(fx.Graph(), fake_mode, device)
+def _record(graph: Graph, module: nn.Module, args: Any, kwargs: Any) -> Graph:
+    fake_mode, device = graph.fake_mode, graph.device
     recorder = Recorder(graph, getattr(module.forward, "__globals__", {}))
     args, kwargs = map_tensors(faker(fake_mode, device), (tuple(args), kwargs))
     _declare_inputs(recorder, module, args, kwargs)
@@ -97,6 +115,7 @@ def _record(module: nn.Module, args: Any, kwargs: Any, fake_mode: FakeTensorMode
             outputs.append(item)
         elif not isinstance(item, torch.Tensor) and (source not in before or repr(item) != repr(before[source])):
             raise NotCapturable(f"forward changes {source}, which is not a tensor")
+    graph.forget_writers()
     graph.fx.output(tuple(recorder.nodes_of(outputs)))
     graph.sizes.narrow(guards)
     graph.sizes.narrow(_guards_against_emptiness(graph))
@@ -134,8 +153,14 @@ def _tracing(module: nn.Module, recorder: Recorder) -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(False)  # or a transformer layer in eval mode is one opaque call
         stack.callback(torch.backends.mha.set_fastpath_enabled, was_enabled)
         stack.enter_context(mock.patch.object(FakeTensor, "tolist", lambda tensor: recorder.to_list(tensor)))
-        if recorder.graph.sizes.free:  # the method would first ask whether there is anything to do
+        # It compares a mask with the causal one only to give a hint.
+        stack.enter_context(
+            mock.patch.object(transformer, "_detect_is_causal_mask", lambda _, hint=None, *size: bool(hint))
+        )
+        if recorder.graph.sizes.free:  # each of these would ask for a size's value
             stack.enter_context(mock.patch.object(FakeTensor, "contiguous", _contiguous))
+            stack.enter_context(mock.patch.object(math, "sqrt", partial(_root, math.sqrt)))
+            stack.enter_context(mock.patch.object(torch, "tensor", partial(_tensor, torch.tensor)))
         for scope in scopes:
             if "len" not in scope:
                 scope["len"] = _length
@@ -145,6 +170,15 @@ def _tracing(module: nn.Module, recorder: Recorder) -> Iterator[None]:
 
 def _contiguous(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
     return torch.ops.aten.contiguous.default(tensor, **options)
+
+
+def _root(original: Callable[[Any], float], number: Any) -> Any:
+    return torch.sym_sqrt(number) if isinstance(number, SYMBOLIC) else original(number)
+
+
+def _tensor(original: Callable[..., torch.Tensor], data: Any, **options: Any) -> torch.Tensor:
+    has_free_size = any(isinstance(each, SYMBOLIC) for each in leaves_of(data))
+    return (torch._refs.tensor if has_free_size else original)(data, **options)
 
 
 def _length(item: Any) -> Any:

@@ -125,6 +125,8 @@ def with_free_sizes(args: Any, kwargs: Any, workload: Workload, fake_mode: FakeT
 
     def freed(path: str, item: Any) -> Any:
         spec = specs[path]
+        if isinstance(item, torch.device) and item.type == "meta":  # a cache remembers where its tensors are
+            return device
         if not isinstance(item, torch.Tensor):
             return item if spec.follows is None else env.size(spec.follows)
         shape, stride = ([env.size(size) for size in sizes] for sizes in (spec.shape, spec.stride))

@@ -124,6 +124,8 @@ class Graph:
     # "train" or "eval", if the graph holds in that mode, and the submodules that must then be in the other.
     modes: dict[str, tuple[str, ...]] = field(default_factory=dict)
     counters: list[str] = field(default_factory=list)  # buffers that each call increments, and nothing reads
+    # The inputs and the fills for which the module spares work that the graph does. None if no such thing is allowed.
+    shortcuts: set[tuple[str, int]] | None = None
     guards: tuple[Guard, ...] = ()  # that its compiled code adds
     edits: int = 0
 
@@ -239,6 +241,10 @@ class Graph:
         candidates = self.fx.nodes if self._writers is None else self._writers
         self._writers = [node for node in candidates if not node._erased and written_by(node)]
         return self._writers
+
+    def forget_writers(self) -> None:
+        """After calls were added behind its back."""
+        self._writers = None
 
     def written_storages(self) -> set[int]:
         return {key for node in self.writers() for written in written_by(node) for key in storages(written)}

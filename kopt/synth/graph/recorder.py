@@ -18,7 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from kopt.synth.graph.effects import NotCapturable
 from kopt.synth.graph.ir import Graph, value
 from kopt.synth.graph.normalise import pure_form
-from kopt.synth.graph.shapes import infer, leaves_of
+from kopt.synth.graph.shapes import infer, inner_operators, leaves_of
+from kopt.synth.graph.shortcuts import answer_without_data
 from kopt.synth.graph.sizes import SYMBOLIC, Formula, depends_on_data, is_fixed
 from kopt.synth.graph.state import fake
 
@@ -26,6 +27,7 @@ aten = torch.ops.aten
 
 _DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
 _DROPOUTS_IN_PLACE = (aten.dropout_, aten.feature_dropout_, aten.alpha_dropout_, aten.feature_alpha_dropout_)
+_TENSOR = torch.tensor  # which is patched while a module is traced
 _LARGEST_CONSTANT = 4096  # elements; a constant is written out in the candidate's source
 
 
@@ -62,6 +64,13 @@ class Recorder(TorchDispatchMode):
             return self._reshape_in_place(func, *args, **kwargs)
         if func is aten.is_nonzero.default:
             return bool(self.__torch_dispatch__(aten.item.default, types, args))
+        if func is aten.item.default and args[0].dtype == torch.bool and id(args[0]) in self._known:
+            with _disable_current_modes():
+                if (answer := answer_without_data(self.graph, self._node_of(args[0]))) is not None:
+                    return answer
+        if autocast := _autocast_within(func, args, kwargs):
+            with autocast, self:
+                return func.decompose(*args, **kwargs)
         result = infer(func, args, kwargs)
         drawn = self.graph.sizes.take_drawn()
         if not func._schema.is_mutable and not drawn and not any(map(torch.is_tensor, leaves_of(result))):
@@ -148,6 +157,27 @@ class Recorder(TorchDispatchMode):
         if tensor.dim() == 0:
             node = self.graph.call(aten.full.default, [], content, **options)
         else:
-            node = self.graph.call(torch.tensor, content, **options)
+            node = self.graph.call(_TENSOR, content, **options)
         self._known[id(tensor)] = (tensor, node)
         return node
+
+
+def _autocast_within(func: Any, args: Any, kwargs: Any) -> torch.autocast | None:
+    """Autocast passes over some composite operators, and casts inside them. Those cannot be recorded whole."""
+    device = next((each.device.type for each in leaves_of(args) if torch.is_tensor(each)), "")
+    if device not in ("cpu", "cuda"):
+        return None
+    with torch._C._RestorePythonTLSSnapshot():
+        if not torch.is_autocast_enabled(device):
+            return None
+    key = f"Autocast{device.upper()}"
+
+    def is_cast(operator: Any) -> bool:
+        return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+
+    overloads = (getattr(func.overloadpacket, name) for name in func.overloadpacket.overloads())
+    if func.is_view or any(is_cast(each) for each in overloads if torch._C._dispatch_has_kernel(each.name())):
+        return None
+    if not any(map(is_cast, inner_operators(func, args, kwargs))):
+        return None
+    return torch.autocast(device, torch.get_autocast_dtype(device), cache_enabled=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,6 +65,18 @@ def infer(target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     for guard in guards:
         env.require(guard)
     return result
+
+
+def inner_operators(target: Any, args: Any, kwargs: Any) -> list[Any]:
+    """Those that a composite operator calls."""
+    if target in RECURRENT or not torch._C._dispatch_has_kernel_for_dispatch_key(target.name(), _COMPOSITE):
+        return []
+    env = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE).shape_env
+    expansion = _ExpandComposites()
+    # Without autocast's casts it may fail, but not before it has called an operator that would have been cast.
+    with env.noting(), env.ignore_fresh_unbacked_symbols(), suppress(RuntimeError):
+        _run(target, args, kwargs, expansion)
+    return expansion.met[1:]
 
 
 def leaves_of(item: Any) -> list[Any]:
@@ -176,14 +188,16 @@ def _fixed(item: Any, env: SizeEnv, at: Sizes) -> Any:
     return torch.empty_strided(shape, stride, dtype=item.dtype, device=item.device)
 
 
-def _run(target: Any, args: Any, kwargs: Any) -> Any:
+def _run(target: Any, args: Any, kwargs: Any, expansion: _ExpandComposites | None = None) -> Any:
     if target in RECURRENT:
         return _recurrent(*args, **kwargs)
+    if target is aten._grouped_mm.default and args[0].dtype != torch.bfloat16:  # the only type that its meta takes
+        return _run(target, [*(each.bfloat16() for each in args[:2]), *args[2:]], kwargs).to(args[0].dtype)
     # Many operators take free sizes only in their Python versions.
     with (
         torch.no_grad(),
         enable_python_dispatcher() if sizes_in((args, kwargs)) else nullcontext(),
-        _ExpandComposites(),
+        expansion or _ExpandComposites(),
     ):
         return target(*args, **kwargs)
 
@@ -191,8 +205,14 @@ def _run(target: Any, args: Any, kwargs: Any) -> Any:
 class _ExpandComposites(TorchDispatchMode):
     """Left whole, a composite operator runs on the meta device, which knows nothing of the real one's layouts."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.met: list[Any] = []
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func.namespace == "aten":
+            self.met.append(func)
         if func.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
             with self:
                 if func is aten.scaled_dot_product_attention.default or sizes_in((args, kwargs)):
