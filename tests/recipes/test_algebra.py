@@ -69,6 +69,11 @@ REWRITES = {
         1,
         task("self.n(self.fc(x) * self.s)", (5, 13), **FC, s="parameter(11)", n="nn.BatchNorm1d(11)"),
     ),
+    "norm after an activation": (
+        "folded_norms",
+        1,
+        task("self.n(self.c(x).relu())", (2, 4, 9), c="nn.Conv1d(4, 6, 3)", n="nn.BatchNorm1d(6)"),
+    ),
     "diagonal factors": ("simpler_matmuls", 0, task("torch.diag(y) @ x @ torch.diag_embed(z)", (5, 7), (5,), (3, 7))),
     "trace": ("simpler_matmuls", 0, task("(x @ y).trace() + (y @ x).diagonal()", (5, 7), (7, 5))),
     "two layers": ("simpler_matmuls", 0.3, task("self.out(self.fc(x))", (5, 13), **FC, out="nn.Linear(11, 3)")),

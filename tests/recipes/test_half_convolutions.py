@@ -58,6 +58,11 @@ CASES = {
         "nn.Conv2d(12, 32, 1); nn.BatchNorm2d(32); nn.Conv2d(32, 32, 3, padding=1, groups=32); nn.BatchNorm2d(32); "
         "nn.Conv2d(32, 12, 1); nn.BatchNorm2d(12)",
     ),
+    "padded on one side, and gated": Snippet(
+        f"randn(2, 16, 8, 9){LAST}",
+        "h = self.a(F.pad(x, (0, 1, 2, 1))); self.d(F.pad(h * self.c(self.b(h.mean((2, 3), True))).sigmoid(), (0, 2)))",
+        "nn.Conv2d(16, 32, 3, 2); nn.Conv2d(32, 6, 1); nn.Conv2d(6, 32, 1); nn.Conv2d(32, 8, 1)",
+    ),
     "3-D": Snippet(
         "randn(1, 4, 5, 6, 9)",
         "self.c(F.gelu(self.b(self.a(x))))",
@@ -176,6 +181,10 @@ def test_a_residual_network_is_one_launch_a_layer():
     assert calls(RESIDUAL) == {"packed_image": 1, "fused_max_pool2d": 1, **layers}
     in_cudnn = calls(RESIDUAL, chosen={"16-bit convolutions": "cudnn"})
     assert (in_cudnn["fused_conv2d_relu"], in_cudnn["cudnn_conv2d_add_relu"]) == (1, 1)
+
+
+def test_padding_and_a_gate_need_no_pass_of_their_own():
+    assert not {"pad", "packed_image", "conv2d"} & set(calls(CASES["padded on one side, and gated"]))
 
 
 def test_the_search_takes_no_size_for_a_knob():

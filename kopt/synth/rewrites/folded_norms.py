@@ -1,14 +1,18 @@
-"""Folds a batch norm in eval mode, and the scales before it, into the weights of a convolution or a linear layer."""
+"""Folds a batch norm in eval mode, and the scales before it, into the weights of a convolution or a linear layer.
+
+Any other becomes a scale and a shift that are computed once, and that join the pointwise calls around them.
+"""
 
 from __future__ import annotations
 
 import torch
 from torch import fx
 
+from kopt.synth.codegen.formulas import FLOATS
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, nodes_in, value
 from kopt.synth.kernels.conv.matching import convolution_of
-from kopt.synth.kernels.conv.norms import state_of
+from kopt.synth.kernels.conv.norms import applied, state_of
 from kopt.synth.rewrites.algebra import can_move, cast, convolve, is_real, is_symmetric, linear_of, widened
 
 aten = torch.ops.aten
@@ -22,10 +26,13 @@ def rewrite(graph: Graph, context: Context) -> None:
         while _scales_channels(path[0]):
             path.insert(0, path[0].args[0])
         state = nodes_in([(step.args[1:], step.kwargs) for step in [*path, norm]])
-        if not _is_foldable(path[0]) or not all(map(graph.is_weight, state)) or not can_move(graph, path, norm):
-            continue
         with graph.before(norm):
-            graph.replace(norm, _folded(graph, path, norm))
+            if _is_foldable(path[0]) and all(map(graph.is_weight, state)) and can_move(graph, path, norm):
+                graph.replace(norm, _folded(graph, path, norm))
+            elif value(norm).dtype in FLOATS and all(map(graph.is_weight, state_of(norm).values())):
+                column = [-1] + [1] * (value(norm).dim() - 2)
+                factors = (graph.once(graph.call(aten.reshape.default, each, column)) for each in _factors(graph, norm))
+                graph.replace(norm, applied(graph, norm, norm.args[0], *factors))
 
 
 def _scales_channels(node: fx.Node) -> bool:
@@ -43,7 +50,7 @@ def _is_foldable(node: fx.Node) -> bool:
     return linear_of(node) is not None and value(node).dim() == 2
 
 
-def _folded(graph: Graph, path: list[fx.Node], norm: fx.Node) -> fx.Node:
+def _factors(graph: Graph, norm: fx.Node) -> tuple[fx.Node, fx.Node]:
     named = {name: widened(graph, each) for name, each in state_of(norm).items()}
     gain = graph.call(aten.rsqrt.default, graph.call(aten.add.Tensor, named["running_var"], arguments(norm)["eps"]))
     if "weight" in named:
@@ -51,6 +58,11 @@ def _folded(graph: Graph, path: list[fx.Node], norm: fx.Node) -> fx.Node:
     shift = graph.call(aten.neg.default, graph.call(aten.mul.Tensor, named["running_mean"], gain))
     if "bias" in named:
         shift = graph.call(aten.add.Tensor, shift, named["bias"])
+    return gain, shift
+
+
+def _folded(graph: Graph, path: list[fx.Node], norm: fx.Node) -> fx.Node:
+    gain, shift = _factors(graph, norm)
     for step in path[1:]:
         scale = step.args[1]
         gain = graph.call(

@@ -12,7 +12,7 @@ from dataclasses import astuple
 import torch
 
 from kopt.synth.codegen.addresses import Tile
-from kopt.synth.codegen.formulas import FLOATS
+from kopt.synth.codegen.formulas import FLOATS, HALVES
 from kopt.synth.codegen.grids import ceil_div, power_of_two
 from kopt.synth.codegen.knobs import Knobs
 from kopt.synth.codegen.lanes import runs_along_last
@@ -140,13 +140,16 @@ def _channels_last(graph: Graph, convolution: Convolution) -> torch.fx.Node:
 
 def _knobs(layout: Layout, places: int, rows: int, is_channels_last: bool, context: Context) -> Knobs:
     batch, channels = typical(layout.shape[0]), layout.shape[1]
+    pairs = 2 if is_channels_last and layout.dtype in HALVES else 1  # so that a thread's loads are as wide as in fp32
 
     def setting(tile: int, warps: int) -> dict[str, int]:
-        across = power_of_two(channels, most=32) if is_channels_last else tile // power_of_two(places, most=tile)
+        across = (
+            power_of_two(channels, most=32 * pairs) if is_channels_last else tile // power_of_two(places, most=tile)
+        )
         return {"BLOCK_C": across, "BLOCK_P": tile // across, "num_warps": warps}
 
     tile = 512 if is_channels_last or batch * channels * places >= 2048 * context.units else 256
-    tile = 256 if rows > _FEW_ROWS else tile
+    tile = (256 if rows > _FEW_ROWS else tile) * pairs
     settings = [setting(tile, 4), setting(tile * 2, 4), setting(tile // 2, 4), setting(tile, 2)]
     choices = {
         "BLOCK_C": (1, 2, 4, 8, 16, 32, 64),

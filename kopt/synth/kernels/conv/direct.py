@@ -15,7 +15,7 @@ from torch import fx
 
 from kopt.records.target import Dot
 from kopt.synth.codegen.addresses import digits, flat_offset, load, offset, strides_over
-from kopt.synth.codegen.formulas import HALVES
+from kopt.synth.codegen.formulas import FLOATS, HALVES
 from kopt.synth.codegen.grids import ceil_div, power_of_two
 from kopt.synth.codegen.knobs import Footprint, Knobs, Setting, dot_footprint
 from kopt.synth.codegen.pointwise import Chain
@@ -44,7 +44,8 @@ _NARROW = 32
 
 def rewrite(graph: Graph, context: Context) -> None:
     layers = list(graph.find(aten.conv2d, aten.conv3d))
-    if not context.channels_last or len(layers) < _LEAST_LAYERS:
+    is_network = len(layers) >= _LEAST_LAYERS or any(value(each).dtype in HALVES for each in layers)
+    if not context.channels_last or not is_network:
         return
     # In order and of both kinds, as each layer opens the norm that the next one applies.
     for node in layers:
@@ -67,9 +68,9 @@ def _suits(graph: Graph, convolution: Convolution, context: Context) -> bool:
     is_small = depth <= _MOST_DEPTH or 2 * typical(result.numel()) * depth <= _MOST_FLOPS
     if weight.dtype != result.dtype or not (is_packable and is_small and convolution.is_matmul):
         return False
-    if weight.dtype in HALVES:  # the others have a kernel of their own
-        return convolution.groups > 1 and context.choose("grouped convolutions", ("library", "own")) == "own"
-    return weight.dtype == torch.float32
+    if weight.dtype in HALVES and convolution.groups > 1:
+        return context.choose("grouped convolutions", ("library", "own")) == "own"
+    return weight.dtype in FLOATS
 
 
 def _substitute(graph: Graph, neighbours: Neighbours, dot: Dot, context: Context) -> None:

@@ -77,11 +77,33 @@ def _replace(graph: Graph, convolution: Convolution, context: Context) -> None:
     if not convolution.is_matmul or not graph.is_weight(convolution.weight) or graph.is_weight(node):
         return
     is_dense = convolution.groups == 1 and not convolution.transposed
+    _, channels, *sizes = value(convolution.input).shape
+    if is_dense and channels % _VECTOR and math.prod(sizes) == 1:
+        return  # a gate's few values are not worth packing, and the direct kernel reads them as they are
     # The library pads a few odd channels in a pass of its own, and then spends most of its time on the zeros.
-    if is_dense and (method == "own" or value(convolution.input).shape[1] < _VECTOR):
-        _substitute(graph, convolution, context)
+    if is_dense and (method == "own" or channels < _VECTOR):
+        _substitute(graph, _with_own_padding(graph, convolution), context)
     elif is_symmetric(convolution) and not (method == "cudnn" and _fuse_in_cudnn(graph, convolution)):
         _separate_bias(graph, convolution)
+
+
+def _with_own_padding(graph: Graph, convolution: Convolution) -> Convolution:
+    """Zeros that a call adds around the input, often on one side only, become the convolution's padding."""
+    pad = convolution.input
+    if not is_call(pad, aten.pad, aten.constant_pad_nd) or not graph.can_delay(pad, graph.output):
+        return convolution
+    named = arguments(pad)
+    amounts = [*named["pad"], *[0] * (2 * convolution.rank - len(named["pad"]))]
+    is_spatial = len(amounts) == 2 * convolution.rank and all(isinstance(each, int) and each >= 0 for each in amounts)
+    if (
+        not is_spatial
+        or named.get("mode", "constant") != "constant"
+        or named["value"]
+        or storages(pad) & graph.written_storages()
+    ):
+        return convolution
+    padding = tuple(own + more for own, more in zip(convolution.padding, amounts[-2::-2], strict=True))
+    return replace(convolution, input=pad.args[0], padding=padding)
 
 
 def _separate_bias(graph: Graph, convolution: Convolution) -> None:
@@ -137,7 +159,7 @@ def _substitute(graph: Graph, convolution: Convolution, context: Context) -> Non
     input_shape = (shape[0], *source.sizes, channels)
     is_whole = source.strides == tuple(math.prod(input_shape[axis:]) for axis in range(1, len(input_shape)))
     is_unstrided = is_whole and set(source.window.stride) == {1}
-    if is_unstrided and set(source.window.kernel) == {1} and not any(source.window.padding):
+    if is_unstrided and set(source.window.kernel) == {1} and source.sizes == shape[1:]:
         # Every place reads only itself, so they are one long row.
         shape = (shape[0], 1, math.prod(shape[1:])) if per_sample else (1, 1, math.prod(shape))
         input_shape, strides = (*shape, channels), (shape[2] * channels, 0, channels)
@@ -194,7 +216,9 @@ def _stored(graph: Graph, result: fx.Node, context: Context) -> tuple[fx.Node, L
     if reader and is_call(reader, aten.contiguous):
         return reader, Layout.of(value(reader))
     own, part = Layout.of(value(result)), layout_for(result)
-    return result, layouts.returned(result, context) or (part if part != own else layouts.channels_last(value(result)))
+    return result, layouts.returned(result, context) or (
+        part if part != own and part.stride[1] == 1 else layouts.channels_last(value(result))
+    )
 
 
 def _source(graph: Graph, convolution: Convolution, dot: Dot, context: Context) -> Source:

@@ -9,10 +9,10 @@ import torch
 from torch import fx
 
 from kopt.synth.codegen.formulas import is_pointwise
+from kopt.synth.codegen.pointwise import inputs_of
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, is_call, is_view, storages, value
 from kopt.synth.graph.sizes import typical
-from kopt.synth.kernels.conv.matching import convolution_of
 from kopt.synth.kernels.reduction.fusing import fuse
 from kopt.synth.kernels.reduction.regions import region_around
 
@@ -30,8 +30,8 @@ def rewrite(graph: Graph, context: Context) -> None:
         if is_view(node) and storages(node) & graph.written_storages():
             continue  # a cast that changes nothing gives the tensor itself, which later calls write through
         region = region_around(graph, node, context)
-        # PyTorch does one call as well as we could, unless it transposes, or broadcasts as a bias does.
-        is_slow_alone = is_call(node, aten.contiguous) or _adds_bias(node, context)
+        # PyTorch does one call as well as we could, unless it transposes or broadcasts.
+        is_slow_alone = is_call(node, aten.contiguous) or _broadcasts(node, context)
         if region is not None and (sum(map(is_pointwise, region.nodes)) > 1 or is_slow_alone or region.biased):
             fuse(graph, region, node, context)
 
@@ -43,5 +43,8 @@ def _transposes(node: fx.Node, context: Context) -> bool:
     return typical(value(node).numel()) >= _LARGE
 
 
-def _adds_bias(node: fx.Node, context: Context) -> bool:
-    return context.channels_last and is_call(node, aten.add) and convolution_of(node.args[0]) is not None
+def _broadcasts(node: fx.Node, context: Context) -> bool:
+    """As a bias or a gate does over a channels-last tensor, which PyTorch then reads element by element on a GPU."""
+    if not (context.target.is_gpu and context.channels_last) or typical(value(node).numel()) < _LARGE:
+        return False
+    return any(each.dim() and each.shape != value(node).shape for each in value(inputs_of([node])))
