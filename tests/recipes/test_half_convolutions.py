@@ -100,6 +100,7 @@ def test_so_are_the_other_methods_in_bfloat16(name):
 
 
 SETTINGS = {
+    "the library's sums": {"LIBRARY": 1},
     "split, in boxes": {"SPLIT": 3, "TMA": 2, "BLOCK_M": 64, "BLOCK_N": 64, "EXTRA_N": 16},
     "no copy engine": {
         "SPLIT": 1,
@@ -144,9 +145,9 @@ def test_random_layers_agree_at_any_settings_that_they_offer(number, on):
     draw = random.Random(number)
     seed = seed_for(random_layer(draw), RECIPES, on, **(PLAN if on == "cpu" else {"channels_last": True}))
     [choices] = (each for name, each in vars(load(seed)).items() if name.endswith("_CHOICES") and "TMA" in each)
-    knobs = {name: draw.choice(choices[name]) for name in ("BLOCK_M", "SPLIT", "TURNED", "TMA", "EXTRA_N")} | {
-        "num_stages": 2
-    }
+    knobs = {
+        name: draw.choice(choices[name]) for name in ("BLOCK_M", "SPLIT", "TURNED", "TMA", "EXTRA_N", "LIBRARY")
+    } | {"num_stages": 2}
     assert_accurate(seed, on, calls=1, knobs=knobs)
 
 
@@ -195,6 +196,7 @@ def test_the_search_takes_no_size_for_a_knob():
         "TURNED",
         "TMA",
         "PDL",
+        "LIBRARY",
     }
 
 

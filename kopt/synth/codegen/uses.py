@@ -67,7 +67,6 @@ class Use:
         self._arguments: dict[str, fx.Node | list[fx.Node]] = {}
         self._outputs: dict[str, Layout] = {}
         self._modules: set[str] = set()
-        self._written: list[str] = []
         self._kernels = 0
         self._symbols: set[str] = set()
         # Text is made last, when all operands are known.
@@ -176,9 +175,8 @@ class Use:
         self._definitions.append(text)
         return Name(name)
 
-    def output(self, layout: Layout, name: str = "out", *, is_operand: bool = False) -> Name:
-        """A result, which the use allocates and returns. Generated functions can write to one that `is_operand`."""
-        self._written += [name] * is_operand
+    def output(self, layout: Layout, name: str = "out") -> Name:
+        """A result, which the use allocates and returns."""
         self._outputs[name] = layout
         return Name(name)
 
@@ -231,7 +229,7 @@ class Use:
 
     @property
     def _passed(self) -> list[str]:
-        return [*self.operands.values(), *self._written, *sorted(self._symbols)]
+        return [*self.operands.values(), *sorted(self._symbols)]
 
     @property
     def _taken(self) -> list[str]:

@@ -7,7 +7,7 @@ it. The norm is then a scale and a shift, which one pass applies together with t
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import torch
@@ -168,24 +168,27 @@ def _substitute(graph: Graph, convolution: Convolution, context: Context) -> Non
     can_box = is_unstrided and len(axes) == 2
     tiling = HalfTiling(tuple(map(typical, shape)), channels, depth, outputs, per_sample, can_box, dot, context)
 
+    has_library = source.node is convolution.input is node.args[0] and is_symmetric(convolution)
     use = neighbours.use()
     spatial = range(2, len(layout.shape))
     indices = {"n": [0], "place": spatial} if per_sample else {"n": [], "place": [0, *spatial]}
     tile = Tile(layout.shape, indices | {"c": [1]}, unmasked=["n"], passed=["place"])
     out, write = use.output(layout), neighbours.writer(graph, use, tile)
     most_box = tiling.most_box if can_box else (1, 1)
-    common: dict[str, Any] = {"batch": shape[0], "area": math.prod(shape[1:]), "outputs": outputs, "axes": axes}
-    common |= {"write": write, "MOST_BOX": most_box, "PER_SAMPLE": per_sample, "INDEX": use.index_type(source.node)}
+    common: dict[str, Any] = {"batch": shape[0], "area": math.prod(shape[1:]), "outputs": outputs}
+    common |= {"write": write, "PER_SAMPLE": per_sample, "INDEX": use.index_type(source.node)}
     kernel = use.kernel(
         kernels.half_convolution,
-        tiling.knobs(),
+        tiling.knobs(has_library),
         **common,
         channels=channels,
         depth=depth,
         sample_stride=source.strides[0],
+        axes=axes,
+        MOST_BOX=most_box,
         BOUNDED=tuple(_can_leave(*each) for each in axes),
     )
-    summary = "Adds up the parts of a split sum, and applies the epilogue."
+    summary = "Applies the epilogue to the parts of a split sum, or to the library's result."
     partials = use.call(
         kernels.launch_half_convolution,
         "partials" if norm else "",
@@ -198,6 +201,7 @@ def _substitute(graph: Graph, convolution: Convolution, context: Context) -> Non
         shape=shape,
         input_shape=input_shape,
         most_box=most_box,
+        window=astuple(convolution.window),
         per_sample=per_sample,
         takes_moments=norm is not None,
     )

@@ -193,60 +193,79 @@ def half_convolution(
 
 @triton.jit
 def finish_convolution(
-    parts, out, partials, operands, ROWS: tl.constexpr, PARTS: tl.constexpr, IN_BOXES: tl.constexpr,
-    WAITS: tl.constexpr, batch, area, outputs, axes,
-    write: tl.constexpr, MOST_BOX: tl.constexpr, PER_SAMPLE: tl.constexpr, INDEX: tl.constexpr,
+    parts, out, partials, operands, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PARTS: tl.constexpr,
+    WAITS: tl.constexpr, batch, area, outputs, write: tl.constexpr, PER_SAMPLE: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """Its tiles have the places of those that left the parts, and 16 columns."""
-    BOX: tl.constexpr = box_of(ROWS, MOST_BOX[0], MOST_BOX[1]) if IN_BOXES else None
-    column_tiles = tl.cdiv(outputs, 16)
-    tile, first = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles * 16
-    n, place, has_place = tile_places(tile.to(INDEX), batch, area, axes, BOX, PER_SAMPLE, ROWS)
-    c = first + tl.arange(0, 16)[None, :]
+    """Adds up the parts of the sums, which may be the library's whole result, and applies the epilogue."""
+    column_tiles = tl.cdiv(outputs, COLUMNS)
+    tile, first = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles * COLUMNS
+    n, place, has_place = tile_places(tile.to(INDEX), batch, area, None, None, PER_SAMPLE, ROWS)
+    c = first + tl.arange(0, COLUMNS)[None, :]
     part = parts + ((n * area + place) * outputs + c)
-    y = tl.zeros((ROWS, 16), tl.float32)
+    y = tl.zeros((ROWS, COLUMNS), tl.float32)
     if WAITS:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
     for _ in tl.static_range(PARTS):
-        y += tl.load(part, mask=has_place & (c < outputs), other=0.0)
+        y += tl.load(part, mask=has_place & (c < outputs), other=0.0).to(tl.float32)
         part += tl.cast(batch, tl.int64) * area * outputs
     write(out, y, n, place, c.to(INDEX), has_place, operands)
     if partials is not None:
         tl.debug_barrier()
         column_moments(
-            out, partials, n * area + place, has_place, first, tile, tl.num_programs(0) // column_tiles, outputs, 16
+            out,
+            partials,
+            n * area + place,
+            has_place,
+            first,
+            tile,
+            tl.num_programs(0) // column_tiles,
+            outputs,
+            COLUMNS,
         )
 
 
 def launch_half_convolution(
     kernel: triton.JITFunction, knobs: dict, finish: triton.JITFunction, x: torch.Tensor, filters: torch.Tensor,
-    out: torch.Tensor, operands: tuple, shape: tuple, input_shape: tuple, most_box: tuple,
+    out: torch.Tensor, operands: tuple, shape: tuple, input_shape: tuple, most_box: tuple, window: tuple,
     per_sample: bool, takes_moments: bool,
 ) -> torch.Tensor | None:  # fmt: skip
-    """`shape` is that of the places, with the batch first. `input_shape` is the same of `x`, and then its channels."""
+    """`shape` is that of the places, with the batch first. `input_shape` is the same of `x`, and then its channels.
+
+    The knob `LIBRARY` leaves the sums to PyTorch, given the `window`'s taps, stride, padding and dilation.
+    """
     rows, step, split, waits = knobs["BLOCK_M"], knobs["BLOCK_K"], knobs["SPLIT"], bool(knobs["PDL"])
     outputs, places = len(filters), math.prod(shape)
-    tiles = shape[0] * ceil_div(places // shape[0], rows) if per_sample else ceil_div(places, rows)
+
+    def runs_of(rows: int) -> int:
+        return shape[0] * ceil_div(places // shape[0], rows) if per_sample else ceil_div(places, rows)
+
+    def finished(parts: torch.Tensor, count: int, rows: int, columns: int) -> torch.Tensor | None:
+        partials = new_partials(out, outputs, runs_of(rows)) if takes_moments else None
+        grid = (runs_of(rows) * ceil_div(outputs, columns),)
+        finish[grid](parts, out, partials, *operands, rows, columns, count, waits, launch_pdl=waits)
+        return partials
+
+    if knobs["LIBRARY"]:
+        taps, *slide = window
+        weight = filters.view(outputs, *taps, -1).movedim(-1, 1)
+        sums = torch.convolution(x, weight, None, *slide, False, [0] * len(taps), 1)
+        return finished(sums.movedim(1, -1).contiguous(), 1, 64, 64)
+    tiles = runs_of(rows)
     if knobs["TMA"] == 2:
         box = box_of(rows, *most_box)
         tiles = math.prod(map(ceil_div, shape, box))
         strides = [math.prod(input_shape[axis:]) for axis in range(1, 5)]
         x = TensorDescriptor(x.clone() if x.data_ptr() % 16 else x, list(input_shape), strides, [*box, step])
-    both = [filters, filters if knobs["EXTRA_N"] else None]
-    if knobs["TMA"]:
-        both = [
-            TensorDescriptor.from_tensor(filters, [knobs[name], step]) if knobs[name] else None
-            for name in ("BLOCK_N", "EXTRA_N")
-        ]
-    partials = new_partials(out, outputs, tiles) if takes_moments else None
+    both = [
+        None if not block else TensorDescriptor.from_tensor(filters, [block, step]) if knobs["TMA"] else filters
+        for block in (knobs["BLOCK_N"], knobs["EXTRA_N"])
+    ]
+    partials = new_partials(out, outputs, tiles) if takes_moments and split == 1 else None
     parts = out if split == 1 else out.new_empty((split, places, outputs), dtype=torch.float32)
     grid = (tiles * ceil_div(outputs, knobs["BLOCK_N"] + knobs["EXTRA_N"]), split)
     kernel[grid](x, *both, parts, partials, *operands, launch_pdl=waits, **knobs)
-    if split > 1:
-        settings = (rows, split, knobs["TMA"] == 2, waits)
-        finish[(tiles * ceil_div(outputs, 16),)](parts, out, partials, *operands, *settings, launch_pdl=waits)
-    return partials
+    return partials if split == 1 else finished(parts, split, 16, 64)
 
 
 def aligned_copy(weight: torch.Tensor, shape: tuple) -> torch.Tensor:

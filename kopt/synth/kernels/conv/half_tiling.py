@@ -24,7 +24,7 @@ _MOST_SUMS = 128 * 320  # of a tile: 160 registers for each thread of eight warp
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 _LEAST_SHARE = 256  # of the summed axis, for one program
 _BOX_WASTE = 1.1  # the most tiles that boxes may need, as a multiple of what runs of places need
-_PRESETS = 5
+_TILES = 4  # that are offered
 
 
 @dataclass(frozen=True)
@@ -45,16 +45,14 @@ class HalfTiling:
         options = itertools.product(sides[:1] if self.per_sample else sides, sides)
         return min(options, key=lambda most: (self._boxes(128, most), self._boxes(256, most), -most[1]))
 
-    def knobs(self) -> Knobs:
+    def knobs(self, has_library: bool) -> Knobs:
+        """With `has_library`, one setting leaves the sums to the library, so that each layer is chosen by its time."""
         target = self.context.target
         ranked = sorted((self._setting(*each) for each in self._candidates()), key=self._time_us)
         best_of_tile = {(each["BLOCK_M"], each["BLOCK_N"], each["EXTRA_N"]): each for each in reversed(ranked)}
-        first, *others = sorted(best_of_tile.values(), key=self._time_us)[:_PRESETS]
-        switches = (
-            [{"TURNED": 1 - first["TURNED"]}]
-            + [{"TMA": tma} for tma in range(first["TMA"])]
-            + [{"PDL": 0}] * first["PDL"]
-        )
+        first, *others = sorted(best_of_tile.values(), key=self._time_us)[:_TILES]
+        switches = [{"LIBRARY": 1}] * has_library + [{"TMA": first["TMA"] - 1, "TURNED": 0}] * bool(first["TMA"])
+        switches += [{"TURNED": 1 - first["TURNED"]}]
         choices = {
             "BLOCK_M": (64, 128, 256),
             "BLOCK_K": [
@@ -67,7 +65,7 @@ class HalfTiling:
             "num_warps": (4, 8),
             "num_stages": range(2, 9),
         }
-        return Knobs([first, *others, *(first | each for each in switches)], choices).within(target, self._footprint)
+        return Knobs([first, *(first | each for each in switches), *others], choices).within(target, self._footprint)
 
     @property
     def _boxed(self) -> bool:
@@ -105,6 +103,7 @@ class HalfTiling:
         setting = {"BLOCK_M": rows, "BLOCK_N": block, "EXTRA_N": extra, "BLOCK_K": self._step, "SPLIT": split}
         setting["TURNED"] = int(in_boxes and rows >= 128 and min(block, extra or block) >= 64)
         setting |= {"TMA": target.has_tma + in_boxes, "PDL": int(target.has_dependent_launch)}
+        setting["LIBRARY"] = 0
         setting["num_warps"] = 8 if rows * (block + extra) >= 128 * 128 else 4
         # Where programs take turns, a second one beside it hides more than further stages do.
         room = target.shared_bytes // (2 if self._shares_unit(setting) else 1) - 2048
