@@ -44,7 +44,7 @@ class Model(torch.nn.Module):
         return self.total.add_(x) * 1 if {writes} else x
 """
 SEED = """
-from kopt.runtime import Computation, Replay, WeightCache, Writes, guarded
+from kopt.runtime import Computation, GpuWeightCache, Replay, WeightCache, guarded
 
 WEIGHTS = {weights}
 
@@ -83,8 +83,8 @@ def exported(folder: Path, kind: str, layers: int) -> dict[str, Any]:
     with torch.device(DEVICE):
         model = runpy.run_path(str(folder / "task.py"))["Model"]()
     weights = {path: (each.dtype, tuple(each.shape)) for path, each in model.state_dict().items()}
-    options = ["prepare"] * kind.startswith("packed") + [f"device={DEVICE!r}", "cache=WeightCache"]
-    options += ["replay=Replay"] * ON_GPU + ['writes=Writes(["total"])'] * writes
+    options = ["prepare"] * kind.startswith("packed") + [f"device={DEVICE!r}", f"cache={'Gpu' * ON_GPU}WeightCache"]
+    options += ["replay=Replay"] * ON_GPU + ['writes=("total",)'] * writes
     pause = ", before_writing=lambda: None" * writes
     seed = SEED.format(
         width=WIDTH, layers=layers, weights=weights, options=", ".join(options), writes=writes, pause=pause

@@ -21,7 +21,8 @@ import torch
 
 from kopt.errors import InputError
 from kopt.export.runtime.flatten import flatten, map_tensors
-from kopt.export.runtime.settings import _Settings
+from kopt.export.runtime.marks import _source_mark
+from kopt.export.runtime.survey import _Survey
 from kopt.judge.task.copies import copy_module
 from kopt.records import digest
 from kopt.store import write_atomically
@@ -157,7 +158,7 @@ class LiveTask:
         inputs = " or ".join(map(str, calls))
         classes = {kind: None for part in parts.values() for kind in type(part).__mro__[:-1]}
         own = [kind for kind in classes if not kind.__module__.startswith(("torch.", "typing", "abc"))]
-        marks = _Settings(self.module, type(self.module)).digests(source=True)
+        marks = sorted(_Survey(self.module, type(self.module)).digests(_source_mark).items())
         settings.append(f"The digest of all its settings and code is {digest(repr(marks))}.")
         text = "\n\n".join([repr(self.module), "\n".join(settings), f"Called with {inputs}", *_quotes(own)])
         return text if len(text) <= MAX_QUOTED else f"{shortened(text, MAX_QUOTED)} {digest(text)}"
@@ -186,8 +187,9 @@ class LiveTask:
         vars(fast).update(vars(self.module), _kopt_guard=None)
         file.ModelNew.__name__ = type(self.module).__name__
         verified = file._VERIFIED
-        settings = _Settings(fast, file.Model, verified.libraries, verified.varying)
-        if verified.settings and (names := settings.differences(verified.settings)):
+        digests = dict(word.partition(":")[::2] for word in verified.settings.split())
+        settings = verified.reader(fast, file.Model, digests.keys(), verified.varying)
+        if digests and (names := settings.differences(digests)):
             warnings.warn(
                 f"The workers' copy of {self.name} differs from it in: {', '.join(names)}. They import its code anew, "
                 "so they do not see what this process has patched or set there. The result runs the original code.",

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,23 +13,26 @@ from kopt.export import baselines
 from kopt.records import Measurement, Mode, Task, TaskInfo, TensorSpec
 from kopt.records.workload import Range
 from kopt.source.splice import Section
+from kopt.source.tidy import pruned
 
 # The module of each name that the text may use. Only those that it uses are copied into the file.
 _RUNTIME = {
-    "Verified": "guard",
-    "_Guard": "guard",
-    "_Operator": "operator_guard",
-    "guarded": "module_guard",
-    "Twin": "twin",
-    "construct_for_twin": "twin",
-    "Ranges": "ranges",
-    "Within": "ranges",
-    "Writes": "writes",
-    "with_tf32": "precision",
+    "guard": "Verified _Guard",
+    "operator_guard": "_Operator",
+    "module_guard": "with_guard",
+    "dropout": "_DropoutGuard",
+    "settings": "_Settings",
+    "deep_settings": "_DeepSettings",
+    "nested": "_NestedCall",
+    "steps": "_contiguous_result _contiguous_parts _same_inputs _index_bounds _tf32",
+    "writes": "_apart",
+    "ranges": "Ranges Within",
+    "twin": "Twin construct_for_twin",
+    "gpu_weight_cache": "_GpuUpdates",
 }
 
 _MODULE_ENTRY = '''\
-@guarded({arguments})
+@with_guard({arguments})
 class ModelNew(Model):
     """`Model`, with the kernels above wherever they were verified."""
 '''
@@ -57,14 +62,26 @@ class Subject:
         return tuple(dict.fromkeys([self.info.mode, *passed]))
 
 
+def without_class(source: str) -> str:
+    """A `ModelNew` with nothing to it but `@guarded` needs no twin. It becomes the tuple of what that is given."""
+    section = Section(source)
+    for each in section.statements:
+        match each.node:
+            case ast.ClassDef(
+                name="ModelNew",
+                bases=[ast.Name("Model")],
+                decorator_list=[ast.Call(func=ast.Name("guarded" | "kopt_guarded"), args=given, keywords=[])],
+                body=[ast.Pass() | ast.Expr(ast.Constant())],
+            ):
+                rest = section.without(lambda other, each=each: other is each).source  # type: ignore[misc]
+                return pruned(Section(f"{rest}\n\nModelNew = {ast.unparse(ast.Tuple(given))}\n"), ["ModelNew"]).source
+    return source
+
+
 def variants_of(winner: Section, name: str | None) -> tuple[str, ...]:
-    """What `@guarded` is given, if the class of this name has nothing else to it. Such a winner needs no twin."""
+    """Those that `without_class` left under this name."""
     match next((each.node for each in reversed(winner.statements) if name in each.binds), None):
-        case ast.ClassDef(
-            bases=[ast.Name("Model")],
-            decorator_list=[ast.Call(func=ast.Name("guarded" | "kopt_guarded"), args=given, keywords=[])],
-            body=[ast.Pass() | ast.Expr(ast.Constant())],
-        ):
+        case ast.Assign(value=ast.Tuple(given)):
             return tuple(map(ast.unparse, given))
     return ()
 
@@ -72,23 +89,34 @@ def variants_of(winner: Section, name: str | None) -> tuple[str, ...]:
 def ending(subject: Subject, original: Section, slow: str, routes: Sequence[Route]) -> str:
     """`slow` is the file's name for the original entry."""
     is_module = subject.task.kind == "module"
-    arguments = ", get_init_inputs" if "get_init_inputs" in original.bound else ""
+    arguments = ", get_init_inputs" * ("get_init_inputs" in original.bound)
+    arguments += ", updates=_GpuUpdates" * (subject.info.device.kind == "cuda")
     variants = []
     for bounds, name, given in routes:
         own = f"Twin({name}{arguments})" if is_module else f"_Operator({name})"
         for variant in given or [own if name else "None"]:
             variants.append(f"Within({variant}, {emit_bounds(bounds)})" if bounds or not name else variant)
     if is_module:
-        has_twin = any(route.name and not route.variants for route in routes)
-        options = ["verified=_VERIFIED", *["construct=construct_for_twin"] * has_twin]
-        entry = _MODULE_ENTRY.format(arguments=", ".join(variants + options))
+        options = ["construct=construct_for_twin"] * any(route.name and not route.variants for route in routes)
+        if modes := _random_modes(subject):
+            options.append(f"guard_type=functools.partial(_DropoutGuard, modes={modes})")
+        entry = _MODULE_ENTRY.format(arguments=", ".join(["_VERIFIED", *variants, *options]))
     else:
         entry = _operator_entry(subject.task.entry or "", original, slow, variants)
     text = f"{_verified(subject)}\n\n\n{entry}"
     used = Section(text).mentioned
     imports = [f"import {name}" for name in ("functools", "torch") if name in used]
-    imports += [f"from kopt.export.runtime.{module} import {name}" for name, module in _RUNTIME.items() if name in used]
+    for module, names in _RUNTIME.items():
+        imports += [f"from kopt.export.runtime.{module} import {name}" for name in names.split() if name in used]
     return "\n".join([*imports, "", text])
+
+
+def _random_modes(subject: Subject) -> tuple[Mode, ...]:
+    """Those in which the original may call a dropout function."""
+    if subject.info.dropout == "functional":
+        return subject.modes
+    # Nothing shows what a module that was judged in eval mode calls in training mode.
+    return ("train",) if subject.info.mode == "eval" and subject.audit and "train" in subject.modes else ()
 
 
 def emit_bounds(ranges: Sequence[Range]) -> str:
@@ -110,26 +138,40 @@ def _table(items: Mapping[str, str]) -> str:
     return "{\n" + "".join(f"        {key!r}: {value},\n" for key, value in items.items()) + "    }"
 
 
+def _steps(subject: Subject) -> list[str]:
+    task, info, conditions = subject.task, subject.info, subject.info.conditions
+    contiguous = [spec.path for spec in info.outputs if spec.dtype and spec.is_contiguous]
+    has_indices = any(spec.dtype in ("int32", "int64") for spec in info.inputs)
+    needed = {
+        "_tf32": baselines.uses_tf32(task, info),
+        "_contiguous_result": contiguous == ["output"],
+        f"_contiguous_parts({', '.join(map(repr, contiguous))})": contiguous not in ([], ["output"]),
+        f"_apart({', '.join(map(repr, conditions.same))})": conditions.written,
+        f"_same_inputs({conditions.same})": conditions.same,
+        "_index_bounds": has_indices and task.kind == "module" and info.device.kind == "cuda",
+    }
+    return [step for step, is_needed in needed.items() if is_needed]
+
+
 def _verified(subject: Subject) -> str:
     task, info, conditions = subject.task, subject.info, subject.info.conditions
+    is_nested = not all(re.fullmatch(r"args\[\d+\]|kwargs\['\w+'\]", spec.path) for spec in info.inputs)
     fields: dict[str, object] = {
         "device": repr(info.device.kind),
         "inputs": emit_inputs(info.workload.inputs or info.inputs),
         "arch": info.device.kind == "cuda" and repr(info.device.arch),
         "ranges": info.workload.ranges and f"Ranges({emit_bounds(info.workload.ranges)})",
-        "same": conditions.same,
-        "writes": conditions.written and f"Writes({list(conditions.written)})",
-        "contiguous": tuple(spec.path for spec in info.outputs if spec.dtype and spec.is_contiguous),
-        "around": baselines.uses_tf32(task, info) and "with_tf32",
+        "call": (is_nested or conditions.has_empty_arguments) and "_NestedCall",
+        "around": (steps := _steps(subject)) and f"({', '.join(steps)}{',' * (len(steps) == 1)})",
+        "writes": conditions.written,
     }
     if task.kind == "module":
-        # Nothing shows what a module that was judged in eval mode calls in training mode.
-        unseen = ["train"] if info.mode == "eval" and subject.audit and "train" in subject.modes else []
+        words = " ".join(f"{name}:{mark}".rstrip(":") for name, mark in conditions.settings.items())
+        lines = "".join(f'        "{line} "\n' for line in textwrap.wrap(words, 104))
         fields |= {
             "modes": {mode: conditions.opposite_modes if mode == info.mode else () for mode in subject.modes},
-            "random_modes": subject.modes if info.dropout == "functional" else tuple(unseen),
-            "settings": conditions.settings,
-            "libraries": conditions.libraries,
+            "settings": words and f"(\n{lines}    )",
+            "reader": "_DeepSettings" if conditions.is_deep else "_Settings",
             "varying": conditions.varying,
         }
     return "_VERIFIED = Verified(\n" + "".join(f"    {name}={text},\n" for name, text in fields.items() if text) + ")"
@@ -140,18 +182,18 @@ def _operator_entry(entry: str, original: Section, slow: str, variants: list[str
     definitions = [node for node in original.tree.body if isinstance(node, ast.FunctionDef) and node.name == slow]
     counted = f"\n\n\n{entry}._kopt_guard = _GUARD"
     if not definitions:
-        wrapper = f"def {entry}(*args, **kwargs):\n    return _GUARD.call(*args, **kwargs)"
+        wrapper = f"def {entry}(*args, **kwargs):\n    return _GUARD.run(args, kwargs)"
         return f"{guard}@functools.wraps({slow}, assigned=('__doc__',))\n{wrapper}{counted}"
     definition = definitions[-1]
     given = definition.args
     args = [parameter.arg for parameter in (*given.posonlyargs, *given.args)]
     args += [f"*{given.vararg.arg}"] if given.vararg else []
-    args += [f"{parameter.arg}={parameter.arg}" for parameter in given.kwonlyargs]
-    args += [f"**{given.kwarg.arg}"] if given.kwarg else []
+    kwargs = [f"{parameter.arg!r}: {parameter.arg}" for parameter in given.kwonlyargs]
+    kwargs += [f"**{given.kwarg.arg}"] if given.kwarg else []
     returns = f" -> {ast.unparse(definition.returns)}" if definition.returns else ""
     docstring = ast.get_docstring(definition)
     return (
         f"{guard}def {entry}({ast.unparse(given)}){returns}:\n"
         + (f"    {docstring!r}\n" if docstring else "")
-        + f"    return _GUARD.call({', '.join(args)}){counted}"
+        + f"    return _GUARD.run(({', '.join(args)}{',' if len(args) == 1 else ''}), {{{', '.join(kwargs)}}}){counted}"
     )

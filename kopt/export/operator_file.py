@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kopt.export import baselines, header
 from kopt.export.bundles import make_bundle, winner_alone
-from kopt.export.entry import Route, Subject, ending, variants_of
+from kopt.export.entry import Route, Subject, ending, variants_of, without_class
 from kopt.export.layout import lay_out
 from kopt.export.linking import link
 from kopt.records import Measurement, Task, TaskInfo, digest
@@ -77,6 +77,7 @@ def _guarded(
 ) -> tuple[dict[str, Section], list[str]]:
     subject = Subject(task, bundle.info, bundle.audit, None if bundle.winners else bundle.variants[-1].baseline)
     entry = bundle.entry
+    sources = [source and without_class(source) for source in sources]
 
     def end(original: Section, slow: str, names: list[str | None], given: list[tuple[str, ...]]) -> str:
         routes = list(map(Route, (variant.bounds for variant in bundle.variants), names, given))
@@ -92,8 +93,8 @@ def _guarded(
     given = [variants_of(linked.variants, name) for name in names]
     _, (last,) = split_off_imported([end(linked.original, linked.renamed.get(entry, entry), names, given)], RUNTIME)
     roots = sorted(Section(last).mentioned & linked.variants.bound - {"Model"})
-    # A class that only hands its computations to a guard has nothing left to do.
-    winners = linked.variants.without(lambda each: each.name in set(names) - set(roots))
+    # The ending names the computations themselves.
+    winners = linked.variants.without(lambda each: not each.binds.isdisjoint(set(names) - set(roots)))
     sections = {
         "The original": linked.original,
         "The guard: it takes the fast path only for what was verified": guard,

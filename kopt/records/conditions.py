@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Conditions:
-    # Digests of all that the task's code can reach, by name. Empty in a campaign stored before there were any.
+    # Digests of all that the task's code can reach, by name; a name may have none. Empty in a campaign stored
+    # before there were any.
     settings: dict[str, str] = field(default_factory=dict)
-    libraries: tuple[str, ...] = ()  # the installed packages among that
+    is_deep: bool = True  # whether some of it is of the kinds that take more code to read
     imports_own_code: bool = False  # whether some of it is in other files of the user's
     varying: dict[str, tuple[str, ...]] = field(default_factory=dict)  # what calls set, with its tensors' layouts
     written: tuple[str, ...] = ()  # the inputs and the module's tensors that a call changes in place
     same: dict[str, str] = field(default_factory=dict)  # inputs that are the very tensor that an earlier input is
+    has_empty_arguments: bool = False  # containers with no leaves, which no path shows
     opposite_modes: tuple[str, ...] = ()  # the submodules that are not in the module's own mode

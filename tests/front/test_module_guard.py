@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 
+import kopt
 from kopt.records import TensorSpec
 from tests.front.exports import MATRIX, export
 
@@ -56,9 +57,9 @@ def no_gradients():
         yield
 
 
-@pytest.fixture
-def file(tmp_path):
-    return export(tmp_path, ORIGINAL, WINNER)
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    return export(tmp_path_factory.mktemp("guard"), ORIGINAL, WINNER)
 
 
 def pair(file, *args, **kwargs):
@@ -181,7 +182,7 @@ def test_autocast_and_tracing_run_the_original(file):
     with torch.autocast("cpu"):
         assert not took_fast_path(file, new, old, x)
     torch.jit.trace(new, x, check_trace=False)
-    assert len(file.CALLS) == 1
+    assert kopt.stats(new) == kopt.Stats(1, 2, {"autocast": 1, "tracing": 1})
 
 
 def test_the_output_is_contiguous_where_the_original_is(tmp_path):

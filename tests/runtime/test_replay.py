@@ -10,10 +10,12 @@ from torch import nn
 
 import kopt
 from kopt.export.runtime import replay as module
+from kopt.export.runtime.deep_settings import _DeepSettings
 from kopt.export.runtime.guard import Verified
+from kopt.export.runtime.module_guard import with_guard
 from kopt.judge.candidate.redzones import RedZones
 from kopt.judge.reference.conditions import conditions_of
-from kopt.runtime import Replay, ReplayedBaseline, Writes, guarded, replayed
+from kopt.runtime import Replay, ReplayedBaseline, replayed
 from kopt.synth.codegen.assemble import Draft
 from tests.synth.helpers import assert_close, build, load
 from tests.synth.helpers import graph_of as trace
@@ -224,7 +226,7 @@ def test_work_that_went_ahead_of_a_change_is_done_again(change, device):
 
 CACHED = """
 import torch
-from kopt.runtime import Computation, Replay, Writes, guarded
+from kopt.runtime import Computation, Replay, guarded
 
 class Model(torch.nn.Module):
     def __init__(self):
@@ -242,7 +244,7 @@ def compute(device, weights, prepared, x, before_writing=lambda: None):
 
 ROW = (torch.float32, (8,))
 FORWARD = Computation(
-    compute, device="DEVICE", inputs={"args[0]": ROW}, weights={"weight": ROW, "total": ROW}, writes=Writes(["total"]),
+    compute, device="DEVICE", inputs={"args[0]": ROW}, weights={"weight": ROW, "total": ROW}, writes=("total",),
     replay=Replay,
 )
 
@@ -305,13 +307,14 @@ def test_a_replayed_baseline_follows_its_module(kind, device):
     verified = Verified(
         device.type,
         {"args[0]": (torch.float32, (4, 8))},
-        writes=Writes(found.written),
+        writes=found.written,
         modes={"train": ()},
-        settings=found.settings,
+        settings=" ".join(map(":".join, found.settings.items())),
+        reader=_DeepSettings,
         varying=found.varying,
     )
     fast = copy.deepcopy(plain)
-    fast.__class__ = guarded(ReplayedBaseline(), verified=verified)(type("ModelNew", (type(plain),), {}))
+    fast.__class__ = with_guard(verified, ReplayedBaseline())(type("ModelNew", (type(plain),), {}))
     fast._kopt_guard = None
     for _ in range(2):
         agree(plain, fast, lambda: torch.randn(4, 8, device=device))

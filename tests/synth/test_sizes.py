@@ -102,7 +102,6 @@ def test_one_graph_serves_every_size_from_one_up(forward, compiled):
         ("return sum(x[:, step] for step in range(x.shape[1]))", [(1, 1), (3, 3), (16, 16), (40, 40)]),
     ],
 )
-@pytest.mark.xfail(reason="the guard tries only the sizes of the first graph", strict=True)
 def test_where_the_size_decides_what_is_computed_each_part_has_its_graph(forward, lengths, compiled):
     source = ranged(forward, [(3, length, 8) for length in (1, 40, 16, 3)])
     graphs = graphs_of(source)

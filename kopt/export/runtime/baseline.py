@@ -8,6 +8,7 @@ import torch
 
 from kopt.export.runtime.calls import _Call, _checked, _show_value
 from kopt.export.runtime.guard import _Changed
+from kopt.export.runtime.module_guard import _may_go_ahead
 from kopt.export.runtime.replay import Replay
 from kopt.export.runtime.replayed import _FlatCall
 
@@ -24,7 +25,7 @@ class Baseline:
         return guard.attached[self]
 
     def plan(self, guard: Any, call: _Call, args: tuple, kwargs: dict[str, Any]) -> Callable:
-        function, ahead = self.wrapped(guard), guard.may_go_ahead()
+        function, ahead = self.wrapped(guard), _may_go_ahead(guard)
         return lambda tensors, args, kwargs: _checked(lambda: function(*args, **kwargs), guard.check, ahead)
 
 
@@ -32,7 +33,7 @@ class ReplayedBaseline(Baseline):
     def plan(self, guard: Any, call: _Call, args: tuple, kwargs: dict[str, Any]) -> Callable:
         if self not in guard.recordings:
             guard.recordings[self] = Replay(guard.device)
-        replay, function, ahead = guard.recordings[self], self.wrapped(guard), guard.may_go_ahead()
+        replay, function, ahead = guard.recordings[self], self.wrapped(guard), _may_go_ahead(guard)
         places = [guard.place_of(path) for path in guard.verified.varying]
         if places:
             function = functools.partial(_with_state, function, places)

@@ -2,36 +2,14 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from kopt.export.runtime.flatten import flatten, paths_of
-
-_PLAIN_TYPES = frozenset({int, float, bool, str, type(None), torch.dtype})
-
 
 class _Unverified(Exception):
     """Raised with a reason, which is counted, and a clause that says what differs and how to get the fast path."""
-
-
-def _outline_call(args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, Any, list[torch.Tensor]]:
-    """A key of the call's shapes and plain values, how its arguments nest if they do, and its tensors."""
-    leaves: Any = (*args, *kwargs.values()) if kwargs else args
-    structure = None
-    for value in leaves:
-        if not isinstance(value, torch.Tensor) and type(value) not in _PLAIN_TYPES:
-            leaves, structure = flatten(leaves)
-            break
-    key, tensors = [torch.is_grad_enabled(), torch._C._is_any_autocast_enabled(), *kwargs], []
-    for leaf in leaves:
-        if isinstance(leaf, torch.Tensor):
-            key.append(None if leaf.is_nested else leaf.shape)
-            tensors.append(leaf)
-        else:
-            key.append(repr(leaf))
-    return tuple(key), structure, tensors
 
 
 def _recogniser(*tensors: torch.Tensor) -> Callable[..., bool]:
@@ -71,23 +49,35 @@ class _Call:
     ) -> None:
         self.defaults = {name: p.default for name, p in signature.parameters.items() if p.default is not p.empty}
         self.find_arguments(signature, inputs, args, kwargs)
-        given = len(args) + len(kwargs)
-        leaves, structure = flatten((*args, *kwargs.values(), *self.defaults.values()))
         roots = {place: f"args[{index}]" for index, place in enumerate(self.by_position)}
         roots |= {place: f"kwargs[{name!r}]" for name, place in self.by_name.items()}
         self.leaves: dict[str, Any] = {}
-        self.places: dict[str, int] = {}  # of its tensors, among those of `_outline_call`
-        for path, leaf in zip(paths_of(structure, ""), leaves, strict=True):
-            place, _, rest = path[1:].partition("]")
-            if int(place) in roots:
-                self.leaves[roots[int(place)] + rest] = leaf
-                if isinstance(leaf, torch.Tensor) and int(place) < given:
-                    self.places[roots[int(place)] + rest] = len(self.places)
+        self.places: dict[str, int] = {}  # of its tensors, among those of `outline`
+        for place, rest, leaf in self.leaves_of((*args, *kwargs.values(), *self.defaults.values())):
+            if place in roots:
+                self.leaves[roots[place] + rest] = leaf
+                if isinstance(leaf, torch.Tensor) and place < len(args) + len(kwargs):
+                    self.places[roots[place] + rest] = len(self.places)
         self.sizes: dict[str, int] = {}
         if ranges:
             self.sizes, inputs = ranges.fit(inputs, self.leaves)
         for path in self.leaves | inputs:
             self.compare(path, inputs.get(path, "absent"))
+
+    @staticmethod
+    def outline(args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, list[torch.Tensor]]:
+        """A key of a call's circumstances, shapes and plain values, and its tensors."""
+        level, tensors = torch.autograd.forward_ad._current_level, []
+        key = [torch.is_grad_enabled(), torch._C._is_any_autocast_enabled(), level, *kwargs]
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if isinstance(value, torch.Tensor):
+                tensors.append(value)
+            key.append(value.is_nested or value.shape if isinstance(value, torch.Tensor) else repr(value))
+        return tuple(key), tensors
+
+    @staticmethod
+    def leaves_of(values: tuple) -> Iterator[tuple[int, str, Any]]:
+        return ((place, "", value) for place, value in enumerate(values))
 
     def find_arguments(self, signature: inspect.Signature, inputs: dict[str, Any], args: tuple, kwargs: dict) -> None:
         """Any argument may come by position or by name, and one that the verified call left out must be its default."""

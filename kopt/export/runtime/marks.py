@@ -1,4 +1,4 @@
-"""What a function's code mentions, and marks by which to know the code again."""
+"""Marks by which to know a function's code again."""
 
 import ast
 import dis
@@ -7,13 +7,7 @@ import hashlib
 import linecache
 import re
 from types import CodeType
-from typing import Any, NamedTuple
-
-
-class _Code(NamedTuple):
-    names: frozenset[str]  # of attributes and globals, and the strings that could be such
-    globals: tuple[str, ...]
-    mark: str  # holds for one version of Python and one layout of the text
+from typing import Any
 
 
 def _digest(value: Any) -> str:
@@ -26,20 +20,16 @@ def _first_name(text: str) -> str:
 
 
 @functools.cache
-def _read_code(code: CodeType) -> _Code:
-    names, marks = {*code.co_names}, []
-    loaded = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            inner = _read_code(constant)
-            names, loaded = names | inner.names, loaded.union(inner.globals)
-            marks.append(inner.mark)
-        else:
-            parts = constant if isinstance(constant, (tuple, frozenset)) else (constant,)
-            names.update(part for part in parts if isinstance(part, str))
-            marks.append(repr(sorted(map(repr, parts)) if isinstance(constant, frozenset) else constant))
-    mark = _digest((code.co_code, code.co_names, code.co_varnames, marks))
-    return _Code(frozenset(names), tuple(sorted(loaded, key=_first_name)), mark)
+def _globals_of(code: CodeType) -> frozenset[str]:
+    own = frozenset(step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    return own.union(*(_globals_of(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def _code_mark(code: Any) -> str:
+    """It holds for one version of Python and one layout of the text."""
+    if not isinstance(code, CodeType):
+        return repr(sorted(map(repr, code)) if isinstance(code, frozenset) else code)
+    return _digest((code.co_code, code.co_names, code.co_varnames, [*map(_code_mark, code.co_consts)]))
 
 
 @functools.lru_cache(64)
@@ -49,9 +39,10 @@ def _functions_in(text: str) -> dict[int, ast.AST]:
 
 
 def _source_mark(code: CodeType) -> str:
-    """Slower to find than `_Code.mark`, but it holds for any layout and any Python."""
+    """Slower, but it holds for any Python and any layout."""
+    linecache.checkcache(code.co_filename)
     try:
         node = _functions_in("".join(linecache.getlines(code.co_filename)))[code.co_firstlineno]
     except (KeyError, SyntaxError):
-        return _read_code(code).mark
+        return _code_mark(code)
     return _digest(re.sub(r"\w+=\[\]|[\s,]|\\[nt]", "", _first_name(ast.dump(node))))

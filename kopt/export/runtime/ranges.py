@@ -59,11 +59,6 @@ class Ranges:
         return wanted[0], *(tuple(_size_at(size, sizes) for size in part) for part in wanted[1:])
 
 
-def _leave_to_the_original(*call: Any) -> None:
-    """Raised as the call runs, and not as it is planned, so that the plan is kept."""
-    raise _Unverified("baseline", "")
-
-
 class Within:
     """A variant that serves only a part of the ranges. With None, the original serves that part."""
 
@@ -77,5 +72,5 @@ class Within:
         if not all(low <= call.sizes[name] <= high for name, (low, high) in self.bounds.items()):
             return None
         if self.variant is None:
-            return _leave_to_the_original
+            return guard.original
         return self.variant.plan(guard, call, args, kwargs)

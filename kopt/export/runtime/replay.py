@@ -184,13 +184,19 @@ class Replay:
         self.failure = ""  # why everything now runs unreplayed
 
     def run(
-        self, key: Hashable, function: Callable, inputs: Sequence, written: Collection[int] = (), pause: Any = None
+        self,
+        key: Hashable,
+        function: Callable,
+        inputs: Sequence,
+        written: Collection[int] = (),
+        before_writing: Any = None,
     ) -> Sequence[torch.Tensor]:
         """What `function(*inputs)` returns, tensors and sizes. Equal keys mean the same work on the same layouts.
 
-        `written` are the places of the inputs that it changes. With `pause`, it takes `before_writing` and calls
-        that once, and `pause()` runs at that point of every call.
+        `written` are the places of the inputs that it changes. If `before_writing` is given, the function takes
+        such an argument and calls it once, and the given one runs at that point of every call.
         """
+        pause = before_writing
         pool, handle = self.pool, torch._C._cuda_getCurrentRawStream(self.device.index)
         can_replay = not self.failure and not (handle and torch.cuda.is_current_stream_capturing())
         if can_replay and key in self.calls:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from kopt.export.runtime.calls import _outline_call
 from kopt.export.runtime.flatten import arguments_by_path, flatten, unflatten
+from kopt.export.runtime.nested import _NestedCall
 from kopt.export.runtime.replay import Replay
 
 
@@ -64,13 +64,13 @@ class _FlatCall:
 class replayed:
     """`function`, from CUDA graphs: a drop-in that needs no gradients and whose other tensors stay where they are.
 
-    The first call of each form runs as usual. `written` are the paths of the inputs that
-    kernels change, such as "args[0]". If a recording fails, `failure` says why, and all calls run as usual.
+    The first call of each form runs as usual. `written` are the paths of the inputs that kernels change, such as
+    "args[0]". If a recording fails, `failure` says why, and all calls run as usual.
     """
 
     def __init__(self, function: Callable, written: Collection[str] = ()) -> None:
         self.function, self.written = function, written
-        self.forms: dict[tuple, tuple[Any, _FlatCall]] = {}
+        self.forms: dict[tuple, _FlatCall] = {}
         self.replay: Any = None
 
     def __reduce__(self) -> tuple:
@@ -81,13 +81,13 @@ class replayed:
         return self.replay.failure if self.replay else ""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        key, structure, tensors = _outline_call(args, kwargs)
+        key, tensors = _NestedCall.outline(args, kwargs)
         layouts = [(t.stride(), t.dtype, t.device, t.data_ptr() % 16, t.is_inference()) for t in tensors]
         key = key, torch.is_inference_mode_enabled(), *layouts
         form = self.forms.get(key)
-        if form is None or form[0] != structure:
+        if form is None:
             self.replay = self.replay or Replay(tensors[0].device if tensors else torch.empty(0, device="cuda").device)
-            form = self.forms[key] = structure, _FlatCall(self.function, args, kwargs, self.written)
+            form = self.forms[key] = _FlatCall(self.function, args, kwargs, self.written)
             # Nothing counts the writes to an inference tensor.
-            form[1].written |= {place for place, each in enumerate(tensors) if each.is_inference()}
-        return form[1].run(self.replay, tensors, args, kwargs)
+            form.written |= {place for place, each in enumerate(tensors) if each.is_inference()}
+        return form.run(self.replay, tensors, args, kwargs)

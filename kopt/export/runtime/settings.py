@@ -1,27 +1,31 @@
-"""Finds all that a module's `forward` can reach, since kernels may have any of it built in."""
+"""Describes and watches all that a module's `forward` can reach, since kernels may have any of it built in."""
 
 import collections
-import enum
 import gc
 import inspect
 import sys
 import types
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container
 from typing import Any
 
 import torch
 
 from kopt.export.runtime.calls import _is_plain
-from kopt.export.runtime.marks import _digest, _first_name, _read_code, _source_mark
+from kopt.export.runtime.marks import _code_mark, _digest, _first_name, _globals_of, _source_mark
 from kopt.export.runtime.watch import _Watch
 
-_TRUSTED = {"torch", "triton", "numpy", "kopt", *sys.stdlib_module_names}
-_VALUES = (int, float, complex, str, bytes, type(None), torch.dtype, torch.memory_format, slice, range, enum.Enum)
-_CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque)
-_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
-_CALLED_UNNAMED = {"forward", "__call__", "__getattr__", "__getattribute__", "__getitem__", "__iter__", "__len__"}
-_READ_ANY_NAME = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
-_WRAPPED = ("__wrapped__", "__func__", "__self__", "fget", "func", "args", "keywords", "fn", "value")
+_TRUSTED = {"torch", "triton", "numpy", "kopt", *sys.stdlib_module_names}  # their code is taken not to be edited
+_VALUES = (int, float, complex, str, bytes, types.NoneType, torch.dtype, torch.memory_format, slice, range)
+_TABLES = {"_parameters": "weights", "_buffers": "weights", "_modules": "submodules"}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+
+
+def _package_of(value: Any) -> str:
+    if inspect.isfunction(value) or inspect.ismodule(value):
+        name = getattr(value, "__globals__" if inspect.isfunction(value) else "__dict__").get("__name__")
+    else:
+        name = (value if inspect.isclass(value) else type(value)).__module__
+    return str(name).partition(".")[0]
 
 
 def _dropout_field(module: Any) -> str | None:
@@ -30,277 +34,134 @@ def _dropout_field(module: Any) -> str | None:
     return "dropout" if isinstance(module, (torch.nn.RNNBase, torch.nn.MultiheadAttention)) else None
 
 
-def _content_of(tensor: torch.Tensor) -> str:
-    return _digest(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
-
-
 class _Settings:
-    """Follows the names that the code mentions through attributes, classes, globals, closures and hooks.
+    """Follows `names` through attributes, classes, globals and closures, and takes in all weights and hooks."""
 
-    The code of torch and of Python is trusted to stay the same. In other installed `libraries` the globals may be
-    caches, so there only code and numbers count. `varying` paths are not described, and `carried` ones not watched.
-    """
-
-    def __init__(
-        self,
-        root: Any,
-        kind: type,
-        libraries: Any = None,
-        varying: Container = (),
-        carried: Iterable = (),
-        reads_any_name: bool = False,
-    ) -> None:
-        self.root, self.kind, self.varying, self.carried = root, kind, varying, {*carried}
-        self.libraries, self.finds_libraries = {*(libraries or ())}, libraries is None
-        self.names, self.reads_any_name = {*_CALLED_UNNAMED, *_TABLES, "training"}, reads_any_name
-        known = None
-        while known != (known := (len(self.names), self.reads_any_name)):  # new names open more attributes
-            self.walk()
-
-    def digests(self, source: bool = False) -> dict[str, str]:
-        groups = collections.defaultdict(list)
-        for name, path, text in self.entries:
-            groups[name].append((path, text))
-        marks = [_source_mark(code) if source else _read_code(code).mark for code in self.code]
-        return {name: _digest(group) for name, group in sorted(groups.items())} | {"code": _digest(marks)}
-
-    def differences(self, verified: dict[str, str]) -> list[str]:
-        found = self.digests()
-        if found["code"] != verified["code"] and self.digests(source=True)["code"] == verified["source"]:
-            found["code"] = verified["code"]
-        return [name for name in found | verified if name != "source" and found.get(name) != verified.get(name)]
-
-    def walk(self) -> None:
-        self.entries: list[tuple[str, str, str]] = []  # the nearest name, the path, and what is there
+    def __init__(self, root: Any, kind: Any, names: Collection[str], *changing: Container) -> None:
+        self.root, self.kind, self.names, self.modules = root, kind, names, dict(root.named_modules())
+        self.watched = {*names, *_TABLES, *_HOOKS, "training", "p", "dropout", "frozen_weights"}
+        self.groups: dict[str, list] = collections.defaultdict(list)  # paths and what is there, by the nearest name
         self.code: list[types.CodeType] = []
-        self.found: dict[str, Any] = {}
         self.tensors: dict[str, torch.Tensor] = {}  # those whose values are read at each call
-        self.watch, self.later = _Watch(), collections.deque[tuple]()
-        self.watch.found = self.found  # held, so that nothing else takes their ids
-        self.scope = getattr(self.kind.forward, "__globals__", None)  # type: ignore[attr-defined]
-        modules = self.modules = dict(self.root.named_modules())
-        self.seen = {id(module._modules): (path, module) for path, module in modules.items()}
-        self.in_tree = True
-        for path, module in modules.items():
+        self.seen = {id(module): path for path, module in self.modules.items()}
+        self.watch, self.later, self.holds_weights = _Watch(), collections.deque[tuple](), True
+        for path, module in self.modules.items():
             self.open_object(module, path, "submodules")
-        self.in_tree = False
-        for name in ("_global_forward_hooks", "_global_forward_pre_hooks") if len(modules) > 1 else ():
-            self.visit(getattr(torch.nn.modules.module, name), name, "global hooks")
-        self.entries.append(("default type", "", str(torch.get_default_dtype())))
+        self.holds_weights = False
+        for name in _HOOKS if len(self.modules) > 1 else ():
+            self.open_items(getattr(torch.nn.modules.module, f"_global{name}"), f"_global{name}", "hooks")
+        self.groups["default_dtype"].append(str(torch.get_default_dtype()))
         self.watch.readers.append(torch.get_default_dtype)
+        self.later += [(self.open_namespace, each, each.__name__) for each in (torch, torch.nn.functional)]
         while self.later:
             step, *arguments = self.later.popleft()
             step(*arguments)
 
-    def origin_of(self, module_name: Any) -> str:
-        package = str(module_name).partition(".")[0]
-        if package in _TRUSTED:
-            return "trusted"
-        if self.finds_libraries and "-packages" in str(getattr(sys.modules.get(package), "__file__", "")):
-            self.libraries.add(package)
-        return "library" if package in self.libraries else "user"
+    def digests(self, mark: Any = _code_mark) -> dict[str, str]:
+        return {name: _digest(group) for name, group in self.groups.items()} | {
+            "@code": _digest([*map(mark, self.code)])
+        }
 
-    def origin(self, value: Any) -> str:
-        if inspect.isfunction(value):
-            return self.origin_of(value.__globals__.get("__name__"))
-        if isinstance(value, types.ModuleType):
-            return self.origin_of(value.__name__)
-        return self.origin_of((value if isinstance(value, type) else type(value)).__module__)
+    def differences(self, verified: dict[str, str]) -> list[str]:
+        found = self.digests() | {"@source": verified["@source"]}
+        if found["@code"] != verified["@code"] and self.digests(_source_mark)["@code"] == verified["@source"]:
+            found["@code"] = verified["@code"]
+        return [name for name in found | verified if found.get(name, "") != verified.get(name, "")]
 
     def visit(self, value: Any, path: str, name: str) -> None:
-        self.found[path] = value
-        if path in self.carried:
-            return
-        if path not in self.varying:
-            self.entries.append((name, path, self.describe(value, path, name)))
-            return
-        kept = self.entries, self.later, self.seen, self.names
-        self.entries, self.later, self.seen, self.names = [], collections.deque(), {}, set()
-        self.describe(value, path, name)  # only to watch it
-        self.entries, self.later, self.seen, self.names = kept
+        self.groups[name].append((path, self.describe(value, path, name)))
 
     def describe(self, value: Any, path: str, name: str) -> str:
+        is_code = isinstance(value, (types.FunctionType, types.BuiltinFunctionType, type))
         if isinstance(value, _VALUES):
-            if isinstance(value, str):
-                self.names.add(value)  # it may be passed to getattr
             return repr(value)
-        identity = id(value._modules if isinstance(value, torch.nn.Module) else value)
-        if identity in self.seen and not isinstance(value, tuple):
-            first, known = self.seen[identity]
-            if known is not value and vars(known) is not vars(value):  # the module that this one was made from
-                self.watch.tables.append((vars(value), self.names, ()))
-                first += "".join(k for k, v in vars(value).items() if k in self.names and v is not vars(known).get(k))
-            return f"as {first}"
-        if self.origin(value) != "trusted" or not callable(value):
-            self.seen[identity] = path, value
-        if isinstance(value, torch.Tensor):
-            return self.describe_tensor(value, path)
-        if isinstance(value, _CONTAINERS):
-            if hasattr(value, "__dict__") and self.origin(value) != "trusted":
-                self.later.append((self.open_object, value, path, name))
-            return self.describe_container(value, path, name)
-        if inspect.isfunction(value) and self.origin(value) != "trusted":
+        if is_code and _package_of(value) in _TRUSTED and not hasattr(value, "__wrapped__"):
+            return value.__name__
+        if inspect.ismodule(value) or inspect.isclass(value):
+            return self.name_namespace(value, path)
+        if not isinstance(value, tuple) and self.seen.setdefault(id(value), path) != path:
+            return f"the same as {self.seen[id(value)]}"
+        if isinstance(value, torch.Tensor) and _is_plain(value) and self.holds_weights:
+            self.watch.tensors.append(value)
+            self.tensors[path] = value
+            return f"{value.dtype}{list(value.shape)}"
+        if type(value) in (tuple, list, dict):
+            return self.open_items(value, path, name)
+        if inspect.isfunction(value) and _package_of(value) not in _TRUSTED:
             self.later.append((self.open_function, value, path))
-        elif isinstance(value, types.ModuleType):
-            self.later.append((self.open_namespace, value, path, self.names))
-        elif isinstance(value, type) and self.origin(value) != "trusted":
-            self.later.append((self.open_class, value, path))
-        elif self.origin(value) != "trusted" or isinstance(value, torch.nn.Module) or "Namespace" in str(type(value)):
-            if self.in_tree:  # its tensors are weights too
-                self.open_object(value, path, name)
-            else:
-                self.later.append((self.open_object, value, path, name))
-        elif hasattr(value, "tobytes"):  # numpy's
-            self.watch.readers.append(value.tobytes)
-            return _digest(value.tobytes())
-        else:
-            for part in _WRAPPED:
-                inner = getattr(value, part, None) if hasattr(type(value), part) or callable(value) else None
-                if inner is not None and not isinstance(inner, types.ModuleType):
-                    self.visit(inner, f"{path}.{part}", name)
-            return str(getattr(value, "__name__", None) or getattr(value, "type", type(value).__name__))
-        return ""
+            return "a function"
+        return self.describe_other(value, path, name)
 
-    def describe_tensor(self, tensor: torch.Tensor, path: str) -> str:
-        if not _is_plain(tensor):
-            return type(tensor).__name__
-        self.watch.tensors.append(tensor)
-        if self.in_tree or tensor.is_meta:
-            self.tensors[path] = tensor
-            return f"{tensor.dtype}{list(tensor.shape)}"
-        self.watch.readers.append(lambda: tensor.is_inference() or tensor._version)
-        return f"{tensor.dtype}{list(tensor.shape)} {_content_of(tensor)}"
+    def describe_other(self, value: Any, path: str, name: str) -> str:
+        return "a submodule" if self.modules.get(path) is value else "nothing that was verified"
 
-    def describe_container(self, items: Any, path: str, name: str) -> str:
-        keys: Any = list(items) if isinstance(items, dict) else range(len(items))
-        paths = [f"{path}.{key!s}".lstrip(".") if isinstance(key, _VALUES) else path for key in keys]
-        carried = {key for key, each in zip(keys, paths, strict=True) if each in self.carried}
-        if not items and not isinstance(items, tuple):
-            self.watch.empty.append(items)
-        elif isinstance(items, dict):
-            self.watch.tables.append((items, None, carried))
-        elif carried:
-            self.watch.readers.append(lambda: [id(item) for key, item in enumerate(items) if key not in carried])
-        elif not isinstance(items, tuple):
-            self.watch.lists.append(items)
-        if isinstance(items, (set, frozenset)):
-            return repr(sorted(repr(item) for item in items if isinstance(item, _VALUES))) + str(len(items))
-        values = dict.values(items) if isinstance(items, dict) else items
-        for index, (key, each, item) in enumerate(zip(keys, paths, values, strict=True)):
-            # A hook's key counts all the hooks of the process.
-            self.visit(item, f"{path}.{index}" if name.endswith("hooks") else each, name or key)
-        return str(len(items))
+    def open_items(self, items: Any, path: str, name: str) -> str:
+        self.watch.tables.append((items, None, path))
+        pairs = items.items() if isinstance(items, dict) else enumerate(items)
+        for place, (key, item) in enumerate(
+            sorted(pairs, key=lambda pair: str(pair[0])) if name == "weights" else pairs
+        ):
+            is_label = isinstance(key, (*_VALUES, tuple)) and name != "hooks"  # a hook's key counts all that were made
+            self.visit(item, f"{path}.{key if is_label else place!s}".lstrip("."), name)
+        return f"{len(items)} items"
+
+    def open_names(self, table: dict, path: str, skipped: Container = ()) -> None:
+        self.watch.tables.append((table, self.watched, path))
+        for name in sorted(table.keys() & self.names):
+            if name not in skipped:
+                self.visit(table[name], f"{path}.{name}".lstrip("."), name)
 
     def open_object(self, value: Any, path: str, name: str) -> None:
-        is_root, origin = value is self.root, self.origin(value)
-        self.entries.append((name, path, self.open_class(self.kind if is_root else type(value), path)))
-        for subclass in type(value).__mro__[: type(value).__mro__.index(self.kind)] if is_root else ():
-            self.open_members(subclass, path, skipped={"forward", "_apply"})
-        self.watch.objects.append(value)
-        table, skipped = getattr(value, "__dict__", {}), {_dropout_field(value)}
+        self.watch.attributes.append((value, "__class__"))
+        self.groups[name].append((path, self.name_namespace(self.kind if value is self.root else type(value), path)))
+        # The root's own hooks and wrappers run around the guard.
+        around = {"forward", "__init__", "_apply"} if value is self.root else set()
+        for subclass in type(value).__mro__[: type(value).__mro__.index(self.kind)] if around else ():
+            self.open_names(gc.get_referents(vars(subclass))[0], path, around)
         if isinstance(value, torch.nn.Module):
-            skipped |= {*_TABLES, *(("training",) if path in self.modules else ()), *(("forward",) if is_root else ())}
-            skipped |= {key for key in table if key.startswith("_") and (origin == "trusted" or "_hooks" in key)}
-            for part, group in zip(_TABLES[: 3 if is_root else 5], ("", "", name, "hooks", "hooks"), strict=False):
-                self.describe_container(table[part], f"{path}.{part}" if group == "hooks" else path, group)
-        self.names.update(key for key, item in table.items() if isinstance(item, torch.Tensor))
-        if self.reads_any_name and (origin == "user" or is_root or "Namespace" in str(type(value))):
-            self.names.update(key for key in table if key not in vars(_BARE_MODULE) and not key.startswith("_kopt"))
-        paths = {key: f"{path}.{key}".lstrip(".") for key in sorted(self.names.intersection(table) - skipped)}
-        prefix = f"{path}." if path else ""
-        carried = {each.removeprefix(prefix) for each in self.carried if each.startswith(prefix)}
-        self.watch.tables.append((table, None if self.reads_any_name else self.names, carried))
-        for key, each in paths.items():
-            self.visit(table[key], each, key)
-        for key in sorted(self.names.intersection(getattr(type(value), "__slots__", ()))):
-            self.watch.attributes.append((value, key))
-            self.visit(getattr(value, key, None), f"{path}.{key}", key)
+            for table, group in _TABLES.items():
+                self.open_items(vars(value)[table], path, group)
+            for table in () if around else _HOOKS:
+                self.open_items(vars(value)[table], f"{path}.{table}", "hooks")
+            around |= {"training", _dropout_field(value) or ""}  # the guard has rules of its own for these
+        self.open_names(getattr(value, "__dict__", {}), path, around)
 
-    def open_class(self, kind: type, path: str) -> str:
-        """Returns what stands for it: the names of trusted classes, and where any other was first met."""
-        marks = []
-        for base in kind.__mro__:
-            if base not in (object, torch.nn.Module):
-                if -id(base) not in self.seen:
-                    self.seen[-id(base)] = path, base
-                    self.later.append((self.open_members, base, path))
-                marks.append(base.__name__ if self.origin(base) == "trusted" else self.seen[-id(base)][0])
-        return " ".join(marks[:1] if self.origin(kind) == "trusted" else marks)
+    def name_namespace(self, owner: Any, path: str) -> str:
+        """Of a class or a Python module. One of the user's goes by where it was first met, as its name may change."""
+        for each in getattr(owner, "__mro__", [owner]):
+            if id(each) not in self.seen and each not in (object, torch.nn.Module):
+                self.seen[id(each)] = path
+                self.later.append((self.open_namespace, each, path))
+        return owner.__name__ if _package_of(owner) in _TRUSTED else f"first at {self.seen[id(owner)]}"
 
-    def open_members(self, kind: type, path: str, skipped: Container = ()) -> None:
-        table, origin = gc.get_referents(vars(kind))[0], self.origin(kind)  # the dict behind the read-only view
-        is_layer = issubclass(kind, torch.nn.Module)
-        if origin == "trusted" and not is_layer:
-            return
-        self.watch.tables.append((table, self.names if is_layer or origin != "user" else None, ()))
-        for key, member in sorted(table.items()):
-            is_written = inspect.isfunction(member) and not member.__code__.co_filename.startswith("<string")
-            if key.startswith("__") and key not in _CALLED_UNNAMED:
-                counts = is_written and origin == "user" and not is_layer
-            else:
-                counts = key in self.names or (self.reads_any_name and origin == "user" and not key.startswith("_"))
-            if not counts or key in skipped or isinstance(member, types.MemberDescriptorType):
-                continue
-            if origin == "trusted" and self.origin(member) == "trusted":
-                if inspect.isfunction(member):  # one of torch's layers
-                    self.open_function(inspect.unwrap(member), f"{path}.{key}")
-            else:
-                self.visit(member, f"{path}.{key}".lstrip("."), "methods" if hasattr(member, "__get__") else key)
+    def open_namespace(self, owner: Any, path: str) -> None:
+        table = gc.get_referents(vars(owner))[0] if inspect.isclass(owner) else vars(owner)  # not a read-only view
+        # In torch's own, only what has been patched counts. Dropout is patched to turn it off.
+        own = table.keys() & self.names if _package_of(owner) in _TRUSTED else ()
+        self.open_names(table, path, {name for name in own if "dropout" in name or not _is_patch(table[name], name)})
 
     def open_function(self, function: Any, path: str) -> None:
-        origin, code, scope = self.origin(function), _read_code(function.__code__), function.__globals__
-        self.names |= code.names
-        used = {name: scope[name] for name in code.globals if name in scope and "__" not in _first_name(name)[:2]}
-        for name, value in used.items():
-            if isinstance(value, types.ModuleType):
-                self.open_namespace(value, f"{path}.{_first_name(name)}", code.names)
-        if origin == "trusted":
-            return
         self.code.append(function.__code__)
-        self.watch.tables.append((scope, code.globals, ()))
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        cells = {name: cell for name, cell in cells.items() if cell != types.CellType()}  # one may still be empty
-        used = {_first_name(name): value for name, value in used.items() if not isinstance(value, types.ModuleType)}
-        for name, value in used.items():
-            self.in_tree = scope is self.scope and isinstance(value, torch.Tensor)  # kernels read these as weights
-            self.visit_shared(value, f"{path}.{name}", name, origin)
-        self.in_tree = False
-        for name, cell in cells.items():
-            self.visit_shared(cell.cell_contents, f"{path}.{name}", name, origin)
-        if origin == "user":
-            self.reads_any_name |= not _READ_ANY_NAME.isdisjoint(code.names)
-            self.watch.attributes += [(cell, "cell_contents") for cell in cells.values()]
-            self.watch.attributes += [(function, name) for name in ("__code__", "__defaults__", "__kwdefaults__")]
-            for name in ("__defaults__", "__kwdefaults__"):
-                if getattr(function, name):
-                    self.visit(getattr(function, name), f"{path}.{name}", "defaults")
-            self.watch.tables.append((vars(function), self.names, ()))
-            for name in sorted(self.names.intersection(vars(function))):
-                self.visit(vars(function)[name], f"{path}.{name}", name)
+        used = [name for name in _globals_of(function.__code__) if _first_name(name) in self.names]
+        self.watch.tables.append((function.__globals__, used, path))
+        for name in sorted(function.__globals__.keys() & used, key=_first_name):
+            self.visit_global(function.__globals__, name, f"{path}.{_first_name(name)}")
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        parts = [
+            (cell, "cell_contents", name) for name, cell in cells if name in self.names and cell != types.CellType()
+        ]
+        parts += [
+            (function, name, "defaults") for name in ("__defaults__", "__kwdefaults__") if getattr(function, name)
+        ]
+        self.watch.attributes += [(function, "__code__"), *(part[:2] for part in parts)]
+        for owner, attribute, name in parts:
+            self.visit(getattr(owner, attribute), f"{path}.{name}", name)
+        self.open_names(vars(function), path)
 
-    def open_namespace(self, module: types.ModuleType, path: str, names: Any) -> None:
-        """A Python module, of which the code mentions these names."""
-        table, origin = vars(module), self.origin(module)
-        # Judges turn dropout off by replacing its functions.
-        keys = sorted(key for key in names if key in table and "__" not in key and "dropout" not in key)
-        if (identity := (id(module), *keys)) in self.seen:
-            return
-        self.seen[identity] = path, module  # type: ignore[index]
-        self.watch.tables.append((table, keys, ()))
-        for key in keys:
-            value = table[key]
-            if isinstance(value, types.ModuleType):
-                if origin == "user" or value.__name__.startswith(f"{module.__name__}."):
-                    self.open_namespace(value, f"{path}.{key}", names)
-            elif origin != "trusted":
-                self.visit_shared(value, f"{path}.{key}", key, origin)
-            elif inspect.isroutine(value) and (self.origin(value) != "trusted" or value.__name__ != key):
-                self.visit(value, f"{path}.{key}", "functions")
-
-    def visit_shared(self, value: Any, path: str, name: str, origin: str) -> None:
-        is_code = isinstance(value, type) or inspect.isroutine(value)
-        if is_code or origin == "user" or type(value) in (int, float):
-            self.visit(value, path, "functions" if is_code else name)
+    def visit_global(self, scope: dict, name: str, path: str) -> None:
+        self.visit(scope[name], path, _first_name(name))
 
 
-_BARE_MODULE = torch.nn.Module()
+def _is_patch(value: Any, name: str) -> bool:
+    is_function = isinstance(value, (types.FunctionType, types.BuiltinFunctionType))
+    return is_function and (_package_of(value) not in _TRUSTED or value.__name__ != name)

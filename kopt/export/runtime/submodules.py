@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from kopt.export.runtime.calls import _Call
-from kopt.export.runtime.guard import Verified
 from kopt.export.runtime.module_guard import _ModuleGuard
+from kopt.export.runtime.unverified import _covered_by
 
 
 class Submodules:
@@ -15,7 +15,7 @@ class Submodules:
         self, computations: dict[str, Any], *, device: str, inputs: dict[str, Any], ranges: Any = None
     ) -> None:
         self.computations = computations  # by path
-        self.covers = Verified(device, inputs, ranges=ranges)
+        self.device, self.inputs, self.ranges = device, inputs, ranges
 
     def plan(self, guard: Any, call: _Call, args: tuple, kwargs: dict[str, Any]) -> Callable:
         if self not in guard.recordings:
@@ -35,7 +35,8 @@ def _view_of(module: torch.nn.Module, kind: Any, fused: dict, frozen: Any) -> to
     """An object with the module's very attributes, through which calls reach the computations. The module is intact."""
     own: dict[str, Any] = {}
     if module in fused:
-        guard = _ModuleGuard("", module, kind, (fused[module],), None, frozen)
+        guard = _ModuleGuard("", module, kind, (fused[module],), _covered_by(fused[module]))
+        guard.always_frozen = frozen
         own["forward"] = lambda *args, **kwargs: guard.run(args, kwargs)
     else:
         children = {name: child for name, child in module._modules.items() if child is not None}

@@ -3,14 +3,19 @@
 import copy
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from kopt.export.runtime.calls import _Call, _checked, _show_value, _Unverified
-from kopt.export.runtime.module_guard import _locate, _random_state
-from kopt.export.runtime.settings import _content_of, _dropout_field, _Settings
+from kopt.export.runtime.deep_settings import _content_of
+from kopt.export.runtime.dropout import _random_state
+from kopt.export.runtime.flatten import leaves_by_path
+from kopt.export.runtime.marks import _code_mark
+from kopt.export.runtime.module_guard import _locate, _may_go_ahead
+from kopt.export.runtime.settings import _dropout_field
 from kopt.export.runtime.weight_cache import _Updates
 
 
@@ -23,10 +28,11 @@ class _Built(NamedTuple):
     contents: dict[str, str]  # of its tensors outside the state_dict
 
 
-def construct_for_twin(module: Any, original: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+def construct_for_twin(module: Any, original: Any, verified: Any, args: tuple, kwargs: dict[str, Any]) -> None:
     (given, named), random_state = _copied((args, kwargs)), _random_state()  # a constructor may change its lists
     original.__init__(module, *args, **kwargs)
-    unsaved = _unsaved(module, _Settings(module, original).tensors)
+    names = {word.partition(":")[0] for word in verified.settings.split()}
+    unsaved = _unsaved(module, verified.reader(module, original, names, verified.varying, verified.varying).tensors)
     module._kopt_built = _Built(given, named, random_state, {path: _content_of(each) for path, each in unsaved.items()})
 
 
@@ -48,18 +54,25 @@ def _set_random_state(state: list[torch.Tensor]) -> None:
         torch.cuda.set_rng_state(state[1].cpu())
 
 
-def _meaning_of(arguments: dict[str, Any]) -> dict[str, str]:
-    """Tensors among them count as weights."""
-    holder = torch.nn.Module()
-    vars(holder).update(arguments=arguments)
-    return _Settings(holder, torch.nn.Module, reads_any_name=True).digests()
+def _meaning_of(value: Any) -> Any:
+    """Of a constructor's arguments. Tensors among them count as weights."""
+
+    def meaning(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.dtype, leaf.shape
+        if inspect.isfunction(leaf):
+            cells = [cell.cell_contents for cell in leaf.__closure__ or ()]
+            return _code_mark(leaf.__code__), _meaning_of([each for each in cells if each is not leaf])
+        return re.sub(r" at 0x\w+", "", repr(leaf))
+
+    return {path: meaning(leaf) for path, leaf in leaves_by_path(value).items()}
 
 
 class Twin:
     """`arguments` is the task's `get_init_inputs`."""
 
-    def __init__(self, kind: type, arguments: Callable = tuple) -> None:
-        self.kind, self.arguments = kind, arguments
+    def __init__(self, kind: type, arguments: Callable = tuple, updates: type = _Updates) -> None:
+        self.kind, self.arguments, self.updates = kind, arguments, updates
 
     def plan(self, guard: Any, call: _Call, args: tuple, kwargs: dict[str, Any]) -> Callable:
         if self not in guard.recordings:
@@ -68,7 +81,7 @@ class Twin:
             twin = guard.attached.get(self)
             if twin is None or twin.memory != _memory_in(guard):
                 guard.attached.pop(self, None)
-                twin = guard.attached[self] = _AttachedTwin(guard, self.build(guard))
+                twin = guard.attached[self] = _AttachedTwin(guard, self.build(guard), self.updates)
             twin.follow()
             guard.recordings[self] = twin
         twin = guard.recordings[self]
@@ -119,8 +132,8 @@ class _Updated(Exception):
 class _AttachedTwin:
     """Its tensors are the module's memory under version counters of their own, so loading them disturbs nobody."""
 
-    def __init__(self, guard: Any, fast: Any) -> None:
-        self.guard, self.fast, self.memory = guard, fast, _memory_in(guard)
+    def __init__(self, guard: Any, fast: Any, updates_type: type) -> None:
+        self.guard, self.fast, self.updates_type, self.memory = guard, fast, updates_type, _memory_in(guard)
         for part in fast.modules():
             if field := _dropout_field(part):
                 setattr(part, field, 0.0)
@@ -156,11 +169,9 @@ class _AttachedTwin:
 
     @staticmethod
     def value_at(module: Any, path: str) -> Any:
-        try:
-            holder, key = _locate(module, path)
-        except KeyError:
-            return _AttachedTwin
-        return holder[key]
+        """The class itself stands for what is absent."""
+        place = _locate(module, path)
+        return place[0][place[1]] if place else _AttachedTwin
 
     def load(self) -> None:
         with torch.inference_mode(False), torch.no_grad():
@@ -171,12 +182,12 @@ class _AttachedTwin:
         guard, verified = self.guard, self.guard.verified
         if self.fast.training != guard.module.training:
             self.fast.train(guard.module.training)
-        self.ahead = guard.may_go_ahead()
+        self.ahead = _may_go_ahead(guard)
         # What calls write is shared, and changes too often to be looked at.
         in_timed_mode = guard.mode == next(iter(verified.modes))
         written = {*verified.writes, *verified.varying, *(() if in_timed_mode else dict(guard.module.named_buffers()))}
         weights = [each for path, each in guard.state.items() if path not in written and not each.is_meta]
-        self.updates = _Updates(weights, guard.device, guard.frozen)
+        self.updates = self.updates_type(weights, guard.device, guard.frozen)
         self.update()
 
     def update(self) -> None:
@@ -197,7 +208,7 @@ class _AttachedTwin:
 
     def run(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         work = functools.partial(self.work, args, kwargs)
-        if self.updates.beside and torch.cuda.is_current_stream_capturing():  # nothing may wait for the device
+        if not self.updates.can_check():
             return _checked(work, self.guard.check, False)
         self.updates.start()
         try:

@@ -2,11 +2,12 @@
 
 import bisect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import torch
 
-from kopt.export.runtime.calls import _Unverified
+from kopt.export.runtime.calls import _Call, _Unverified
 
 
 def _bytes_spanned(tensor: torch.Tensor, below: float = float("inf")) -> int:
@@ -27,27 +28,43 @@ def _interleaved(first: torch.Tensor, second: torch.Tensor) -> bool:
     return False
 
 
-class Writes(frozenset):
-    """The paths of the inputs, and of the module's tensors, that a call changes in place."""
+def overlap_check(writes: Collection[str], inputs: dict[str, Any], state: dict[str, Any]) -> Callable[[Sequence], None]:
+    """What raises `_Unverified` if tensors laid out as `inputs`, and given in that order, overlap where it matters."""
+    written, layouts = {*writes}, [(place, path, _bytes_spanned(inputs[path])) for place, path in enumerate(inputs)]
+    exposed = state.values() if written & inputs.keys() else [state[path] for path in written & state.keys()]
+    regions = sorted((tensor.data_ptr(), tensor.data_ptr() + _bytes_spanned(tensor)) for tensor in exposed)
+    starts = [start for start, _ in regions]
+    ends = [0, *itertools.accumulate((end for _, end in regions), max)]
+    accepted: list[int] = []
 
-    def overlap_check(self, inputs: dict[str, torch.Tensor], state: dict[str, torch.Tensor]) -> Callable[[list], None]:
-        """What raises `_Unverified` if inputs laid out as these, and given in this order, overlap where it matters."""
-        paths, spans = list(inputs), [*map(_bytes_spanned, inputs.values())]
-        exposed = state.values() if self & inputs.keys() else [state[path] for path in self & state.keys()]
-        regions = sorted((tensor.data_ptr(), tensor.data_ptr() + _bytes_spanned(tensor)) for tensor in exposed)
-        starts = [start for start, _ in regions]
-        ends = [0, *itertools.accumulate((end for _, end in regions), max)]
+    def check(tensors: Sequence) -> None:
+        if (addresses := [*map(torch.Tensor.data_ptr, tensors)]) == accepted:
+            return
+        earlier: list[tuple[int, int, str]] = []
+        for start, place, path, size in sorted((addresses[each[0]], *each) for each in layouts if each[2]):
+            if ends[bisect.bisect_left(starts, start + size)] > start:
+                raise _Unverified("overlap", f"{path} overlaps a tensor of the module; pass a clone of it")
+            earlier = [each for each in earlier if each[0] > start]
+            for _, its_place, other in earlier:
+                if written & {path, other} and not _interleaved(tensors[its_place], tensors[place]):
+                    raise _Unverified("overlap", f"{path} overlaps {other}, and the call writes to one of them")
+            earlier.append((start + size, place, path))
+        accepted[:] = addresses
 
-        def check(tensors: list[torch.Tensor]) -> None:
-            earlier: list[tuple[int, int]] = []
-            for start, place in sorted((tensor.data_ptr(), place) for place, tensor in enumerate(tensors)):
-                path, end = paths[place], start + spans[place]
-                if start < end and ends[bisect.bisect_left(starts, end)] > start:
-                    raise _Unverified("overlap", f"{path} overlaps a tensor of the module; pass a clone of it")
-                earlier = [(reach, other) for reach, other in earlier if reach > start]
-                for _, other in earlier:
-                    if self & {path, paths[other]} and not _interleaved(tensors[other], tensors[place]):
-                        raise _Unverified("overlap", f"{path} overlaps {paths[other]}, and the call writes to one")
-                earlier.append((end, place))
+    return check
 
-        return check
+
+def _apart(*repeats: str) -> Callable:
+    """The guard's step for that. `repeats` are inputs that are another one over again."""
+
+    def step(guard: Any, call: _Call, run: Callable) -> Callable:
+        places = {path: place for path, place in call.places.items() if path not in repeats}
+        check = overlap_check(guard.verified.writes, {path: call.leaves[path] for path in places}, guard.state)
+
+        def checked(tensors: list, *given: Any) -> Any:
+            check([*map(tensors.__getitem__, places.values())])
+            return run(tensors, *given)
+
+        return checked
+
+    return step

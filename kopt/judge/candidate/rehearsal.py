@@ -32,6 +32,9 @@ def rehearse(computation: Any, device: torch.device, call: Arguments) -> None:
         return torch.empty_strided(layout[1], _strides_of(layout), dtype=layout[0], device="cpu" if on_host else device)
 
     weights = {path: empty(layout, path in computation.on_host) for path, layout in computation.weights.items()}
-    layouts = [*map(computation.inputs.get, computation.tensor_paths), *computation.carries.values()]
+    layouts = [
+        *map(computation.inputs.get, computation.tensor_paths),
+        *getattr(computation.carried, "reads", {}).values(),
+    ]
     prepared = computation.prepare(device, weights) if computation.prepare else {}
     computation.compute(device, weights, prepared, *map(empty, layouts), *sizes.values())

@@ -10,9 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from kopt.export.runtime.deep_settings import _DeepSettings
 from kopt.export.runtime.flatten import arguments_by_path
+from kopt.export.runtime.marks import _source_mark
 from kopt.export.runtime.module_guard import _opposite_modes
 from kopt.export.runtime.settings import _Settings
+from kopt.export.runtime.survey import _Survey
 from kopt.judge.reference.oracle import Case
 from kopt.judge.task.loading import TASK_MODULE
 from kopt.judge.task.values import Arguments
@@ -21,6 +24,8 @@ from kopt.records.conditions import Conditions
 
 _CALLS = 2  # the first may build a cache, and the second shows what every call does
 _ABSENT = object()
+# Digests go by these names too, so the guard follows them like any other.
+_GROUPS = {"weights", "submodules", "hooks", "defaults", "default_dtype", "training"}
 
 
 def with_conditions(info: TaskInfo, model: nn.Module, case: Case) -> TaskInfo:
@@ -28,13 +33,13 @@ def with_conditions(info: TaskInfo, model: nn.Module, case: Case) -> TaskInfo:
     inputs = case.inputs()
     written = [inputs.labels()[key] if kind == "input" else str(key) for kind, key in case.expected if kind != "output"]
     conditions = conditions_of(model, lambda: inputs.copy().arguments(), written)
-    computation = digest(repr([item for item in conditions.settings.items() if item[0] != "code"]))
+    computation = digest(repr([item for item in conditions.settings.items() if item[1] and item[0] != "@code"]))
     return replace(info, conditions=conditions, computation=computation)
 
 
 def conditions_of(model: nn.Module, arguments: Callable[[], Arguments], written: Iterable[str] = ()) -> Conditions:
     """`written` are changes in place that no version counter shows."""
-    views = [_Settings(model, type(model))]
+    views = [_Survey(model, type(model))]
     changed, same = set(written), {}
     for _ in range(_CALLS):
         args, kwargs = arguments()
@@ -49,25 +54,31 @@ def conditions_of(model: nn.Module, arguments: Callable[[], Arguments], written:
         changed |= {path for path, tensor in watched.items() if tensor._version != versions[path]}
         after = arguments_by_path(args, kwargs)
         changed |= {path for path in given | after if given.get(path, _ABSENT) is not after.get(path, _ABSENT)}
-        views.append(_Settings(model, type(model)))
+        views.append(_Survey(model, type(model)))
 
     varying = {path: _layouts(view.found.get(path) for view in views) for path in _varying(views)}
-    settings = _Settings(model, type(model), varying=varying)
+    names = _Survey(model, type(model), set().union(*(view.names for view in views)), varying).names | _GROUPS
+    settings = _DeepSettings(model, type(model), names, varying)
+    digests = dict.fromkeys(names, "") | settings.digests() | {"@source": settings.digests(_source_mark)["@code"]}
     files = {code.co_filename for code in settings.code}
     return Conditions(
-        settings.digests() | {"source": settings.digests(source=True)["code"]},
-        tuple(sorted(settings.libraries)),
+        {name: digests[name] for name in sorted(digests)},
+        bool(varying) or _Settings(model, type(model), names).digests() != settings.digests(),
         any("-packages" not in name and not Path(name).name.startswith(TASK_MODULE) for name in files),
         varying,
         tuple(sorted({same.get(path, path) for path in changed} - varying.keys())),
         same,
+        len({path.partition("]")[0] for path in given}) < len(args) + len(kwargs),
         _opposite_modes(model),
     )
 
 
-def _varying(views: list[_Settings]) -> list[str]:
+def _varying(views: list[_Survey]) -> list[str]:
     """The outermost paths at which the views differ."""
-    texts = [{path: text for _, path, text in view.entries} for view in views]
+    texts = [
+        {path: text for name, group in view.groups.items() if name != "default_dtype" for path, text in group}
+        for view in views
+    ]
 
     def state(number: int, path: str) -> Any:
         value = views[number].found.get(path)

@@ -31,7 +31,7 @@ class GraphBaseline:
         recorder = replayed(holding_state, written)
         args, kwargs = inputs.arguments()
         recorder(*args, **kwargs)
-        [(_, self._form)], self._replay = recorder.forms.values(), recorder.replay
+        self._form, self._replay = next(iter(recorder.forms.values())), recorder.replay
         self._is_flat = not kwargs and all(isinstance(arg, Tensor) for arg in args)
         self.record_on(inputs)
 

@@ -57,22 +57,22 @@ class Draft:
             blocks.append(_function(names["result"], ["outputs", "args", "kwargs"], result))
         ranges = ", ".join(f"{symbol_of(each.name)}=({each.low}, {each.high})" for each in graph.domain.ranges)
         guards = " and ".join(map(emit_size, graph.domain.guards))
-        written = self._written()
+        written, reads = self._written(), _layouts(emitter.carried, "    ") if emitter.carried else "{}"
         options = {
             "device": f'"{graph.device.type}"',
             "inputs": _table({path: _wanted(item) for path, item in graph.arguments.items()}, "    "),
             "ranges": ranges and f"{runtime['Ranges']}({ranges})",
             "requires": guards and f"lambda {', '.join(self._sizes)}: {guards}",
             "same": {path: path_of(node) for path, node in self._tensors.items() if path_of(node) != path},
-            "writes": written and f"{runtime['Writes']}({written})",
+            "writes": tuple(written),
             "modes": graph.modes,
             "weights": weights and names["WEIGHTS"],
             "on_host": tuple(path for path, node in weights.items() if on_gpu and value(node).device.type == "cpu"),
-            "carries": emitter.carried and _layouts(emitter.carried, "    "),
-            "rebinds": tuple(map(path_of, graph.rebinds)),
+            "carried": graph.rebinds and f"{runtime['Carried']}({[*map(path_of, graph.rebinds)]}, {reads})",
             "result": has_result and names["result"],
             # On a GPU, a weight off its alignment is copied too.
-            "cache": (emitter.preparations or (on_gpu and weights)) and runtime["WeightCache"],
+            "cache": (emitter.preparations or (on_gpu and weights))
+            and runtime[f"{'Gpu' * (on_gpu or replayed)}WeightCache"],
             "replay": replayed and runtime["Replay"],
             "launch": on_gpu and not replayed and runtime["launch_directly"],
         }

@@ -16,6 +16,7 @@ from kopt.synth.graph.domain import Domain
 from kopt.synth.graph.ir import Graph, value
 from kopt.synth.graph.launcher import Launcher, Layout
 from kopt.synth.graph.shapes import RECURRENT
+from kopt.synth.inductor.indices import refuse_negative_indices
 from kopt.synth.inductor.inductor import NotLiftable, generate
 from kopt.synth.inductor.kernel import Kernel
 from kopt.synth.inductor.wrapper import WrapperLifter
@@ -51,6 +52,7 @@ def lift(
         while example is not None and len(covered) < _MOST_PARTS:
             part = graph.copy()
             _keep_recurrent_calls_whole(part)
+            refuse_negative_indices(part)
             emitter = Emitter(part, program)
             generated = generate(part, settings or {}, example)
             part.guards = generated.guards
