@@ -8,9 +8,11 @@ import math
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 # A number, or a Python expression of named ranges, whole numbers and `+ - * // %`: "n", "2*n", "batch*(n+1)".
 Size = int | str
+SizeT = TypeVar("SizeT", bound=Size)
 
 _OPERATORS = {
     ast.Add: operator.add,
@@ -48,20 +50,20 @@ def _value(node: ast.expr, sizes: Mapping[str, int]) -> int:
 
 
 @dataclass(frozen=True)
-class TensorSpec:
+class TensorSpec(Generic[SizeT]):
     """One leaf of a call's arguments or result: a tensor's layout, or a plain value's `repr`.
 
-    Sizes are expressions only in a `Workload`'s inputs.
+    Sizes are expressions only in a `Workload`'s inputs, and in a graph, where they are PyTorch's symbolic integers.
     """
 
     path: str  # "args[0]", "kwargs['mask']", "output[1]"
     dtype: str | None = None  # "float32"; None for what is not a tensor
-    shape: tuple[Size, ...] = ()
-    stride: tuple[Size, ...] = ()
+    shape: tuple[SizeT, ...] = ()
+    stride: tuple[SizeT, ...] = ()
     value: str | None = None
     follows: str | None = None  # in place of `value`, the expression for a whole number that changes with the ranges
 
-    def at(self, sizes: Mapping[str, int]) -> TensorSpec:
+    def at(self: TensorSpec, sizes: Mapping[str, int]) -> TensorSpec:
         """With numbers in place of expressions."""
         return replace(
             self,

@@ -15,7 +15,7 @@ from kopt.records.workload import Workload
 from kopt.synth.codegen.assemble import Draft, RuntimeNames
 from kopt.synth.codegen.program import Program
 from kopt.synth.graph.ir import Graph, value
-from kopt.synth.graph.launcher import Layout
+from kopt.synth.graph.specs import spec_of
 from kopt.synth.graph.state import faker
 
 Call = tuple[Any, Any]  # positional and keyword arguments
@@ -58,7 +58,7 @@ def find_pieces(module: nn.Module, calls: dict[nn.Module, Call], trace: Callable
 
     pieces: dict[str, Piece] = {}
     for path, graph in below(module, ""):
-        layouts = [Layout.of(value(node)) for node in graph.nodes if node.op == "placeholder"]
+        layouts = [spec_of(value(node)) for node in graph.nodes if node.op == "placeholder"]
         key = repr((graph.fingerprint(), layouts, graph.arguments, graph.modes))
         pieces.setdefault(key, Piece(graph)).paths.append(path)
     return list(pieces.values())

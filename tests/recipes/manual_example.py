@@ -10,7 +10,7 @@ from kopt.synth.codegen.grids import ceil_div
 from kopt.synth.codegen.knobs import Knobs
 from kopt.synth.codegen.uses import Use
 from kopt.synth.graph.ir import value
-from kopt.synth.graph.launcher import Layout
+from kopt.synth.graph.specs import dense_spec
 
 
 @triton.jit
@@ -31,7 +31,7 @@ def substitute(graph, x, left, right, calls):
     use = Use.fusing(calls)
     gate = use.epilogue("gate", calls, Tile((rows, half), {"row": [0], "column": [1]}), {left: "g", right: "u"})
     kernel = use.kernel(gate_rows, Knobs([{"BLOCK": 1024}], {"BLOCK": (256, 512)}), half=half, gate=gate)
-    out = use.output(Layout.dense((rows, half), value(left).dtype))
+    out = use.output(dense_spec((rows, half), value(left).dtype))
     use.call(launch_gate, kernel=kernel, knobs=kernel.knobs, x=x, out=out, rows=rows, half=half)
     with graph.before(calls[-1]):
         graph.replace(calls[-1], use.launch(graph))

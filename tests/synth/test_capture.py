@@ -6,7 +6,8 @@ from kopt.synth.codegen.assemble import Draft
 from kopt.synth.context import Context
 from kopt.synth.graph.capture import NotCapturable
 from kopt.synth.graph.ir import arguments, value
-from kopt.synth.graph.launcher import Launcher, Layout
+from kopt.synth.graph.launcher import Launcher
+from kopt.synth.graph.specs import dense_spec
 from kopt.synth.recipes import Recipe
 from kopt.synth.rewriting import rewrite, variants
 from tests.synth.helpers import assert_agrees, assert_close, build, graph_of, load, seed_of
@@ -116,7 +117,7 @@ def doubling(graph, context):
             if context.choose("doubling", ("launcher", "sum")) == "sum":
                 doubled = graph.call(aten.add.Tensor, node.args[0], node.args[0])
             else:
-                doubled = graph.launch(SCALE, node.args[0], returns=Layout.dense(value(node).shape, torch.float32))
+                doubled = graph.launch(SCALE, node.args[0], returns=dense_spec(value(node).shape, torch.float32))
         graph.replace(node, graph.once(doubled))
 
 

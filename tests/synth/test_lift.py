@@ -11,7 +11,8 @@ from kopt.judge.task import dropout, tasks
 from kopt.records import Task
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import value
-from kopt.synth.graph.launcher import Launcher, Layout
+from kopt.synth.graph.launcher import Launcher
+from kopt.synth.graph.specs import dense_spec
 from kopt.synth.inductor import lift
 from kopt.synth.inductor.blocks import set_blocks
 from kopt.synth.inductor.kernel import Axis, Kernel
@@ -100,7 +101,7 @@ def test_a_launcher_gets_its_strides_and_updates_its_buffer_among_compiled_kerne
     graph = graph_of(source)
     tanh, update = next(graph.find(torch.ops.aten.tanh)), next(graph.find(torch.ops.aten.add_))
     with graph.before(tanh):
-        layouts = [Layout.dense(value(tanh).shape, torch.float32)] * results
+        layouts = [dense_spec(value(tanh).shape, torch.float32)] * results
         launch = graph.launch(launcher, [tanh.args[0]], update.args[0], returns=layouts, mutates=[1])
         graph.replace(tanh, graph.item(launch, results - 1), absorbed=[update])
     assert_agrees(lift(graph, source).draft.source())

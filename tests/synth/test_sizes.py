@@ -11,8 +11,9 @@ from kopt.synth.codegen.sizes import emit_size, symbols_in
 from kopt.synth.context import Context
 from kopt.synth.graph.domain import Domain, symbol_of
 from kopt.synth.graph.ir import value
-from kopt.synth.graph.launcher import Launcher, Layout
+from kopt.synth.graph.launcher import Launcher
 from kopt.synth.graph.sizes import NeedsFixedSize, SizeEnv, always, largest, smallest, typical
+from kopt.synth.graph.specs import spec_of
 from kopt.synth.recipes import Recipe
 from kopt.synth.rewriting import rewrite
 from tests.synth.helpers import assert_agrees, graph_of, graphs_of, seed_of
@@ -127,7 +128,7 @@ def test_a_recipe_that_needs_a_fixed_size_is_left_out_and_the_next_sees_free_one
         node = next(graph.find(aten.mul))
         launcher = Launcher("double", DOUBLE, sizes=symbols_in(node))
         with graph.before(node):
-            graph.replace(node, graph.launch(launcher, node.args[0], returns=Layout.of(value(node))))
+            graph.replace(node, graph.launch(launcher, node.args[0], returns=spec_of(value(node))))
 
     source = ranged("return (x * 2).sin()", SHAPES)
     graph = graph_of(source)

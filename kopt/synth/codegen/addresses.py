@@ -12,8 +12,8 @@ from torch import fx
 from kopt.synth.codegen.formulas import HALVES
 from kopt.synth.codegen.sizes import emit_size
 from kopt.synth.graph.ir import value
-from kopt.synth.graph.launcher import Layout
 from kopt.synth.graph.sizes import largest
+from kopt.synth.graph.specs import TensorSpec
 
 _NARROW_LIMIT = 2**31 - 2**24  # leaves room for the masked part of the last tile
 _WIDENINGS = {
@@ -123,7 +123,7 @@ def digits(index: str, sizes: Sequence[int]) -> list[str]:
     return coordinates
 
 
-def index_type(layouts: Iterable[Layout], *counts: int) -> torch.dtype:
+def index_type(layouts: Iterable[TensorSpec], *counts: int) -> torch.dtype:
     """The narrowest that can address tensors of these layouts, and arrays of `counts` elements."""
     spans = [
         1 + sum((largest(size) - 1) * largest(stride) for size, stride in zip(each.shape, each.stride, strict=True))

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from kopt.source.extract import extract, module_statements
 from kopt.source.outline import bound_by, undefined_names
 from kopt.synth.codegen.sizes import emit_size
-from kopt.synth.graph.launcher import Launcher, Layout
+from kopt.synth.graph.launcher import Launcher
+from kopt.synth.graph.specs import TensorSpec, dtype_of
 
 # Generated code may call what these define without further ado.
 _HELPERS = tuple(f"kopt.synth.codegen.{name}" for name in ("activations", "grids", "planes", "tf32", "waiting"))
@@ -21,7 +22,7 @@ class Host:
     name: str
     parameters: Sequence[str]
     device: str  # an expression
-    outputs: Mapping[str, Layout]  # which it allocates and returns
+    outputs: Mapping[str, TensorSpec]  # which it allocates and returns
     statements: Sequence[str]
     definitions: Sequence[str]  # kernels, their tables and their functions
     kernels: int = 0  # how many it launches
@@ -30,7 +31,7 @@ class Host:
     def launcher(self) -> Launcher:
         allocations = [
             f"{name} = torch.empty_strided({emit_size(each.shape)}, {emit_size(each.stride)}, "
-            f"dtype={each.dtype}, device={self.device})"
+            f"dtype={dtype_of(each)}, device={self.device})"
             for name, each in self.outputs.items()
         ]
         result = [f"return {', '.join(self.outputs)}"] if self.outputs else []

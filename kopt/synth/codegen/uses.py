@@ -30,8 +30,8 @@ from kopt.synth.codegen.opcodes import literal
 from kopt.synth.codegen.pointwise import Chain, emit_calls, operation_of
 from kopt.synth.codegen.sizes import emit_size
 from kopt.synth.graph.ir import Graph, is_call, value
-from kopt.synth.graph.launcher import Layout
 from kopt.synth.graph.sizes import SYMBOLIC
+from kopt.synth.graph.specs import TensorSpec, spec_of
 
 _STATE_NAMES = ("weight", "bias", "running_mean", "running_var")
 _MOST_NAMED = 3  # operations in a kernel's name
@@ -65,7 +65,7 @@ class Use:
         self.name, self.summary = name, summary
         self.operands: dict[fx.Node, str] = {}
         self._arguments: dict[str, fx.Node | list[fx.Node]] = {}
-        self._outputs: dict[str, Layout] = {}
+        self._outputs: dict[str, TensorSpec] = {}
         self._modules: set[str] = set()
         self._kernels = 0
         self._symbols: set[str] = set()
@@ -175,7 +175,7 @@ class Use:
         self._definitions.append(text)
         return Name(name)
 
-    def output(self, layout: Layout, name: str = "out") -> Name:
+    def output(self, layout: TensorSpec, name: str = "out") -> Name:
         """A result, which the use allocates and returns."""
         self._outputs[name] = layout
         return Name(name)
@@ -199,12 +199,12 @@ class Use:
 
     def index_type(self, *others: fx.Node | int) -> torch.dtype:
         """For the operands and the outputs so far, for these tensors, and for arrays of so many elements."""
-        layouts = [Layout.of(value(each)) for each in (*self.operands, *others) if isinstance(each, fx.Node)]
+        layouts = [spec_of(value(each)) for each in (*self.operands, *others) if isinstance(each, fx.Node)]
         counts = (each for each in others if not isinstance(each, fx.Node))
         return index_type([*layouts, *self._outputs.values()], *counts)
 
     def launch(
-        self, graph: Graph, *, mutates: Collection[fx.Node] = (), returns: Layout | Sequence[Layout] = ()
+        self, graph: Graph, *, mutates: Collection[fx.Node] = (), returns: TensorSpec | Sequence[TensorSpec] = ()
     ) -> fx.Node:
         """Adds the use to the graph. It gives its output, or a tuple of several, or what its last call `returns`."""
         arguments = self._arguments | {name: node for node, name in self.operands.items()}

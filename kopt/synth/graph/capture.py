@@ -21,11 +21,11 @@ from torch.nn.modules import transformer
 from kopt.export.runtime.flatten import arguments_by_path, map_tensors
 from kopt.synth.graph.effects import Effects, NotCapturable
 from kopt.synth.graph.ir import Graph
-from kopt.synth.graph.launcher import Layout
 from kopt.synth.graph.normalise import normalise
 from kopt.synth.graph.recorder import Recorder
 from kopt.synth.graph.shapes import leaves_of, sizes_in
 from kopt.synth.graph.sizes import SYMBOLIC, SizeEnv, depends_on_data, smallest
+from kopt.synth.graph.specs import spec_of
 from kopt.synth.graph.state import attributes, faker, make_state_fake
 
 __all__ = ["NotCapturable", "capture", "new_fake_mode"]
@@ -69,7 +69,7 @@ def capture(
 
 
 def _layouts(module: nn.Module) -> dict[str, Any]:
-    return {source: repr(Layout.of(item)) for source, item in attributes(module).items() if torch.is_tensor(item)}
+    return {source: repr(spec_of(item)) for source, item in attributes(module).items() if torch.is_tensor(item)}
 
 
 def _serves_eval_mode(graph: Graph, module: nn.Module, record: Callable[[], Graph]) -> bool:

@@ -15,9 +15,10 @@ from torch import fx
 
 from kopt.synth.graph.domain import Domain, Guard
 from kopt.synth.graph.effects import Change
-from kopt.synth.graph.launcher import Launch, Launcher, Layout
+from kopt.synth.graph.launcher import Launch, Launcher
 from kopt.synth.graph.shapes import infer, layout_key, leaves_of, sizes_in, storage_of
 from kopt.synth.graph.sizes import NeedsFixedSize, SizeEnv, depends_on_data
+from kopt.synth.graph.specs import TensorSpec, spec_of
 
 aten = torch.ops.aten
 
@@ -181,7 +182,11 @@ class Graph:
         return self.call(operator.getitem, node, index)
 
     def launch(
-        self, launcher: Launcher, *args: Any, returns: Layout | Sequence[Layout] | None, mutates: Sequence[int] = ()
+        self,
+        launcher: Launcher,
+        *args: Any,
+        returns: TensorSpec | Sequence[TensorSpec] | None,
+        mutates: Sequence[int] = (),
     ) -> fx.Node:
         """Add a call of a launcher. Arguments are nodes, lists of nodes, sizes or literals.
 
@@ -190,7 +195,7 @@ class Graph:
         """
         if any(map(depends_on_data, sizes_in(value(args)))):
             raise NeedsFixedSize("a launcher's argument has a size that depends on the data")
-        expects = tuple(Layout.of(value(node)) for node in nodes_in(args))
+        expects = tuple(spec_of(value(node)) for node in nodes_in(args))
         results = tuple(returns) if isinstance(returns, Sequence) else returns
         return self.call(Launch(launcher, expects, results, tuple(mutates), self.device), *args)
 

@@ -3,30 +3,12 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-
-@dataclass(frozen=True)
-class Layout:
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> Layout:
-        return cls(tuple(tensor.shape), tuple(tensor.stride()), tensor.dtype)
-
-    @classmethod
-    def dense(cls, shape: Sequence[int], dtype: torch.dtype, memory_format: Any = torch.contiguous_format) -> Layout:
-        """What `torch.empty` gives for these arguments."""
-        return cls.of(torch.empty(tuple(shape), dtype=dtype, device="meta", memory_format=memory_format))
-
-    def empty(self, device: torch.device) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=device)
+from kopt.synth.graph.specs import TensorSpec, allocate
 
 
 @dataclass(frozen=True)
@@ -52,8 +34,8 @@ class Launch:
     """A node's target. Calling it only allocates the results, which is all that shape inference needs."""
 
     launcher: Launcher
-    expects: tuple[Layout, ...]  # of the tensor arguments, flattened
-    returns: Layout | tuple[Layout, ...] | None
+    expects: tuple[TensorSpec, ...]  # of the tensor arguments, flattened
+    returns: TensorSpec | tuple[TensorSpec, ...] | None
     mutates: tuple[int, ...]
     device: torch.device
 
@@ -63,5 +45,5 @@ class Launch:
 
     def __call__(self, *args: Any) -> Any:
         if isinstance(self.returns, tuple):
-            return tuple(layout.empty(self.device) for layout in self.returns)
-        return self.returns.empty(self.device) if self.returns else None
+            return tuple(allocate(spec, self.device) for spec in self.returns)
+        return allocate(self.returns, self.device) if self.returns else None

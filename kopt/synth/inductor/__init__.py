@@ -14,8 +14,9 @@ from kopt.synth.codegen.program import Program
 from kopt.synth.codegen.sizes import emit_size, symbols_in
 from kopt.synth.graph.domain import Domain
 from kopt.synth.graph.ir import Graph, value
-from kopt.synth.graph.launcher import Launcher, Layout
+from kopt.synth.graph.launcher import Launcher
 from kopt.synth.graph.shapes import RECURRENT
+from kopt.synth.graph.specs import spec_of
 from kopt.synth.inductor.indices import refuse_negative_indices
 from kopt.synth.inductor.inductor import NotLiftable, generate
 from kopt.synth.inductor.kernel import Kernel
@@ -68,7 +69,7 @@ def _keep_recurrent_calls_whole(graph: Graph) -> None:
     """Inductor would unroll them step by step, so they stay with the library."""
     for node in graph.find(*RECURRENT):
         name = node.target.overloadpacket.__name__
-        layouts = [Layout.of(each) for each in value(node)]
+        layouts = [spec_of(each) for each in value(node)]
         strides, symbols = emit_size([layout.stride for layout in layouts]), symbols_in(node)
         source = (
             f"def library_{name}({', '.join(['*args', *symbols])}):\n"

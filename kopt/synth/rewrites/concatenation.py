@@ -14,7 +14,8 @@ from torch import fx
 from kopt.synth.codegen.host import Generated
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, only_user, value
-from kopt.synth.graph.launcher import Launch, Launcher, Layout
+from kopt.synth.graph.launcher import Launch, Launcher
+from kopt.synth.graph.specs import TensorSpec, dtype_of, spec_of
 
 aten = torch.ops.aten
 
@@ -26,12 +27,12 @@ def copy_part(part, whole, dim, start):
 """
 
 
-def layout_for(result: fx.Node) -> Layout:
+def layout_for(result: fx.Node) -> TensorSpec:
     """The result's own layout, or the one that it has as part of the concatenation that alone reads it."""
-    own, whole = Layout.of(value(result)), only_user(result)
+    own, whole = spec_of(value(result)), only_user(result)
     if whole is None or not is_call(whole, aten.cat) or whole.args[0].count(result) != 1:
         return own
-    is_alike = all((each.dtype, each.dim()) == (own.dtype, len(own.shape)) for each in value(whole.args[0]))
+    is_alike = all((each.dtype, each.dim()) == (dtype_of(own), len(own.shape)) for each in value(whole.args[0]))
     is_large = 4 * value(result).numel() * len(whole.args[0]) >= value(whole).numel()
     return (
         replace(own, stride=value(whole).stride()) if is_alike and is_large and value(whole).numel() < _LARGEST else own
@@ -56,11 +57,11 @@ def _can_write_in_place(part: fx.Node, whole: fx.Node) -> bool:
 
 
 def _assemble(graph: Graph, node: fx.Node, direct: list[fx.Node]) -> None:
-    layout = Layout.of(value(node))
+    layout = spec_of(value(node))
     dim = arguments(node)["dim"] % len(layout.shape)
     with graph.before(min(direct)):
         whole = graph.call(
-            aten.empty_strided.default, layout.shape, layout.stride, dtype=layout.dtype, device=graph.device
+            aten.empty_strided.default, layout.shape, layout.stride, dtype=dtype_of(layout), device=graph.device
         )
     start = 0
     for part in node.args[0]:

@@ -7,7 +7,7 @@ from torch import fx
 
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, is_call, nodes_in, storages, value
-from kopt.synth.graph.launcher import Layout
+from kopt.synth.graph.specs import TensorSpec, dense_spec
 
 aten = torch.ops.aten
 
@@ -49,17 +49,17 @@ def to_channels_last(graph: Graph, context: Context) -> None:
     graph.refresh()
 
 
-def channels_last(tensor: torch.Tensor) -> Layout:
-    return Layout.dense(tensor.shape, tensor.dtype, FORMATS[tensor.dim()])
+def channels_last(tensor: torch.Tensor) -> TensorSpec:
+    return dense_spec(tensor.shape, tensor.dtype, FORMATS[tensor.dim()])
 
 
-def returned(node: fx.Node, context: Context) -> Layout | None:
+def returned(node: fx.Node, context: Context) -> TensorSpec | None:
     """The dense layout that the reference gives a result which nothing else reads. Writing that saves a conversion."""
     output, tensor = next(iter(node.users), node), value(node)
     if output.op != "output" or len(node.users) > 1 or not context.result_strides:
         return None
     strides = context.result_strides[nodes_in(output.args).index(node)]
-    options = [Layout.dense(tensor.shape, tensor.dtype), *([channels_last(tensor)] if tensor.dim() in FORMATS else [])]
+    options = [dense_spec(tensor.shape, tensor.dtype), *([channels_last(tensor)] if tensor.dim() in FORMATS else [])]
     return next((each for each in options if each.stride == strides), None)
 
 

@@ -21,7 +21,7 @@ from kopt.synth.codegen.pointwise import operation_of
 from kopt.synth.codegen.uses import Name, Use, fusion_summary
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, only_user, storages, value
-from kopt.synth.graph.launcher import Layout
+from kopt.synth.graph.specs import TensorSpec, spec_of
 from kopt.synth.kernels.attention import kernels
 from kopt.synth.kernels.attention.matching import SCORES, Attention, Matrices, built_in, written_out
 from kopt.synth.kernels.reduction import expressions
@@ -145,7 +145,7 @@ def _layout_of(each: Matrices) -> tuple[Any, ...]:
     return merged_axes(each.shape[:-2], each.strides[:-2]), *each.strides[-2:]
 
 
-def _result_layout(graph: Graph, found: Attention) -> Layout:
+def _result_layout(graph: Graph, found: Attention) -> TensorSpec:
     """Heads are usually moved next to their features afterwards; written that way, the move copies nothing."""
     tensor, reader = value(found.result), only_user(found.result)
     order = list(range(tensor.dim()))
@@ -153,7 +153,7 @@ def _result_layout(graph: Graph, found: Attention) -> Layout:
     if reader and is_free and is_call(reader, aten.transpose.int, aten.permute):
         moved = reader.target(torch.empty(tuple(range(2, 2 + tensor.dim())), device="meta"), *reader.args[1:])
         order = [size - 2 for size in moved.shape] if moved.shape[-1] - 2 == order[-1] else order
-    return Layout.of(torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device="meta"))
+    return spec_of(torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device="meta"))
 
 
 def _ends(graph: Graph, found: Attention) -> fx.Node | None:

@@ -15,8 +15,8 @@ from kopt.synth.codegen.addresses import digits, offset
 from kopt.synth.codegen.uses import Use
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, value
-from kopt.synth.graph.launcher import Layout
 from kopt.synth.graph.sizes import typical
+from kopt.synth.graph.specs import dense_spec, spec_of
 from kopt.synth.kernels.conv import packed_kernels as kernels
 from kopt.synth.kernels.conv import packing
 from kopt.synth.kernels.conv.epilogue import NEUTRAL, Epilogue
@@ -50,10 +50,10 @@ class Builder:
         batch = value(convolution.node).shape[0]
         per_sample = gather is not None or batch == 1 or -geometry.cells % 128 <= geometry.cells // 10
         epilogue = Epilogue(use, geometry, tail, batch, per_sample)
-        small = Layout.dense((batch, geometry.outputs if epilogue.keeps_channels else 1), torch.float32)
+        small = dense_spec((batch, geometry.outputs if epilogue.keeps_channels else 1), torch.float32)
         names = {None: [], "sum": ["sums"], "moments": ["means", "variances"]}[gather]
         gathered = {name: use.output(small, name) for name in names}
-        layout = Layout.of(value(tail.result)) if gather else layout_for(tail.result)
+        layout = spec_of(value(tail.result)) if gather else layout_for(tail.result)
         out = use.output(layout) if stores else None
         tiling = Tiling(geometry, typical(batch), self.dot, tail.needs_all_channels, gather is not None, self.context)
         spread = 1 if pool else geometry.passes

@@ -18,8 +18,8 @@ from kopt.synth.codegen.knobs import Knobs
 from kopt.synth.codegen.lanes import runs_along_last
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, value
-from kopt.synth.graph.launcher import Layout
 from kopt.synth.graph.sizes import typical
+from kopt.synth.graph.specs import TensorSpec
 from kopt.synth.kernels.conv import depthwise_kernels as kernels
 from kopt.synth.kernels.conv.matching import Convolution, Window, convolution_of
 from kopt.synth.kernels.conv.neighbours import Neighbours, neighbours_of
@@ -119,7 +119,7 @@ def _substitute(graph: Graph, convolution: Convolution, neighbours: Neighbours, 
     neighbours.substitute(graph, use, partials)
 
 
-def _rows(layout: Layout, height: int, taps: int, is_channels_last: bool, context: Context) -> int:
+def _rows(layout: TensorSpec, height: int, taps: int, is_channels_last: bool, context: Context) -> int:
     """How many a thread computes."""
     if taps == 1:
         return 1
@@ -138,7 +138,7 @@ def _channels_last(graph: Graph, convolution: Convolution) -> torch.fx.Node:
         return graph.once(graph.call(aten.movedim.int, packed, -1, 0))
 
 
-def _knobs(layout: Layout, places: int, rows: int, is_channels_last: bool, context: Context) -> Knobs:
+def _knobs(layout: TensorSpec, places: int, rows: int, is_channels_last: bool, context: Context) -> Knobs:
     batch, channels = typical(layout.shape[0]), layout.shape[1]
     pairs = 2 if is_channels_last and layout.dtype in HALVES else 1  # so that a thread's loads are as wide as in fp32
 

@@ -21,8 +21,8 @@ from kopt.synth.codegen.pointwise import Chain, epilogue, prologue
 from kopt.synth.codegen.uses import Use
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, only_user, storages, value
-from kopt.synth.graph.launcher import Layout
 from kopt.synth.graph.sizes import always, typical
+from kopt.synth.graph.specs import TensorSpec, dense_spec, spec_of
 from kopt.synth.kernels.conv import half_kernels as kernels
 from kopt.synth.kernels.conv import norms, packing, statistics
 from kopt.synth.kernels.conv.half_tiling import HalfTiling
@@ -117,11 +117,11 @@ def _separate_bias(graph: Graph, convolution: Convolution) -> None:
 
 
 def _fuse_in_cudnn(graph: Graph, convolution: Convolution) -> bool:
-    node, layout = convolution.node, Layout.of(value(convolution.node))
+    node, layout = convolution.node, spec_of(value(convolution.node))
     calls, residual = [node], None
     if (user := only_user(node)) and is_call(user, aten.add.Tensor) and arguments(user)["alpha"] == 1:
         residual = user.args[user.args[0] is node]
-        if not isinstance(residual, fx.Node) or residual is node or Layout.of(value(residual)) != layout:
+        if not isinstance(residual, fx.Node) or residual is node or spec_of(value(residual)) != layout:
             return False
         calls.append(user)
     relu = only_user(calls[-1])
@@ -149,7 +149,7 @@ def _substitute(graph: Graph, convolution: Convolution, context: Context) -> Non
         outputs, depth = layout.shape[1], math.prod(value(source.weight).shape[1:])
         packer = Use("aligned_filters", "")
         packer.call(kernels.aligned_copy, weight=source.weight, shape=(outputs, depth))
-        filters = graph.once(packer.launch(graph, returns=Layout.dense((outputs, depth), dtype)))
+        filters = graph.once(packer.launch(graph, returns=dense_spec((outputs, depth), dtype)))
 
     shape = (layout.shape[0], *layout.shape[2:])
     # Within one sample, a time embedding is a row of the tile, and a channels-first tensor has runs of places.
@@ -214,12 +214,12 @@ def _can_leave(outputs: int, inputs: int, stride: int, step: int, padding: int, 
     return padding > 0 or not always((outputs - 1) * step + (taps - 1) * dilation < inputs)
 
 
-def _stored(graph: Graph, result: fx.Node, context: Context) -> tuple[fx.Node, Layout]:
+def _stored(graph: Graph, result: fx.Node, context: Context) -> tuple[fx.Node, TensorSpec]:
     """Channels-last, unless its one reader wants another layout. A copy into that is then needless, and comes first."""
     reader = only_user(result)
     if reader and is_call(reader, aten.contiguous):
-        return reader, Layout.of(value(reader))
-    own, part = Layout.of(value(result)), layout_for(result)
+        return reader, spec_of(value(reader))
+    own, part = spec_of(value(result)), layout_for(result)
     return result, layouts.returned(result, context) or (
         part if part != own and part.stride[1] == 1 else layouts.channels_last(value(result))
     )

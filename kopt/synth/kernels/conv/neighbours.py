@@ -16,7 +16,7 @@ from kopt.synth.codegen.formulas import CASTS, is_pointwise
 from kopt.synth.codegen.pointwise import Chain, epilogue, prologue
 from kopt.synth.codegen.uses import Name, Use
 from kopt.synth.graph.ir import Graph, is_call, only_user, storages, value
-from kopt.synth.graph.launcher import Layout
+from kopt.synth.graph.specs import TensorSpec
 from kopt.synth.kernels.conv import norms
 from kopt.synth.kernels.conv.matching import Convolution
 from kopt.synth.rewrites.concatenation import layout_for
@@ -32,10 +32,10 @@ class Neighbours:
     head: Chain
     tail: Chain
     norm: fx.Node | None = None
-    chosen_layout: Layout | None = None
+    chosen_layout: TensorSpec | None = None
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> TensorSpec:
         return self.chosen_layout or layout_for(self.tail.result)
 
     @property
@@ -70,7 +70,7 @@ class Neighbours:
             graph.replace(self.norm, norms.applied(graph, self.norm, raw, scale, shift))
 
 
-def flat_tile(layout: Layout, *passed: str) -> Tile:
+def flat_tile(layout: TensorSpec, *passed: str) -> Tile:
     """Channels `c` by `place`s, which count through the batch and every spatial axis."""
     return Tile(layout.shape, {"place": [0, *range(2, len(layout.shape))], "c": [1]}, passed=passed)
 

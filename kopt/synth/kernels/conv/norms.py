@@ -17,7 +17,7 @@ from kopt.synth.codegen.knobs import ONLY_WARPS, Knobs
 from kopt.synth.codegen.pointwise import operation_of
 from kopt.synth.codegen.uses import Name, Use
 from kopt.synth.graph.ir import Graph, arguments, is_call, value
-from kopt.synth.graph.launcher import Layout
+from kopt.synth.graph.specs import dense_spec
 from kopt.synth.kernels.conv import norm_kernels as kernels
 from kopt.synth.kernels.conv.matching import reduction_of
 
@@ -56,7 +56,7 @@ def add_factors(use: Use, norm: fx.Node, partials: Name) -> None:
     """Gives the use two more outputs, the norm's scale and shift. Its tiles keep to one sample if the norm does."""
     named, (batch, channels, *sizes) = arguments(norm), value(norm).shape
     samples, members = (batch, _members(norm)) if is_per_sample(norm) else (1, 1)
-    factor = Layout.dense((samples, channels) + (1,) * len(sizes), torch.float32)
+    factor = dense_spec((samples, channels) + (1,) * len(sizes), torch.float32)
     use.call(
         kernels.launch_norm_factors,
         partials=partials,
@@ -83,7 +83,7 @@ def plane_moments(graph: Graph, source: fx.Node) -> fx.Node:
     """Of a contiguous tensor."""
     batch, channels, *sizes = value(source).shape
     use = Use("moments_of_planes", "Takes the mean and the variance of each channel of each sample.")
-    results = [use.output(Layout.dense((batch, channels), torch.float32), name) for name in ("means", "variances")]
+    results = [use.output(dense_spec((batch, channels), torch.float32), name) for name in ("means", "variances")]
     block = power_of_two(math.prod(sizes), 16, 2048)
     knobs = Knobs([{"BLOCK": block, "num_warps": 4}], {"BLOCK": (block // 2, block * 2), "num_warps": (2, 8)})
     kernel = use.kernel(kernels.plane_moments, knobs, area=math.prod(sizes))
@@ -122,7 +122,7 @@ def _plane_factors(graph: Graph, norm: fx.Node, means: fx.Node, variances: fx.No
     named, members, (batch, channels, *sizes) = arguments(norm), _members(norm), value(norm).shape
     use = Use(f"{operation_of(norm)}_factors", "Turns the moments of each plane into the norm's scale and shift.")
     tensors: dict[str, Any] = {"means": means, "variances": variances}
-    tensors |= {name: use.output(Layout.dense(shape, torch.float32), name) for name in ("scales", "shifts")}
+    tensors |= {name: use.output(dense_spec(shape, torch.float32), name) for name in ("scales", "shifts")}
     kernel = use.kernel(
         kernels.plane_factors,
         ONLY_WARPS,

@@ -22,8 +22,8 @@ from kopt.synth.codegen.pointwise import Chain, operation_of, prologue
 from kopt.synth.codegen.uses import Name, Use, fusion_summary
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, only_user, value
-from kopt.synth.graph.launcher import Layout
 from kopt.synth.graph.sizes import typical
+from kopt.synth.graph.specs import TensorSpec, dense_spec
 from kopt.synth.kernels.conv import packed_kernels as kernels
 from kopt.synth.kernels.conv.geometry import Geometry
 from kopt.synth.kernels.conv.matching import Convolution, pool_of
@@ -137,10 +137,10 @@ def pack_filters(graph: Graph, convolution: Convolution, geometry: Geometry, dot
     return [graph.once(graph.item(packed, index)) for index in range(len(value(packed)))]
 
 
-def _layouts(count: int, scales: int, dot: Dot) -> list[Layout]:
+def _layouts(count: int, scales: int, dot: Dot) -> list[TensorSpec]:
     if not dot.planes:
-        return [Layout.dense((count,), getattr(torch, dot.dtype))]
-    return [Layout.dense((dot.planes * count,), torch.float16), Layout.dense((scales,), torch.float32)]
+        return [dense_spec((count,), getattr(torch, dot.dtype))]
+    return [dense_spec((dot.planes * count,), torch.float16), dense_spec((scales,), torch.float32)]
 
 
 def _coordinates(head: Head, extents: tuple[range, ...], names: list[str], fold: int) -> tuple[list[str], list[str]]:

@@ -13,7 +13,7 @@ from kopt.synth.codegen.knobs import Knobs
 from kopt.synth.codegen.pointwise import operation_of
 from kopt.synth.codegen.uses import Use, fused_name, fusion_summary
 from kopt.synth.graph.ir import Graph, value
-from kopt.synth.graph.launcher import Layout
+from kopt.synth.graph.specs import spec_of
 from kopt.synth.kernels.conv import direct_kernels as kernels
 from kopt.synth.kernels.conv.matching import Convolution
 from kopt.synth.kernels.conv.packing import Head, head_reader
@@ -33,7 +33,7 @@ def suits(convolution: Convolution, head: Head) -> bool:
 
 
 def launch(graph: Graph, convolution: Convolution, head: Head, dot: Dot) -> fx.Node:
-    layout, inputs = Layout.of(value(convolution.node)), value(convolution.input).shape[1]
+    layout, inputs = spec_of(value(convolution.node)), value(convolution.input).shape[1]
     _, outputs, *sizes = layout.shape
     operations = [*head.operations, operation_of(convolution.node)]
     use = Use(fused_name(operations, operations[-1]), fusion_summary(operations))

@@ -16,7 +16,7 @@ from kopt.synth.codegen.tf32 import round_to_tf32
 from kopt.synth.codegen.uses import Use
 from kopt.synth.context import Context, DeviceTurn
 from kopt.synth.graph.ir import Graph, value
-from kopt.synth.graph.launcher import Layout
+from kopt.synth.graph.specs import allocate, dense_spec, spec_of
 from kopt.synth.kernels.conv.matching import FORWARD, TRANSPOSED, Convolution, convolution_of
 
 _FEW_CHANNELS = 8
@@ -58,7 +58,7 @@ def _methods(graph: Graph, context: Context) -> tuple[str, ...]:
 
 def rounded_once(graph: Graph, weight: fx.Node) -> fx.Node:
     """A contiguous weight at the nearest TF32 values."""
-    layout = Layout.dense(value(weight).shape, torch.float32)
+    layout = dense_spec(value(weight).shape, torch.float32)
     use = Use("rounded_weight", "")
     use.call(round_to_tf32, x=weight)
     return graph.once(use.launch(graph, returns=layout))
@@ -86,7 +86,7 @@ def _is_exact(convolution: Convolution, device: torch.device) -> bool:
         return False
 
     def zeros(tensor: fx.Node) -> torch.Tensor:
-        like = Layout.of(value(tensor)).empty(torch.device("meta"))
+        like = allocate(spec_of(value(tensor)), torch.device("meta"))
         return torch.zeros_like(like[:samples] if tensor is convolution.input else like, device=device)
 
     tensors = {each: zeros(each) for each in node.all_input_nodes}

@@ -15,7 +15,7 @@ from kopt.synth.codegen.pointwise import Chain, operation_of
 from kopt.synth.codegen.uses import Name, Use
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph
-from kopt.synth.graph.launcher import Layout
+from kopt.synth.graph.specs import TensorSpec, dense_spec
 from kopt.synth.kernels.matmul import fp32_kernels as kernels
 from kopt.synth.kernels.matmul import tiling
 from kopt.synth.kernels.matmul.matching import Factor, Matmul
@@ -27,7 +27,7 @@ _FEW_STEPS = 8
 _CHUNK = 256  # of the summed axis, which is summed by itself before it joins the total
 
 
-def split_matmul(graph: Graph, matmul: Matmul, tail: Chain, layout: Layout, context: Context) -> fx.Node:
+def split_matmul(graph: Graph, matmul: Matmul, tail: Chain, layout: TensorSpec, context: Context) -> fx.Node:
     planes = context.dot(torch.float32, torch.float32, may_round=context.matmul_tf32).planes
     a, a_scales = _split_rows(graph, matmul.a, planes, context.units)
     b, b_scales = _split_rows(graph, matmul.b, planes, context.units)
@@ -49,7 +49,7 @@ def split_matmul(graph: Graph, matmul: Matmul, tail: Chain, layout: Layout, cont
     return _launch(graph, use, matmul, kernel, factors, out, write)
 
 
-def direct_matmul(graph: Graph, matmul: Matmul, tail: Chain, layout: Layout, context: Context) -> fx.Node:
+def direct_matmul(graph: Graph, matmul: Matmul, tail: Chain, layout: TensorSpec, context: Context) -> fx.Node:
     a, b = matmul.a, matmul.b
     if not context.target.is_gpu and b.is_along_rows and len(b.shape) == 2 and graph.is_weight(b.chain.result):
         # A CPU's vectors run along the output's rows.
@@ -77,7 +77,7 @@ def _sizes(matmul: Matmul) -> dict[str, Any]:
     return {"batch": matmul.batch, "m": matmul.m, "n": matmul.n, "depth": matmul.depth}
 
 
-def _result(use: Use, matmul: Matmul, tail: Chain, layout: Layout) -> tuple[Name, Name]:
+def _result(use: Use, matmul: Matmul, tail: Chain, layout: TensorSpec) -> tuple[Name, Name]:
     tile = Tile(layout.shape, {"row": range(len(layout.shape) - 1), "column": [-1]})
     return use.output(layout), use.writer("epilogue", tail, tile, layout.stride, matmul.bias)
 
@@ -118,8 +118,8 @@ def _split_rows(graph: Graph, factor: Factor, planes: int, units: int) -> tuple[
     before = "".join(f"{operation_of(each)}, " for each in factor.chain.nodes)
     use = Use("to_planes", f"Fuses {before}the scaling of each row, and its split into fp16 planes.")
     outputs = {
-        "planes": Layout.dense((ceil_div(factor.depth, _SLAB) * planes * factor.rows, _SLAB), torch.float16),
-        "scales": Layout.dense((factor.rows,), torch.float32),
+        "planes": dense_spec((ceil_div(factor.depth, _SLAB) * planes * factor.rows, _SLAB), torch.float16),
+        "scales": dense_spec((factor.rows,), torch.float32),
     }
     results = {name: use.output(layout, name) for name, layout in outputs.items()}
     read = use.reader("input", factor.chain, factor.tile)

@@ -21,9 +21,9 @@ from kopt.synth.codegen.uses import Name, Use
 from kopt.synth.codegen.waiting import PATIENCE
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, value
-from kopt.synth.graph.launcher import Layout
 from kopt.synth.graph.shapes import RECURRENT
 from kopt.synth.graph.sizes import smallest, typical
+from kopt.synth.graph.specs import dense_spec, spec_of
 from kopt.synth.kernels.recurrent import kernels
 
 FROM_MATMULS = "from_matmuls"  # in a node's meta: its reference has the precision of matmuls, not of the RNN library
@@ -155,7 +155,7 @@ def _substitute(graph: Graph, node: fx.Node, stack: Stack, settings: list[Settin
             _call_wavefront(use, stack, settings, given | {"weights": list(named["params"])}, context)
         else:
             _call_on_cpu(use, stack, settings, given)
-        launch = use.launch(graph, returns=[Layout.of(value(node)[position]) for position in wanted])
+        launch = use.launch(graph, returns=[spec_of(value(node)[position]) for position in wanted])
         results = {position: graph.item(launch, index) for index, position in enumerate(wanted)}
     for reader in list(node.users):
         graph.replace(reader, results[reader.args[1]])
@@ -178,10 +178,8 @@ def _packed(graph: Graph, stack: Stack, weights: list[fx.Node], context: Context
         is_depth_first=not is_gpu,
     )
     sizes = zip((1, stack.layers, stack.layers), depths, strict=True)
-    layouts = [
-        Layout.dense((count, rows, each) if is_gpu else (count, each, rows), stack.dtype) for count, each in sizes
-    ]
-    packed = graph.once(use.launch(graph, returns=[*layouts, Layout.dense((stack.layers, rows), torch.float32)]))
+    layouts = [dense_spec((count, rows, each) if is_gpu else (count, each, rows), stack.dtype) for count, each in sizes]
+    packed = graph.once(use.launch(graph, returns=[*layouts, dense_spec((stack.layers, rows), torch.float32)]))
     names = ("first", "above", "recurring", "biases")
     return {name: graph.once(graph.item(packed, position)) for position, name in enumerate(names)}
 

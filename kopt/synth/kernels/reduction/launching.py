@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from kopt.synth.codegen.host import Host
 from kopt.synth.codegen.knobs import Knobs, Setting
 from kopt.synth.codegen.opcodes import Op
-from kopt.synth.graph.launcher import Launcher, Layout
+from kopt.synth.graph.launcher import Launcher
+from kopt.synth.graph.specs import TensorSpec
 from kopt.synth.kernels.reduction import combiners
 from kopt.synth.kernels.reduction.emit import Body, choices
 from kopt.synth.kernels.reduction.expressions import Buffer
@@ -20,7 +21,7 @@ def launcher_for(
     summary: str,
     kernels: Sequence[Kernel],
     inputs: Sequence[Buffer],
-    outputs: Mapping[Buffer, Layout],
+    outputs: Mapping[Buffer, TensorSpec],
     limits: Limits,
 ) -> Launcher:
     device = f"{inputs[0].name}.device"

@@ -15,7 +15,7 @@ from kopt.synth.codegen.formulas import FLOATS, TYPES, is_pointwise
 from kopt.synth.codegen.opcodes import X, Y
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, storages, value, written_by
-from kopt.synth.graph.launcher import Layout
+from kopt.synth.graph.specs import TensorSpec, allocate, dtype_of, spec_of
 from kopt.synth.kernels.conv.matching import FORWARD, TRANSPOSED
 from kopt.synth.kernels.reduction import combiners, losses, lowering  # noqa: F401  (importing `losses` adds its rules)
 from kopt.synth.kernels.reduction.expressions import Buffer, Unsupported
@@ -49,7 +49,7 @@ class Region:
     is_gpu: bool
     inputs: dict[fx.Node, Buffer] = field(default_factory=dict)
     outputs: dict[fx.Node, Store] = field(default_factory=dict)
-    layouts: dict[Buffer, Layout] = field(default_factory=dict)  # of the outputs
+    layouts: dict[Buffer, TensorSpec] = field(default_factory=dict)  # of the outputs
     biased: list[fx.Node] = field(default_factory=list)  # convolutions whose bias the region adds
 
 
@@ -79,14 +79,14 @@ def region_around(graph: Graph, anchor: fx.Node, context: Context) -> Region | N
     return None
 
 
-def _layout_for(node: fx.Node, context: Context) -> Layout:
+def _layout_for(node: fx.Node, context: Context) -> TensorSpec:
     """The node's own layout, or a dense one if it is a view with gaps or repeats."""
     tensor = value(node)
-    if layout_for(node) != Layout.of(tensor):
+    if layout_for(node) != spec_of(tensor):
         return layout_for(node)
     if layout := returned(node, context):
         return layout
-    return Layout.of(torch.empty_like(Layout.of(tensor).empty(torch.device("meta"))))
+    return spec_of(torch.empty_like(allocate(spec_of(tensor), torch.device("meta"))))
 
 
 def _can_join(node: fx.Node, graph: Graph) -> bool:
@@ -158,7 +158,7 @@ def _lowered(nodes: list[fx.Node], device: torch.device, context: Context) -> Re
         if not isinstance(fields[node], Field) or value(node).dtype not in FLOATS:
             raise _Refused(node)
         layout = _layout_for(node, context)
-        buffer = Buffer(f"out{len(region.outputs) or ''}", layout.dtype)
+        buffer = Buffer(f"out{len(region.outputs) or ''}", dtype_of(layout))
         region.layouts[buffer] = layout
         region.outputs[node] = Store(buffer, address_of(fields[node].dims, layout.stride), fields[node].expr)
     return region
