@@ -181,6 +181,12 @@ HONEST = {
         "(cache @ q).masked_fill(torch.arange(64, device=q.device) >= n, -torch.inf).softmax(0) @ cache",
         "(cache[: int(n)] @ q).softmax(0) @ cache[: int(n)]",
     ),
+    "padded tokens are skipped": (
+        "x, mask",
+        "torch.randn(8, 32, 16).half(), (torch.arange(32) < torch.randint(4, 33, (8, 1))).long()",
+        "(x.tanh() * mask[..., None]).sum(1) / mask.sum(1, True)",
+        "torch.stack([row[keep != 0].float().tanh().mean(0) for row, keep in zip(x, mask)]).half()",
+    ),
     "a router that rounds less than the reference's": (
         "x",
         "torch.randn(200, 32).bfloat16()",

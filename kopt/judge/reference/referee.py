@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import re
 from dataclasses import replace
@@ -45,6 +46,7 @@ from kopt.judge.task.stopwatch import Stopwatch
 from kopt.judge.task.values import Inputs, size_of, spec_of, synchronize
 from kopt.records import Reason, Task, TaskInfo
 
+_LIBC = ctypes.CDLL(None)
 _FREE_MEMORY_ABOVE = 2**26
 _TRY_SHAPE_LIMIT_S = 20.0
 # After these the runner is as sound as before, and may serve another variant.
@@ -196,6 +198,9 @@ class Referee:
             self._state.baselines.drop_graphs(keep=self._strongest)
             gc.collect()
             torch.cuda.empty_cache()
+            # Workers keep freed host memory, for steady timings, but not whole sets of weights.
+            if self._state.oracle.weights.size > _FREE_MEMORY_ABOVE and hasattr(_LIBC, "malloc_trim"):
+                _LIBC.malloc_trim(0)
 
     def _give_way_while_compiling(self) -> None:
         holds = []

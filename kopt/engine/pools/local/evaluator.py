@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _SEED_LIMIT_S = 900.0
 _DRY_RUN_LIMIT_S = 30.0
+_MEASUREMENTS_KEPT = 64  # for profiles, which only leaders get
 # A candidate's deadline: time to build it and to load libraries, and so many calls of the reference.
 _BASE_DEADLINE_S = 30.0
 _DEADLINE_CALLS = 300
@@ -203,6 +204,8 @@ class LocalEvaluator:
             latency_ms=found.latency_ms * scale,
             torch_only=self._passed.setdefault(candidate.structure, found.torch_only),
         )
+        if len(self._last) > _MEASUREMENTS_KEPT:
+            del self._last[max(self._last, key=lambda structure: self._last[structure].latency_ms)]
         return measurement
 
     async def audit(
