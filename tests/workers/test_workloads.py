@@ -157,3 +157,8 @@ def test_a_declared_workload_takes_recorded_inputs_at_its_points_and_made_ones_b
 def test_a_wrong_declaration_is_bad_input(load, old, new, cause):
     with pytest.raises(InputError, match=cause):
         load(DECLARED.replace(old, new)).draw(0)
+
+
+def test_a_device_among_the_arguments_is_the_real_one_though_no_memory_is_spent(load):
+    loaded = load("def get_inputs():\n    x = torch.randn(2**40)\n    return [x, {'device': x.device}]")
+    assert loaded.workload.inputs[1].value == "device(type='cpu')"

@@ -73,6 +73,7 @@ class CaseGenerator:
             self.ops, self.flops = self._count_operations(inputs)
         with oracle.loaded.blamed("fails on its own inputs"):
             oracle.makes_choices = any(name in self.ops for name in CHOOSING_FUNCTIONS)
+            oracle.has_softmax = any("softmax" in name or "attention" in name for name in self.ops)
             started = time.process_time()
             timed = self._plain("in a timed call", oracle.weights)
             took_s = time.process_time() - started
@@ -182,8 +183,10 @@ class CaseGenerator:
             how = " and ".join(["given random signs"] * bool(signed) + [f"scaled by {scale:g}"] * (scale != 1))
             inputs = self.inputs(partial(variation.rescale_, scale=scale, signed=signed))
             make = partial(self.oracle.case, f"on inputs {how}, which the reference handles", inputs, weights)
-            case = self.risks.attempt("signed inputs" if signed else "rescaled inputs", make)
-            if case and is_as_sound(case, plain):
+            risk = "signed inputs" if signed else "rescaled inputs"
+            if (case := self.risks.attempt(risk, make)) and is_as_sound(case, plain):
+                if scale > 1:  # attention's scores grow a hundredfold, and so does the effect of rounding a query
+                    self.risks.attempt(risk, partial(self.oracle.allow_for_conditioning, case, self._floats))
                 return case
         return None
 

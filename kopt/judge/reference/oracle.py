@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -95,7 +96,7 @@ class Oracle:
         self.weights = Weights(saved_state(self.model), loaded.device)
         self.warnings: list[str] = []
         self.has_float64 = is_module = loaded.task.kind == "module"
-        self.makes_choices = False
+        self.makes_choices = self.has_softmax = False
         self._float64_worked = False
         self._leaves_parameters = True
         self._may_share = False  # large parameters that calls leave alone need no copy
@@ -204,10 +205,15 @@ class Oracle:
         So it may be off by as much as the result moves when the inputs change in their last place.
         """
         inputs, step = case.inputs(), self.floors.least / compare.OWN_ERROR_FACTOR
-        tensors = [nudged(t, index, step) if index in floats else t for index, t in enumerate(inputs.tensors)]
-        for key, tensor in self.run(inputs.holding(tensors), case.weights).tensors().items():
-            if key in case.expected:
-                case.expected[key] = compare.allowing(case.expected[key], tensor, _NUDGE_SHARE)
+        # A saturated softmax hangs on a few close scores, which one nudge may miss, or push further apart.
+        for seed, sign in itertools.product(range(3), (1, -1)) if self.has_softmax else [(0, 1)]:
+            moved = [
+                nudged(tensor, 1000 * seed + 10 * index, sign, step) if index in floats else tensor
+                for index, tensor in enumerate(inputs.tensors)
+            ]
+            for key, tensor in self.run(inputs.holding(moved), case.weights).tensors().items():
+                if key in case.expected:
+                    case.expected[key] = compare.allowing(case.expected[key], tensor, _NUDGE_SHARE)
 
     def _allow_for_ties(self, inputs: Inputs, own: Outcome, case: Case) -> None:
         scores = ties.Scores()

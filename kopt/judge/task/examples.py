@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from kopt.errors import InputError
+from kopt.export.runtime.flatten import flatten, unflatten
 from kopt.judge.task import ranges, selftest
 from kopt.judge.task.placement import build_on
 from kopt.judge.task.resizing import resized
@@ -122,11 +123,19 @@ class Examples:
 
     def _made(self, seed: int, device: torch.device, calls: Callable[[], list[Arguments]]) -> list[Inputs]:
         with self._blamed("cannot make its inputs"):
-            made = [Inputs.of(arguments) for arguments in build_on(device, seed, calls)]
+            every = build_on(device, seed, calls)
+            made = [Inputs.of(self._naming_the_device(each) if device == _META else each) for each in every]
         for inputs in made:
             for tensor in inputs.tensors:
                 require_dense(tensor, f"{self._task.path}: an input")
         return [inputs.holding([tensor.to(device) for tensor in inputs.tensors]) for inputs in made]
+
+    def _naming_the_device(self, arguments: Arguments) -> Arguments:
+        """A cache notes where its tensors are, and must not say that they are nowhere."""
+        leaves, structure = flatten(arguments)
+        named = [self._device if isinstance(leaf, torch.device) and leaf == _META else leaf for leaf in leaves]
+        rebuilt: Arguments = unflatten(named, structure)
+        return rebuilt
 
     def _calls(self, device: torch.device) -> list[Arguments]:
         task, module = self._task, self._module

@@ -55,11 +55,11 @@ def shift_(tensor: Tensor, deviations: float) -> None:
     span(tensor).add_(deviations * (spread or float(values.abs().max())))
 
 
-def nudged(tensor: Tensor, seed: int, least_step: float = 0.0) -> Tensor:
-    """A copy in which each element has moved up or down by a unit or two in its last place."""
+def nudged(tensor: Tensor, seed: int, sign: int, least_step: float) -> Tensor:
+    """A copy in which each element has moved up or down by a unit or two in its last place; `sign` mirrors that."""
     copy, step = copy_of(tensor), max(torch.finfo(tensor.dtype).eps, least_step)
     for number, memory in enumerate(span(copy).split(2**26)):
-        memory.addcmul_(memory, noise(memory, seed + number).sign_(), value=step)
+        memory.addcmul_(memory, noise(memory, seed + number).sign_(), value=sign * step)
     return copy
 
 
