@@ -59,6 +59,8 @@ class _Judgement:
         else:
             checker.check(cases.scaled, redzones=not self._is_ceded(cases.timed))
 
+        if job.audit:  # before any baseline is compiled for it
+            self._check_extras(sized)
         names = names or self._rivals()
         timings, usual = self._time_points(names)
         if self._is_thorough and cases.later is not None:
@@ -67,9 +69,8 @@ class _Judgement:
         error = checker.worst_error
         for case in state.extras.other_shapes if job.thorough and not job.is_baseline else ():
             checker.check(case)
-        if job.audit or self._leads(timings, names[0]):
-            sized = sized if job.audit else state.extras.sized(cases, audit=False)
-            self._check_extras(sized)
+        if not job.audit and self._leads(timings, names[0]):
+            self._check_extras(state.extras.sized(cases, audit=False))
         probes = self._time_probes(sized, names) if job.audit and not job.ceded else []
         self._runner.ask(commands.CheckSeal())
 
@@ -127,6 +128,7 @@ class _Judgement:
         state, job, checker = self._state, self._job, self._checker
         if job.is_baseline:
             return
+        usual_error = checker.worst_error  # these cases have tolerances of their own
         for case in () if job.thorough else state.extras.other_shapes:
             checker.check(case)
         for case in sized:
@@ -134,6 +136,7 @@ class _Judgement:
         # A file that cedes the main point has passed these without its regions.
         for case in () if self._is_ceded(self._cases.timed) else state.extras.varied(self._cases, audit=job.audit):
             checker.check(case)
+        checker.worst_error = usual_error
 
     def _lacks_a_kernel(self, why: str) -> None:
         if not self._allows_torch:
