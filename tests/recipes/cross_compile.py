@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.driver import DriverConfig
 from triton.runtime.jit import JITFunction
 
+from kopt.synth.graph.sizes import typical
 from tests.synth.helpers import load
 
 _IMPORTS = "import torch\nimport triton\nimport triton.language as tl"
@@ -56,7 +57,7 @@ class Compiled:
 
 
 def compiled_for(arch, graph, units=132, knobs=None):
-    """What each distinct launcher launches at its first settings, or with `knobs` in their place."""
+    """What each distinct launcher launches in a typical call, at its first settings or with `knobs` in their place."""
     found = {}
     run = JITFunction.run
 
@@ -78,10 +79,13 @@ def compiled_for(arch, graph, units=132, knobs=None):
             names = vars(load("\n\n\n".join([_IMPORTS, *launcher.shared, launcher.source])))
             for table in (table for name, table in names.items() if name.endswith("_KNOBS")):
                 table.update({name: setting for name, setting in (knobs or {}).items() if name in table})
-            names[launcher.name](*torch.fx.node.map_arg(node.args, _without_memory))
+            sizes = {f"size_{name}": typical(size) for name, size in graph.sizes.free.items()}
+            given = {name: sizes[name] for name in launcher.sizes}
+            names[launcher.name](*torch.fx.node.map_arg(node.args, _without_memory), **given)
     return list(found.values())
 
 
 def _without_memory(node):
     tensor = node.meta["val"]
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    shape, strides = ([typical(size) for size in sizes] for sizes in (tensor.shape, tensor.stride()))
+    return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")

@@ -229,3 +229,9 @@ def test_channels_first_layers_take_16_bits_too(recipe, monkeypatch):
     seed = seed_for(narrowed(CHANNELS_FIRST[recipe], "bfloat16"), recipe, **H100)
     assert "PLANES=1" not in seed and "tf32x3" not in seed
     assert_accurate(seed, calls=1)
+
+
+def test_a_depthwise_tile_has_twice_the_channels_in_16_bits():
+    snippet = Snippet(f"randn(2, 128, 9, 9){LAST}", "self.a(x)", "nn.Conv2d(128, 128, 3, groups=128)")
+    seeds = [load(seed_for(each, "depthwise", **PLAN)) for each in (snippet, narrowed(snippet))]
+    assert [each.FUSED_CONV2D_KERNEL_KNOBS["BLOCK_C"] for each in seeds] == [32, 64]

@@ -13,6 +13,7 @@ from torch import fx
 from kopt.synth.codegen.formulas import HALVES
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, is_call, only_user, storages, value
+from kopt.synth.graph.shapes import infer, storage_of
 from kopt.synth.kernels.conv.matching import FORWARD, Convolution, convolution_of
 from kopt.synth.rewrites.layout import addresses_by_strides
 
@@ -29,7 +30,7 @@ def rewrite(graph: Graph, context: Context) -> None:
         convolution = convolution_of(node)
         if convolution is None or not _tiles_input(convolution) or storages(node) & graph.written_storages():
             continue
-        x, tokens = value(convolution.input), _as_tokens(node)
+        x, tokens = value(convolution.input), _as_tokens(graph, node)
         if tokens is None and not (x.shape[1] < _FEW_CHANNELS and x.dtype in HALVES):
             continue
         with graph.before(node):
@@ -46,14 +47,16 @@ def _tiles_input(convolution: Convolution) -> bool:
     return is_plain and convolution.kernel == convolution.stride and math.prod(convolution.kernel) > 1
 
 
-def _as_tokens(node: fx.Node) -> fx.Node | None:
+def _as_tokens(graph: Graph, node: fx.Node) -> fx.Node | None:
     """The last of the views after `node` that has the places in their order and the channels last."""
     batch, channels, *places = value(node).shape
-    seen = torch.empty((batch, *places, channels), device="meta").movedim(-1, 1)
-    found = None
+    with graph.fake_mode:
+        seen = value(node).new_empty((batch, *places, channels)).movedim(-1, 1)
+    found, memory = None, storage_of(seen)
     while (user := only_user(node)) and is_call(user, *_VIEWS):
-        before, seen, node = seen, user.target(seen, *user.args[1:], **user.kwargs), user
-        if seen.untyped_storage()._cdata != before.untyped_storage()._cdata:
+        with graph.fake_mode:
+            seen, node = infer(user.target, (seen, *value(user.args[1:])), user.kwargs), user
+        if storage_of(seen) != memory:
             break  # with the channels last, this reshape would copy
         if seen.is_contiguous() and seen.shape[-1] == channels:
             found = user

@@ -19,7 +19,7 @@ from kopt.synth.codegen.lanes import runs_along_last
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, value
 from kopt.synth.graph.sizes import typical
-from kopt.synth.graph.specs import TensorSpec
+from kopt.synth.graph.specs import TensorSpec, dtype_of
 from kopt.synth.kernels.conv import depthwise_kernels as kernels
 from kopt.synth.kernels.conv.matching import Convolution, Window, convolution_of
 from kopt.synth.kernels.conv.neighbours import Neighbours, neighbours_of
@@ -140,7 +140,9 @@ def _channels_last(graph: Graph, convolution: Convolution) -> torch.fx.Node:
 
 def _knobs(layout: TensorSpec, places: int, rows: int, is_channels_last: bool, context: Context) -> Knobs:
     batch, channels = typical(layout.shape[0]), layout.shape[1]
-    pairs = 2 if is_channels_last and layout.dtype in HALVES else 1  # so that a thread's loads are as wide as in fp32
+    pairs = (
+        2 if is_channels_last and dtype_of(layout) in HALVES else 1
+    )  # so that a thread's loads are as wide as in fp32
 
     def setting(tile: int, warps: int) -> dict[str, int]:
         across = (
