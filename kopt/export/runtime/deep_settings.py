@@ -51,11 +51,21 @@ class _DeepSettings(_Settings):
         super().visit_global(scope, name, path)
         self.holds_weights = False
 
+    def open_items(self, items: Any, path: str, name: str) -> str:
+        if isinstance(items, (tuple, list, dict, collections.deque)):
+            return super().open_items(items, path, name)
+        # A scripted module keeps its tables in C++.
+        self.watch.readers.append(lambda: [id(item) for _, item in items.items()])
+        self.groups[name].append((path, "scripted"))
+        return super().open_items(dict(items.items()), path, name)
+
     def open_object(self, value: Any, path: str, name: str) -> None:
         super().open_object(value, path, name)
         slots = {slot for kind in type(value).__mro__ for slot in getattr(kind, "__slots__", ()) if slot in self.names}
         if isinstance(value, torch.nn.Module) and path not in self.modules:
             slots.add("training")
+        if isinstance(value, torch.jit.ScriptModule):
+            self.watch.attributes.append((value, "training"))
         for slot in sorted(slots):
             self.watch.attributes.append((value, slot))
             self.visit(getattr(value, slot, None), f"{path}.{slot}", slot)

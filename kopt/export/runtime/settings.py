@@ -97,7 +97,7 @@ class _Settings:
 
     def open_items(self, items: Any, path: str, name: str) -> str:
         self.watch.tables.append((items, None, path))
-        pairs = items.items() if isinstance(items, dict) else enumerate(items)
+        pairs = items.items() if hasattr(items, "items") else enumerate(items)
         for place, (key, item) in enumerate(
             sorted(pairs, key=lambda pair: str(pair[0])) if name == "weights" else pairs
         ):
