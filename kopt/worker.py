@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import socket
 import sys
 import traceback
@@ -10,18 +11,19 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-import msgspec
 import torch
+from triton.runtime.cache import triton_key
 
 from kopt.errors import InputError, UnfitTask
-from kopt.hw.worker import fork_server, messages
+from kopt.hw.worker import messages
 from kopt.hw.worker.channel import Channel, Lease
-from kopt.hw.worker.messages import Message, Refused, Spawn, Verdict
+from kopt.hw.worker.fork_server import ForkServer
+from kopt.hw.worker.messages import Message, Preload, Refused, Spawn, Surveyed, Verdict
 from kopt.judge import doctor
 from kopt.judge.candidate import dry_run
 from kopt.judge.candidate.runner import Runner
 from kopt.judge.reference.referee import Referee
-from kopt.judge.task import loading, setup
+from kopt.judge.task import loading, preloading, setup
 from kopt.judge.task.values import synchronize
 from kopt.synth.planner import PLANS, Planner
 
@@ -29,13 +31,22 @@ _EVERY_WORKER_NEEDS = (
     "torch._dynamo",
     "torch._subclasses.fake_tensor",
     "torch._inductor.compile_fx",
+    "triton.experimental.gluon.nvidia.hopper",  # Triton imports it at the first launch
+    "triton.language.extra.libdevice",
+    "kopt.runtime",
 )
 
 
 def main(listener_descriptor: int, folder: str) -> None:
     for module in _EVERY_WORKER_NEEDS:
         importlib.import_module(module)
-    fork_server.serve(listener_descriptor, folder, play)
+    triton_key()  # a hash of Triton's own library, which takes about half a second
+    ForkServer(play, _preload, os.getppid()).serve(listener_descriptor, folder)
+
+
+def _preload(spawn: Spawn, job: Preload) -> Verdict:
+    culprit = preloading.preload(spawn, job)
+    return Verdict(reusable=culprit is None, note=culprit or "")
 
 
 def play(spawn: Spawn, engine: Channel) -> None:
@@ -75,11 +86,12 @@ def _referee(spawn: Spawn, engine: Channel) -> None:
     lease = Lease(engine)
     referee = Referee(spawn, spawn.task, engine, lease)
     plans = PLANS if spawn.task.kind == "module" else ()
+    inherited = set(sys.modules), dict(os.environ)
 
     def work() -> Message:
         match job:
             case messages.Prepare():
-                return msgspec.structs.replace(referee.prepare(job), plans=plans)
+                return referee.prepare(job)
             case messages.TimeBaselines():
                 return referee.time_baselines(job)
             case messages.CompileBaselines():
@@ -88,7 +100,7 @@ def _referee(spawn: Spawn, engine: Channel) -> None:
                 return referee.try_shape(job)
             case messages.Judge():
                 return referee.judge(job)
-        return referee.survey()
+        return Surveyed(referee.survey(), preloading.loaded_since(*inherited), plans)
 
     while True:
         job = engine.receive(messages.Job)

@@ -61,7 +61,7 @@ async def _judge(task: "Task", source: str, settings: "Settings") -> dict[str, A
     from dataclasses import asdict
 
     from kopt.engine.pools.local import open_local_workers
-    from kopt.records import Failure
+    from kopt.records import Candidate, Failure
     from kopt.report.results import evaluation, noise_warning
 
     try:
@@ -69,6 +69,8 @@ async def _judge(task: "Task", source: str, settings: "Settings") -> dict[str, A
             for warning in workers.warnings:
                 output.warn(f"kopt: {warning}")
             async with workers.open(task, seeds=False) as evaluator:
+                if workers.compile_slots > 1:  # its kernels side by side; the verdict is the audit's alone
+                    await evaluator.compile(Candidate(source, ""))
                 outcome = await evaluator.audit(source)
                 info = evaluator.info
     except BaseException as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 from dataclasses import replace
+from functools import partial
 
 import anyio
 
@@ -57,6 +58,7 @@ class Auditor:
         self._setup = {"setup": setup, "first_audit": self._first_audit}
         self.winner = self._store.record().winner or self._baseline(info.baselines_ms)
         self._unsaved: Bundle | None = None
+        self._earlier_trials = search.counts.total  # whose kernels this run has not compiled
 
     async def start(self) -> None:
         """Put a usable file in place."""
@@ -221,6 +223,9 @@ class Auditor:
             text = await asyncio.to_thread(operator_file.best_operator, await self._bundle(parts, None), search.task)
         except RecursionError:
             return Failure(Reason.TOO_LARGE, "The code nests too deeply to be exported.")
+        for number in {part.trial for part in parts if part.trial and part.trial <= self._earlier_trials}:
+            if candidate := self._store.trial(number).candidate:
+                await retrying(partial(search.evaluator.compile, candidate), search.task.name, "compile")
         ceded = tuple(Region(part.bounds, part.baseline) for part in parts[:-1] if part.baseline)
         is_baseline = parts[-1].trial is None
         outcome = await retrying(

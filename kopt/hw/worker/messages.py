@@ -18,6 +18,7 @@ COMPILE_LIMIT_S = 300.0
 OWN_INPUTS = "its own inputs"  # the one risk that cannot be left out
 
 Hold = Literal["none", "shared", "exclusive"]
+Role = Literal["fork_server", "referee", "runner", "baseline_runner", "compiler", "seeder", "profiled", "doctor"]
 
 
 class Message(Struct, tag=True, frozen=True):
@@ -27,7 +28,7 @@ class Message(Struct, tag=True, frozen=True):
 class Spawn(Message, frozen=True):
     """The first message on a connection to the fork server, which forks a worker to take the connection over."""
 
-    role: Literal["referee", "runner", "baseline_runner", "compiler", "seeder", "profiled", "doctor"]
+    role: Role
     device: Device
     cuda_selector: str
     cores: tuple[int, ...]
@@ -57,6 +58,13 @@ class CallShape(Struct, frozen=True):
 
 
 # Jobs
+
+
+class Preload(Message, frozen=True):
+    """For a task's fork server: import these, with these variables set. Only installed libraries are imported."""
+
+    names: tuple[str, ...]
+    environment: dict[str, str] = {}
 
 
 class Survey(Message, frozen=True):
@@ -103,6 +111,9 @@ class Judge(Message, frozen=True):
 class Compile(Message, frozen=True):
     source: str
     calls: tuple[CallShape, ...]  # one for each point, the main one first
+    width: int = 1  # how many kernels to compile at once
+    limit_s: float = COMPILE_LIMIT_S  # for each
+    can_wait: bool = False  # whether all other work comes first
 
 
 class MakeSeeds(Message, frozen=True):
@@ -169,10 +180,29 @@ class Footprint(Message, frozen=True):
     judging: int = 2**29
 
 
+class Surveyed(Message, frozen=True):
+    footprint: Footprint
+    libraries: Preload  # what loading the task imported, and its fork server had not
+    plans: tuple[str, ...]  # of seeds
+
+
+class KernelFault(Struct, frozen=True):
+    kernel: str
+    failure: Failure
+    is_certain: bool  # whether a real run must fail too
+
+
+class Compiled(Message, frozen=True):
+    faults: tuple[KernelFault, ...] = ()
+    note: str = ""  # why the dry run ended early
+    kernels: int = 0
+    new_kernels: int = 0  # those that the cache lacked
+    dry_run_s: float = 0.0
+
+
 class Prepared(Message, frozen=True):
     info: TaskInfo
     calls: tuple[CallShape, ...]
-    plans: tuple[str, ...] = ()
     shapes_to_try: int = 0
 
 
@@ -196,6 +226,5 @@ class Refused(Message, frozen=True):
     reason: str = ""
 
 
-Report = (
-    Started | WantDevice | Compiling | Phase | Risking | Seeded | Footprint | Prepared | Verdict | Diagnosis | Refused
-)
+Result = Surveyed | Compiled | Prepared | Verdict | Diagnosis | Refused
+Report = Started | WantDevice | Compiling | Phase | Risking | Seeded | Result

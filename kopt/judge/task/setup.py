@@ -16,7 +16,7 @@ from kopt.errors import InputError
 from kopt.hw import cpu
 from kopt.hw.worker import sandbox
 from kopt.hw.worker.messages import Spawn
-from kopt.judge.task import loading, precision, tasks
+from kopt.judge.task import kernel_keys, loading, precision, tasks
 from kopt.judge.task.tasks import LoadedTask
 from kopt.judge.task.values import checksum
 
@@ -44,6 +44,7 @@ def become(spawn: Spawn) -> sandbox.Containment:
             TORCHINDUCTOR_CACHE_DIR=spawn.scratch,
         )
         os.environ["TMPDIR"] = tempfile.tempdir = spawn.scratch
+        kernel_keys.ignore_layout()
         writable = [spawn.scratch, spawn.kernel_cache]
         if spawn.role == "profiled" and spawn.device.kind == "cuda":
             sandbox.confine_writes(writable)  # ncu needs the user's privileges, and a socket to its own front end

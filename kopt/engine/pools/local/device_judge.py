@@ -11,11 +11,12 @@ from typing import Any
 import anyio
 
 from kopt.engine.log import log
-from kopt.engine.pools.local.processes import ForkServer, Placement, Worker, WorkerGone, WorkerKilled
+from kopt.engine.pools.local.processes import Placement, Worker, WorkerGone, WorkerKilled
+from kopt.engine.pools.local.spawner import Spawner
 from kopt.errors import InputError, KoptError, UnfitTask, WorkerFault
 from kopt.hw.worker import messages
-from kopt.hw.worker.messages import Footprint, Judge, Message, Prepared, Refused, Verdict
-from kopt.records import Reason, Region, Task
+from kopt.hw.worker.messages import Footprint, Judge, Message, Prepared, Refused, Role, Surveyed, Verdict
+from kopt.records import Reason, Region
 
 # Backstops for the referee itself. It keeps the candidates' own deadlines.
 _PREPARE_LIMIT_S = 3600.0
@@ -65,12 +66,13 @@ def answer_of(message: Any) -> Any:
 
 
 class DeviceJudge:
-    def __init__(self, fork_server: ForkServer, placement: Placement, task: Task, spares: Callable[[], int]) -> None:
+    def __init__(self, spawner: Spawner, placement: Placement, spares: Callable[[], int]) -> None:
         self.placement = placement
         self.footprint = Footprint()
         self.waiting = 0
-        self._fork_server = fork_server
-        self._task = task
+        self._spawner = spawner
+        self._fork_server = spawner.fork_server
+        self._task = spawner.task
         self._spares_wanted = spares
         self._referee: Worker | None = None
         self._prepared: Prepared | None = None
@@ -82,8 +84,12 @@ class DeviceJudge:
         self._turn = anyio.Lock()
         self._closed = False
 
-    async def survey(self) -> None:
-        self.footprint = await self._ask(messages.Survey(), _START_LIMIT_S)
+    async def survey(self) -> tuple[str, ...]:
+        """Find out what memory and libraries the task needs. Returns its plans of seeds."""
+        surveyed: Surveyed = await self._ask(messages.Survey(), _START_LIMIT_S)
+        self.footprint = surveyed.footprint
+        self._spawner.preload(surveyed.libraries)
+        return surveyed.plans
 
     async def prepare(self) -> Prepared:
         """Check the task, and draw its cases."""
@@ -123,7 +129,7 @@ class DeviceJudge:
         need = self.footprint.judging
         if self.footprint.resident + 2 * need > self.placement.memory.capacity:
             return
-        worker = await self._fork_server.spawn("referee", self.placement, self.placement.cores, self._task)
+        worker = await self._spawner.spawn("referee", self.placement)
         try:
             answer_of(await worker.ask(job, _PREPARE_LIMIT_S, memory=need))
         except (KoptError, RuntimeError, TimeoutError) as error:
@@ -212,7 +218,7 @@ class DeviceJudge:
         if self._closed:
             raise WorkerFault("the task is closed")
         if self._referee is None:
-            self._referee = await self._fork_server.spawn("referee", self.placement, self.placement.cores, self._task)
+            self._referee = await self._spawner.spawn("referee", self.placement)
         referee = self._referee
         referee.partner = runner
         try:
@@ -262,9 +268,9 @@ class DeviceJudge:
         while len(self._spares) < max(least, self._spares_wanted()) and not self._closed:
             self._spares.append(self._fork_server.in_background(self._start_runner()))
 
-    async def _start_runner(self, role: str = "runner") -> Worker:
+    async def _start_runner(self, role: Role = "runner") -> Worker:
         ops = tuple(self._prepared.info.ops) if self._prepared else ()
-        runner = await self._fork_server.spawn(role, self.placement, self.placement.cores, self._task, ops)
+        runner = await self._spawner.spawn(role, self.placement, ops=ops)
         try:
             with anyio.move_on_after(_START_LIMIT_S):
                 answer_of(await runner.receive())

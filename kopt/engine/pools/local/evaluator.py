@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -13,20 +12,17 @@ import anyio
 
 from kopt.engine.log import log
 from kopt.engine.phases import enter_phase
-from kopt.engine.pools.local.device_judge import DeviceJudge, Order, answer_of
-from kopt.engine.pools.local.processes import Placement, WorkerGone, WorkerKilled
-from kopt.engine.pools.local.scratch import ScratchFault
-from kopt.engine.retry import retrying
-from kopt.engine.waiting import Changes
+from kopt.engine.pools.local.device_judge import DeviceJudge, Order
+from kopt.engine.pools.local.processes import Placement
+from kopt.engine.pools.local.seeding import Seeding
+from kopt.engine.pools.local.spawner import Spawner
 from kopt.errors import KoptError
 from kopt.hw.worker import messages
-from kopt.records import Candidate, Failure, Measurement, Profile, Reason, Region, Seed, Task, TaskInfo
+from kopt.records import Candidate, Failure, Measurement, Profile, Region, Seed, Task, TaskInfo
 
 if TYPE_CHECKING:
     from kopt.engine.pools.local.pool import LocalWorkers
 
-_SEED_LIMIT_S = 900.0
-_DRY_RUN_LIMIT_S = 30.0
 _MEASUREMENTS_KEPT = 64  # for profiles, which only leaders get
 # A candidate's deadline: time to build it and to load libraries, and so many calls of the reference.
 _BASE_DEADLINE_S = 30.0
@@ -44,13 +40,13 @@ class LocalEvaluator:
         self._exits = exits
         self._judges: list[DeviceJudge] = []
         self._jobs: list[asyncio.Future[Any]] = []
-        self._seeds: list[Seed] = []
-        self._seeds_given = 0
-        self._seed_news = Changes()
-        self._seeders = 0
+        self._spawner = Spawner(pool.fork_server, task, pool.compile_cores)
+        self._seeding = Seeding(self._compile_ahead)
+        self._is_prepared = anyio.Event()
         self._passed: dict[str, bool] = {}  # structures that passed the thorough check, and whether by --allow-torch
         self._last: dict[str, Measurement] = {}  # by structure
         self._late: dict[str, anyio.Event] = {}  # families of baselines, each set once it has been compiled
+        exits.callback(self._spawner.close)
         exits.callback(self._cancel_jobs)
 
     @property
@@ -58,12 +54,15 @@ class LocalEvaluator:
         return len(self._pool.placements)
 
     async def start(self, placement: Placement, *, seeds: bool, lazy_baselines: bool) -> None:
-        judge = await self._admit(placement)
+        judge, plans = await self._admit(placement)
+        seeders_began = self._start_seeds(placement, plans) if seeds else []
         prepared = await judge.prepare()
         self._calls, self._compile_placement = prepared.calls, replace(placement, device=prepared.info.device)
-        if seeds:
-            await self._start_seeds(placement, prepared.plans)
+        self._is_prepared.set()
         self.info = (await judge.time_baselines(only_reference=lazy_baselines)).info
+        enter_phase("waiting for a core to make seeds on")
+        for began in seeders_began:  # the search's time must not run out while they queue behind other tasks'
+            await began.wait()
         self._judges.append(judge)
         self._plan_late_baselines(judge, lazily=lazy_baselines)
 
@@ -90,97 +89,47 @@ class LocalEvaluator:
                 if lazily:
                     self._late[family].set()
             if delay_s is not None and not lazily:
-                self._jobs.append(self._pool.fork_server.in_background(compile_beside_the_search(family, delay_s)))
+                self._in_background(compile_beside_the_search(family, delay_s))
 
-    async def _admit(self, placement: Placement) -> DeviceJudge:
-        judge = DeviceJudge(self._pool.fork_server, placement, self._task, self._pool.spares_a_task)
+    async def _admit(self, placement: Placement) -> tuple[DeviceJudge, Sequence[str]]:
+        judge = DeviceJudge(self._spawner, placement, self._pool.spares_a_task)
         self._exits.callback(judge.close)
-        await judge.survey()
+        plans = await judge.survey()
         need = judge.footprint
         resident = need.resident + _PROCESS_BYTES[placement.device.kind]
         enter_phase("waiting for memory")
         await self._exits.enter_async_context(placement.memory.admit(resident, max(need.preparing, need.judging)))
         self._exits.callback(judge.close)  # its memory must be free before the next task is let in
-        return judge
+        return judge, plans
 
     def _cancel_jobs(self) -> None:
         for job in self._jobs:
             job.cancel()
 
-    async def _start_seeds(self, placement: Placement, plans: Sequence[str]) -> None:
-        """Returns once all have begun: the search's time must not run out while they queue behind other tasks'."""
+    def _in_background(self, work: Coroutine[Any, Any, Any]) -> None:
+        self._jobs.append(self._pool.fork_server.in_background(work))
+
+    def _start_seeds(self, placement: Placement, plans: Sequence[str]) -> list[anyio.Event]:
         if self._task.kind == "operator":
-            self._seeds.append(Seed("original", self._task.source))
-        self._seeders = len(plans)
+            self._seeding.add(Seed("original", self._task.source))
+        self._seeding.plans_left = len(plans)
         began = {plan: anyio.Event() for plan in plans}
-        self._jobs += [
-            self._pool.fork_server.in_background(self._make_seeds(placement, *plan)) for plan in began.items()
-        ]
-        enter_phase("waiting for a core to make seeds on")
-        for event in began.values():
-            await event.wait()
+        for plan, event in began.items():
+            self._in_background(self._seeding.follow(plan, self._spawner, placement, self._pool.seeding, event))
+        return list(began.values())
 
-    def _add_seed(self, seed: Seed | None) -> None:
-        self._seeds += [seed] if seed else []
-        if seed and seed.source and seed.rank == 0 and not self._judges:  # the baselines are not ready yet
-            self._jobs.append(self._pool.fork_server.in_background(self.compile(Candidate(seed.source, ""))))
-        self._seed_news.announce()
+    def _compile_ahead(self, seed: Seed) -> None:
+        if seed.source and seed.rank == 0 and not self._judges:  # the search has not begun
+            self._in_background(self.compile(Candidate(seed.source, "")))
 
-    async def _make_seeds(self, placement: Placement, plan: str, began: anyio.Event) -> None:
-        try:
-            async with self._pool.seeding:
-                began.set()
-                disruptions = (WorkerKilled, ScratchFault)
-                await retrying(lambda: self._run_seeder(placement, plan), self._task.name, "seeds", disruptions)
-        except (KoptError, RuntimeError, TimeoutError) as error:
-            log.warning("seeds failed", task=self._task.name, plan=plan, error=str(error))
-            cause = str(error).strip().rpartition("\n")[2] or "it took too long"
-            self._add_seed(Seed(f"plan:{plan}", None, f"The `{plan}` seeds could not be made: {cause}"))
-        finally:
-            self._seeders -= 1
-            self._add_seed(None)
-
-    async def _run_seeder(self, placement: Placement, plan: str) -> None:
-        worker = await self._pool.fork_server.spawn("seeder", placement, self._pool.compile_cores, self._task)
-        try:
-            answer_of(await worker.ask(messages.MakeSeeds(plan), _SEED_LIMIT_S, self._add_seed))
-        finally:
-            worker.end()
-
-    async def seeds(self) -> AsyncIterator[Seed]:
-        """Every call gives the same seeds in the same order: a Ray node is asked for them by number."""
-        for index in itertools.count():
-            while index == len(self._seeds) and self._seeders:
-                await self._seed_news.next()
-            if index == len(self._seeds):
-                return
-            if index == self._seeds_given:
-                self._seeds[index:] = sorted(self._seeds[index:], key=lambda seed: seed.rank)
-                self._seeds_given += 1
-            yield self._seeds[index]
+    def seeds(self) -> AsyncIterator[Seed]:
+        return self._seeding.seeds()
 
     async def compile(self, candidate: Candidate) -> Failure | None:
-        async with self._pool.compile_slot():
-            worker = await self._pool.fork_server.spawn(
-                "compiler", self._compile_placement, self._pool.compile_cores, self._task
-            )
-            try:
-                job = messages.Compile(candidate.source, self._calls)
-                verdict = await worker.ask(job, min(_DRY_RUN_LIMIT_S, self._task.timeout_s or _DRY_RUN_LIMIT_S))
-            except TimeoutError:
-                if worker.compiling:
-                    detail = f"Compiling took more than {messages.COMPILE_LIMIT_S:g} s; use smaller blocks."
-                    return Failure(Reason.TIMEOUT, detail)
-                return None
-            except WorkerGone as error:  # with real tensors it may do better, and the judge will say more
-                verdict = messages.Verdict(note=str(error))
-            finally:
-                worker.end()
-        if not isinstance(verdict, messages.Verdict):
-            return None
-        if verdict.note:
-            log.info("dry run incomplete", task=self._task.name, note=verdict.note)
-        return verdict.failure
+        await self._is_prepared.wait()
+        job = messages.Compile(candidate.source, self._calls)
+        faults = await self._pool.compilers.run(self._spawner, self._compile_placement, job)
+        return next((fault.failure for fault in faults if fault.is_certain), None)
 
     @property
     def _deadline_s(self) -> float:
@@ -235,12 +184,12 @@ class LocalEvaluator:
         """The least busy one. While all are busy, a device that no task uses gets a judge too."""
         judge = min(self._judges, key=lambda judge: judge.waiting)
         if judge.waiting and (placement := self._pool.claim_idle_placement(self._exits)) is not None:
-            self._jobs.append(self._pool.fork_server.in_background(self._spread_to(placement)))
+            self._in_background(self._spread_to(placement))
         return judge
 
     async def _spread_to(self, placement: Placement) -> None:
         try:
-            judge = await self._admit(placement)
+            judge, _ = await self._admit(placement)
             await judge.prepare()
             await judge.time_baselines(only_reference=False)
         except KoptError as error:

@@ -10,6 +10,7 @@ import anyio
 
 from kopt.config.settings import Settings
 from kopt.engine.phases import QUEUED, enter_phase
+from kopt.engine.pools.local.compilers import Compilers
 from kopt.engine.pools.local.evaluator import LocalEvaluator
 from kopt.engine.pools.local.lease import DeviceLease, DeviceMemory
 from kopt.engine.pools.local.processes import ForkServer, Placement
@@ -70,8 +71,7 @@ class LocalWorkers:
         self.autotune_delay_s = _autotune_delay_s(settings, lazy_baselines)
         self._lazy_baselines = lazy_baselines
         self._open_tasks = anyio.Semaphore(self.measure_slots)
-        self._compilers = anyio.Semaphore(self.compile_slots)
-        self._compile_s = 0.0
+        self.compilers = Compilers(self.compile_slots)
         self._tenants: Counter[int] = Counter()  # tasks by device index
 
     def _placement(self, device: Device, timing_cores: tuple[int, ...]) -> Placement:
@@ -109,15 +109,6 @@ class LocalWorkers:
             return 1
         return max(1, min(_MOST_SPARES, self.compile_slots // (2 * max(1, self._tenants.total()))))
 
-    @asynccontextmanager
-    async def compile_slot(self) -> AsyncIterator[None]:
-        async with self._compilers:
-            start = anyio.current_time()
-            try:
-                yield
-            finally:
-                self._compile_s += anyio.current_time() - start
-
     def busy_seconds(self) -> dict[str, float]:
         device_s = sum(placement.lease.busy_seconds() for placement in self.placements) / len(self.placements)
-        return {"compile": self._compile_s / self.compile_slots, "device": device_s}
+        return {"compile": self.compilers.busy_s / self.compile_slots, "device": device_s}

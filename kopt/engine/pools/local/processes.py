@@ -25,13 +25,14 @@ from kopt.engine.pools.local.parent import Parent, is_dying
 from kopt.engine.pools.local.scratch import Scratch
 from kopt.errors import WorkerFault
 from kopt.hw.worker import messages
-from kopt.hw.worker.messages import HEADER, Message, RunnerAddress, Spawn
+from kopt.hw.worker.messages import HEADER, Message, Role, RunnerAddress, Spawn
 from kopt.records import Device, Seed, Task
 
 T = TypeVar("T")
 
 _TRIM_EVERY = 250  # workers
 _PHASES: dict[type, str] = {
+    messages.Preload: "importing the task's libraries",
     messages.Survey: "loading the task",
     messages.Prepare: "checking the task",
     messages.TimeBaselines: "timing baselines",
@@ -152,9 +153,10 @@ class Worker:
             if not isinstance(job, messages.Judge):
                 raise WorkerKilled
             self.partner.was_killed = True
-        seconds["total_s"] = anyio.current_time() - began
+        total_s = anyio.current_time() - began
+        seconds |= {"queued_s": total_s - sum(seconds.values()), "total_s": total_s}
         spent = {name: round(length, 3) for name, length in seconds.items()}
-        log.info("job", task=self.task_name, kind=type(job).__name__, **spent)
+        log.info("job", task=self.task_name, kind=type(job).__name__, **spent, **_details_of(job, message))
         return message
 
     def signal(self, number: int) -> None:
@@ -174,12 +176,24 @@ class Worker:
         self.on_end(self)
 
 
+def _details_of(job: Message, answer: Any) -> dict[str, Any]:
+    """For the log, from which `kopt bench --real` tells where time goes."""
+    match job, answer:
+        case messages.Compile(can_wait=can_wait), messages.Compiled(kernels=kernels, new_kernels=new):
+            return {"for_sweep": can_wait, "kernels": kernels, "new": new, "dry_run_s": round(answer.dry_run_s, 3)}
+        case messages.Judge(audit=audit, thorough=thorough), messages.Verdict():
+            return {"subject": "audit" if audit else "source" if thorough else "variant"}
+    return {}
+
+
 def _complaint_in(message: Any) -> str:
     match message:
         case messages.Refused():
             return message.detail
         case messages.Verdict(failure=failure) if failure:
             return failure.detail
+        case messages.Compiled():
+            return " ".join(fault.failure.detail for fault in message.faults)
         case messages.Prepared():
             return " ".join(message.info.warnings)  # such as of a baseline that is left out
     return ""
@@ -210,7 +224,7 @@ class ForkServer:
         return self._parent.scratch
 
     def describe(
-        self, role: Any, placement: Placement, cores: tuple[int, ...], task: Task | None, ops: tuple[str, ...] = ()
+        self, role: Role, placement: Placement, cores: tuple[int, ...], task: Task | None, ops: tuple[str, ...] = ()
     ) -> Spawn:
         if not self._parent.is_usable:
             log.warning("fork_server_replaced", folder=str(self.scratch.folder))
@@ -227,10 +241,18 @@ class ForkServer:
         return Spawn(role, device, selector, cores, placement.timing_cores, *folders, task, ops)
 
     async def spawn(
-        self, role: Any, placement: Placement, cores: tuple[int, ...], task: Task | None, ops: tuple[str, ...] = ()
+        self,
+        role: Role,
+        placement: Placement,
+        cores: tuple[int, ...],
+        task: Task | None,
+        ops: tuple[str, ...] = (),
+        server: Worker | None = None,
     ) -> Worker:
+        """From a task's own fork `server`, if it has one that is still there."""
         spawn = self.describe(role, placement, cores, task, ops)
-        worker = await _fork(self._parent, Path(spawn.scratch), placement)
+        socket = Path(server.address.socket) if server and server.is_alive else self.scratch.socket
+        worker = await _fork(self._parent, socket, Path(spawn.scratch), placement)
         worker.task_name = task.name if task else ""
         worker.on_end = self.workers.discard
         self.workers.add(worker)
@@ -270,11 +292,11 @@ class ForkServer:
         self.scratch.remove()  # what the dying workers wrote meanwhile
 
 
-async def _fork(parent: Parent, scratch: Path, placement: Placement) -> Worker:
+async def _fork(parent: Parent, socket: Path, scratch: Path, placement: Placement) -> Worker:
     with ExitStack() as undo:
         undo.callback(shutil.rmtree, scratch, ignore_errors=True)
         try:
-            reader, writer = await asyncio.open_unix_connection(parent.scratch.socket)
+            reader, writer = await asyncio.open_unix_connection(socket)
             undo.callback(writer.close)
             started = await _read_message(reader)
         except (OSError, EOFError):

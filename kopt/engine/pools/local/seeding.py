@@ -1,0 +1,71 @@
+"""One task's seeders, and the seeds that they have made."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import AsyncIterator, Callable
+
+import anyio
+
+from kopt.engine.log import log
+from kopt.engine.pools.local.device_judge import answer_of
+from kopt.engine.pools.local.processes import Placement, WorkerKilled
+from kopt.engine.pools.local.scratch import ScratchFault
+from kopt.engine.pools.local.spawner import Spawner
+from kopt.engine.retry import retrying
+from kopt.engine.waiting import Changes
+from kopt.errors import KoptError
+from kopt.hw.worker import messages
+from kopt.records import Seed
+
+_SEED_LIMIT_S = 900.0
+
+
+class Seeding:
+    def __init__(self, on_seed: Callable[[Seed], None] = lambda _: None) -> None:
+        self.plans_left = 0
+        self._on_seed = on_seed
+        self._seeds: list[Seed] = []
+        self._given = 0
+        self._news = Changes()
+
+    def add(self, seed: Seed) -> None:
+        self._seeds.append(seed)
+        self._on_seed(seed)
+        self._news.announce()
+
+    async def follow(
+        self, plan: str, spawner: Spawner, placement: Placement, turns: anyio.Semaphore, began: anyio.Event
+    ) -> None:
+        """Count it in `plans_left` first."""
+
+        async def run_seeder() -> None:
+            worker = await spawner.spawn("seeder", placement, spawner.cores)
+            try:
+                answer_of(await worker.ask(messages.MakeSeeds(plan), _SEED_LIMIT_S, self.add))
+            finally:
+                worker.end()
+
+        try:
+            async with turns:
+                began.set()
+                await retrying(run_seeder, spawner.task.name, "seeds", (WorkerKilled, ScratchFault))
+        except (KoptError, RuntimeError, TimeoutError) as error:
+            log.warning("seeds failed", task=spawner.task.name, plan=plan, error=str(error))
+            cause = str(error).strip().rpartition("\n")[2] or "it took too long"
+            self.add(Seed(f"plan:{plan}", None, f"The `{plan}` seeds could not be made: {cause}"))
+        finally:
+            self.plans_left -= 1
+            self._news.announce()
+
+    async def seeds(self) -> AsyncIterator[Seed]:
+        """Every call gives the same seeds in the same order: a Ray node is asked for them by number."""
+        for index in itertools.count():
+            while index == len(self._seeds) and self.plans_left:
+                await self._news.next()
+            if index == len(self._seeds):
+                return
+            if index == self._given:
+                self._seeds[index:] = sorted(self._seeds[index:], key=lambda seed: seed.rank)
+                self._given += 1
+            yield self._seeds[index]

@@ -1,0 +1,73 @@
+"""Starts one task's workers, from a fork server that has imported its libraries."""
+
+from __future__ import annotations
+
+import asyncio
+
+from kopt.engine.log import log
+from kopt.engine.pools.local.processes import ForkServer, Placement, Worker, WorkerGone, WorkerKilled
+from kopt.errors import WorkerFault
+from kopt.hw.worker.messages import Preload, Role
+from kopt.records import Task
+from kopt.source.libraries import library_names
+
+_IMPORT_LIMIT_S = 300.0
+
+
+class Spawner:
+    def __init__(self, fork_server: ForkServer, task: Task, cores: tuple[int, ...]) -> None:
+        self.fork_server = fork_server
+        self.task = task
+        self.cores = cores  # those that compile
+        self._server: Worker | None = None
+        self._wanted = [Preload(library_names(task))]
+        self._loaded = 0  # how many of those the server has imported
+        self._is_unfit = False  # then each worker imports the libraries itself
+        self._is_closed = False
+        self._updating: asyncio.Future[None] | None = None
+
+    def preload(self, libraries: Preload) -> None:
+        """Later workers are born with these too."""
+        if libraries.names:
+            self._wanted.append(libraries)
+
+    async def spawn(
+        self, role: Role, placement: Placement, cores: tuple[int, ...] = (), ops: tuple[str, ...] = ()
+    ) -> Worker:
+        if self._is_closed:
+            raise WorkerFault("the task is closed")
+        if not self._is_unfit:
+            if self._updating is None or self._updating.done():
+                self._updating = self.fork_server.in_background(self._bring_up_to_date(placement))
+            await asyncio.shield(self._updating)  # a job that is left half done would put its answers out of step
+        server = None if self._is_unfit else self._server
+        return await self.fork_server.spawn(role, placement, cores or placement.cores, self.task, ops, server)
+
+    async def _bring_up_to_date(self, placement: Placement) -> None:
+        if self._server is None or not self._server.is_alive or not self._server.scratch.exists():
+            self._end_server()
+            self._server = await self.fork_server.spawn("fork_server", placement, self.cores, self.task)
+            self._loaded = 0
+        while self._loaded < len(self._wanted) and not self._is_unfit:
+            self._loaded += 1
+            try:
+                verdict = await self._server.ask(self._wanted[self._loaded - 1], _IMPORT_LIMIT_S)
+                cause = "" if verdict.reusable else f"importing {verdict.note} starts CUDA or threads"
+            except WorkerKilled:
+                raise
+            except (WorkerGone, TimeoutError) as error:
+                cause = str(error) or "importing them takes too long"
+            if cause:
+                log.warning("libraries_not_preloaded", task=self.task.name, cause=cause)
+                self._is_unfit = True
+
+    def close(self) -> None:
+        """The task's workers end with it."""
+        self._is_closed = True
+        if self._updating is not None:
+            self._updating.cancel()
+        self._end_server()
+
+    def _end_server(self) -> None:
+        if self._server is not None:
+            self._server.end()
