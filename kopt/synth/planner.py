@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 
-from kopt.judge.task.loading import import_source
 from kopt.records import Seed
 from kopt.synth import overhead, pieces
 from kopt.synth.codegen.assemble import Draft, seed_source
@@ -28,8 +27,7 @@ from kopt.synth.graph.ir import Graph, arguments, is_call, value
 from kopt.synth.graph.launcher import Launch
 from kopt.synth.graph.shapes import CONVOLUTIONS, MATMULS
 from kopt.synth.graph.sizes import NeedsFixedSize
-from kopt.synth.inductor import Lifted, lift
-from kopt.synth.inductor.tuning import Tuner, kernels_ms
+from kopt.synth.inductor import Lifted, NotLiftable, lift
 from kopt.synth.kernels.conv.rounding import exact_in_library
 from kopt.synth.recipes import RECIPES, Recipe
 from kopt.synth.rewrites import layout
@@ -43,8 +41,6 @@ _PLAIN_CALLS = 12  # with more left than this, library calls aside, the compiler
 _LATER = 2  # added to the rank of a seed that is unlikely to win
 _VARIANTS = 7  # in one layout, and with or without the compiler
 _VARIANTS_S = 45.0  # no further variant is begun after this long
-_SUGGESTIONS_S = 10.0
-_DESCENT_S = 6.0
 
 # Left on, Inductor would convert weights in every call, and activations around each recipe.
 _OWN_LAYOUT = {"layout_optimization": False}
@@ -58,16 +54,13 @@ _SCHEDULES: dict[str, dict[str, Any]] = {
 
 
 class Planner:
-    """Timing runs inside `device_turn`, and other work on the device inside `shared_turn`. Most tasks need neither."""
+    """What little it runs on the device, it runs inside `shared_turn`. Most tasks need none."""
 
     def __init__(self, loaded: Any, plan: str, device_turn: DeviceTurn, shared_turn: DeviceTurn | None = None) -> None:
         self.loaded = loaded
         self.plan = plan
         self.shared_turn = shared_turn or device_turn
         self.context = Context.of(loaded.device, loaded.task.precision)
-        self.tuner: Tuner | None = None
-        if loaded.device.type == "cuda" and torch.cuda.is_available():
-            self.tuner = Tuner(lambda source: vars(import_source(source, "kopt_seed")), device_turn)
         self.started = time.monotonic()
         self.graphs: Sequence[Graph] = ()
         self.arithmetic_s = 0.0
@@ -91,7 +84,7 @@ class Planner:
         if self.plan == "compiler":
             yield from self._compiler_alone(has_convolutions)
             return
-        if self.context.cudnn_tf32 and self.tuner:
+        if self.context.cudnn_tf32 and torch.cuda.is_available():
             self._probe_rounding()
         layouts = [True, False] if has_convolutions else [False]
         yield from _in_turns([self._plain(channels_last) for channels_last in layouts])
@@ -122,7 +115,6 @@ class Planner:
             except Exception:  # this submodule stays as it is
                 continue
             if lifted.kernels or rewritten.applied:
-                self._tune(lifted)
                 drafts.append((lifted.draft, piece.paths))
                 applied.update(rewritten.applied)
         if drafts and (applied or self.plan == "compiler"):
@@ -183,44 +175,38 @@ class Planner:
     ) -> Generator[Seed, None, Lifted | None]:
         graphs, origin = self._cases(variant), variant.origin() + suffix
         try:
-            lifted = lift(graphs, self.loaded.task.source, settings)
+            lifted = self._lift(graphs, settings)
         except Exception as error:  # Inductor fails in many ways, and the search goes on without it
             note = f"Inductor's output cannot be used: {_first_line(error)}"
             yield from list(self._offer_plain(origin, graphs, rank, note)) or [Seed(origin, None, note)]
             return None
         if lifted.kernels or graphs[0].launches() or self.loaded.task.allow_torch:
-            yield from self._offer_lifted(origin, graphs[0], lifted, rank, self._tune(lifted))
+            yield from self._offer_lifted(origin, graphs[0], lifted, rank)
         elif origin == "compiler":
             yield Seed(origin, None, "Inductor writes no Triton kernel for this task: it only calls libraries.")
         return lifted
 
     def _other_schedules(self, variant: Variant, first: Lifted) -> Iterator[Seed]:
-        """Offers those that give other kernels, unless these were timed and are no faster."""
-        seen = [{kernel.body for kernel in first.kernels}]
-        best_ms, graphs = kernels_ms(first), self._cases(variant)
-        for name, schedule in _SCHEDULES.items():
+        """Offers those that give other kernels."""
+        seen, graphs = [{kernel.body for kernel in first.kernels}], self._cases(variant)
+        whole: dict[str, dict[str, Any]] = {"whole": {}} if first.shares_layers else {}
+        for name, schedule in (whole | _SCHEDULES).items():
             if self._is_late():
                 return
             try:
-                lifted = lift(graphs, self.loaded.task.source, {**_OWN_LAYOUT, **schedule})
+                lifted = self._lift(graphs, _OWN_LAYOUT | schedule, share_layers=name not in whole)
             except Exception:  # the first schedule stands
                 continue
-            if (bodies := {kernel.body for kernel in lifted.kernels}) in seen:
-                continue
-            seen.append(bodies)
-            note, time_ms = self._tune(lifted), kernels_ms(lifted)
-            if best_ms is None or time_ms is None or time_ms < 0.97 * best_ms:
-                best_ms = time_ms or best_ms
-                yield from self._offer_lifted(f"{variant.origin()}+{name}", graphs[0], lifted, _LATER, note)
+            if (bodies := {kernel.body for kernel in lifted.kernels}) not in seen:
+                seen.append(bodies)
+                yield from self._offer_lifted(f"{variant.origin()}+{name}", graphs[0], lifted, _LATER)
 
-    def _tune(self, lifted: Lifted) -> str:
-        """Returns a note if the kernels had to keep their first settings."""
-        try:
-            if self.tuner:
-                self.tuner.tune(lifted, _SUGGESTIONS_S, _DESCENT_S)
-        except RuntimeError as error:  # mostly a device that other tasks have filled
-            return f"Its block sizes are not tuned: {_first_line(error)}"
-        return ""
+    def _lift(self, graphs: Sequence[Graph], settings: Mapping[str, Any], *, share_layers: bool = True) -> Lifted:
+        # A layout that Inductor chooses would be undone at each layer's ends.
+        if share_layers and (_OWN_LAYOUT.items() <= settings.items() or not layout.convolutions(graphs[0])):
+            with suppress(NotLiftable):
+                return lift(graphs, self.loaded.task.source, settings, share_layers=True)
+        return lift(graphs, self.loaded.task.source, settings)
 
     def _offer_plain(self, origin: str, graphs: Sequence[Graph], rank: int, note: str = "") -> Iterator[Seed]:
         if all(graph.launches() for graph in graphs):
@@ -228,10 +214,10 @@ class Planner:
             drafts = [Draft.plain(graph.copy(), program) for graph in graphs]
             yield from self._offer(origin, drafts, overhead.ways_to_launch(graphs[0], self.arithmetic_s), rank, note)
 
-    def _offer_lifted(self, origin: str, graph: Graph, lifted: Lifted, rank: int, note: str) -> Iterator[Seed]:
-        launches = sum(kernel.launches for kernel in lifted.kernels) // len(lifted.drafts)
+    def _offer_lifted(self, origin: str, graph: Graph, lifted: Lifted, rank: int) -> Iterator[Seed]:
+        launches = lifted.launches // len(lifted.drafts)
         yield from self._offer(
-            origin, lifted.drafts, overhead.ways_to_launch(graph, self.arithmetic_s, launches), rank, note
+            origin, lifted.drafts, overhead.ways_to_launch(graph, self.arithmetic_s, launches), rank, ""
         )
 
     def _offer(self, origin: str, drafts: Sequence[Draft], ways: list[bool], rank: int, note: str) -> Iterator[Seed]:

@@ -20,8 +20,8 @@ from kopt.synth.planner import PLANS, Planner
 from kopt.synth.recipes import Recipe
 from kopt.synth.rewriting import rewrite
 from tests.recipes import manual_example
-from tests.synth.helpers import assert_agrees, assert_close, build, graph_of, seed_of
-from tests.synth.modules import CONVOLUTION_BLOCK, TASKS, task
+from tests.synth.helpers import assert_agrees, assert_close, build, graph_of, load, seed_of
+from tests.synth.modules import CONVOLUTION_BLOCK, TASKS, ranged, task
 
 QUICK = ("changed input", "names of ours in the task")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -162,3 +162,47 @@ def test_the_recipe_in_the_manual_works_among_compiled_kernels(device):
     rewritten = rewrite(graph, [Recipe("gate", manual_example.rewrite)], Context(graph.device))
     assert rewritten.applied == ("gate",)
     assert_agrees(lift(rewritten.graph, source).draft.source())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
+@pytest.mark.parametrize("shapes", [[(3, 8)], [(1, 8), (9, 8)]], ids=["fixed", "free"])
+def test_repeated_layers_are_compiled_once_and_keep_their_own_weights_and_buffers(shapes, device):
+    def lifted_with(depth):
+        forward = """
+        for layer in self.layers:
+            h = layer[1](F.silu(layer[0](F.layer_norm(x, [8]))) * x.sum(1, keepdim=True).cos())
+            layer.total.add_(h.sum(0))
+            x = x + layer[2](h * layer.total.tanh())
+        return x
+        """
+        init = f"""
+        widths = [(8, 12), (12, 6), (6, 8)]
+        self.layers = nn.ModuleList(nn.Sequential(*(nn.Linear(*each) for each in widths)) for _ in range({depth}))
+        for layer in self.layers:
+            layer.register_buffer("total", torch.zeros(6))
+        """
+        source = ranged(forward, shapes, init=init)
+        return lift(graph_of(source, device), source, share_layers=True)
+
+    shallow, deep = lifted_with(7), lifted_with(14)
+    assert shallow.shares_layers and len(shallow.kernels) == len(deep.kernels)
+    assert deep.draft.source().count("torch.addmm") + deep.draft.source().count("torch.mm") <= 6
+    assert_agrees(deep.draft.source(), device, tolerance=1e-4)
+
+
+def test_a_kernel_says_what_it_fuses_and_is_compiled_once_for_all_sizes(device):
+    source = ranged("return F.layer_norm(x.sin(), [8]).relu()", [(1, 8), (16, 8), (7, 8), (32, 8)])
+    lifted = lift(graph_of(source), source)
+    [kernel] = lifted.kernels
+    assert (kernel.name, ast.get_docstring(kernel.function)) == (
+        "fused_layer_norm_sin_relu",
+        "Fuses sin, layer_norm, relu.",
+    )
+    seed = load(lifted.draft.source())
+    model = seed.ModelNew()
+    with torch.no_grad():
+        for [x] in seed.get_input_sets():
+            assert_close(model(x), seed.Model()(x))
+    [(binaries, *_)] = getattr(seed, kernel.name).device_caches.values()
+    assert len(binaries) == 1

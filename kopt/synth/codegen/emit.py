@@ -74,14 +74,14 @@ def path_of(item: fx.Node | str) -> str:
 
 
 class Emitter:
-    def __init__(self, graph: Graph, program: Program) -> None:
+    def __init__(self, graph: Graph, program: Program, *, may_pause: bool = True) -> None:
         self.graph = graph
         self.program = program
         self.weights: dict[str, fx.Node] = {}  # those that are read, by path
         self.preparations: list[str] = []  # the statements of `prepare`
         self.has_launched = False
         self.pauses = False  # whether the statements call `before_writing`
-        self._may_pause = graph.device.type == "cuda"
+        self._may_pause = may_pause and graph.device.type == "cuda"
         self._written = graph.written_storages()
         self._loaded: set[fx.Node] = set()
         self._slots: dict[str, str] = {}

@@ -76,7 +76,8 @@ class Program:
             names = self._share_apart(launcher.shared) | self._fresh_names(defined_names(launcher.source))
             self.define(rename(launcher.source, names))
             self._instances[key] = names[launcher.name]
-            self.examples.setdefault(launcher.name, "\n\n".join([*launcher.shared, launcher.source]))
+            if launcher.kernels:
+                self.examples.setdefault(launcher.name, "\n\n".join([*launcher.shared, launcher.source]))
         return self._instances[key]
 
     def _share_apart(self, texts: Sequence[str]) -> dict[str, str]:

@@ -31,6 +31,7 @@ ATTENTIONS = (
     aten._scaled_dot_product_efficient_attention,
 )
 RECURRENT = (aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+_ENOUGH = 2**48  # elements, for any tensor
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _INFERRED: weakref.WeakKeyDictionary[FakeTensorMode, dict[Hashable, tuple[Any, list[Guard]]]]
 _INFERRED = weakref.WeakKeyDictionary()
@@ -123,14 +124,14 @@ class _Result:
 
 
 def _laid_out_as(model: torch.Tensor, base: torch.Tensor | None, fake_mode: FakeTensorMode) -> torch.Tensor:
-    """As the fake mode's own cache makes tensors. A view is an inference tensor only if its base is."""
-    storage = (model if base is None else base).untyped_storage()
+    """Without working out the memory that it needs, which is slow with free sizes."""
+    # A view is an inference tensor only if its base is.
     with torch.inference_mode(torch.is_inference_mode_enabled() if base is None else base.is_inference()):
         with torch._C._DisableTorchDispatch(), in_kernel_invocation_manager(fake_mode), fake_mode.shape_env.noting():
-            if base is None:
-                storage = torch.empty(storage.nbytes(), dtype=torch.uint8, device="meta").untyped_storage()
-            tensor = torch.empty(0, dtype=model.dtype, device="meta")
-            tensor.set_(storage, model.storage_offset(), model.shape, model.stride())
+            memory = torch.empty(_ENOUGH, dtype=model.dtype, device="meta")
+            if base is not None:
+                memory.set_(base.untyped_storage(), 0, (0,), (1,))
+            tensor = memory.as_strided(model.shape, model.stride(), model.storage_offset())
         return FakeTensor(fake_mode, tensor, model.device)
 
 

@@ -36,22 +36,6 @@ def distinct(settings: list[Knobs]) -> list[Knobs]:
     return [knobs for index, knobs in enumerate(settings) if knobs not in settings[:index]]
 
 
-def neighbours(kernel: Kernel) -> list[Knobs]:
-    """Settings a step away from the current one: one knob alone, a block with its warps, and two blocks traded."""
-    blocks = [knob for knob in kernel.knobs if knob != "num_warps"]
-    moves: list[dict[str, float]] = [{knob: factor} for knob in kernel.knobs for factor in (2, 0.5)]
-    moves += [{knob: factor, "num_warps": factor} for knob in blocks for factor in (2, 0.5)]
-    moves += [{first: 4, second: 0.25} for first in blocks for second in blocks if first != second]
-    moved = ({knob: int(now * move.get(knob, 1)) for knob, now in kernel.knobs.items()} for move in moves)
-    return [
-        knobs for knobs in distinct([nearest(kernel, each) for each in moved]) if _tile(kernel, knobs) <= _LARGEST_TILE
-    ]
-
-
-def _tile(kernel: Kernel, knobs: Knobs) -> int:
-    return math.prod(knobs[axis.knob] if axis.knob else axis.fixed_block for axis in kernel.axes.values())
-
-
 def _allowed(kernel: Kernel, prefix: str, axis: Axis, device: torch.device) -> tuple[int, ...]:
     fixed = math.prod(each.fixed_block for each in kernel.axes.values())
     reduces = any(name.startswith("r") for name in kernel.axes)

@@ -66,7 +66,6 @@ class Generated:
     code: str
     inputs: list[Any]  # nodes and free sizes, in the order of the arguments of its `call`
     constants: dict[str, torch.Tensor]
-    extents: dict[str, tuple[int, torch.dtype]]  # the elements that each buffer typically spans, and their type
     launches: dict[str, fx.Node]  # by the name of the opaque operator that stood for each
     changed_layout: bool
     sizes: SizeEnv
@@ -84,7 +83,7 @@ def generate(graph: Graph, settings: Mapping[str, Any], example: Sizes | None = 
 
     def stop_at_code(lowered: GraphLowering) -> None:
         code = lowered.codegen()[0].value
-        raise _Finished(code, dict(lowered.constants), _extents(lowered, env), lowered.num_channels_last_conv > 0)
+        raise _Finished(code, dict(lowered.constants), lowered.num_channels_last_conv > 0)
 
     def select_convolution(*args: Any, select: Any = torch._C._select_conv_backend, **kwargs: Any) -> Any:
         with env.noting():  # the library chooses again in each call, and the layout of its result is checked
@@ -111,7 +110,7 @@ def generate(graph: Graph, settings: Mapping[str, Any], example: Sizes | None = 
             ):
                 compile_fx.compile_fx(module, examples)
         except _Finished as finished:
-            code, constants, extents, changed_layout = finished.args
+            code, constants, changed_layout = finished.args
             # Code for sizes that are not 1, or not equal, or no multiple of something, does not rely on that.
             kept = tuple(guard for guard in dict.fromkeys(guards) if general_answer(guard) != sympy.true)
             env.narrow(list(kept))
@@ -119,7 +118,7 @@ def generate(graph: Graph, settings: Mapping[str, Any], example: Sizes | None = 
                 sympy.Eq(symbol_of(name), env.sizes[name]) for name in graph.sizes.free if name not in env.free
             )
             launches = {each._opname: node for node, each in operators.items()}
-            return Generated(code, inputs, constants, extents, launches, changed_layout, env, kept, nodes)
+            return Generated(code, inputs, constants, launches, changed_layout, env, kept, nodes)
     raise NotLiftable("the forward pass has nothing to compute")
 
 
@@ -141,17 +140,6 @@ def _concatenate(parts: Any, dim: int = 0, fused: Any = lowering.pointwise_cat) 
 def returns_one_in_a_tuple(node: fx.Node) -> bool:
     """An operator's schema cannot say that, so its operator returns the bare tensor."""
     return isinstance(node.target, Launch) and isinstance(node.target.returns, tuple) and len(node.target.returns) == 1
-
-
-def _extents(lowered: GraphLowering, env: SizeEnv) -> dict[str, tuple[int, torch.dtype]]:
-    extents = {}
-    for name, buffer in {**lowered.graph_inputs, **lowered.name_to_buffer}.items():
-        layout = buffer.maybe_get_layout() if isinstance(buffer, ir.IRNode) else None
-        if layout is not None:
-            size = sympy.sympify(layout.storage_size())
-            if size.free_symbols <= env.backed_var_to_val.keys():
-                extents[name] = (int(env.value_at(size, env.typical)), layout.dtype)
-    return extents
 
 
 def _as_module(

@@ -52,16 +52,13 @@ class Kernel:
     axes: dict[str, Axis]
     grid_type: str
     passed: list[str]  # the parameters that a launch gives by position, but for the free symbols
-    symbols: dict[str, int] = field(default_factory=dict)  # which come next, each with its typical size
+    symbols: tuple[str, ...] = ()  # which come next
     reduction_hint: str = ""
     suggested: list[Knobs] = field(default_factory=list)  # what Inductor's autotuner would try
     options: dict[str, Any] = field(default_factory=dict)  # of the launch, and not to be tuned
     knobs: Knobs = field(default_factory=dict)
     choices: dict[str, tuple[int, ...]] = field(default_factory=dict)
     presets: list[Knobs] = field(default_factory=list)
-    launches: int = 0
-    time_ms: float | None = None  # of one launch, where it was tuned
-    buffers: list[tuple[int, torch.dtype]] | None = None  # the elements behind each argument, where all are known
 
     @property
     def table(self) -> str:
@@ -146,8 +143,7 @@ class Source:
         _drop_unused_assignments(function)
         inline_helpers(function, helpers, program)
 
-        free = {emit_size(size): size for each in known.values() if not is_fixed(each) for size in _free_sizes(each)}
-        kernel = Kernel("", kind, function, axes, grid_type, passed, {name: typical(free[name]) for name in symbols})
+        kernel = Kernel("", kind, function, axes, grid_type, passed, symbols)
         kernel.reduction_hint = getattr(given.get("reduction_hint"), "name", "")
         if "device_assert" in self.text:  # an index out of range stays an error, as it is in the reference
             kernel.options |= {"debug": True, "sanitize_overflow": False}
@@ -156,10 +152,6 @@ class Source:
             if not given["triton_meta"].get("enable_fp_fusion", True):
                 kernel.options["enable_fp_fusion"] = False
         return kernel
-
-
-def _free_sizes(size: Size) -> list[Size]:
-    return list(size.node.shape_env.free.values())
 
 
 def _has_formula(size: Size) -> bool:

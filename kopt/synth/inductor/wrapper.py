@@ -15,7 +15,7 @@ import torch
 from kopt.synth.codegen.emit import Emitter
 from kopt.synth.codegen.sizes import emit_size
 from kopt.synth.graph.shapes import leaves_of
-from kopt.synth.graph.sizes import SYMBOLIC, Size, depends_on_data, largest, typical
+from kopt.synth.graph.sizes import SYMBOLIC, Size, depends_on_data, largest
 from kopt.synth.inductor.blocks import set_blocks
 from kopt.synth.inductor.inductor import NAMESPACE, Generated, NotLiftable, returns_one_in_a_tuple
 from kopt.synth.inductor.kernel import Kernel, Source
@@ -40,6 +40,7 @@ class WrapperLifter(ast.NodeTransformer):
         self.emitter = emitter
         self.program = emitter.program
         self.kernels: dict[str, Kernel] = {}
+        self.launches = 0
         self._sources: dict[str, Source] = {}
         self._origins = origins_of_kernels(generated)
         self._read: dict[tuple[str, str], Kernel] = {}
@@ -189,9 +190,7 @@ class WrapperLifter(ast.NodeTransformer):
         given = dict(zip(self._sources[original_name].parameters, node.args, strict=True))
         sizes = {name: self._size(each) for name, each in given.items() if _SIZE_PARAMETER.fullmatch(name)}
         kernel = self._kernel(original_name, sizes)
-        kernel.launches += 1
-        extents = [None if name in sizes else self._extent(given[name]) for name in kernel.passed]
-        kernel.buffers = [each for each in extents if each] if all(extents) else None
+        self.launches += 1
         texts = {name: ast.unparse(self.visit(given[name])) for name in kernel.passed}
         args = [*texts.values(), *kernel.symbols, *(f"{key}={each!r}" for key, each in kernel.options.items())]
         if self.emitter.graph.device.type == "cuda":
@@ -212,15 +211,6 @@ class WrapperLifter(ast.NodeTransformer):
             self._read[use] = self.program.lifted[code]
         self.kernels[self._read[use].name] = self._read[use]
         return self._read[use]
-
-    def _extent(self, argument: ast.expr) -> tuple[int, torch.dtype] | None:
-        """How many elements a kernel may touch through this argument in a typical call, and their type."""
-        if not (isinstance(argument, ast.Call) and ast.unparse(argument.func) == "reinterpret_tensor"):
-            return self.generated.extents.get(ast.unparse(argument))
-        base = self._extent(argument.args[0])
-        shape, stride = (map(typical, self._size(each)) for each in argument.args[1:3])
-        span = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
-        return base and (max(base[0], span), base[1])
 
     def _constant(self, name: str) -> ast.expr:
         tensor = self.generated.constants[name]
