@@ -85,3 +85,19 @@ def test_odd_matmuls_are_padded_and_their_weights_only_once(forward):
     assert all(value(each).shape[-1] % 4 == 0 for each in (matmul, *matmul.all_input_nodes))
     assert not any(graph.is_weight(node) for node in calls_of(graph) if is_call(node, aten.constant_pad_nd))
     assert_agrees(seed_of(source, ["padding"], **H100)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("backend", ["cudnn", "flash", "efficient"])
+def test_each_attention_backend_is_right_at_every_length(backend, compiled):
+    forward = """
+    seen = (x[:, :1, None, :, 0] > -1) | (torch.arange(x.shape[2], device=x.device) == 0)
+    for _ in range(2):
+        x = F.scaled_dot_product_attention(x, x, x, seen).tanh()
+    return F.scaled_dot_product_attention(x, x, x, is_causal=True)
+    """
+    source = ranged(forward, [(1, 4, 2, 64), (3, 4, 64, 64), (2, 4, 37, 64)], "torch.randn(shape).half()")
+    seed, _ = seed_of(source, ["library_attention"], "cuda", compiled=compiled, chosen={"library attention": backend})
+    assert "scaled_dot_product_attention.default" not in seed
+    assert_agrees(seed, "cuda", tolerance=3e-3)

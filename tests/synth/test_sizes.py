@@ -100,7 +100,11 @@ def test_one_graph_serves_every_size_from_one_up(forward, compiled):
         ("return x.sin() if x.shape[1] > 12 else x.cos()", [(1, 12), (13, 40)]),
         ("return x.squeeze(1) * 2", [(1, 1), (2, 40)]),
         ("return x[:, 1:].sum(1)", [(1, 1), (2, 40)]),
-        ("return sum(x[:, step] for step in range(x.shape[1]))", [(1, 1), (3, 3), (16, 16), (40, 40)]),
+        pytest.param(
+            "return sum(x[:, step] for step in range(x.shape[1]))",
+            [(1, 1), (3, 3), (16, 16), (40, 40)],
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_where_the_size_decides_what_is_computed_each_part_has_its_graph(forward, lengths, compiled):

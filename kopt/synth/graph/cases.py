@@ -12,7 +12,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from kopt.export.runtime.flatten import arguments_by_path, flatten, unflatten
-from kopt.records import Sizes, Workload
+from kopt.records import Range, Sizes, Workload
 from kopt.synth.graph.capture import new_fake_mode
 from kopt.synth.graph.domain import Domain
 from kopt.synth.graph.ir import Graph, reads_data, value
@@ -26,30 +26,41 @@ def capture_cases(workload: Workload, trace: Callable[[FakeTensorMode], Graph]) 
     """The most general graph comes first. Where too many would be needed, those for the workload's points are taken."""
     whole, typical = Domain(workload.ranges), typical_sizes(workload)
 
-    def case_at(example: Sizes) -> Graph:
-        graph = trace(new_fake_mode(SizeEnv(whole, example, typical)))
+    def case_at(example: Sizes, domain: Domain, first: Graph | None = None) -> Graph:
+        graph = first or trace(new_fake_mode(SizeEnv(domain, example, typical)))
         env = graph.sizes
         if any(each.low == each.high and each.name in env.free for each in env.domain.ranges):
             return trace(new_fake_mode(SizeEnv(env.domain, example, typical)))  # now with those sizes as numbers
         return graph
 
-    starts = [general_sizes(whole, typical)]
-    graphs = [case_at(starts[0])]
-    pairs = zip(whole.ranges, graphs[0].sizes.domain.ranges, strict=True)
-    if any(own.low == own.high and each.high - each.low >= MOST_CASES for each, own in pairs):
-        starts = [point.sizes for point in sorted(workload.points, key=lambda point: -point.weight)]
-        graphs = [graph for graph in graphs if any(map(graph.sizes.domain.holds, starts))] or [case_at(starts[0])]
-    for _ in range(2 * MOST_CASES):
-        example = whole.outside([each.sizes.domain for each in graphs], starts)
-        if example is None or len(graphs) == MOST_CASES:
-            break
-        try:
-            graph = case_at(example)
-        except Exception:  # the model itself may fail at such sizes; the original serves them
-            break
-        if not any(_absorbs(each, graph) for each in graphs):
-            graphs.append(graph)
-    return graphs
+    def cover(domain: Domain, example: Sizes, graphs: list[Graph]) -> None:
+        for _ in range(2 * MOST_CASES):
+            missed = domain.outside([each.sizes.domain for each in graphs], [example])
+            if missed is None or len(graphs) == MOST_CASES:
+                return
+            try:
+                graph = case_at(missed, domain)
+            except Exception:  # the model itself may fail at such sizes; the original serves them
+                return
+            if not any(_absorbs(each, graph) for each in graphs):
+                graphs.append(graph)
+
+    general = general_sizes(whole, typical)
+    first = trace(new_fake_mode(SizeEnv(whole, general, typical)))
+    pairs = zip(whole.ranges, first.sizes.domain.ranges, strict=True)
+    rigid = [each.name for each, own in pairs if own.low == own.high and each.high - each.low >= MOST_CASES]
+    if not rigid:
+        cover(whole, general, graphs := [case_at(general, whole, first)])
+        return graphs
+    graphs = []
+    for point in sorted(workload.points, key=lambda point: -point.weight):
+        fixed = {name: point.sizes[name] for name in rigid}
+        ranges = tuple(
+            Range(each.name, fixed[each.name], fixed[each.name]) if each.name in fixed else each
+            for each in whole.ranges
+        )
+        cover(Domain(ranges), general | fixed, graphs)
+    return graphs or [case_at(general, whole, first)]
 
 
 def _absorbs(general: Graph, special: Graph) -> bool:
