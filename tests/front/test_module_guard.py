@@ -320,3 +320,20 @@ def test_nested_and_keyword_inputs(tmp_path):
     assert took_fast_path(file, new, old, x, None, [row, 2], bias=1)
     assert not took_fast_path(file, new, old, x, bias=1, pair=(row, 3))
     assert not took_fast_path(file, new, old, x, pair=(row, 2))
+
+
+@pytest.mark.slow
+def test_a_compiled_baseline_under_autocast_follows_weights_and_hooks(tmp_path):
+    output = TensorSpec("output", "float32", (4, 8), (8, 1))
+    file = export(tmp_path, ORIGINAL, None, outputs=(output,), task={"precision": "bf16"}, mode="eval")
+    new, old = (module.eval() for module in pair(file, 8))
+    x = torch.randn(4, 8)
+    for change in (
+        lambda m: None,
+        lambda m: m.linear.weight.data.neg_(),
+        lambda m: m.linear.register_forward_hook(lambda module, args, result: result.abs()),
+    ):
+        change(new), change(old)
+        with warnings.catch_warnings(action="ignore"):
+            torch.testing.assert_close(new(x), old(x), atol=0.05, rtol=0.05)
+    assert kopt.stats(new) == kopt.Stats(2, 1, {"settings": 1})

@@ -72,7 +72,9 @@ class _Call:
         for value in (*args, *kwargs.values()) if kwargs else args:
             if isinstance(value, torch.Tensor):
                 tensors.append(value)
-            key.append(value.is_nested or value.shape if isinstance(value, torch.Tensor) else repr(value))
+                key.append(value.is_nested or value.shape)
+            else:
+                key.append(repr(value))
         return tuple(key), tensors
 
     @staticmethod

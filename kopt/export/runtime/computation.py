@@ -128,17 +128,15 @@ class _Bound:
             return self.launch(inputs, sizes, self.values or self.prepare(self.weights), check)
         return self.cache.run(functools.partial(self.launch, inputs, sizes), check, self.ahead or self.pauses)
 
+    def compute(self, values: Any, sizes: tuple, /, *tensors: torch.Tensor, **pause: Callable) -> Sequence:
+        return self.computation.compute(self.device, *values, *tensors, *sizes, **pause)
+
     def launch(self, inputs: Sequence, sizes: tuple, values: Any, check: Callable[[], None]) -> Sequence:
-        def compute(*tensors: torch.Tensor, **pause: Callable) -> Sequence:
-            return self.computation.compute(self.device, *values, *tensors, *sizes, **pause)
-
-        def work(**pause: Callable) -> Sequence:
-            return (
-                self.replay.run(sizes, compute, inputs, self.written, **pause)
-                if self.replay
-                else compute(*inputs, **pause)
-            )
-
+        work = functools.partial(self.compute, values, sizes)
+        if self.replay:
+            work = functools.partial(self.replay.run, sizes, work, inputs, self.written)
+        else:
+            work = functools.partial(work, *inputs)
         outputs = work(before_writing=check) if self.pauses else _checked(work, check, self.ahead)
         if writes := self.computation.writes:  # autograd and other caches learn of the kernels' updates
             changed = [
