@@ -106,7 +106,7 @@ def task_of(formula: str, shape: str, *, allow_torch: bool = False) -> Task:
 
 
 async def fairness(settings: Settings, repeats: int) -> None:
-    async with open_local_workers(settings) as workers, AsyncExitStack() as stack:
+    async with open_local_workers(settings, goes_ahead=False) as workers, AsyncExitStack() as stack:
         workloads = WORKLOADS[workers.devices[0].kind]
         evaluators: dict[tuple[str, str], Evaluator] = {}
 
@@ -153,7 +153,7 @@ async def throughput(settings: Settings, count: int) -> None:
         return KERNEL.format(name=name, block=block, steps=steps, warps=warps)
 
     async with (
-        open_local_workers(settings) as workers,
+        open_local_workers(settings, goes_ahead=False) as workers,
         workers.open(task_of("x * x.sigmoid()", "256, 1024"), seeds=False) as evaluator,
     ):
         await rate(evaluator, [Candidate(source("tuned"), "tuned")])

@@ -40,6 +40,13 @@ class Evaluator(Protocol):
     def width(self) -> int:
         """How many candidates it measures at once: 1, unless it stands on several devices."""
 
+    @property
+    def has_all_baselines(self) -> bool:
+        """Until then `info` lacks those that are being compiled. Trials can be measured, and audits wait."""
+
+    async def all_baselines(self) -> None:
+        """Wait until it has them all. Raises as `Workers.open` does."""
+
     def seeds(self) -> AsyncIterator[Seed]:
         """Compiler seeds and recipes, each as soon as it is ready. Every call gives them all, in the same order."""
 

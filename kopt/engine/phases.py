@@ -1,4 +1,4 @@
-"""What a task is waiting for while it is set up, for the progress display."""
+"""What a task is waiting for while it is set up and its baselines are built, for the progress display."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ class Phases:
         return anyio.current_time() - self._since if self.name else 0.0
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def listening(self, first: str = "setting up") -> Iterator[None]:
         """Follow the `enter_phase` calls that are made from here, and from tasks that start here."""
         token = _current.set(self)
-        self.enter("setting up")
+        self.enter(first)
         try:
             yield
         finally:

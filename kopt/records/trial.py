@@ -132,7 +132,7 @@ class Measurement:
     points: tuple[PointTiming, ...] = ()  # empty in what was stored before there were any
     interval: tuple[float, float] | None = None  # audits: 95%, of the speed-up over the strongest baseline
     disturbed: bool = False  # audits: other work kept the times from settling, so they prove nothing
-    provisional: bool = False  # audits: some baselines were still being compiled, and are missing
+    provisional: bool = False  # some baselines were still being compiled. Such a trial's latency is a raw time
     losing: tuple[Region, ...] = ()  # audits: where in the ranges a baseline is faster
     ceded: tuple[Region, ...] = ()  # audits: where the audited file already leaves the call to a baseline
     tf32_ms: float | None = None  # audits in float32 on a GPU: eager with TF32 on. It is less exact, so no baseline

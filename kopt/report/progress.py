@@ -42,8 +42,10 @@ def _standing(task: TaskProgress) -> tuple[str, str, str] | None:
         audit = task.winner.audit
         eager = over_reference(audit.speedup) if audit and not audit.disturbed else None
         return wording.latency(audit.latency_ms if audit else None), wording.brief(audit), wording.ratio(eager)
-    if not task.best_latency_ms or not task.baselines_ms:
+    if not task.best_latency_ms:
         return None
+    if not task.baselines_ms:
+        return wording.latency(task.best_latency_ms), "", ""
     speedup = Measurement(task.best_latency_ms, baselines_ms=task.baselines_ms).speedup
     return (
         wording.latency(task.best_latency_ms),
@@ -53,11 +55,10 @@ def _standing(task: TaskProgress) -> tuple[str, str, str] | None:
 
 
 def _status(task: TaskProgress) -> str:
-    if task.status != "waiting":
-        return task.status
-    if not task.phase:
-        return "setting up"
-    return f"{task.phase}, {wording.duration(task.phase_s)}" if task.phase_s >= 1 else task.phase
+    phase = f"{task.phase}, {wording.duration(task.phase_s)}" if task.phase_s >= 1 else task.phase
+    if task.status == "waiting":
+        return phase or "setting up"
+    return f"{task.status} ({phase})" if phase else task.status
 
 
 def _footer(progress: Progress) -> list[str]:
@@ -75,6 +76,7 @@ class PlainLines:
         self._stream: TextIO | None = stream
         self._told: dict[str, tuple[str, float | None, float]] = {}  # a task's status and best, and when
         self._phases: dict[str, str] = {}  # the last that was told of
+        self._timed: set[str] = set()  # the tasks whose baselines were told of
         self._beat_s = 0.0
 
     def __call__(self, progress: Progress) -> None:
@@ -82,7 +84,8 @@ class PlainLines:
         beat = progress.elapsed_s - self._beat_s >= HEARTBEAT_S
         for task in progress.tasks:
             status, best, when = self._told.get(task.name, ("waiting" if len(progress.tasks) > 1 else "", None, 0.0))
-            if status != task.status and task.status == "searching" and task.baselines_ms:
+            if task.name not in self._timed and task.status in ("searching", "auditing") and task.baselines_ms:
+                self._timed.add(task.name)
                 times = ", ".join(f"{name} {wording.latency(ms)}" for name, ms in task.baselines_ms.items())
                 lines.append(f"{task.name}: baselines: {times}")
             news = best != task.best_latency_ms and progress.elapsed_s - when >= NEWS_INTERVAL_S
@@ -105,7 +108,7 @@ class PlainLines:
             if task.status == "done":
                 parts.append(f"{standing[0]}, against the strongest baseline {standing[1]}")
             else:
-                parts.append(f"best {standing[0]} ({standing[1]} the strongest baseline)")
+                parts.append(f"best {standing[0]}" + f" ({standing[1]} the strongest baseline)" * bool(standing[1]))
         parts += [wording.count(task.trials.total, "trial")] if task.trials.total else []
         parts += [f"{wording.duration(task.time_left_s)} left"] if task.time_left_s is not None else []
         return f"{task.name}: {', '.join(parts)}"

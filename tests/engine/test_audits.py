@@ -5,6 +5,7 @@ from dataclasses import replace
 import anyio
 import pytest
 
+from kopt.engine.campaign.interrupt import Interrupt
 from kopt.records import Failure, Measurement, Profile, Reason
 from kopt.store import read_campaign
 from tests.engine.fakes import Given, campaign, kernel, loops, stated_latency, workers
@@ -36,6 +37,40 @@ def test_one_audit_is_enough_and_its_figure_is_reported(tmp_path):
     assert (winner.trial, winner.latency_ms, audited) == (2, 0.52, [0.5])
     assert winner.speedup == pytest.approx({"eager": 2 / 0.52, "strongest": 1 / 0.52})
     assert stated_latency(None, text) == 0.5
+
+
+def slow_to_compile(seconds, **options):
+    return workers(baselines_ms={"eager": 2.0}, compiled_ms={"compile": 0.25}, compiled_s=seconds, **options)
+
+
+def test_the_search_goes_ahead_of_the_compiled_baseline_and_no_claim_does(tmp_path):
+    shown = []
+    pool = slow_to_compile(300, device_s=1)
+    result = campaign(tmp_path, loops(llm=False), pool=pool, time_limit=90, run={"on_progress": shown.append})
+    (task,) = result.tasks
+    assert task.trials.total > 80 and task.best_latency_ms < 0.5 and result.elapsed_s >= 300
+    assert (task.winner.baseline, task.info.baselines_ms) == ("compile", {"eager": 2.0, "compile": 0.25})
+    early = [progress.tasks[0] for progress in shown if 1 < progress.elapsed_s < 299]
+    assert {(each.baselines_ms, each.phase) for each in early} == {(None, "building the compile baseline")}
+    assert not any(each.winner.trial for each in early)
+
+
+def test_an_interrupt_before_the_compiled_baseline_crowns_nothing_and_a_resume_keeps_the_trials(tmp_path):
+    interrupt = Interrupt()
+
+    async def interrupt_soon(_):
+        await anyio.sleep(20)
+        interrupt.request()
+
+    how = {"alongside": interrupt_soon, "run": {"interrupt": interrupt}}
+    result = campaign(tmp_path, loops(llm=False), pool=slow_to_compile(3000, device_s=1), **how)
+    (first,) = result.tasks
+    assert (first.status, first.winner.baseline, first.winner.audit) == ("interrupted", "eager", None)
+    assert result.elapsed_s < 50 and (tmp_path / "double/best_operator.py").exists()
+
+    (second,) = campaign(tmp_path, loops(llm=False), pool=slow_to_compile(30), trials=first.trials.total).tasks
+    assert (second.trials, second.winner.baseline) == (first.trials, "compile")
+    assert second.info.strongest == "compile"
 
 
 def test_a_slow_kernel_is_not_audited_and_the_strongest_baseline_is_exported(tmp_path):

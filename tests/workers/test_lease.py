@@ -90,3 +90,20 @@ async def test_a_large_job_is_not_passed_by_small_ones():
         await anyio.wait_all_tasks_blocked()
         assert order == []
     assert order == [90, 10]
+
+
+async def test_a_long_check_that_asks_again_lets_a_waiting_timing_go_first():
+    lease, order = DeviceLease(), []
+
+    async def time_it():
+        await lease.change("timing", "exclusive")
+        order.append("timing")
+        lease.release("timing")
+
+    await lease.change("check", "shared")
+    async with anyio.create_task_group() as group:
+        group.start_soon(time_it)
+        await anyio.wait_all_tasks_blocked()
+        await lease.change("check", "shared")
+        order.append("check")
+    assert order == ["timing", "check"]

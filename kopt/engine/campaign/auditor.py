@@ -69,6 +69,13 @@ class Auditor:
         await self._crown(self.winner)
         self._store.remember(_SETUP, self._setup)
 
+    async def take_all_baselines(self) -> None:
+        """The file that `start` put in place may hold a baseline that is no longer the strongest."""
+        self._info = self._search.evaluator.info
+        is_stopgap = self.winner.trial is None and self.winner.audit is None
+        if is_stopgap and self.winner.baselines_ms.keys() != self._info.baselines_ms.keys():
+            await self._crown(self._baseline(self._info.baselines_ms))
+
     async def keep_current(self) -> None:
         """Audit now and then during the search, so that a kill leaves a good file."""
         search = self._search

@@ -17,14 +17,14 @@ class TaskProgress:
     status: TaskStatus
     trials: TrialCounts = field(default_factory=TrialCounts)
     spend: Spend = field(default_factory=Spend)
-    baselines_ms: dict[str, float] | None = None  # None until they are timed
+    baselines_ms: dict[str, float] | None = None  # None until they are all timed
     best_latency_ms: float | None = None  # the search's best, before any audit
     best_origin: str | None = None
     winner: Winner | None = None
     elapsed_s: float = 0.0  # search time, over all runs
     time_left_s: float | None = None  # None with no limit, and outside the search
     in_flight: int = 0
-    phase: str = ""  # of the set-up, while the status is "waiting"
+    phase: str = ""  # of the set-up, and then of the baselines that are built beside the search
     phase_s: float = 0.0  # how long that has lasted
     error: str = ""
 

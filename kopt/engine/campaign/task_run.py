@@ -20,6 +20,7 @@ from kopt.engine.phases import Phases
 from kopt.engine.pipeline.flow import open_pipeline
 from kopt.engine.pipeline.loads import StageSlots
 from kopt.engine.retry import retrying
+from kopt.engine.state import scale
 from kopt.engine.state.artifacts import BEST_OPERATOR
 from kopt.engine.state.search import Search
 from kopt.engine.state.shared import Shared
@@ -57,6 +58,7 @@ class TaskRun:
         self._scope = anyio.CancelScope()
         self._stop_cause: KoptError | None = None
         self._is_stopping = False
+        self._has_all_baselines = False
 
     @property
     def is_under_way(self) -> bool:
@@ -112,6 +114,8 @@ class TaskRun:
             status, self.exit_code, ended_by = "interrupted", INTERRUPTED, "interrupt"
         else:
             status = "done"
+        if self._search and not self._has_all_baselines:
+            self._shared.notify(f"{self._stored.name}: torch.compile's baseline was not ready, so nothing was audited.")
         self._status = status
         log.info("task_ended", task=self._stored.name, status=status, ended_by=ended_by, error=self._error)
         self.save_clock()
@@ -151,7 +155,7 @@ class TaskRun:
             progress,
             trials=search.counts,
             spend=search.spend,
-            baselines_ms=search.info.baselines_ms,
+            baselines_ms=search.info.baselines_ms if self._has_all_baselines else None,
             best_latency_ms=best.measurement.latency_ms if best and best.measurement else None,
             best_origin=best.origin if best else None,
             elapsed_s=search.elapsed_s,
@@ -186,19 +190,39 @@ class TaskRun:
             search.folder.make()
         for warning in evaluator.info.warnings:
             search.note(warning)
+        self._has_all_baselines = evaluator.has_all_baselines
         self._auditor = auditor = Auditor(search)
         await auditor.start()
         await recall(search)
         self._set_status("searching")
 
         async with anyio.create_task_group() as audits:
-            audits.start_soon(auditor.keep_current)
+            audits.start_soon(self._audit_when_possible, search, auditor)
             audits.start_soon(keep_tidy, search)
             async with open_pipeline(search, slots) as pipeline:
                 await _explore(search, TaskStudy(search, pipeline), strategy)
             _report_loose_ends(search)
             self._set_status("auditing")
-        await auditor.settle(is_final=True)
+            if not self._has_all_baselines and (search.error or self._is_stopping) and search.best is None:
+                audits.cancel_scope.cancel()  # there is nothing to wait for them for
+        if self._has_all_baselines:
+            await auditor.settle(is_final=True)
+
+    async def _audit_when_possible(self, search: Search, auditor: Auditor) -> None:
+        evaluator = search.evaluator
+        if not evaluator.has_all_baselines:
+            began = anyio.current_time()
+            with self._phases.listening("building the compile baseline"):
+                await evaluator.all_baselines()
+            seconds = round(anyio.current_time() - began, 3)
+            log.info("baselines", task=search.task.name, baselines_ms=evaluator.info.baselines_ms, after_s=seconds)
+        search.info = scale.with_further_baselines(evaluator.info, search.info)
+        self._has_all_baselines = True
+        self.store.set_info(search.info)
+        for warning in evaluator.info.warnings:
+            search.note(warning)
+        await auditor.take_all_baselines()
+        await auditor.keep_current()
 
 
 async def _explore(search: Search, study: TaskStudy, strategy: Strategy) -> None:

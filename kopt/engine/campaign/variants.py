@@ -20,10 +20,12 @@ LEAST_GAIN_OVERALL = 1.02
 def choose_parts(workload: Workload, lead: Trial, rivals: Sequence[Trial]) -> tuple[Part, ...]:
     """By the search's timings. `lead` comes last, and serves wherever no other is clearly faster."""
     # Relative to the baseline that ran in turns with each, since raw times from different moments do not compare.
+    anchors = lead.measurement.baselines_ms.keys() if lead.measurement else None
     times = {
         trial.number: [1 / point.speedup["strongest"] for point in timing.points]
         for trial in (lead, *rivals)
         if (timing := trial.measurement) and not timing.cut_short and len(timing.points) == len(workload.points)
+        if timing.baselines_ms.keys() == anchors
     }
     if lead.number not in times:
         return (Part(trial=lead.number),)

@@ -6,7 +6,7 @@ import random
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import anyio
 
@@ -47,6 +47,8 @@ class SimulatedWorkers:
         measure_slots: int | None = None,
         open_tasks: int = 1000,
         baselines_ms: dict[str, float] | None = None,
+        compiled_ms: dict[str, float] | None = None,  # further baselines, which take `compiled_s` more
+        compiled_s: float = 0.0,
         seeds: Sequence[Seed] = (),
         judge: Judge = arbitrary_latency,
         audit: Judge | None = None,
@@ -63,6 +65,8 @@ class SimulatedWorkers:
         self.compile_s = compile_s
         self.baselines_s = baselines_s
         self.baselines_ms = baselines_ms or {"eager": 1.0}
+        self.compiled_ms = compiled_ms or {}
+        self.compiled_s = compiled_s
         self.seeds = seeds
         self.judge = judge
         self.audit = audit
@@ -125,6 +129,14 @@ class SimulatedEvaluator:
         self._workers = workers
         self._task = task
         self._seeds = seeds
+        self._complete_at = anyio.current_time() + workers.compiled_s
+        self.has_all_baselines = not workers.compiled_ms
+
+    async def all_baselines(self) -> None:
+        if not self.has_all_baselines:
+            await anyio.sleep_until(self._complete_at)
+            self.info = replace(self.info, baselines_ms=self.info.baselines_ms | self._workers.compiled_ms)
+            self.has_all_baselines = True
 
     async def seeds(self) -> AsyncIterator[Seed]:
         for seed in self._seeds:
@@ -142,6 +154,7 @@ class SimulatedEvaluator:
     async def audit(
         self, source: str, ceded: tuple[Region, ...] = (), is_baseline: bool = False, final: bool = False
     ) -> Measurement | Failure:
+        await self.all_baselines()
         await self._workers.hold_device(self._task)
         if is_baseline and self._workers.audit is None:
             return self._outcome(min(self.info.baselines_ms.values()))

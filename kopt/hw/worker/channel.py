@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import msgspec
 
 from kopt.hw.worker.messages import HEADER, MAX_MESSAGE_BYTES, Granted, Hold, Phase, WantDevice
+
+_OFFER_EVERY_S = 0.05
 
 
 class Channel:
@@ -50,12 +52,22 @@ class Lease:
     def __init__(self, engine: Channel) -> None:
         self._engine = engine
         self.held: Hold = "none"
+        self._granted_at = 0.0
 
     def change(self, hold: Hold) -> None:
         if hold != self.held:
-            self._engine.send(WantDevice(hold))
-            self._engine.receive(Granted)
-            self.held = hold
+            self._ask_for(hold)
+
+    def offer(self, wait_for_device: Callable[[], None]) -> None:
+        """Between the steps of a long check: let other tasks' timings go first, if any are waiting."""
+        if self.held == "shared" and time.monotonic() - self._granted_at > _OFFER_EVERY_S:
+            wait_for_device()
+            self._ask_for("shared")
+
+    def _ask_for(self, hold: Hold) -> None:
+        self._engine.send(WantDevice(hold))
+        self._engine.receive(Granted)
+        self.held, self._granted_at = hold, time.monotonic()
 
     def announce(self, phase: str) -> None:
         self._engine.send(Phase(phase))

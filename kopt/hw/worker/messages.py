@@ -77,7 +77,7 @@ class Prepare(Message, frozen=True):
 
 
 class TimeBaselines(Message, frozen=True):
-    only_reference: bool = False
+    which: Literal["reference", "uncompiled", "all"] = "all"
 
 
 class CompileBaselines(Message, frozen=True):
@@ -212,6 +212,7 @@ class Verdict(Message, frozen=True):
     reusable: bool = False  # whether the runner may serve another knob variant
     note: str = ""  # for the log
     warnings: tuple[str, ...] = ()  # about the baselines, some of which are built only for an audit
+    spent_s: dict[str, float] = {}  # in each kind of command to the runner, for the log
 
 
 class Diagnosis(Message, frozen=True):

@@ -143,6 +143,7 @@ class Runner:
         # A compiled kernel's launcher that is kept from now on must stay in sight.
         with self._watcher.watching(Watch(set())):
             self._model = self._loaded.reference() if source is None else self._loaded.candidate(source)()
+        synchronize(self._device)  # the referee may lend the device out between commands
         return Answer(specs=tuple(spec_of(name, value) for name, value in state.saved_state(self._model).items()))
 
     def take_weights(self, specs: Sequence[TensorSpec], is_last: bool) -> None:

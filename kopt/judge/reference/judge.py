@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from kopt.hw.worker.messages import Judge
 from kopt.judge.candidate import commands
@@ -181,17 +182,20 @@ class _Judgement:
         shown = [TF32] if job.audit and state.baselines.gains_from_tf32 else []
         # Losing at one of several points says little about the rest.
         best_ratio = job.best_ratio if len(points) == 1 else None
-        timings = []
+        timings, usual = [], list[commands.Answer]()
+
+        def time_kernels(case: Case) -> None:
+            if case is self._cases.timed:
+                usual.append(self._runner.ask(commands.TimeKernels()))
+
         for case in points:
             if case is not self._cases.timed:
                 self._check_at(case)
-            timings.append(state.time_candidate(self._checker, case, [*names, *shown], effort, best_ratio))
-            if case is self._cases.timed:
-                with state.alone():
-                    usual = self._runner.ask(commands.TimeKernels())
+            then = partial(time_kernels, case)
+            timings.append(state.time_candidate(self._checker, case, [*names, *shown], effort, best_ratio, then))
             if job.audit and len(points) > 1:
                 state.baselines.drop_graphs()
-        return timings, usual
+        return timings, usual[0]
 
     def _leads(self, timings: Sequence[Timings], anchor: str) -> bool:
         measurement = figures.of_trial(Measurement(0.0), self._state, timings, anchor)

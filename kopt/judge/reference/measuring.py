@@ -127,8 +127,12 @@ class TaskState:
         names: Sequence[str],
         effort: timing.Effort,
         best_ratio: float | None = None,
+        then: Callable[[], None] = lambda: None,
     ) -> Timings:
-        """In turns with those of the baselines that there is room for. Raises `Rejection`."""
+        """In turns with those of the baselines that there is room for. Raises `Rejection`.
+
+        `then` runs in the same hold of the device, as another would have to wait for every task's checks.
+        """
         base = case.inputs()
         apart = [name for name in names if self.is_timed_apart(name) and (len(names) > 1 or self.oracle.is_heavy)]
         sides = self._sides([name for name in names if name not in apart], case, base)
@@ -156,6 +160,7 @@ class TaskState:
                 give_up_above=best_ratio if sides else None,
                 known_ms=self.known_ms.get(repr(case.sizes)),
             )
+            then()
         latency_ms = timings.median(CANDIDATE)
         least_ms = least_time_ms(case, _CACHE_BYTES_A_SECOND[self.kind] * (self.threads if self.kind == "cpu" else 1))
         if latency_ms < least_ms:

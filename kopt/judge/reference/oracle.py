@@ -95,6 +95,7 @@ class Oracle:
             parameter.data = parameter.data.cpu()
         self.weights = Weights(saved_state(self.model), loaded.device)
         self.warnings: list[str] = []
+        self.before_each_run: Callable[[], None] = lambda: None
         self.has_float64 = is_module = loaded.task.kind == "module"
         self.makes_choices = self.has_softmax = False
         self._float64_worked = False
@@ -130,6 +131,7 @@ class Oracle:
 
     def instance(self, weights: Weights, mode: Mode | None = None) -> nn.Module:
         """A copy of the reference on the device, for one use."""
+        self.before_each_run()
         shares = self._may_share and weights is self.weights and mode is None
         parameters = {
             id(each): nn.Parameter(each.detach().to(self.loaded.device, copy=not shares), each.requires_grad)

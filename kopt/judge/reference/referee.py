@@ -26,7 +26,7 @@ from kopt.hw.worker.messages import (
 from kopt.judge.candidate import commands
 from kopt.judge.candidate.launches import Watch, Watcher
 from kopt.judge.reference import compare, figures, operations, shapes, survey, timing
-from kopt.judge.reference.baselines import Baselines, with_options
+from kopt.judge.reference.baselines import Baselines, family_of, with_options
 from kopt.judge.reference.cases import CaseGenerator, secret
 from kopt.judge.reference.compilers import compiled, compiling
 from kopt.judge.reference.conditions import with_conditions
@@ -74,6 +74,7 @@ class Referee:
         self._lease.change("shared")
         loaded.examples.spares_memory = False
         oracle = Oracle(loaded, self._spawn.device.memory_bytes)
+        oracle.before_each_run = lambda: self._lease.offer(lambda: synchronize(device))
         generator = CaseGenerator(oracle, Risks(self._engine.send, job.left_out))
         if self._task.kind == "operator":
             with generator.on_own_inputs():
@@ -100,9 +101,10 @@ class Referee:
         self._lease.change("shared")
         if baselines.has_attention and not self._is_attention_chosen:
             state.choose_attention()
-        effort = (timing.SEARCH if job.only_reference else timing.FIRST_LOOK)[device.type]
+        effort = (timing.SEARCH if job.which == "reference" else timing.FIRST_LOOK)[device.type]
         for case in state.cases.points:
-            names = [baselines.reference] if job.only_reference else baselines.names()
+            names = [name for name in baselines.names() if job.which == "all" or family_of(name) == baselines.reference]
+            names = [baselines.reference] if job.which == "reference" else names
             timings = state.time_baselines(names, case, effort.shared_by(len(state.cases.points)))
             state.known_ms[repr(case.sizes)] = figures.medians(timings)
         half = "16" in self._task.precision or any("float16" in str(spec.dtype) for spec in (*info.inputs, *info.state))
@@ -114,7 +116,7 @@ class Referee:
             peak_flops=flops,
             peak_bandwidth=bandwidth,
             warnings=(*info.warnings, *dict.fromkeys(baselines.warnings)),
-            op_times=() if job.only_reference or self._task.kind == "operator" else self._time_operations(),
+            op_times=() if job.which == "reference" or self._task.kind == "operator" else self._time_operations(),
             cudnn_benchmark=baselines.cudnn_benchmark,
             attention=baselines.attention,
         )
@@ -167,7 +169,9 @@ class Referee:
         self._lease.change("shared")
         try:
             measurement, warnings = judge(self._state, runner, job), tuple(self._state.baselines.warnings)
-            verdict = Verdict(measurement=measurement, reusable=not job.audit, warnings=warnings)
+            verdict = Verdict(
+                measurement=measurement, reusable=not job.audit, warnings=warnings, spent_s=runner.spent_s
+            )
         except Rejection as rejection:
             verdict = Verdict(rejection.failure, reusable=rejection.failure.reason in _HARMLESS and not job.audit)
             if rejection.failure.reason == Reason.TIMEOUT:

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -51,6 +52,7 @@ class RemoteRunner:
     def allow(self, seconds: float) -> None:
         """Set the next candidate's deadline. Only the time spent waiting for its runner counts."""
         self._limit_s = seconds
+        self.spent_s = defaultdict[str, float](float)
         self._left = {False: seconds, True: COMPILE_LIMIT_S}  # by whether it is compiling
 
     def _signal(self, number: int) -> None:
@@ -67,7 +69,8 @@ class RemoteRunner:
             self._signal(signal.SIGSTOP)
 
     def ask(self, command: Command, on_buffer: Callable[[], Any] | None = None) -> Answer:
-        compiling, hold = False, self._lease.held
+        self._lease.offer(lambda: synchronize(self._buffer.device))
+        compiling, hold, began = False, self._lease.held, time.monotonic()
         try:
             with self._awake():
                 self._channel.send(command)
@@ -88,6 +91,7 @@ class RemoteRunner:
             raise Rejection(Reason.CRASH, self._last_words()) from None
         except msgspec.MsgspecError:
             raise Rejection(Reason.TAMPERING, "It writes to the judge's own connection.") from None
+        self.spent_s[type(command).__name__] += time.monotonic() - began
         self._lease.change(hold)
         if message.failure is not None:
             raise Rejection(message.failure.reason, message.failure.detail)

@@ -19,13 +19,20 @@ from kopt.hw.devices import discover
 
 
 @asynccontextmanager
-async def open_local_workers(settings: Settings, *, lazy_baselines: bool = False) -> AsyncIterator[LocalWorkers]:
-    """With `lazy_baselines`, only an audit builds the compiled and graph baselines, and only for a right candidate."""
+async def open_local_workers(
+    settings: Settings, *, lazy_baselines: bool = False, goes_ahead: bool = True
+) -> AsyncIterator[LocalWorkers]:
+    """With `lazy_baselines`, only an audit builds the compiled and graph baselines, and only for a right candidate.
+
+    With `goes_ahead`, a task is opened before its compiled baselines are ready, if there is room for a second referee.
+    """
     warnings: list[str] = []
     devices = discover(settings.device, settings.threads, warnings.append)
     fork_server = ForkServer()
     try:
-        yield LocalWorkers(settings, devices, fork_server, warnings, lazy_baselines=lazy_baselines)
+        yield LocalWorkers(
+            settings, devices, fork_server, warnings, lazy_baselines=lazy_baselines, goes_ahead=goes_ahead
+        )
     finally:
         await fork_server.close()
 

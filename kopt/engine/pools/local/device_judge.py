@@ -112,15 +112,25 @@ class DeviceJudge:
                 runner.end()
         return prepared
 
-    async def time_baselines(self, *, only_reference: bool) -> Prepared:
-        self._fill_spares()
+    def successor(self) -> DeviceJudge:
+        """A judge that knows what this one has found out about the task."""
+        judge = DeviceJudge(self._spawner, self.placement, self._spares_wanted)
+        judge.footprint, judge._left_out, judge._attention = self.footprint, self._left_out, self._attention
+        return judge
+
+    async def hand_over(self, successor: DeviceJudge) -> None:
+        """Give it the spare runners, finish the jobs that wait here, and close."""
+        successor._spares += self._spares
+        self._spares, self._spares_wanted = deque(), lambda: 0
+        async with self._turn:
+            self.close()
+
+    async def time_baselines(self, job: messages.TimeBaselines) -> Prepared:
         try:
-            prepared: Prepared = await self._ask_with_room(
-                messages.TimeBaselines(only_reference), self.footprint.judging
-            )
+            prepared: Prepared = await self._ask_with_room(job, self.footprint.judging)
         except _RiskLeftOut:
             await self.prepare()
-            return await self.time_baselines(only_reference=only_reference)
+            return await self.time_baselines(job)
         self._attention = prepared.info.attention
         return prepared
 
@@ -258,22 +268,24 @@ class DeviceJudge:
         # Those that waited may have been killed, or have lost their folder, all at once.
         while self._spares and self._spares[0].done() and not _is_ready(self._spares[0]):
             _discard(self._spares.popleft())
-        self._fill_spares(least=1)
+        self.fill_spares(least=1)
         spare = self._spares.popleft()
-        self._fill_spares()
+        self.fill_spares()
         return await spare
 
-    def _fill_spares(self, least: int = 0) -> None:
+    def fill_spares(self, least: int = 0) -> None:
         """A CUDA context takes longer to make than a small candidate takes to judge, so some are made ahead."""
         while len(self._spares) < max(least, self._spares_wanted()) and not self._closed:
             self._spares.append(self._fork_server.in_background(self._start_runner()))
 
     async def _start_runner(self, role: Role = "runner") -> Worker:
         ops = tuple(self._prepared.info.ops) if self._prepared else ()
+        began = anyio.current_time()
         runner = await self._spawner.spawn(role, self.placement, ops=ops)
         try:
             with anyio.move_on_after(_START_LIMIT_S):
                 answer_of(await runner.receive())
+                log.info("job", task=self._task.name, kind="Start", total_s=round(anyio.current_time() - began, 3))
                 return runner
             raise WorkerFault("a worker did not start")
         except BaseException:

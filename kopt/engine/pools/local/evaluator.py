@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from kopt.engine.pools.local.device_judge import DeviceJudge, Order
 from kopt.engine.pools.local.processes import Placement
 from kopt.engine.pools.local.seeding import Seeding
 from kopt.engine.pools.local.spawner import Spawner
+from kopt.engine.retry import retrying
 from kopt.errors import KoptError
 from kopt.hw.worker import messages
 from kopt.records import Candidate, Failure, Measurement, Profile, Region, Seed, Task, TaskInfo
@@ -43,6 +44,8 @@ class LocalEvaluator:
         self._spawner = Spawner(pool.fork_server, task, pool.compile_cores)
         self._seeding = Seeding(self._compile_ahead)
         self._is_prepared = anyio.Event()
+        self._completion: asyncio.Future[None] | None = None  # of the baselines, where the search goes ahead of it
+        self.has_all_baselines = False
         self._passed: dict[str, bool] = {}  # structures that passed the thorough check, and whether by --allow-torch
         self._last: dict[str, Measurement] = {}  # by structure
         self._late: dict[str, anyio.Event] = {}  # families of baselines, each set once it has been compiled
@@ -53,18 +56,58 @@ class LocalEvaluator:
     def width(self) -> int:
         return len(self._pool.placements)
 
-    async def start(self, placement: Placement, *, seeds: bool, lazy_baselines: bool) -> None:
+    async def start(self, placement: Placement, *, seeds: bool) -> None:
         judge, plans = await self._admit(placement)
         seeders_began = self._start_seeds(placement, plans) if seeds else []
         prepared = await judge.prepare()
         self._calls, self._compile_placement = prepared.calls, replace(placement, device=prepared.info.device)
         self._is_prepared.set()
-        self.info = (await judge.time_baselines(only_reference=lazy_baselines)).info
+        judge.fill_spares()
+        is_lazy = self._pool.lazy_baselines
+        resident, peak = self._needs(judge)
+        has_room = placement.memory.fits(resident, 2 * peak)
+        goes_ahead = self._pool.goes_ahead and self._task.kind == "module" and not is_lazy and has_room
+        room = self._exits.enter_context(ExitStack())
+        if goes_ahead:
+            room.enter_context(placement.memory.keeping(resident))
+        job = messages.TimeBaselines("reference" if is_lazy else "uncompiled" if goes_ahead else "all")
+        self.info = (await judge.time_baselines(job)).info
+        if goes_ahead:
+            self._completion = self._in_background(self._complete(judge, room))
+        else:
+            self._settle_on(judge)
         enter_phase("waiting for a core to make seeds on")
         for began in seeders_began:  # the search's time must not run out while they queue behind other tasks'
             await began.wait()
-        self._judges.append(judge)
-        self._plan_late_baselines(judge, lazily=lazy_baselines)
+        self._judges = self._judges or [judge]
+
+    async def all_baselines(self) -> None:
+        if self._completion is not None:
+            await asyncio.shield(self._completion)
+
+    async def _complete(self, first: DeviceJudge, room: ExitStack) -> None:
+        """A second referee builds the compiled baselines while the first judges trials, and then takes its place."""
+        judge = first.successor()
+        self._exits.callback(judge.close)
+
+        async def time_baselines() -> TaskInfo:
+            await judge.prepare()
+            return (await judge.time_baselines(messages.TimeBaselines())).info
+
+        with room:
+            full = await retrying(time_baselines, self._task.name, "baselines")
+            # Times from a GPU that is held alone stand as they are. A CPU's speed drifts.
+            factor = 1.0 if full.device.kind == "cuda" else self.info.reference_ms / full.reference_ms
+            baselines_ms = {
+                name: self.info.baselines_ms.get(name, factor * ms) for name, ms in full.baselines_ms.items()
+            }
+            self.info = replace(self.info, baselines_ms=baselines_ms, warnings=full.warnings, attention=full.attention)
+            self._settle_on(judge)
+            await first.hand_over(judge)
+
+    def _settle_on(self, judge: DeviceJudge) -> None:
+        self._judges, self.has_all_baselines = [judge], True
+        self._plan_late_baselines(judge, lazily=self._pool.lazy_baselines)
 
     def _plan_late_baselines(self, judge: DeviceJudge, *, lazily: bool) -> None:
         """Some are slow to compile, and only audits need them: one for each shape of a range, and max-autotune."""
@@ -95,19 +138,25 @@ class LocalEvaluator:
         judge = DeviceJudge(self._spawner, placement, self._pool.spares_a_task)
         self._exits.callback(judge.close)
         plans = await judge.survey()
-        need = judge.footprint
-        resident = need.resident + _PROCESS_BYTES[placement.device.kind]
         enter_phase("waiting for memory")
-        await self._exits.enter_async_context(placement.memory.admit(resident, max(need.preparing, need.judging)))
+        await self._exits.enter_async_context(placement.memory.admit(*self._needs(judge)))
         self._exits.callback(judge.close)  # its memory must be free before the next task is let in
         return judge, plans
+
+    @staticmethod
+    def _needs(judge: DeviceJudge) -> tuple[int, int]:
+        """The memory that it keeps, and the most that one of its jobs borrows."""
+        need = judge.footprint
+        return need.resident + _PROCESS_BYTES[judge.placement.device.kind], max(need.preparing, need.judging)
 
     def _cancel_jobs(self) -> None:
         for job in self._jobs:
             job.cancel()
 
-    def _in_background(self, work: Coroutine[Any, Any, Any]) -> None:
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Future[None]:
+        self._jobs = [job for job in self._jobs if not job.done()]
         self._jobs.append(self._pool.fork_server.in_background(work))
+        return self._jobs[-1]
 
     def _start_seeds(self, placement: Placement, plans: Sequence[str]) -> list[anyio.Event]:
         if self._task.kind == "operator":
@@ -120,7 +169,7 @@ class LocalEvaluator:
 
     def _compile_ahead(self, seed: Seed) -> None:
         if seed.source and seed.rank == 0 and not self._judges:  # the search has not begun
-            self._in_background(self.compile(Candidate(seed.source, "")))
+            self._jobs.append(self._pool.fork_server.in_background(self.compile(Candidate(seed.source, ""))))
 
     def seeds(self) -> AsyncIterator[Seed]:
         return self._seeding.seeds()
@@ -137,7 +186,7 @@ class LocalEvaluator:
         return (self._task.timeout_s or usual_s) * len(self.info.workload.points)
 
     async def measure(self, candidate: Candidate, best_ms: float | None = None) -> Measurement | Failure:
-        anchor = self.info.strongest
+        anchor, is_provisional = self.info.strongest, not self.has_all_baselines
         best_ratio = None if best_ms is None else best_ms / self.info.baselines_ms[anchor]
         thorough = candidate.structure not in self._passed
         verdict = await self._free_judge().judge(
@@ -147,10 +196,13 @@ class LocalEvaluator:
             assert verdict.failure is not None
             return verdict.failure
         rival, rival_ms = next(iter(found.baselines_ms.items()))
-        scale = self.info.baselines_ms[rival] / rival_ms
+        # Eager's time on a GPU is mostly the host's, and far less steady than the candidate's own.
+        is_raw = is_provisional and self.info.device.kind == "cuda"
+        scale = 1.0 if is_raw or rival not in self.info.baselines_ms else self.info.baselines_ms[rival] / rival_ms
         self._last[candidate.structure] = measurement = replace(
             found,
             latency_ms=found.latency_ms * scale,
+            provisional=is_raw,
             torch_only=self._passed.setdefault(candidate.structure, found.torch_only),
         )
         if len(self._last) > _MEASUREMENTS_KEPT:
@@ -160,6 +212,7 @@ class LocalEvaluator:
     async def audit(
         self, source: str, ceded: tuple[Region, ...] = (), is_baseline: bool = False, final: bool = False
     ) -> Measurement | Failure:
+        await self.all_baselines()
         for ready in list(self._late.values()) if final else ():
             await ready.wait()
         late = tuple(family for family, ready in self._late.items() if ready.is_set())
@@ -183,7 +236,8 @@ class LocalEvaluator:
     def _free_judge(self) -> DeviceJudge:
         """The least busy one. While all are busy, a device that no task uses gets a judge too."""
         judge = min(self._judges, key=lambda judge: judge.waiting)
-        if judge.waiting and (placement := self._pool.claim_idle_placement(self._exits)) is not None:
+        may_spread = judge.waiting and self.has_all_baselines
+        if may_spread and (placement := self._pool.claim_idle_placement(self._exits)) is not None:
             self._in_background(self._spread_to(placement))
         return judge
 
@@ -191,7 +245,8 @@ class LocalEvaluator:
         try:
             judge, _ = await self._admit(placement)
             await judge.prepare()
-            await judge.time_baselines(only_reference=False)
+            judge.fill_spares()
+            await judge.time_baselines(messages.TimeBaselines())
         except KoptError as error:
             log.warning("device left out", task=self._task.name, device=placement.device.index, error=str(error))
         else:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 import anyio
 
@@ -16,12 +16,13 @@ class DeviceLease:
     """One timing at a time has the device to itself; checks share it with each other.
 
     The two kinds take turns in batches, so that neither starves and the device seldom waits for a last straggler.
-    Checks may join a batch for `latecomers_s` even while timings wait: most of a check is the host's work.
+    Checks may join a batch for `latecomers_s` even while timings wait: most of a check is the host's work. A long
+    check asks again now and then, and so waits for those timings.
     `on_exclusive` hears of each timing's owner as it starts, and of None as it ends.
     """
 
     def __init__(
-        self, on_exclusive: Callable[[object | None], None] = lambda _: None, latecomers_s: float = 1.0
+        self, on_exclusive: Callable[[object | None], None] = lambda _: None, latecomers_s: float = 0.25
     ) -> None:
         self._latecomers_s = latecomers_s
         self._checks_began = 0.0
@@ -89,6 +90,7 @@ class DeviceMemory:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._tasks: list[tuple[int, int]] = []
+        self._kept = 0
         self._in_use: list[int] = []
         self._queue: deque[object] = deque()
         self._changes = Changes()
@@ -98,20 +100,30 @@ class DeviceMemory:
         return len(self._tasks)
 
     def _left(self) -> int:
-        return self.capacity - sum(resident for resident, _ in self._tasks)
+        return self.capacity - sum(resident for resident, _ in self._tasks) - self._kept
+
+    def fits(self, resident: int, peak: int) -> bool:
+        largest_job = max(peak, sum(self._in_use), *(other for _, other in self._tasks))
+        return resident + largest_job <= self._left()
 
     @asynccontextmanager
     async def admit(self, resident: int, peak: int) -> AsyncIterator[None]:
-        def fits() -> bool:
-            largest_job = max(peak, sum(self._in_use), *(other for _, other in self._tasks))
-            return resident + largest_job <= self._left()
-
-        await self._changes.until(lambda: not self._tasks or fits())
+        await self._changes.until(lambda: not self._tasks or self.fits(resident, peak))
         self._tasks.append((resident, peak))
         try:
             yield
         finally:
             self._tasks.remove((resident, peak))
+            self._changes.announce()
+
+    @contextmanager
+    def keeping(self, size: int) -> Iterator[None]:
+        """More for a task that has been admitted, which has seen that it `fits`."""
+        self._kept += size
+        try:
+            yield
+        finally:
+            self._kept -= size
             self._changes.announce()
 
     @asynccontextmanager

@@ -56,6 +56,7 @@ class LocalWorkers:
         warnings: list[str],
         *,
         lazy_baselines: bool,
+        goes_ahead: bool,
     ) -> None:
         self.fork_server = fork_server
         self.devices = tuple(devices)
@@ -69,7 +70,8 @@ class LocalWorkers:
         overlapping = min(_TASKS_A_GPU * len(devices), self.compile_slots // 2) if devices[0].kind == "cuda" else 0
         self.measure_slots = max(2, overlapping, len(devices))
         self.autotune_delay_s = _autotune_delay_s(settings, lazy_baselines)
-        self._lazy_baselines = lazy_baselines
+        self.lazy_baselines = lazy_baselines
+        self.goes_ahead = goes_ahead
         self._open_tasks = anyio.Semaphore(self.measure_slots)
         self.compilers = Compilers(self.compile_slots)
         self._tenants: Counter[int] = Counter()  # tasks by device index
@@ -89,7 +91,7 @@ class LocalWorkers:
             placement = min(self.placements, key=lambda placement: self._tenants[placement.device.index])
             self._claim(placement, exits)
             evaluator = LocalEvaluator(self, task, exits)
-            await evaluator.start(placement, seeds=seeds, lazy_baselines=self._lazy_baselines)
+            await evaluator.start(placement, seeds=seeds)
             yield evaluator
 
     def claim_idle_placement(self, exits: AsyncExitStack) -> Placement | None:
@@ -105,7 +107,7 @@ class LocalWorkers:
         exits.callback(self._tenants.subtract, [placement.device.index])
 
     def spares_a_task(self) -> int:
-        if self.devices[0].kind == "cpu" or self._lazy_baselines:
+        if self.devices[0].kind == "cpu" or self.lazy_baselines:
             return 1
         return max(1, min(_MOST_SPARES, self.compile_slots // (2 * max(1, self._tenants.total()))))
 

@@ -182,7 +182,8 @@ def _details_of(job: Message, answer: Any) -> dict[str, Any]:
         case messages.Compile(can_wait=can_wait), messages.Compiled(kernels=kernels, new_kernels=new):
             return {"for_sweep": can_wait, "kernels": kernels, "new": new, "dry_run_s": round(answer.dry_run_s, 3)}
         case messages.Judge(audit=audit, thorough=thorough), messages.Verdict():
-            return {"subject": "audit" if audit else "source" if thorough else "variant"}
+            commands = {name: round(seconds, 3) for name, seconds in answer.spent_s.items() if seconds >= 5e-4}
+            return {"subject": "audit" if audit else "source" if thorough else "variant", "commands": commands}
     return {}
 
 

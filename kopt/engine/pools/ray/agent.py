@@ -65,7 +65,8 @@ class Agent:
         return Answer(value, error, self._pool.busy_seconds() if self._pool else {})
 
     async def _start(self, settings: Settings) -> Capacity:
-        self._pool = pool = await self._exits.enter_async_context(open_local_workers(settings))
+        # The engine brings each node's times to one scale by its baselines, so they must all be there.
+        self._pool = pool = await self._exits.enter_async_context(open_local_workers(settings, goes_ahead=False))
         return Capacity(pool.devices, pool.compile_slots, pool.measure_slots, kopt_version())
 
     async def _stop(self) -> None:

@@ -39,6 +39,7 @@ class ClusterEvaluator:
     """Its `info` is that of its first branch, and every latency is brought to that scale."""
 
     info: TaskInfo
+    has_all_baselines = True
 
     def __init__(self, cluster: Cluster, task: Task) -> None:
         self._cluster = cluster
@@ -57,6 +58,9 @@ class ClusterEvaluator:
         self._cluster.background.start_soon(self._spread_soon)
         info = (await self._open_on(node, seeds=seeds)).info
         self.info = replace(info, warnings=(*info.warnings, *self._cluster.notes))
+
+    async def all_baselines(self) -> None:
+        """A branch opens with them all."""
 
     def close(self) -> None:
         self._is_closed = True
