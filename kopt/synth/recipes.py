@@ -11,10 +11,14 @@ from kopt.synth.graph.ir import Graph
 from kopt.synth.kernels.attention import recipe as attention
 from kopt.synth.kernels.conv import channel_mixing, depthwise, direct, half, pools
 from kopt.synth.kernels.conv import recipe as convolutions
+from kopt.synth.kernels.decode import recipe as decoding
+from kopt.synth.kernels.experts import recipe as experts
+from kopt.synth.kernels.head import recipe as heads
 from kopt.synth.kernels.matmul import recipe as matmuls
 from kopt.synth.kernels.pointwise import recipe as pointwise_runs
 from kopt.synth.kernels.recurrent import recipe as recurrent
 from kopt.synth.kernels.reduction import recipe as reductions
+from kopt.synth.kernels.scan import recipe as scans
 from kopt.synth.rewrites import (
     concatenation,
     counters,
@@ -42,6 +46,10 @@ RECIPES = (
     Recipe("moved_pools", moved_pools.rewrite, before_layout=True),
     Recipe("moved_sums", moved_sums.rewrite, before_layout=True),
     Recipe("patches", patches.rewrite, before_layout=True),
+    Recipe("experts", experts.rewrite),
+    Recipe("scans", scans.rewrite),
+    Recipe("heads", heads.rewrite),
+    Recipe("decoding", decoding.rewrite),
     Recipe("half_convolutions", half.rewrite),
     Recipe("recurrent", recurrent.rewrite),
     Recipe("attention", attention.rewrite),

@@ -66,6 +66,14 @@ class Snippet:
         )
 
 
+@dataclass(frozen=True)
+class Whole:
+    """A task's whole source, where a `Snippet` is expected."""
+
+    source: str
+    training: bool = True
+
+
 def context_for(arch, units, **fields):
     """What recipes would be told on that GPU."""
     return replace(Context.planning_for(target_of(arch), units, torch.device("cpu")), **fields)

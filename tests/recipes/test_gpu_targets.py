@@ -11,12 +11,16 @@ from kopt.source.outline import outline
 from kopt.synth.recipes import RECIPES
 from kopt.synth.rewriting import rewrite
 from tests.recipes.cross_compile import compiled_for
-from tests.recipes.snippets import Snippet, context_for
+from tests.recipes.decoders import decoder
+from tests.recipes.mixtures import GATED, WHERE, mixture
+from tests.recipes.recurrences import SCANS
+from tests.recipes.snippets import Snippet, Whole, context_for
 from tests.synth.helpers import graph_of
 
 UNITS = {"sm_80": 108, "sm_89": 128, "sm_90": 132, "sm_100": 148}
 SDPA = "F.scaled_dot_product_attention(x, x, x, is_causal=True)"
 WRITTEN_OUT = "(x @ x.mT / 8).softmax(-1) @ x"
+MANY_TOKENS = "torch.randn(999, 24).half(), torch.randn(999, 5)"
 LAST = {"channels_last": True}
 
 # Sizes that get each family's largest tiles, with fields of the recipes' `Context`. No memory is allocated for inputs.
@@ -67,6 +71,22 @@ CASES = {
     "recurrent": (Snippet("randn(64, 10, 128)", "self.a(x)", "nn.LSTM(128, 256, 2)"), {}),
     "teams": (Snippet("randn(512, 400000)", "(x.softmax(1) @ x.T[:, :4] + 1).relu()"), {}),
     "two passes": (Snippet("randn(2000, 40000)", "x.var(0), x.logsumexp(0), (x + 1).cumprod(1)"), {}),
+    "head": (
+        Snippet(
+            "randn(4096, 64).half(), randint(50001, (4096,))",
+            "F.cross_entropy(self.a(x), y)",
+            "nn.Linear(64, 50001).half()",
+        ),
+        {},
+    ),
+    "experts": (
+        Whole(mixture(WHERE, f"{GATED}\nself.half()", inputs=MANY_TOKENS)),
+        {},
+    ),
+    "scan": (Whole(SCANS["a normalised state"]), {}),
+    "scan of vectors": (Whole(SCANS["a normaliser"]), {}),
+    "decoding": (Whole(decoder(width=512, inner=2048, head=128, context=1024)), {}),
+    "decoding a batch": (Whole(decoder(width=512, inner=2048, batch=8, attention="capped", cache="cat")), {}),
 }
 # The first runs only on a CPU. The others differ from one that has a case in a line of arithmetic.
 WITHOUT_A_CASE = ("recurrent_on_cpu", "gru_step", "rnn_tanh_step", "rnn_relu_step", "plus")

@@ -39,6 +39,7 @@ class Op(Enum):
     MIN = "minimum({}, {})"
     SQRT = "tl.sqrt_rn({})"
     EXP = "tl.exp({})"
+    EXP2 = "tl.exp2({})"
     EXPM1 = "expm1({})"
     LOG = "tl.log({})"
     LOG1P = "log1p({})"

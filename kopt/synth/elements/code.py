@@ -12,7 +12,7 @@ from kopt.synth.codegen.addresses import load
 from kopt.synth.codegen.opcodes import Op, Type, literal
 from kopt.synth.codegen.sizes import emit_size
 from kopt.synth.elements.indices import Digit, Index
-from kopt.synth.elements.values import TRUE, Kind, Value, walk
+from kopt.synth.elements.values import TRUE, Kind, Value, integer, walk
 from kopt.synth.graph.ir import value
 
 _LONGEST_INLINE = 60  # characters
@@ -59,7 +59,7 @@ class Code:
         assert item.index is not None
         pointer, mask = self.pointer(item.detail), self.mask(item, item.args[0])
         offset = self.index(item.index)
-        if not item.index.steps and item.args[0].variables:
+        if not item.args[0].variables <= integer(item.index).variables:
             offset += f" + 0 * {self._operand(item.args[0])}.to(tl.int32)"  # a mask may not be larger than its pointers
         return self._assign(f"{pointer}_at", load(pointer, [offset], mask, None))
 

@@ -97,11 +97,13 @@ def _number(item: Any) -> Value:
 class Reader:
     """It looks through every view, and through the calls that `inlines` allows. Any other tensor is loaded.
 
-    A call that reads or gives memory which the graph changes in place is never repeated.
+    A call is not repeated if its result is changed in place, or what it reads is before `until`, or else ever after.
     """
 
-    def __init__(self, graph: Graph, inlines: Callable[[fx.Node], bool] = is_moved_in_each_call) -> None:
-        self.graph, self.inlines = graph, inlines
+    def __init__(
+        self, graph: Graph, inlines: Callable[[fx.Node], bool] = is_moved_in_each_call, until: fx.Node | None = None
+    ) -> None:
+        self.graph, self.inlines, self.until = graph, inlines, until or graph.output
         self.inlined: dict[fx.Node, None] = {}
         self._written = graph.written_storages()
         self._known: dict[Any, Value] = {}
@@ -129,7 +131,7 @@ class Reader:
         tensor = value(node)
         if not isinstance(node.target, torch._ops.OpOverload) or tensor.dtype not in TYPES:
             return None
-        if self._written and any(storages(each) & self._written for each in (node, *node.all_input_nodes)):
+        if self._written and (storages(node) & self._written or not self.graph.can_delay(node, self.until)):
             return None
         if (filling := _filling(node)) is not None:
             return filling

@@ -196,7 +196,7 @@ def _run(target: Any, args: Any, kwargs: Any, expansion: _ExpandComposites | Non
         return _run(target, [*(each.bfloat16() for each in args[:2]), *args[2:]], kwargs).to(args[0].dtype)
     # Many operators take free sizes only in their Python versions.
     with (
-        torch.no_grad(),
+        torch.inference_mode() if target._schema.is_mutable else torch.no_grad(),
         enable_python_dispatcher() if sizes_in((args, kwargs)) else nullcontext(),
         expansion or _ExpandComposites(),
     ):

@@ -107,7 +107,8 @@ def attention_at(graph: Graph, anchor: fx.Node) -> Attention | None:
         except (_Mismatch, Unreadable):
             continue
         written = graph.written_storages()
-        if not any(storages(each) & written for each in found.calls) and graph.can_delay_all(found.calls, found.result):
+        is_changed = any(storages(each) & written for each in found.calls)
+        if not is_changed and graph.can_delay_all(found.calls[:-1], found.result):
             return found
     return None
 
@@ -294,7 +295,7 @@ def _assembled(
             continue
         head = Index.counting("head", heads)
         matrix = Index.counting("batch", batch) * heads + head
-        found = [_heads(graph, *each, batch, heads) for each in zip(operands, extents, strict=True)]
+        found = [_heads(graph, *each, batch, heads, calls[-1]) for each in zip(operands, extents, strict=True)]
         query, key, values = found
         if query and key and values:
             row = Index.counting("query", queries)
@@ -313,11 +314,13 @@ def _is_given_mask(item: Value) -> bool:
     return "head" not in item.variables
 
 
-def _heads(graph: Graph, operand: Element, extents: Sequence[Count], batches: Count, heads: Count) -> Heads | None:
+def _heads(
+    graph: Graph, operand: Element, extents: Sequence[Count], batches: Count, heads: Count, until: fx.Node
+) -> Heads | None:
     """Read through the copies that repeat or rearrange it, if strides can say where that leads."""
     batch, head = Index.counting("batch", batches), Index.counting("head", heads)
     row, feature = Index.counting("position", extents[0]), Index.counting("feature", extents[1])
-    for reader in (Reader(graph), Reader(graph, lambda _: False)):
+    for reader in (Reader(graph, until=until), Reader(graph, lambda _: False)):
         element = operand(reader, batch * heads + head, row, feature)
         if element.op is not Kind.LOAD or element.args != (TRUE,) or element.index is None:
             continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import torch
@@ -34,12 +35,14 @@ class Norm:
     bias: fx.Node | None = None
 
 
-def find_norms(graph: Graph) -> dict[fx.Node, Norm]:
-    """By their sources. Of several norms of one tensor, only the first is listed."""
+def find_norms(graph: Graph, among: Collection[fx.Node] | None = None) -> dict[fx.Node, Norm]:
+    """By their sources. Of several norms of one tensor, only the first is listed. They reduce `among` these."""
     found: dict[fx.Node, Norm] = {}
     written = graph.written_storages()
     for node in graph.find(*_BUILT_IN, *_SPREADS, *_LENGTHS, aten.mean.dim, aten.sum.dim_IntList):
         tensor = value(node.args[0])
+        if among is not None and node not in among:
+            continue
         if tensor.dtype not in FLOATS or not tensor.dim() or not is_fixed(tensor.shape[-1]) or tensor.shape[-1] < 2:
             continue
         norm = _built_in(node) if is_call(node, *_BUILT_IN) else _written_out(node)

@@ -28,8 +28,8 @@ def nothing(context: Context, op: Op) -> None:
 
 @lowers("tt.elementwise_inline_asm")
 def assembly(context: Context, op: Op) -> None:
-    """PTX cannot run here. But `gdc_wait` and `gdc_launch_dependents` are PTX that only orders launches."""
-    if not re.fullmatch(r"griddepcontrol\.\w+;( //.*)?", _message(op).decode()):
+    """PTX cannot run here. But `gdc_wait` and its like only order launches, and a prefetch is only a hint."""
+    if not re.fullmatch(r"(griddepcontrol\.\w+|prefetch\.global\.L2 \[\$1\]);( //.*)?", _message(op).decode()):
         raise UnsupportedOp(op.name)
     context.bind(op.result, "0")
 

@@ -1,0 +1,1 @@
+"""One step of decoding: a few rows through each layer, and one query against a cache."""

@@ -1,0 +1,211 @@
+"""Adds the launches that compute a projection."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from kopt.synth.codegen.formulas import is_pointwise
+from kopt.synth.codegen.grids import ceil_div, power_of_two
+from kopt.synth.codegen.knobs import Footprint, Knobs, Setting
+from kopt.synth.codegen.uses import Name, Use
+from kopt.synth.context import Context
+from kopt.synth.elements import indices
+from kopt.synth.elements.indices import Index
+from kopt.synth.elements.values import Kind, Value
+from kopt.synth.graph.ir import Graph, value
+from kopt.synth.graph.ordering import move_before
+from kopt.synth.graph.sizes import is_fixed
+from kopt.synth.graph.specs import dense_spec
+from kopt.synth.kernels.decode import projection_kernels as kernels
+from kopt.synth.kernels.decode.inlining import (
+    NormReader,
+    Statements,
+    checks_indices,
+    operations_in,
+    plain_loads,
+    serving,
+)
+from kopt.synth.kernels.decode.projections import Columns, Projection, row_stride, rows_of
+from kopt.synth.patterns.linears import sharing_input
+
+aten = torch.ops.aten
+
+_MOST_VECTORS = 2  # with more rows, arithmetic outside tensor cores no longer hides behind the loads
+_LONGEST_VECTOR = 32768
+_HELD_BYTES = 256  # of weights, in a thread's registers
+
+
+def substitute(graph: Graph, projection: Projection, context: Context) -> None:
+    linears = [each.linear for each in (*projection.parts, projection.second) if each]
+    place = projection.calls[-1] if projection.calls else linears[0].node
+    move_before([x for each in linears for x in (each.weight, each.bias) if x], place)
+    with graph.before(place):
+        out = _launch(graph, projection, place, context)
+        news, start = {}, 0
+        for old in [place] if projection.calls else [each.node for each in linears]:
+            shape = list(value(old).shape)
+            part = out if shape[-1] == projection.width else graph.call(aten.narrow.default, out, -1, start, shape[-1])
+            news[old], start = part, start + shape[-1]
+    for old, new in news.items():
+        graph.replace(old, new)
+
+
+def _launch(graph: Graph, projection: Projection, place: fx.Node, context: Context) -> fx.Node:
+    x, linear = projection.input, projection.parts[0].linear
+    rows, depth, dtype = rows_of(x), value(x).shape[-1], value(x).dtype
+    most = 2 * _MOST_VECTORS if dtype == torch.float32 else _MOST_VECTORS
+    is_vector = is_fixed(rows) and rows <= int(context.chosen.get("most vectors", most)) and depth <= _LONGEST_VECTOR
+    # Its siblings compute the same calls for themselves, which is cheaper than a kernel between.
+    readers = {each.node for each in sharing_input(linear)}
+    calls = {each for each in serving([x], readers) if graph.can_delay(each, place)}
+    reader = NormReader(graph, calls, depth, place)
+    position = [*indices.unflatten(Index.counting("row", rows), value(x).shape[:-1]), Index.counting("column", depth)]
+    element = reader.element(x, position)
+    before = operations_in([reader])
+    if not is_vector:
+        x, before = _prepared(graph, x, element, before, context), []
+
+    use = Use.fusing([*before, linear.node, *filter(is_pointwise, projection.calls)], linear.node)
+    layout = dense_spec((*value(place).shape[:-1], projection.width), value(place).dtype)
+    out = use.output(layout)
+    weights = [each.linear.weight for each in (*projection.parts, projection.second) if each]
+    overlaps = context.target.has_dependent_launch
+    common: dict[str, Any] = {
+        "parts": tuple(_matrix(graph, use, each) for each in projection.parts),
+        "second": projection.second and _matrix(graph, use, projection.second),
+        "stride": row_stride(linear) * projection.parts[0].step,
+        "rows": rows,
+        "depth": depth,
+        **_epilogue(graph, use, projection),
+        "OVERLAPS": overlaps,
+        "IS_CONSTANT": all(map(graph.is_weight, weights)),
+    }
+    held = (2 if projection.second else 1) * dtype.itemsize
+    if is_vector:
+        common |= _prologue(graph, use, element, depth)
+        knobs = _vector_tiling(projection.width, power_of_two(depth), held, context)
+        kernel = use.kernel(kernels.project_vectors, knobs, **common, INDEX=use.index_type())
+    else:
+        kernel = use.kernel(
+            kernels.project_rows,
+            _row_tiling(projection.width, depth, held, dtype.itemsize, context),
+            **common,
+            x_stride=value(x).stride(0),
+            PRECISION=context.dot(dtype, dtype, may_round=context.matmul_tf32).precision,
+            INDEX=use.index_type(x),
+        )
+    use.call(
+        kernels.launch_projection,
+        kernel=kernel,
+        knobs=kernel.knobs,
+        tensors={"out": out} if is_vector else {"x": x, "out": out},
+        counts=tuple(each.count for each in projection.parts),
+        overlaps=overlaps,
+        checks=checks_indices([projection.result, *[element] * is_vector]),
+    )
+    return use.launch(graph)
+
+
+def _matrix(graph: Graph, use: Use, columns: Columns) -> tuple[Any, ...]:
+    linear = columns.linear
+    weight = linear.weight
+    if value(weight).stride(0 if linear.is_transposed else 1) != 1:
+        weight = graph.call(aten.t.default, weight) if linear.is_transposed else weight
+        weight = graph.once(graph.call(aten.contiguous.default, weight))
+    use.operand(weight, "weight")
+    return weight, columns.start * row_stride(linear), columns.count
+
+
+def _constant_loads(graph: Graph, item: Value) -> list[Value]:
+    return [each for each in plain_loads([item]) if graph.is_weight(each.detail) and each.variables <= {"column"}]
+
+
+def _prologue(graph: Graph, use: Use, element: Value, depth: int) -> dict[str, Any]:
+    gains = _constant_loads(graph, element)
+    loading = Statements(use, gains, ["column"]).limit("column", depth).loading(gains)
+    body = Statements(use, [element], ["column"], {"gains": gains}).limit("column", depth)
+    reading = body.ending("return tl.where(has_column, {}, 0.0)", element)
+    return {
+        "read_weights": use.function("gains", ["column"], loading),
+        "read": use.function("input", ["row", "column", "gains"], reading),
+        "BLOCK_K": power_of_two(depth),
+    }
+
+
+def _epilogue(graph: Graph, use: Use, projection: Projection) -> dict[str, Name]:
+    result, masked = projection.result, ["row", "column"]
+    biases = _constant_loads(graph, result)
+    fetched = [each for each in plain_loads([result]) if each not in biases]
+    indices = ["row", "column", "has_column", "has_row", "biases"]
+    store = f"tl.store(out + row * {projection.width} + column, {{}}, mask=has_column & has_row)"
+    writing = Statements(use, [result], masked, {"biases": biases, "fetched": fetched}).ending(store, result)
+    return {
+        "fetch_weights": use.function("biases", indices[1:3], Statements(use, biases, masked).loading(biases)),
+        "fetch": use.function("fetch", indices, Statements(use, fetched, masked).loading(fetched)),
+        "write": use.function("epilogue", ["out", "y", "z", *indices, "fetched"], writing),
+    }
+
+
+def _prepared(graph: Graph, x: fx.Node, element: Value, calls: Sequence[fx.Node], context: Context) -> fx.Node:
+    """The input as a matrix with plain rows."""
+    rows, depth = rows_of(x), value(x).shape[-1]
+    if (not calls and element.op is Kind.LOAD) or depth > _LONGEST_VECTOR:
+        matrix = graph.call(aten.reshape.default, x, [rows, depth])
+        return matrix if value(matrix).stride(1) == 1 else graph.call(aten.contiguous.default, matrix)
+    use = Use.fusing(calls)
+    out, overlaps = use.output(dense_spec((rows, depth), value(x).dtype)), context.target.has_dependent_launch
+    knobs = Knobs([{"num_warps": power_of_two(depth // 256, 1, 16)}])
+    kernel = use.kernel(
+        kernels.prepare_rows, knobs, depth=depth, **_prologue(graph, use, element, depth), OVERLAPS=overlaps
+    )
+    use.call(
+        kernels.launch_prepare_rows,
+        kernel=kernel,
+        knobs=kernel.knobs,
+        out=out,
+        rows=rows,
+        overlaps=overlaps,
+        checks=checks_indices([element]),
+    )
+    return use.launch(graph)
+
+
+def _vector_tiling(width: int, block_k: int, held: int, context: Context) -> Knobs:
+    """`held` is the bytes of weights for each element of the input and column of the result."""
+    if not context.target.is_gpu:
+        return Knobs([{"BLOCK_N": 4, "EARLY": 1}], {"BLOCK_N": (1, 2, 8, 16)})
+    settings = []
+    for warps in (power_of_two(block_k // 512, 1, 4 if block_k <= 4096 else 8 if block_k <= 16384 else 16),):
+        block_n = max(1, _HELD_BYTES * 32 * warps // (block_k * held))
+        block_n = min(block_n, power_of_two(ceil_div(width, 2 * context.units)))
+        settings += [{"BLOCK_N": each, "EARLY": 1, "num_warps": warps} for each in (block_n, max(block_n // 2, 1))]
+    warps = settings[0]["num_warps"]
+    choices = {
+        "BLOCK_N": (2 * settings[0]["BLOCK_N"],),
+        "EARLY": (0, 1),
+        "num_warps": (max(warps // 2, 1), min(2 * warps, 16)),
+    }
+    return Knobs(settings, choices)
+
+
+def _row_tiling(width: int, depth: int, held: int, itemsize: int, context: Context) -> Knobs:
+    names = ("BLOCK_N", "BLOCK_K", "SHARES", "AHEAD", "num_warps", "num_stages")
+    if not context.target.is_gpu:
+        return Knobs(
+            [dict(zip(names, (32, 128, 1, 0, 1, 1), strict=True))], {"BLOCK_N": (16, 64), "BLOCK_K": (64, 256)}
+        )
+    block_n = power_of_two(width * held // itemsize // (4 * context.units), 16, 64) * itemsize // held
+    block_n = max(block_n, 16)
+    block_k = power_of_two(min(depth, 16384 // (block_n * held)), 64)
+    ahead = 4096 if context.target.has_dependent_launch else 0
+    settings = [(block_n, block_k, 4, ahead, 4, 4), (block_n, max(block_k // 2, 64), 4, ahead, 4, 5)]
+    choices = {"BLOCK_N": (16, 32, 64), "BLOCK_K": (128, 256, 512), "AHEAD": (0, ahead // 4), "num_stages": (3, 4, 6)}
+
+    def footprint(setting: Setting) -> Footprint:
+        return Footprint(setting["num_stages"] * setting["BLOCK_K"] * (setting["BLOCK_N"] * held + 16 * itemsize))
+
+    return Knobs([dict(zip(names, each, strict=True)) for each in settings], choices).within(context.target, footprint)

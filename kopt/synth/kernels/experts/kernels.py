@@ -1,0 +1,138 @@
+"""Sorts pairs of a token and a slot by expert, multiplies each run of them by its expert's weights, and adds them up.
+
+Nothing is padded or copied: `order` lists the pairs, and tiles gather their rows through it. A stack of weights is a
+tuple: its tensors (one for each expert, or one for all), an offset, and the strides of an expert, a column and the
+summed axis.
+"""
+# mypy: allow-untyped-defs
+
+import torch
+import triton
+import triton.language as tl
+
+from kopt.synth.codegen.grids import ceil_div
+
+
+@triton.jit
+def sort_by_expert(ids, order, counts, operands, pairs, stride, least, most, BLOCK: tl.constexpr):
+    """A program an expert. It counts the pairs that come before its own, and then lists its own in their order."""
+    expert = tl.program_id(0)
+    earlier = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, pairs, BLOCK):
+        pair = start + tl.arange(0, BLOCK)
+        chosen = tl.load(ids + pair * stride, mask=pair < pairs, other=-1)
+        if least is not None:
+            tl.device_assert(chosen >= least, "index out of range", mask=pair < pairs)
+        if most is not None:
+            tl.device_assert(chosen <= most, "index out of range", mask=pair < pairs)
+        earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
+    first = tl.sum(earlier)
+    end = first
+    for start in range(0, pairs, BLOCK):
+        pair = start + tl.arange(0, BLOCK)
+        is_own = tl.load(ids + pair * stride, mask=pair < pairs, other=-1) == expert
+        tl.store(order + end + tl.cumsum(is_own.to(tl.int32)) - 1, pair, mask=is_own)
+        end += tl.sum(is_own.to(tl.int32))
+    tl.store(counts + expert, end - first)
+
+
+def launch_sort(kernel: triton.JITFunction, knobs: dict, tensors: tuple, operands: tuple, count: int) -> None:
+    kernel[(count,)](*tensors, *operands, **knobs, debug=True, sanitize_overflow=False)
+
+
+@triton.jit
+def locate_expert_tile(counts, count, tiles_n, SLOTS: tl.constexpr, BLOCK_M: tl.constexpr):
+    """The expert (`count` if there is no work), the tile's place in the order, the end of the run, and its column.
+
+    The tiles of one expert run together, rows first, so its weights come from memory once.
+    """
+    number = tl.arange(0, SLOTS)
+    rows = tl.load(counts + number, mask=number < count, other=0)
+    tiles = tl.cdiv(rows, BLOCK_M) * tiles_n
+    is_before = tl.cumsum(tiles) <= tl.program_id(0)
+    expert = tl.sum((is_before & (number < count)).to(tl.int32))
+    first = tl.sum(tl.where(is_before, rows, 0))
+    own = tl.sum(tl.where(number == expert, rows, 0))
+    tile, tiles_m = tl.program_id(0) - tl.sum(tl.where(is_before, tiles, 0)), tl.maximum(tl.cdiv(own, BLOCK_M), 1)
+    return expert, first + tile % tiles_m * BLOCK_M, first + own, tile // tiles_m
+
+
+@triton.jit
+def columns_of_expert(stack, expert, column):
+    pointer = stack[0][0]
+    for other in tl.static_range(1, len(stack[0])):
+        pointer = tl.where(expert == other, stack[0][other], pointer)
+    return pointer + (stack[1] + expert.to(tl.int64) * stack[2]) + column * stack[3]
+
+
+@triton.jit
+def multiply_by_expert(
+    x, order, counts, out, operands, count, width, depth, stride, slots, weights, biases, activate: tl.constexpr,
+    GATHERS: tl.constexpr, SCATTERS: tl.constexpr, PRECISION: tl.constexpr, SLOTS: tl.constexpr, INDEX: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """Reads a row for each token if it GATHERS, and writes one for each pair if it SCATTERS. Other rows are sorted.
+
+    With two stacks of `weights`, `activate` takes both results, as a gated activation does.
+    """
+    expert, first, end, across = locate_expert_tile(counts, count, tl.cdiv(width, BLOCK_N), SLOTS, BLOCK_M)
+    if expert < count:
+        place = (first + tl.arange(0, BLOCK_M)[:, None]).to(INDEX)
+        column = (across * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]).to(INDEX)
+        pair = tl.load(order + place, mask=place < end, other=0).to(INDEX)
+        rows = x + (pair // slots if GATHERS else tl.minimum(place, end - 1)) * stride
+        gates = columns_of_expert(weights[0], expert, column)
+        gate = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        up = gate
+        if len(weights) > 1:
+            ups = columns_of_expert(weights[1], expert, column)
+        for start in range(0, depth, BLOCK_K):
+            k = (start + tl.arange(0, BLOCK_K)).to(INDEX)
+            has_k = (k < depth) | (depth % BLOCK_K == 0)
+            inside = has_k[:, None] & (column < width)
+            a = tl.load(rows + k[None, :], mask=has_k[None, :], other=0.0)
+            b = tl.load(gates + k[:, None] * weights[0][4], mask=inside, other=0.0)
+            gate = tl.dot(a, b, gate, input_precision=PRECISION)
+            if len(weights) > 1:
+                b = tl.load(ups + k[:, None] * weights[1][4], mask=inside, other=0.0)
+                up = tl.dot(a, b, up, input_precision=PRECISION)
+        if biases[0] is not None:
+            gate += tl.load(columns_of_expert(biases[0], expert, column), mask=column < width, other=0.0)
+        if biases[1] is not None:
+            up += tl.load(columns_of_expert(biases[1], expert, column), mask=column < width, other=0.0)
+        target = out + (pair if SCATTERS else place) * width + column
+        tl.store(target, activate(gate, up, operands), mask=(place < end) & (column < width))
+
+
+def launch_multiply_by_expert(
+    kernel: triton.JITFunction, knobs: dict, tensors: tuple, operands: tuple, pairs: int, count: int, width: int
+) -> None:
+    """There is a program for every tile that any routing could need. The spare ones end at once."""
+    most_tiles = min(pairs, (pairs + count * (knobs["BLOCK_M"] - 1)) // knobs["BLOCK_M"])
+    kernel[(most_tiles * ceil_div(width, knobs["BLOCK_N"]),)](*tensors, *operands, **knobs)
+
+
+@triton.jit
+def mix_expert_results(
+    results, ids, out, operands, count, width, slots: tl.constexpr, stride,
+    read_scale: tl.constexpr, write: tl.constexpr, BY_EXPERT: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(INDEX) + tl.zeros((1,), INDEX)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    y = tl.zeros((BLOCK,), tl.float32)
+    for slot in tl.static_range(slots):
+        pair = token * slots + slot
+        expert = tl.load(ids + pair * stride)
+        is_served = (expert >= 0) & (expert < count)
+        result = tl.load(results + pair * width + column, mask=is_served & (column < width), other=0.0).to(tl.float32)
+        if read_scale is not None:
+            result *= read_scale(token, tl.where(is_served, expert if BY_EXPERT else slot, 0), operands)
+        y += result
+    write(out, y, token, column, operands)
+
+
+def launch_mix(
+    kernel: triton.JITFunction, knobs: dict, results: torch.Tensor, ids: torch.Tensor, out: torch.Tensor,
+    operands: tuple, tokens: int,
+) -> None:  # fmt: skip
+    kernel[tokens, ceil_div(results.shape[1], knobs["BLOCK"])](results, ids, out, *operands, **knobs)

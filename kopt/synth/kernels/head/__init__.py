@@ -1,0 +1,1 @@
+"""Heads and losses that never store the logits."""

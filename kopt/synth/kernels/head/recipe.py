@@ -1,0 +1,151 @@
+"""Heads whose logits are only reduced: log-probabilities, cross entropy, entropy, the best class.
+
+One matmul takes each row's statistics in its epilogue, and a picked logit is one more dot product. What is left is
+arithmetic on a few numbers a row, which is written as ATen calls for the later recipes or the compiler to fuse.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from kopt.synth.codegen.formulas import HALVES
+from kopt.synth.context import Context
+from kopt.synth.graph.ir import Graph, arguments, is_call, value
+from kopt.synth.graph.sizes import largest
+from kopt.synth.kernels.head.launches import Factors, pick_logits, reduce_logits
+from kopt.synth.kernels.head.matching import Form, Head, Reading, Shift, match
+from kopt.synth.kernels.matmul.matching import TARGETS
+
+aten = torch.ops.aten
+
+_LEAST_CLASSES = 256  # fewer logits are no larger than the rows that they come from
+_FEW_ROWS = 16  # their matmul only streams the weight, which the kernels for decoding do best
+_NO_REDUCTION, _MEAN = 0, 1
+
+
+def rewrite(graph: Graph, context: Context) -> None:
+    for node in graph.find(*TARGETS):
+        head = match(graph, node)
+        if head is None or largest(head.classes) < _LEAST_CLASSES or largest(head.rows) <= _FEW_ROWS:
+            continue
+        if context.target.has_tensor_cores and value(head.x).dtype not in HALVES:
+            continue  # an fp32 matmul gains more from its fp16 planes
+        weightings = {arguments(each.node).get("weight") for each in head.readings if "total" in _needs(each)}
+        class_weights = next(iter(weightings), None)
+        if len(weightings) <= 1 and (class_weights is None or class_weights < head.readings[0].node):
+            _substitute(graph, head, class_weights, context)
+
+
+def _needs(reading: Reading) -> set[str]:
+    if reading.kind in ("sum", "mean") and reading.form.linear is not None:
+        return {"total" if reading.form.exponent is None else "expected"}
+    if reading.kind == "cross_entropy" and arguments(reading.node)["label_smoothing"]:
+        return {"total"}
+    return {"peak"} if reading.kind == "max" else set()
+
+
+def _substitute(graph: Graph, head: Head, class_weights: fx.Node | None, context: Context) -> None:
+    with graph.before(head.readings[0].node):
+        factors = Factors.of(graph, head)
+        wanted = set().union(*map(_needs, head.readings))
+        rows = _Rows(graph, factors, reduce_logits(graph, factors, wanted, class_weights, context))
+    for reading in head.readings:
+        with graph.before(reading.node):
+            rows.read(reading)
+    for old, new in rows.replaced.items():
+        graph.replace(old, new)
+
+
+class _Rows:
+    """Works out the readings from the statistics. Its tensors are fp32 matrices, with a row for each of the logits'."""
+
+    def __init__(self, graph: Graph, factors: Factors, statistics: dict[str, fx.Node]) -> None:
+        self.graph, self.factors, self.statistics = graph, factors, statistics
+        self.rows, self.classes = factors.head.rows, factors.head.classes
+        self.replaced: dict[fx.Node, fx.Node] = {}
+
+    def read(self, reading: Reading) -> None:
+        node, form = reading.node, reading.form
+        if reading.kind == "max":
+            results = [self._at(form, self._statistic("peak")), self.statistics["best"]]
+            if is_call(node, aten.max):
+                self.replaced |= {item: self._like(results[item.args[1]], item) for item in node.users}
+            else:
+                self.replaced[node] = self._like(results[is_call(node, aten.argmax)], node)
+            return
+        if reading.kind == "logsumexp":
+            result = self._less(self._statistic("logsumexp"), form.linear)
+        elif reading.kind == "pick":
+            wraps = not is_call(node, aten.gather)
+            result = self._at(form, pick_logits(self.graph, self.factors, self._index(reading), wraps=wraps)[0])
+        elif reading.kind in ("sum", "mean"):
+            result = self._sum(form)
+            result = result if reading.kind == "sum" else self._call(aten.div, result, self.classes)
+        else:
+            result = self._loss(reading)
+        self.replaced[node] = self._like(result, node)
+
+    def _loss(self, reading: Reading) -> fx.Node:
+        named, call = arguments(reading.node), self._call
+        weights, smoothing = named["weight"], named.get("label_smoothing")
+        index = self._index(reading)
+        picked, shares = pick_logits(
+            self.graph, self.factors, index, ignored=named["ignore_index"], class_weights=weights
+        )
+        form = Form(-1, linear=(None,)) if reading.kind == "cross_entropy" else reading.form
+        gains = call(aten.mul, self._at(form, picked), shares)
+        if smoothing:
+            count = self.classes if weights is None else self.graph.call(aten.sum.default, weights, dtype=torch.float32)
+            spread = call(aten.sub, self._statistic("total"), call(aten.mul, self._statistic("logsumexp"), count))
+            spread = call(aten.div, call(aten.mul, spread, smoothing), self.classes)
+            gains = call(aten.add, call(aten.mul, gains, 1 - smoothing), spread)
+        is_ignored = self.graph.call(aten.eq.Scalar, index, named["ignore_index"])
+        losses = self.graph.call(aten.masked_fill.Scalar, self.graph.call(aten.neg.default, gains), is_ignored, 0.0)
+        if named["reduction"] == _NO_REDUCTION:
+            return losses
+        total = self.graph.call(aten.sum.default, losses)
+        return (
+            call(aten.div, total, self.graph.call(aten.sum.default, shares)) if named["reduction"] == _MEAN else total
+        )
+
+    def _sum(self, form: Form) -> fx.Node:
+        if form.exponent is None:
+            mean = self._call(aten.div, self._statistic("total"), self.classes)
+            return self._call(aten.mul, self._at(form, mean), self.classes)
+        return self._at(form, self._statistic("expected"), self._statistic("logsumexp"))
+
+    def _at(self, form: Form, logits: fx.Node, in_exponent: fx.Node | None = None) -> fx.Node:
+        """The form's value, for these logits."""
+        factors = [] if form.linear is None else [self._less(logits, form.linear)]
+        if form.exponent is not None:
+            factors.append(self.graph.call(aten.exp.default, self._less(in_exponent or logits, form.exponent)))
+        result = factors[0] if len(factors) == 1 else self._call(aten.mul, *factors)
+        return result if form.scale == 1 else self._call(aten.mul, result, form.scale)
+
+    def _less(self, logits: fx.Node, shift: Shift | None) -> fx.Node:
+        for term in shift or ():
+            if term is None:
+                amount = self._statistic("logsumexp")
+            else:
+                amount = self.graph.call(aten.expand.default, term[0], list(term[1]))
+            logits = self._call(aten.sub, logits, self.graph.call(aten.reshape.default, amount, [self.rows, 1]))
+        return logits
+
+    def _statistic(self, name: str) -> fx.Node:
+        return self.graph.call(aten.unsqueeze.default, self.statistics[name], 1)
+
+    def _index(self, reading: Reading) -> fx.Node:
+        is_gather = reading.kind == "pick" and not is_call(reading.node, aten.index)
+        picks = value(reading.index).shape[reading.form.dim] if is_gather else 1
+        return self.graph.call(aten.reshape.default, reading.index, [self.rows, picks])
+
+    def _like(self, result: fx.Node, old: fx.Node) -> fx.Node:
+        result = self.graph.call(aten.reshape.default, result, list(value(old).shape))
+        is_cast = value(result).dtype != value(old).dtype
+        return self.graph.call(aten.to.dtype, result, value(old).dtype) if is_cast else result
+
+    def _call(self, operator: Any, *args: Any) -> fx.Node:
+        return self.graph.call(operator.Tensor, *args)

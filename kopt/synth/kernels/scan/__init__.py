@@ -1,0 +1,1 @@
+"""Python loops over time with a carried state, as one kernel."""

@@ -1,0 +1,116 @@
+"""Rolls a Python loop over time back into one kernel, which keeps the states in registers."""
+
+from __future__ import annotations
+
+import torch
+from torch import fx
+
+from kopt.synth.codegen.formulas import CASTS
+from kopt.synth.codegen.pointwise import operation_of
+from kopt.synth.codegen.uses import Use
+from kopt.synth.context import Context
+from kopt.synth.graph.ir import Graph, arguments, is_call, is_view, storages, value
+from kopt.synth.graph.ordering import can_move_readers, move_readers
+from kopt.synth.kernels.scan.assignments import stack_assignments
+from kopt.synth.kernels.scan.derivation import Derivation, NoScan, Uses
+from kopt.synth.kernels.scan.emit import Roles, launch_scan
+from kopt.synth.kernels.scan.lifting import Lifter, NotLiftable
+from kopt.synth.kernels.scan.loops import LEAST_STEPS, Loop, find_loops
+
+aten = torch.ops.aten
+
+
+def rewrite(graph: Graph, context: Context) -> None:
+    if len(graph.writers()) >= LEAST_STEPS:
+        trial = graph.copy()
+        if stack_assignments(trial) and any(find_loops(trial)):
+            stack_assignments(graph)
+    while any(_roll(graph, loop, context) for loop in find_loops(graph)):
+        graph.prune()
+        graph.refresh()
+
+
+def _roll(graph: Graph, loop: Loop, context: Context) -> bool:
+    """What it adds before it gives up is never read."""
+    try:
+        derivation = Derivation.of(graph, loop)
+        instances = [each for step in loop.steps for each in step.values()]
+        last = max([*instances, *derivation.absorbed, *(each.node for each in derivation.results)])
+        calls = {*instances, *derivation.absorbed}
+        is_changed = any(storages(each) & graph.written_storages() for each in instances)
+        if is_changed or not graph.can_delay_all(calls, last) or not can_move_readers(graph, instances, last, calls):
+            return False
+        end, lifter = last.next, Lifter(graph, loop)
+        with graph.before(end):
+            scan = derivation.scan(lifter)
+            roles = Roles.of(scan)
+            if roles is None:
+                return False
+            outputs = launch_scan(graph, scan, roles, _use(derivation), context)
+            replaced = _replacements(graph, derivation, outputs, lifter)
+    except (NoScan, NotLiftable):
+        return False
+    for old, new in replaced.items():
+        old.replace_all_uses_with(new)
+    move_readers(replaced.values(), end)
+    graph.remove(*(old for old in replaced if not old._erased))
+    return True
+
+
+def _use(derivation: Derivation) -> Use:
+    inside = (each for each in derivation.loop.body if each in derivation.known)
+    calls = (
+        each for each in sorted({*inside, *derivation.absorbed}) if not is_view(each) and not is_call(each, *CASTS)
+    )
+    return Use("fused_scan", f"Fuses a loop over time of {', '.join(dict.fromkeys(map(operation_of, calls)))}.")
+
+
+def _replacements(
+    graph: Graph, derivation: Derivation, outputs: list[fx.Node], lifter: Lifter
+) -> dict[fx.Node, fx.Node]:
+    loop = derivation.loop
+    replaced: dict[fx.Node, fx.Node] = {}
+    done: set[fx.Node] = set()
+    for result, output in zip(derivation.results, outputs, strict=True):
+        if result.role == "sequence":
+            lifter.lifted[result.node] = output
+        else:
+            replaced[result.node if result.role == "tensor" else loop.steps[-1][result.node]] = output
+        done.update([result.node] * (result.role == "sequence"))
+    for node, uses in derivation.uses.items():
+        if node in done or node in derivation.deferred:
+            replaced |= _from_sequence(graph, loop, node, uses, lifter.lift(node))
+    return replaced
+
+
+def _from_sequence(graph: Graph, loop: Loop, node: fx.Node, uses: Uses, sequence: fx.Node) -> dict[fx.Node, fx.Node]:
+    """A `stack` that holds a run of the steps takes them in one piece. Any other reader gets its own step."""
+    steps = loop.steps[:: loop.direction]
+    places = {step[node]: at for at, step in enumerate(steps) if node in step}
+    inside = {each for step in steps for each in step.values()}
+    readers = dict.fromkeys(user for each in places for user in each.users if user not in inside)
+    replaced = {each: _joined(graph, each, places, sequence) for each in readers if is_call(each, aten.stack, aten.cat)}
+    joined = {old: new for old, new in replaced.items() if new}
+    for each, at in places.items():
+        if any(user in readers and user not in joined for user in each.users):
+            step = graph.call(aten.to.dtype, graph.call(aten.select.int, sequence, 0, at), value(each).dtype)
+            joined[each] = graph.call(aten.clone.default, step, memory_format=torch.contiguous_format)
+    return joined
+
+
+def _joined(graph: Graph, stack: fx.Node, places: dict[fx.Node, int], sequence: fx.Node) -> fx.Node | None:
+    parts, dim = list(stack.args[0]), arguments(stack)["dim"] % value(stack).dim()
+    own = [at for at, each in enumerate(parts) if each in places]
+    run = [places.get(each, -2) for each in parts[own[0] : own[-1] + 1]]
+    if sorted(run) != list(range(min(run), min(run) + len(run))) or run not in (sorted(run), sorted(run)[::-1]):
+        return None
+    middle = graph.call(aten.narrow.default, sequence, 0, min(run), len(run))
+    middle = middle if run[0] <= run[-1] else graph.call(aten.flip.default, middle, [0])
+    middle = graph.call(aten.movedim.int, middle, 0, dim)
+    others = [parts[: own[0]], parts[own[-1] + 1 :]]
+    if is_call(stack, aten.cat):
+        middle = graph.call(aten.flatten.using_ints, middle, dim, dim + 1)
+    else:
+        others = [[graph.call(aten.unsqueeze.default, each, dim) for each in side] for side in others]
+    whole = graph.call(aten.cat.default, [*others[0], middle, *others[1]], dim)
+    return graph.call(aten.contiguous.default, graph.call(aten.to.dtype, whole, value(stack).dtype))

@@ -1,0 +1,101 @@
+"""A scan as data: what one step computes, element by element, over named axes.
+
+Nothing here is text or a tile. A kernel is emitted from it, and a backward scan can be derived from it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+from torch import fx
+
+from kopt.synth.codegen.opcodes import Formula
+from kopt.synth.graph.sizes import Size
+from kopt.synth.graph.specs import TensorSpec
+
+TIME = 0  # the number of the axis that counts the steps, in the order in which they run
+
+
+class Kind(Enum):
+    LOAD = "an element of a tensor"
+    STATE = "what the step before left"
+    APPLY = "a formula of other values, or a constant"
+    SUM = "of a value over some axes"
+    MAX = "of a value over some axes, likewise"
+
+
+@dataclass(frozen=True)
+class Access:
+    """Where in a tensor an element lies."""
+
+    strides: Mapping[int, Size]  # for the axes along which it varies
+    offset: Size = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """Every value is fp32."""
+
+    kind: Kind
+    axes: frozenset[int]  # along which it varies
+    args: tuple[Value, ...] = ()
+    formula: Formula | None = None
+    tensor: fx.Node | None = None
+    access: Access = field(default_factory=lambda: Access({}))
+    name: str = "value"  # a hint for generated code
+
+    @property
+    def reduced(self) -> frozenset[int]:
+        return self.args[0].axes - self.axes if self.kind in (Kind.SUM, Kind.MAX) else frozenset()
+
+
+@dataclass(frozen=True)
+class State:
+    before: Value  # of the kind STATE
+    initial: Value
+    after: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """Written in every step if its access varies with time, and otherwise after the last."""
+
+    value: Value
+    layout: TensorSpec
+    access: Access
+
+
+@dataclass(frozen=True)
+class Scan:
+    sizes: tuple[Size, ...]  # of the axes
+    states: tuple[State, ...]
+    outputs: tuple[Output, ...]
+
+    @property
+    def values(self) -> list[Value]:
+        roots = [value for each in self.states for value in (each.initial, each.after)]
+        return needed_by([*roots, *(each.value for each in self.outputs)])
+
+    @property
+    def reduced(self) -> frozenset[int]:
+        """The axes that one program must hold whole."""
+        return frozenset().union(*(each.reduced for each in self.values))
+
+
+def needed_by(roots: Iterable[Value], given: Iterable[Value] = ()) -> list[Value]:
+    """The roots and what they are computed from, each after its arguments. The `given` ones are left out."""
+    seen = set(given)
+    found: list[Value] = []
+
+    def visit(value: Value) -> None:
+        if value not in seen:
+            seen.add(value)
+            for each in value.args:
+                visit(each)
+            found.append(value)
+
+    for root in roots:
+        visit(root)
+    return found

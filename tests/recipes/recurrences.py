@@ -1,0 +1,226 @@
+"""Loops over time, in the ways that people write them."""
+
+from tests.synth.modules import task
+
+CHANNELS = "torch.randn(2, 11, 20), torch.randn(2, 11, 20)"
+SELECTIVE = f"{CHANNELS}, torch.randn(2, 11, 6), torch.randn(2, 11, 6)"
+HEADS = ", ".join(f"torch.randn(2, 3, 9, {width})" for width in (8, 8, 12, 8))
+RATES = "self.rates, self.skip = nn.Parameter(torch.rand(20, 6)), nn.Parameter(torch.randn(20))"
+
+
+def on_channels(forward, init=""):
+    return task(forward, CHANNELS, init, "x, g")
+
+
+def on_heads(forward, init=""):
+    return task(forward, HEADS, init, "q, k, v, g")
+
+
+SCANS = {
+    "selective": task(
+        """
+        step, h = F.softplus(step), x.new_zeros(x.shape[0], 20, 6)
+        decay, out = -self.rates.exp(), []
+        for t in range(x.shape[1]):
+            h = (step[:, t, :, None] * decay).exp() * h + (step[:, t] * x[:, t])[..., None] * write[:, t, None]
+            out.append((h * read[:, t, None]).sum(-1))
+        return torch.stack(out, 1) + x * self.skip
+        """,
+        SELECTIVE,
+        RATES,
+        "x, step, write, read",
+    ),
+    "discretised ahead, with time last": task(
+        """
+        x, step = x.transpose(1, 2), F.softplus(step).transpose(1, 2)
+        a = torch.exp(-self.rates.exp()[None, :, None, :] * step[:, :, :, None])
+        b = step[:, :, :, None] * write[:, None, :, :] * x[:, :, :, None]
+        h, out = torch.zeros(2, 20, 6, device=x.device, dtype=x.dtype), []
+        for t in range(11):
+            h = a[:, :, t, :] * h + b[:, :, t, :]
+            out.append(torch.matmul(h, read[:, t, :].unsqueeze(-1))[:, :, 0])
+        return (torch.stack(out, dim=-1) + x * self.skip[None, :, None]) * F.silu(step), h
+        """,
+        SELECTIVE,
+        RATES,
+        "x, step, write, read",
+    ),
+    "states stacked, then read": task(
+        """
+        a = torch.einsum("btd,dn->btdn", step.sigmoid(), -self.rates.exp()).exp()
+        b = torch.einsum("btd,btn,btd->btdn", step, write, x)
+        h, states = 0, []
+        for a_t, b_t in zip(a.unbind(1), b.unbind(1)):
+            h = a_t * h + b_t
+            states.append(h)
+        return (torch.stack(states, 1) @ read.unsqueeze(-1)).squeeze(3)
+        """,
+        SELECTIVE,
+        RATES,
+        "x, step, write, read",
+    ),
+    "gated linear attention": on_heads(
+        """
+        state, out = q.new_zeros(2, 3, 8, 12), torch.zeros_like(v)
+        for t in range(9):
+            state = state * g[:, :, t].sigmoid()[..., None] + torch.einsum("bhk,bhv->bhkv", k[:, :, t], v[:, :, t])
+            out[:, :, t] = torch.einsum("bhk,bhkv->bhv", q[:, :, t] * 8**-0.5, state)
+        return out.transpose(1, 2).reshape(2, 9, 36), state
+        """
+    ),
+    "the delta rule": on_heads(
+        """
+        k, state, out = F.normalize(k, dim=-1), self.start.expand(2, -1, -1, -1), []
+        for t in range(9):
+            k_t, beta = k[:, :, t : t + 1], g[:, :, t, :1, None].sigmoid()
+            state = state * F.logsigmoid(g[:, :, t, 1])[..., None, None].exp()
+            state = state + k_t.transpose(-1, -2) @ (beta * (v[:, :, t : t + 1] - k_t @ state))
+            out.append(q[:, :, t : t + 1] @ state)
+        return torch.cat(out, 2)
+        """,
+        "self.start = nn.Parameter(torch.randn(3, 8, 12))",
+    ),
+    "a read before the update, with a bonus": on_heads(
+        """
+        q, k, v, g = (each.flatten(0, 1) for each in (q, k, v, (-g.exp()).exp()))
+        state, out = q.new_zeros(6, 8, 12), v.new_empty(9, 6, 12)
+        for t in range(9):
+            pair = torch.bmm(k[:, t, :, None], v[:, t, None, :])
+            out[t] = torch.bmm(q[:, t, None], state + self.bonus[:, None] * pair).squeeze(1)
+            state = g[:, t, :, None] * state + pair
+        return out
+        """,
+        "self.bonus = nn.Parameter(torch.randn(8))",
+    ),
+    "a normaliser": on_heads(
+        """
+        q, k = F.elu(q) + 1, F.elu(k) + 1
+        state, total, out = q.new_zeros(2, 3, 12, 8), q.new_zeros(2, 3, 8), []
+        for t in range(9):
+            state, total = state + v[:, :, t, :, None] * k[:, :, t, None], total + k[:, :, t]
+            out.append((state * q[:, :, t, None]).sum(-1) / ((total * q[:, :, t]).sum(-1, keepdim=True) + 1e-6))
+        return torch.stack(out, 2), total
+        """
+    ),
+    "a normalised state": on_heads(
+        """
+        state, out = q.new_ones(2, 3, 8, 12), []
+        for t in range(9):
+            state = state + k[:, :, t, :, None] * v[:, :, t, None]
+            state = state * state.square().mean((-1, -2), keepdim=True).rsqrt()
+            out.append(state.amax(-2))
+        return torch.stack(out)
+        """
+    ),
+    "shared keys, and heads merged in each step": task(
+        """
+        k, state, out = k.repeat_interleave(2, 2), v.new_zeros(2, 4, 5, 8), []
+        for t in range(7):
+            state = 0.9 * state + v[:, t].view(2, 4, 5, 1) * k[:, t, :, None]
+            out.append((state * k[:, t, :, None]).sum(-1).reshape(2, 20))
+        return torch.stack(out, 1) * v
+        """,
+        "torch.randn(2, 7, 2, 8), torch.randn(2, 7, 20)",
+        signature="k, v",
+    ),
+    "three states, kept stable": on_channels(
+        """
+        out, top = torch.zeros_like(x), torch.zeros_like(x[:, 0]) - 1e38
+        num, den, decay = torch.zeros_like(x[:, 0]), torch.zeros_like(x[:, 0]), -self.decay.exp()
+        for t in range(11):
+            peak = torch.maximum(top, g[:, t] + self.first)
+            old, new = torch.exp(top - peak), torch.exp(g[:, t] + self.first - peak)
+            out[:, t] = (old * num + new * x[:, t]) / (old * den + new)
+            peak = torch.maximum(top + decay, g[:, t])
+            old, new = torch.exp(top + decay - peak), torch.exp(g[:, t] - peak)
+            num, den, top = old * num + new * x[:, t], old * den + new, peak
+        return out, num, den, top
+        """,
+        "self.decay, self.first = nn.Parameter(torch.randn(20)), nn.Parameter(torch.randn(20))",
+    ),
+    "a gated recurrent unit with resets": on_channels(
+        """
+        a = torch.exp(-8 * F.softplus(self.rate) * g.sigmoid())
+        b, a = x * (1 - a * a).sqrt(), a * ~(x[..., :1] > 1)
+        h, out = x.new_zeros(2, 20), torch.empty_like(x)
+        for t in range(11):
+            h.mul_(a[:, t]).add_(b[:, t])
+            out[:, t, :] = h
+        return out, h
+        """,
+        "self.rate = nn.Parameter(torch.randn(20))",
+    ),
+    "both directions": on_channels(
+        """
+        ahead, behind, h, back = [], [], 0, x.new_zeros(2, 20)
+        for t in range(11):
+            h = g[:, t].sigmoid() * h + x[:, t]
+            ahead.append(h)
+        for t in reversed(range(11)):
+            back = (g[:, t].sigmoid() * back + x[:, t]).tanh()
+            behind.append(back)
+        return torch.stack(ahead, 1), torch.stack(behind, 1).flip(1), torch.stack(behind[::-1], 2)
+        """
+    ),
+    "only the last state": on_channels(
+        """
+        h = x.new_zeros(2, 1, 20)
+        for x_t, g_t in zip(x.split(1, 1), g.split(1, 1)):
+            h = torch.where(g_t > 0, h * self.decay, h) + x_t
+        return h
+        """,
+        "self.decay = nn.Parameter(torch.rand(20))",
+    ),
+    "two layers": on_channels(
+        """
+        for _ in range(2):
+            h, out = torch.zeros_like(x[:, 0]), []
+            for t in range(11):
+                h = h * g[:, t].sigmoid() + x[:, t]
+                out.append(h)
+            x = torch.stack(out, 1).cumsum(-1)
+        return x
+        """
+    ),
+}
+
+# These leave some calls to PyTorch, once for all steps.
+PARTIAL = {
+    "a first step of its own, and a lag": on_channels(
+        """
+        out = torch.zeros_like(x)
+        out[:, 0] = x[:, 0]
+        for t in range(1, 11):
+            out[:, t] = g[:, t].sigmoid() * out[:, t - 1] + x[:, t] - 0.5 * x[:, t - 1]
+        return out
+        """
+    ),
+    "projections in each step": on_channels(
+        """
+        h, out = x.new_zeros(2, 12), []
+        for t in range(11):
+            gate, new = self.first(F.layer_norm(x[:, t], [20])).chunk(2, -1)
+            h = (1 - gate.sigmoid()) * h + gate.sigmoid() * new * (x[:, t] * g[:, t]).sum(-1, keepdim=True)
+            out.append(self.last(h).softmax(-1))
+        return torch.stack(out, 1), out[3]
+        """,
+        "self.first, self.last = nn.Linear(20, 24), nn.Linear(12, 7)",
+    ),
+}
+
+NOT_SCANS = {
+    "a matrix on the state": on_channels(
+        """
+        h = x.new_zeros(2, 20)
+        for t in range(11):
+            h = (h[:, :, None] * self.matrix).sum(1).sin() + x[:, t]
+        return h
+        """,
+        "self.matrix = nn.Parameter(torch.randn(20, 20))",
+    ),
+    "a state that is transposed": task(
+        "h = x[0]\nfor t in range(1, 9):\n    h = h.T * 0.5 + x[t]\nreturn h", "torch.randn(9, 6, 6)"
+    ),
+    "a factor for each step": on_channels("h = 0\nfor t in range(11):\n    h = h / (t + 1) + x[:, t]\nreturn h"),
+    "no state": on_channels("return torch.stack([(x[:, t] * g[:, t]).exp() for t in range(11)])"),
+}

@@ -1,0 +1,93 @@
+"""A step of decoding becomes a few kernels a layer."""
+
+import pytest
+import torch
+
+from tests.recipes.decoders import DECODERS, decoder
+from tests.recipes.snippets import H100, Snippet, Whole, assert_accurate, leftovers, rewritten, seed_for
+from tests.synth.helpers import assert_agrees, load, seed_of
+
+SLOW = pytest.mark.slow
+LEFT_TO_FUSE = {"linear", "scaled_dot_product_attention", "softmax", "rms_norm", "layer_norm", "mean", "silu", "neg"}
+WRITES = {"index_copy_", "index_put_", "scatter_", "copy_"}
+CACHES = "nn.Buffer(randn(2, 2, 200, 16)); nn.Buffer(randn(2, 2, 200, 16))"
+QUERIES = "randn(2, 2, 1, 16), randn(2, 2, 1, 16), randint(200, (1,))"
+ATTEND = "F.scaled_dot_product_attention(x, self.a, self.b"
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_layer_is_a_few_kernels(name):
+    graph = rewritten(Whole(decoder(**DECODERS[name])), "decoding", **H100)
+    assert not set(leftovers(graph)) & (LEFT_TO_FUSE | WRITES)
+    assert len(graph.launches()) == {"plain": 11, "a place for each row": 7}.get(name, 5)
+
+
+@pytest.mark.parametrize("name", [pytest.param(each, marks=[SLOW] * (each != "plain")) for each in DECODERS])
+def test_a_decoder_is_as_exact_as_it_was(name):
+    assert_accurate(seed_for(Whole(decoder(**DECODERS[name])), "decoding", **H100), calls=1)
+
+
+def test_repeated_layers_share_their_kernels():
+    one, three = (seed_for(Whole(decoder(layers=count)), "decoding", **H100) for count in (2, 4))
+    assert one.count("_KNOBS = ") == three.count("_KNOBS = ") == 5
+
+
+@SLOW
+def test_the_batch_and_the_length_of_a_growing_cache_may_be_free():
+    source = decoder([(2, 3), (6, 400), (3, 70)], cache="cat", dtype="float32", attention="repeated")
+    seed, applied = seed_of(source, ["decoding"], **H100)
+    assert applied == ("decoding",)
+    assert "torch.cat(" not in seed.partition("def compute")[2]
+    assert_agrees(seed)
+
+
+@SLOW
+@pytest.mark.parametrize(
+    "forward",
+    [
+        f"{ATTEND}, (torch.arange(200, device=x.device) % 67 == z % 67).view(1, 1, 1, -1))",
+        f"{ATTEND}, -(torch.arange(200, device=x.device) - z).abs().to(x.dtype) * y[..., :1].abs())",
+        f"self.a[:, :, z - 200] = y; self.b[:, :, z - 200] = -y; {ATTEND})",
+        f"self.a.index_copy_(2, z, y); self.b.index_copy_(2, z, x); total = self.a.sum(2); {ATTEND}), total",
+        f"self.a.index_copy_(2, z, y); self.b.index_copy_(2, 199 - z, x); {ATTEND})",
+        f"self.a.index_copy_(2, z, y); self.b.index_copy_(2, z, x); z.zero_(); {ATTEND})",
+        f"out = {ATTEND}); self.a.index_copy_(2, z, y); self.b.index_copy_(2, z, x); out",
+    ],
+    ids=["holes", "a bias", "a negative place", "another reader", "two places", "a changed place", "a later write"],
+)
+def test_masks_and_writes_keep_their_meaning(forward):
+    snippet = Snippet(QUERIES, forward, CACHES)
+    assert_accurate(seed_for(snippet, "decoding", **H100), knobs={"SPLITS": 2, "BLOCK": 32})
+
+
+@SLOW
+def test_what_the_mask_hides_is_not_read():
+    mask = "(torch.arange(200, device=x.device) <= z).view(1, 1, 1, -1)"
+    task = load(seed_for(Snippet(QUERIES, f"{ATTEND}, {mask})", CACHES), "decoding", **H100))
+    model, (x, y, _) = task.ModelNew(), task.get_inputs()
+    with torch.no_grad():
+        wanted = task.Model.forward(model, x, y, torch.tensor([40]))
+        model.b[:, :, 128:] = torch.nan
+        torch.testing.assert_close(model(x, y, torch.tensor([40])), wanted)
+
+
+@SLOW
+@pytest.mark.parametrize("place", [-1, 200])
+def test_a_place_outside_the_cache_raises(place):
+    forward = f"self.a.index_copy_(2, z, y); self.b.index_copy_(2, z, x); {ATTEND})"
+    task = load(seed_for(Snippet(QUERIES, forward, CACHES), "decoding", **H100))
+    with torch.no_grad(), pytest.raises(IndexError):
+        task.ModelNew()(*task.get_inputs()[:2], torch.tensor([place]))
+
+
+@SLOW
+@pytest.mark.parametrize("rows", [1, 7])
+def test_weights_that_are_transposed_or_given(rows):
+    snippet = Snippet(
+        f"randn({rows}, 1, 37), randn(20, 50)",
+        "h = torch.addmm(self.b, x.view(-1, 37), self.a).view(-1, 1, 100); "
+        "F.linear(h[..., ::2] * h[..., 1::2].tanh(), y)",
+        "nn.Parameter(randn(37, 100)); nn.Parameter(randn(100))",
+    )
+    assert len(rewritten(snippet, "decoding", **H100).launches()) == 2
+    assert_accurate(seed_for(snippet, "decoding", **H100))
