@@ -84,6 +84,16 @@ def tf32(ms: float) -> str:
     return f"eager PyTorch takes {latency(ms)} with TF32 on, which is less exact and so no baseline"
 
 
+def memory(size: int) -> str:
+    power = min(3, max(size.bit_length() - 1, 0) // 10)
+    return f"{size / 1024**power:.{4 if size >= 1000 * 1024**power else 3}g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+def peak(timing: Measurement) -> str:
+    rivals = ", ".join(f"{baseline(name)}: {memory(size)}" for name, size in timing.baselines_bytes.items())
+    return f"{memory(timing.peak_bytes or 0)} beyond the weights and inputs" + (f" ({rivals})" if rivals else "")
+
+
 def sizes(values: dict[str, int]) -> str:
     return ", ".join(f"{name} = {value}" for name, value in values.items())
 

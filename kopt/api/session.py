@@ -23,6 +23,7 @@ from kopt.source.tasks import BrokenTask
 RUNS = Path("runs")
 # Runs that differ in these are different campaigns. Budgets and models are not among them: they may change on a resume.
 IDENTITY = ("device", "threads", "strategy", "seed", "entry", "inputs", "mode", "precision", "allow_torch")
+_IDENTITY_IF_SET = ("backward", "max_memory")  # campaigns from before these keep their folders
 
 
 def default_folder(settings: Settings) -> Path:
@@ -31,7 +32,9 @@ def default_folder(settings: Settings) -> Path:
         return Path(settings.out).expanduser()
     paths = sorted({os.path.relpath(Path(path).expanduser()) for path in settings.tasks})
     name = Path(paths[0]).resolve().stem[:60] if len(paths) == 1 else "batch"
-    return RUNS / f"{name}-{digest(repr([paths, *(getattr(settings, name) for name in IDENTITY)]))[:6]}"
+    identity = [getattr(settings, each) for each in IDENTITY]
+    identity += [(each, value) for each in _IDENTITY_IF_SET if (value := getattr(settings, each))]
+    return RUNS / f"{name}-{digest(repr([paths, *identity]))[:6]}"
 
 
 def run_tasks(

@@ -28,6 +28,8 @@ def evaluate(
     mode: options.Mode = None,
     precision: options.Precision = None,
     allow_torch: options.AllowTorch = None,
+    backward: options.Backward = None,
+    max_memory: options.MaxMemory = None,
     max_autotune: options.MaxAutotune = None,
     timeout: options.Timeout = None,
     seed: options.Seed = None,
@@ -96,6 +98,8 @@ async def _judge(task: "Task", source: str, settings: "Settings") -> dict[str, A
     )
     if outcome.tf32_ms is not None:
         detail += f" For comparison, {wording.tf32(outcome.tf32_ms)}."
+    if outcome.peak_bytes is not None:
+        detail += f" Its peak memory is {wording.peak(outcome)}."
     if outcome.torch_only:
         detail += " It is a PyTorch rewrite with no Triton kernel."
     return {"verdict": "accepted", "reason": "ok", "detail": detail} | figures | conditions

@@ -34,6 +34,10 @@ Inputs = Annotated[
     list[str] | None, flag("--inputs", "SPEC", 'The arguments, as in "f32[512,512],f32[512]". Repeat for other sizes.')
 ]
 AllowTorch = Annotated[bool | None, flag("--allow-torch/--no-allow-torch", None, "Admit rewrites with no kernel.")]
+Backward = Annotated[bool | None, flag("--backward/--no-backward", None, "Training: the backward pass too.")]
+MaxMemory = Annotated[
+    str | None, flag("--max-memory", "SIZE", "A call's peak memory: 2GiB, or 60% of the leanest baseline's.")
+]
 MaxAutotune = Annotated[
     bool | None, flag("--max-autotune/--no-max-autotune", None, "That baseline too. Default: in runs of 10 minutes.")
 ]

@@ -74,6 +74,7 @@ def _one(record: TaskRecord, out: Path) -> list[str]:
 def _details(timing: Measurement) -> list[str]:
     points = timing.points if len(timing.points) > 1 and not timing.disturbed else ()
     lines = [f"Shape:  {wording.point(point)}" for point in points]
+    lines += [] if timing.peak_bytes is None else [f"Memory: {wording.peak(timing)}"]
     return lines + ([] if timing.tf32_ms is None else [f"TF32:   {wording.tf32(timing.tf32_ms)}"])
 
 

@@ -42,6 +42,8 @@ def run(
     mode: options.Mode = None,
     precision: options.Precision = None,
     allow_torch: options.AllowTorch = None,
+    backward: options.Backward = None,
+    max_memory: options.MaxMemory = None,
     max_autotune: options.MaxAutotune = None,
     timeout: options.Timeout = None,
     library: Annotated[

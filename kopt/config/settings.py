@@ -6,7 +6,9 @@ from msgspec import Meta, Struct, field
 
 from kopt.config.llm import LLMSettings
 from kopt.config.search import SearchSettings
+from kopt.errors import InputError
 from kopt.records import Mode, Precision
+from kopt.records.memory import cap_in_bytes
 
 Count = Annotated[int, Meta(ge=1, le=2**62)]
 Text = Annotated[str, Meta(min_length=1)]
@@ -38,8 +40,16 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     mode: Mode | None = None
     precision: Precision = "reference"
     allow_torch: bool = False
+    backward: bool = False
+    max_memory: Text | Count | None = None  # of a call: bytes, a size with a unit, or a share of the leanest baseline's
     max_autotune: bool | None = None  # among the baselines; None has it in searches of ten minutes or more
     timeout: Annotated[float, Meta(gt=0)] | None = None
 
     llm: LLMSettings = field(default_factory=LLMSettings)
     search: SearchSettings = field(default_factory=SearchSettings)
+
+    def __post_init__(self) -> None:
+        try:
+            cap_in_bytes(self.max_memory or 1, 1)
+        except ValueError as error:
+            raise InputError(f"max_memory: {error}") from None

@@ -48,7 +48,7 @@ def source_of(baseline: str, task: Task, info: TaskInfo) -> str | None:
         steps.append(f'with_attention(forward, "{backend}")')
     if info.cudnn_benchmark:
         steps.append("with_cudnn_benchmark(forward)")
-    is_replayed = baseline.endswith("graph")
+    is_replayed = baseline.endswith("graph") and not task.backward  # only a whole training step can be captured
     if not steps and not is_replayed and not uses_tf32(task, info):
         return None
     kind = "ReplayedBaseline" if is_replayed else "Baseline"

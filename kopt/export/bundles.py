@@ -28,9 +28,10 @@ def key_of(task: Task, info: TaskInfo) -> Key:
     ]
     ranges = [(each.name, each.low, each.high) for each in workload.ranges]
     mode = info.mode if task.kind == "module" else ""
+    training = ["backward", info.conditions.frozen, info.conditions.dropout_rates] if task.backward else []
     return Key(
         computation=info.computation or _code_digest(task),
-        signature=digest(repr([entry_of(task), specs, ranges, mode, task.precision])),
+        signature=digest(repr([entry_of(task), specs, ranges, mode, task.precision, *training])),
         target=info.device.arch if info.device.kind == "cuda" else "cpu",
     )
 

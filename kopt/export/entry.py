@@ -29,6 +29,8 @@ _RUNTIME = {
     "ranges": "Ranges Within",
     "twin": "Twin construct_for_twin",
     "gpu_weight_cache": "_GpuUpdates",
+    "training_guard": "_TrainingGuard _TrainingOperatorGuard _once_differentiable",
+    "training_twin": "TrainingTwin",
 }
 
 _MODULE_ENTRY = '''\
@@ -90,25 +92,41 @@ def ending(subject: Subject, original: Section, slow: str, routes: Sequence[Rout
     """`slow` is the file's name for the original entry."""
     is_module = subject.task.kind == "module"
     arguments = ", get_init_inputs" * ("get_init_inputs" in original.bound)
-    arguments += ", updates=_GpuUpdates" * (subject.info.device.kind == "cuda")
+    arguments += ", updates=_GpuUpdates" * (subject.info.device.kind == "cuda" and not subject.task.backward)
     variants = []
     for bounds, name, given in routes:
-        own = f"Twin({name}{arguments})" if is_module else f"_Operator({name})"
+        own = f"{'Training' * subject.task.backward}Twin({name}{arguments})" if is_module else f"_Operator({name})"
         for variant in given or [own if name else "None"]:
             variants.append(f"Within({variant}, {emit_bounds(bounds)})" if bounds or not name else variant)
     if is_module:
         options = ["construct=construct_for_twin"] * any(route.name and not route.variants for route in routes)
-        if modes := _random_modes(subject):
+        if subject.task.backward:
+            options.append(_training_guard(subject))
+        elif modes := _random_modes(subject):
             options.append(f"guard_type=functools.partial(_DropoutGuard, modes={modes})")
         entry = _MODULE_ENTRY.format(arguments=", ".join(["_VERIFIED", *variants, *options]))
     else:
         entry = _operator_entry(subject.task.entry or "", original, slow, variants)
+        entry = entry.replace("_Guard(", "_TrainingOperatorGuard(", 1) if subject.task.backward else entry
     text = f"{_verified(subject)}\n\n\n{entry}"
     used = Section(text).mentioned
     imports = [f"import {name}" for name in ("functools", "torch") if name in used]
     for module, names in _RUNTIME.items():
         imports += [f"from kopt.export.runtime.{module} import {name}" for name in names.split() if name in used]
     return "\n".join([*imports, "", text])
+
+
+def _training_guard(subject: Subject) -> str:
+    conditions, audit = subject.info.conditions, subject.audit
+    rates = conditions.dropout_rates | ({"()": 1} if subject.info.mode in conditions.dropout_modes else {})
+    options = {"frozen": conditions.frozen, "dropout_modes": conditions.dropout_modes}
+    given = ["_TrainingGuard", *(f"{name}={value}" for name, value in options.items() if value)]
+    if not subject.baseline:  # which runs the original's own dropout
+        given.append(f"rates={rates if audit is None or audit.serves_dropout else {}}")
+    if conditions.autocast_types:
+        types = ", ".join(f"torch.{each}" for each in conditions.autocast_types)
+        given.append(f"autocast=({baselines.HALF_TYPES[subject.task.precision]}, [{types}])")
+    return f"guard_type=functools.partial({', '.join(given)})"
 
 
 def _random_modes(subject: Subject) -> tuple[Mode, ...]:
@@ -143,6 +161,7 @@ def _steps(subject: Subject) -> list[str]:
     contiguous = [spec.path for spec in info.outputs if spec.dtype and spec.is_contiguous]
     has_indices = any(spec.dtype in ("int32", "int64") for spec in info.inputs)
     needed = {
+        "_once_differentiable": task.backward and task.kind == "operator",
         "_tf32": baselines.uses_tf32(task, info),
         "_contiguous_result": contiguous == ["output"],
         f"_contiguous_parts({', '.join(map(repr, contiguous))})": contiguous not in ([], ["output"]),

@@ -34,11 +34,15 @@ def of_best_operator(bundle: Bundle, task: Task) -> str:
     if bundle.winners:
         if task.kind == "module" and audit:
             modes = " and ".join(sorted({info.mode, *audit.modes}))
-            rows.append(("Modes", modes + (", with dropout off" if info.dropout != "none" else "")))
+            dropout = "on or off; timed with it off" if audit.serves_dropout else "off"
+            rows.append(("Modes", modes + (f", with dropout {dropout}" if info.dropout != "none" else "")))
         if audit and audit.other_shapes:
             shapes = wording.count(audit.other_shapes, "other shape")
             rows.append(("Also", f"right on {shapes}, but only the inputs above take the fast path"))
-        rows.append(("Otherwise", "any other call, or one that needs gradients, runs the original and warns once"))
+        other = "any other call" if task.backward else "any other call, or one that needs gradients,"
+        rows.append(("Otherwise", f"{other} runs the original and warns once"))
+    if task.backward:
+        rows.append(("Training", "figures are of a forward and a backward pass; kernels have no second derivative"))
     return _comment("Written by kopt.", rows)
 
 
@@ -70,6 +74,8 @@ def _figures(audit: Measurement) -> Rows:
     rows = [("Speed", f"{wording.latency(audit.latency_ms)} a call{mean}: {wording.claim(audit)}")]
     if mean and not audit.disturbed:
         rows += _listed("Shapes", [wording.point(each) for each in audit.points])
+    if audit.peak_bytes is not None:
+        rows.append(("Memory", wording.peak(audit)))
     if audit.tf32_ms is not None:
         rows.append(("TF32", wording.tf32(audit.tf32_ms)))
     return rows

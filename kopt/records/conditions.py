@@ -17,3 +17,8 @@ class Conditions:
     same: dict[str, str] = field(default_factory=dict)  # inputs that are the very tensor that an earlier input is
     has_empty_arguments: bool = False  # containers with no leaves, which no path shows
     opposite_modes: tuple[str, ...] = ()  # the submodules that are not in the module's own mode
+    # Of tasks with a backward pass:
+    frozen: tuple[str, ...] = ()  # the parameters that need no gradient
+    dropout_rates: dict[str, float] = field(default_factory=dict)  # of the submodules that drop, by path
+    dropout_modes: tuple[str, ...] = ()  # those in which it calls dropout functions
+    autocast_types: tuple[str, ...] = ()  # of its result's tensors, under the autocast that its precision allows

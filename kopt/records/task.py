@@ -29,6 +29,8 @@ class Task:
     precision: Precision = "reference"
     allow_torch: bool = False
     timeout_s: float | None = None  # None derives it from the baseline's time
+    backward: bool = False  # whether a call is the forward pass and the gradients of all inputs and weights
+    max_memory: str | None = None  # as `cap_in_bytes` reads it
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,7 @@ class Reason(StrEnum):
     UNSUPPORTED = "unsupported"
     RUNTIME_ERROR = "runtime_error"
     OUT_OF_MEMORY = "out_of_memory"
+    OVER_MEMORY = "over_memory"
     CRASH = "crash"
     TIMEOUT = "timeout"
     # It is wrong
@@ -136,6 +137,10 @@ class Measurement:
     losing: tuple[Region, ...] = ()  # audits: where in the ranges a baseline is faster
     ceded: tuple[Region, ...] = ()  # audits: where the audited file already leaves the call to a baseline
     tf32_ms: float | None = None  # audits in float32 on a GPU: eager with TF32 on. It is less exact, so no baseline
+    # With a backward pass or a cap: the most that a call at the main point allocates, beyond its weights and inputs.
+    peak_bytes: int | None = None
+    baselines_bytes: dict[str, int] = field(default_factory=dict)
+    serves_dropout: bool = False  # audits with a backward pass: with dropout on, it follows the reference's masks
 
     @property
     def speedup(self) -> dict[str, float]:

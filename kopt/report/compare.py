@@ -15,7 +15,19 @@ from kopt.report import results
 from kopt.store import DATABASE, TaskRecord, read_campaign
 
 # Campaigns that differ in any of these, or in the [search] table, are different columns and not different seeds.
-COMPARED = ("proposer", "model", "precision", "mode", "allow_torch", "trials", "time_limit", "token_budget", "max_cost")
+COMPARED = (
+    "proposer",
+    "model",
+    "precision",
+    "mode",
+    "allow_torch",
+    "backward",
+    "max_memory",
+    "trials",
+    "time_limit",
+    "token_budget",
+    "max_cost",
+)
 
 
 @dataclass(frozen=True)

@@ -109,6 +109,8 @@ def _claim(audit: Measurement | None) -> Document:
         "interval": audit and audit.interval,
         "points": points,
         "eager_tf32_ms": audit and audit.tf32_ms,
+        "peak_bytes": audit and audit.peak_bytes,
+        "baselines_bytes": audit.baselines_bytes if audit else {},
     }
 
 

@@ -95,6 +95,8 @@ def load_task(path: str | Path, settings: Settings) -> Task:
         precision=settings.precision,
         allow_torch=settings.allow_torch,
         timeout_s=settings.timeout,
+        backward=settings.backward,
+        max_memory=None if settings.max_memory is None else str(settings.max_memory),
     )
     names = global_names(tree)
     given = (settings.inputs,) if isinstance(settings.inputs, str) else settings.inputs or ()

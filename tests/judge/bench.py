@@ -23,7 +23,7 @@ class Bench(ExitStack):
         super().__init__()
         self.folder = folder
         self.numbers = itertools.count()
-        self.evaluators = {}
+        self.evaluators, self.tasks = {}, {}
         self.portal = self.enter_context(start_blocking_portal())
         self.pool = self.enter(open_local_workers(Settings(threads=1), lazy_baselines=True))
         self.on_gpu = self.pool.devices[0].kind == "cuda"
@@ -42,8 +42,13 @@ class Bench(ExitStack):
             path = self.folder / f"task_{next(self.numbers)}.py"
             path.write_text(source)
             task = load_task(path, Settings(**settings))
+            self.tasks[key] = task
             self.evaluators[key] = self.enter(self.pool.open(task, seeds=False), self.open_evaluator)
         return self.evaluators[key]
+
+    def task(self, source, **settings):
+        self.evaluator(source, **settings)
+        return self.tasks[source, repr(settings)]
 
     def audit(self, task, candidate, *how, **settings):
         return self.portal.call(self.evaluator(task, **settings).audit, candidate, *how)

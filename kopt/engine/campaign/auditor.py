@@ -9,7 +9,7 @@ from functools import partial
 
 import anyio
 
-from kopt.engine.campaign import recall
+from kopt.engine.campaign import lean, recall
 from kopt.engine.campaign.variants import choose_parts
 from kopt.engine.log import log
 from kopt.engine.retry import retrying
@@ -101,6 +101,8 @@ class Auditor:
         if has_time and former.audit and not _is_conclusive(former.audit):
             self.winner = self._baseline(former.baselines_ms)  # its files stay until there is something better to say
         await self._audit_finalists(is_final, has_time)
+        if has_time:
+            await self._prefer_leaner()
         if has_time and self._info.workload.ranges:
             await self._assemble()
         if has_time and self.winner.trial is None and self.winner.audit is None:
@@ -132,6 +134,17 @@ class Auditor:
             await self._consider(Winner(trial.number, trial.origin, outcome.latency_ms, outcome.baselines_ms, outcome))
             if outcome.speedup["strongest"] > max(1.0, DISAPPOINTING * self._promise(trial)):
                 return
+
+    async def _prefer_leaner(self) -> None:
+        held = self.winner
+        if held.trial is None or held.audit is None or held.audit.peak_bytes is None or len(held.parts) > 1:
+            return
+        if trial := lean.leaner_rival(self._store.trial(held.trial), self._store.top(MOST_RIVALS)):
+            audit = self._passes().get(trial.number) or await self._audit_trial(trial, True, True)
+            if isinstance(audit, Measurement) and lean.is_leaner(audit, held.audit):
+                rival = Winner(trial.number, trial.origin, audit.latency_ms, audit.baselines_ms, audit)
+                if _merit(rival) > max(1.0, _merit(held) / lean.AS_FAST):
+                    await self._crown(rival)
 
     def _promise(self, trial: Trial) -> float:
         """Its speed-up over the strongest baseline, as the search timed it."""
@@ -201,7 +214,9 @@ class Auditor:
     # No kernel
 
     def _baseline(self, baselines_ms: dict[str, float]) -> Winner:
-        unfit = _BASELINES_OF_ONE_SHAPE if self._info.workload.ranges else ()
+        unfit: tuple[str, ...] = _BASELINES_OF_ONE_SHAPE if self._info.workload.ranges else ()
+        if self._search.task.backward:  # a graph holds a whole step, which no module can stand for
+            unfit += tuple(name for name in baselines_ms if name.endswith("graph"))
         name = min(baselines_ms, key=lambda name: (name in unfit, baselines_ms[name]))
         return Winner(None, "baseline", baselines_ms[name], baselines_ms, parts=(Part(baseline=name),))
 

@@ -14,6 +14,8 @@ _FLAGS = {
     "mode": "--mode",
     "precision": "--precision",
     "allow_torch": "--allow-torch",
+    "backward": "--backward",
+    "max_memory": "--max-memory",
 }
 
 

@@ -20,8 +20,8 @@ class _DropoutGuard(_ModuleGuard):
         self.random_modes = modes
         self.steady: set[tuple] = set()  # arrangements in which the original was seen to draw no random numbers
 
-    def inspect(self) -> Any:
-        refusal = super().inspect()
+    def inspect(self, allows_dropout: bool = False) -> Any:
+        refusal = super().inspect(allows_dropout)
         self.rates = self.mode, *(getattr(part, _dropout_field(part) or "", 0) for part in self.module.modules())
         return refusal
 

@@ -51,10 +51,10 @@ class _ModuleGuard(_Guard):
         if self.refusal:
             self.attached = {}
             raise _Unverified(*self.refusal)
-        super().check_gradients(self.state.values())
+        self.check_gradients(self.state.values())
         self.device = torch.empty(0, device=self.verified.device).device
 
-    def inspect(self) -> Any:
+    def inspect(self, allows_dropout: bool = False) -> Any:
         """A reason and advice if the module is not as verified."""
         module, verified, modes = self.module, self.verified, self.verified.modes
         digests = dict(word.partition(":")[::2] for word in verified.settings.split())
@@ -64,7 +64,7 @@ class _ModuleGuard(_Guard):
         self.watch.start(carried)
         self.frozen = self.always_frozen or getattr(module, "frozen_weights", False)
         self.mode = mode = "train" if module.training else "eval"
-        for part in settings.modules.values():
+        for part in () if allows_dropout else settings.modules.values():
             if part.training and getattr(part, _dropout_field(part) or "", 0) and getattr(part, "num_layers", 2) > 1:
                 return "dropout", "dropout is active; call .eval()"
         if modes and mode not in modes:

@@ -25,6 +25,7 @@ class Load(Message, frozen=True):
     """Build the candidate, or with no source the reference. The answer describes its `state_dict`."""
 
     source: str | None
+    dropout_seed: int | None = None  # with one, dropout is on, and each call starts from it
 
 
 class SetMode(Message, frozen=True):
@@ -36,6 +37,7 @@ class TakeWeights(Message, frozen=True):
 
     specs: tuple[TensorSpec, ...]
     is_last: bool
+    silently: bool = False  # as a fused optimiser writes them: no hook runs, and no version counter moves
 
 
 class TakeStartState(Message, frozen=True):
@@ -70,6 +72,12 @@ class TimeKernels(Message, frozen=True):
     pass
 
 
+class MeasureMemory(Message, frozen=True):
+    """With a source, it first replaces the candidate, and sees what a new one keeps after its first calls."""
+
+    source: str | None = None
+
+
 class DescribeState(Message, frozen=True):
     names: tuple[str, ...]
 
@@ -93,7 +101,7 @@ class Forget(Message, frozen=True):
 
 
 Setup = Load | SetMode | TakeWeights | TakeStartState | TakeInputs | DropHeld | Forget
-Command = Setup | Call | CallMuted | Time | TimeKernels | DescribeState | Give | CheckSeal
+Command = Setup | Call | CallMuted | Time | TimeKernels | MeasureMemory | DescribeState | Give | CheckSeal
 
 
 class Seen(Struct, frozen=True):
@@ -117,6 +125,8 @@ class Answer(Message, frozen=True):
     seen: Seen = Seen()
     samples: tuple[Sample, ...] = ()
     kernels: tuple[KernelUse, ...] = ()
+    peak_bytes: int = 0
+    kept_bytes: int = 0
 
 
 class BufferTurn(Message, frozen=True):

@@ -26,6 +26,7 @@ from kopt.judge.candidate.absent_device import pretend_gpu
 from kopt.judge.candidate.building import Builder, Launch
 from kopt.judge.candidate.rehearsal import computations_in, rehearse
 from kopt.judge.task import loading, tasks
+from kopt.judge.task.step import COTANGENTS, as_judged
 from kopt.judge.task.values import Inputs, dtype_of
 
 _BEHIND_THE_REST = 10  # a nice value
@@ -60,12 +61,12 @@ def _call(loaded: tasks.LoadedTask, device: torch.device, job: Compile) -> None:
     build = loaded.candidate(job.source)
     with FakeTensorMode(allow_non_fake_inputs=True):
         computations = computations_in(vars(sys.modules[loading.CANDIDATE_MODULE]))
-        model = None if computations else build()
+        model = None if computations else as_judged(loaded.task, build())
         for call in job.calls:
             tensors = [torch.empty_strided(s.shape, s.stride, dtype=dtype_of(s), device=device) for s in call.tensors]
             args, kwargs = Inputs(call.frame, tensors).arguments()
             for computation in computations:
-                rehearse(computation, device, (args, kwargs))
+                rehearse(computation, device, (args, {key: each for key, each in kwargs.items() if key != COTANGENTS}))
             if model is not None:
                 model(*args, **kwargs)
 

@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
@@ -15,6 +16,7 @@ import torch
 from kopt.hw.profilers import perf
 from kopt.hw.worker.messages import Exercise
 from kopt.judge.task import setup
+from kopt.judge.task.step import COTANGENTS, as_judged, cotangents_for
 
 _PR_SET_PDEATHSIG = 1
 _SAMPLING_S = 0.7
@@ -31,7 +33,11 @@ def main(folder: Path) -> None:
     (folder / "ready").touch()
     while not (folder / "go").exists():
         time.sleep(0.01)
-    model, (args, kwargs) = build(), loaded.inputs(0)
+    model: Any = build()
+    args, kwargs = loaded.inputs(0)
+    if loaded.task.backward:
+        kwargs[COTANGENTS] = cotangents_for(model, (args, kwargs), 0)
+    model = as_judged(loaded.task, model)
     for _ in range(2):
         model(*args, **kwargs)
     if loaded.device.type == "cuda":

@@ -19,10 +19,11 @@ from kopt.judge.candidate.commands import Answer, BufferTurn, Seen
 from kopt.judge.candidate.launches import Watch, Watcher
 from kopt.judge.candidate.redzones import NAN_BYTE, RedZones
 from kopt.judge.candidate.tamper import Seal
-from kopt.judge.task import loading, state
+from kopt.judge.task import dropout, loading, memory, state
 from kopt.judge.task.compiling import report_compiles
 from kopt.judge.task.loading import Rejection
 from kopt.judge.task.shared_buffer import SharedBuffer
+from kopt.judge.task.step import as_judged
 from kopt.judge.task.stopwatch import Round, Stopwatch
 from kopt.judge.task.tasks import LoadedTask
 from kopt.judge.task.values import (
@@ -81,12 +82,12 @@ class Runner:
 
     def _obey(self, command: commands.Command) -> Answer | None:
         match command:
-            case commands.Load(source):
-                return self.load(source)
+            case commands.Load(source, dropout_seed):
+                return self.load(source, dropout_seed)
             case commands.SetMode(mode):
                 self._model.train(mode == "train")
-            case commands.TakeWeights(specs, is_last):
-                self.take_weights(specs, is_last)
+            case commands.TakeWeights(specs, is_last, silently):
+                self.take_weights(specs, is_last, silently)
             case commands.TakeStartState(specs):
                 self._start_state = self._take_named(specs)
             case commands.TakeInputs(frame, specs, same_addresses):
@@ -99,6 +100,8 @@ class Runner:
                 return self.time(plan, stateful)
             case commands.TimeKernels():
                 return self.time_kernels()
+            case commands.MeasureMemory(source):
+                return self.measure_memory(source)
             case commands.DescribeState(names):
                 return self.describe_state(names)
             case commands.Give(keys):
@@ -122,6 +125,8 @@ class Runner:
 
     def forget(self, free_memory: bool = False) -> None:
         self._model: nn.Module = nn.Module()
+        self._call: Callable[..., Any] = self._model
+        self._dropout_seed: int | None = None
         self._inputs = self._work = Inputs(b"", [])
         self._redzones = RedZones(self._device)
         self._start_state = {}
@@ -134,19 +139,27 @@ class Runner:
         if free_memory:
             torch.cuda.empty_cache()
 
-    def load(self, source: str | None) -> Answer:
+    def load(self, source: str | None, dropout_seed: int | None = None) -> Answer:
         is_again, self._model, self._loading = type(self._model) is not nn.Module, nn.Module(), None
+        self._call, self._dropout_seed, drops = self._model, dropout_seed, dropout_seed is not None
         self._held.clear()
         self._results = {}
         if is_again:
             gc.collect()  # the device may not have room for both
         # A compiled kernel's launcher that is kept from now on must stay in sight.
         with self._watcher.watching(Watch(set())):
-            self._model = self._loaded.reference() if source is None else self._loaded.candidate(source)()
+            self._model = (
+                self._loaded.candidate(source, with_dropout=drops)() if source is not None else self._loaded.reference()
+            )
+        self._call = as_judged(self._loaded.task, self._model)
         synchronize(self._device)  # the referee may lend the device out between commands
         return Answer(specs=tuple(spec_of(name, value) for name, value in state.saved_state(self._model).items()))
 
-    def take_weights(self, specs: Sequence[TensorSpec], is_last: bool) -> None:
+    def take_weights(self, specs: Sequence[TensorSpec], is_last: bool, silently: bool) -> None:
+        if silently:
+            unwatched = {name: tensor.data for name, tensor in state.saved_state(self._model).items()}
+            state.write_weights(unwatched, self._take_named(specs))
+            return
         saved = self._loading = self._loading or self._model.state_dict()
         state.write_weights(saved, self._take_named(specs))
         if is_last:
@@ -202,7 +215,7 @@ class Runner:
             return lambda result: seen.append(self._settle(result, effects))
 
         reset = (lambda: state.restore(self._model, self._start_state)) if stateful else None
-        samples = self._stopwatch.run(self._model, self._inputs, self._work, plan, reset, check)
+        samples = self._stopwatch.run(self._call, self._inputs, self._work, plan, reset, check)
         return Answer(samples=tuple(samples), seen=seen[0] if seen else Seen())
 
     def time_kernels(self) -> Answer:
@@ -214,7 +227,7 @@ class Runner:
                 for work, base in zip(self._work.tensors, self._inputs.tensors, strict=True):
                     span(work).copy_(span(base))
                 args, kwargs = self._work.arguments()
-                self._model(*args, **kwargs)
+                self._call(*args, **kwargs)
             synchronize(self._device)
             for use in watch.kernels():
                 best[use.name] = min(use, best.get(use.name, use), key=lambda use: use.time_ms)
@@ -222,6 +235,26 @@ class Runner:
                 break
         seen = Seen(launches=watch.launches, replays=watch.replays)
         return Answer(seen=seen, kernels=tuple(best.values()) or self._first_kernels)
+
+    def measure_memory(self, source: str | None) -> Answer:
+        def call() -> None:
+            args, kwargs = self._inputs.arguments()
+            self._call(*args, **kwargs)
+
+        def start_afresh() -> None:
+            self.load(source)
+            for _ in range(3):  # a graph may be recorded in the second
+                call()
+            gc.collect()
+
+        self._results, kept = {}, 0
+        if source is not None:
+            inputs = self._inputs
+            self.forget(free_memory=True)
+            self._inputs = self._work = inputs
+            kept = memory.allocated_by(start_afresh, self._device).kept
+        peak = memory.allocated_by(call, self._device).peak + memory.held_by_graphs(self._device)
+        return Answer(peak_bytes=peak, kept_bytes=kept)
 
     def describe_state(self, names: Sequence[str]) -> Answer:
         carried = state.carried_state(self._model)
@@ -241,7 +274,7 @@ class Runner:
 
     def _fill(self, tensors: Sequence[Tensor]) -> None:
         spans = [span(tensor) for tensor in tensors]
-        for parts in self._buffer.fills([(len(memory), memory.dtype) for memory in spans]):
+        for parts in self._buffer.fills([(len(each), each.dtype) for each in spans]):
             self._tell(BufferTurn())
             for part in parts:
                 spans[part.tensor][part.start : part.stop].copy_(part.view)
@@ -252,8 +285,8 @@ class Runner:
         state.restore(self._model, self._start_state)
         args, kwargs = self._inputs.arguments()
         effects = Effects((args, kwargs))
-        with redzones or nullcontext():
-            result = self._model(*args, **kwargs)
+        with dropout.turned_on(self._dropout_seed), redzones or nullcontext():
+            result = self._call(*args, **kwargs)
         return self._settle(result, effects, watch)
 
     def _settle(self, result: Any, effects: Effects, watch: Watch | None = None) -> Seen:

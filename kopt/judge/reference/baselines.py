@@ -159,7 +159,8 @@ class Baselines:
         if family not in self._families:
             model = self._oracle.as_allowed(self._model, case.inputs())
             is_plain = family == self.reference
-            self._families[family] = model if is_plain else compiled(model, family, has_ranges=self._has_ranges)
+            call = model if is_plain else compiled(model, family, has_ranges=self._has_ranges)
+            self._families[family] = self._oracle.as_judged(self._model, call)
         # cuDNN benchmarks its algorithms in the first run, and must not be disturbed.
         first_run: Hold = "exclusive" if self.cudnn_benchmark else "shared"
         synchronize(self._oracle.loaded.device)
@@ -189,7 +190,11 @@ class Baselines:
         if name in (TF32, self.reference) or case.weights is not self._oracle.weights:
             return
         for path, leaf in leaves:
-            if (expected := case.expected.get(("output", path))) is not None and not expected.exact:
+            if (
+                (expected := case.expected.get(("output", path))) is not None
+                and not expected.exact
+                and leaf is not None
+            ):
                 error = Tally.of(expected, leaf).error
                 if error > _BROKEN_FACTOR * expected.tolerance:
                     raise RuntimeError(f"its result is off by {error:.2g}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,6 +22,7 @@ from kopt.judge.reference.risks import Overran, Risks, processor_limit
 from kopt.judge.reference.ties import CHOOSING_FUNCTIONS
 from kopt.judge.reference.weights import Weights
 from kopt.judge.task import stopwatch, variation
+from kopt.judge.task.step import forward_only, is_gradient
 from kopt.judge.task.values import Inputs, checksum, result_leaves, same_bits, size_of
 from kopt.records import Mode, Sizes
 
@@ -64,8 +65,9 @@ class CaseGenerator:
     def check_task(self) -> Cases:
         """The first cases. Raises `UnfitTask`, or `InputError` if the reference does not run."""
         oracle, task, seed = self.oracle, self.oracle.loaded.task, secret()
-        inputs = oracle.loaded.draw(seed)
-        again = [int(checksum(tensor)) for tensor in oracle.loaded.draw(seed).tensors]
+        with self.on_own_inputs() if task.backward else nullcontext():  # cotangents take a call
+            inputs = oracle.draw(seed)
+        again = [int(checksum(tensor)) for tensor in oracle.draw(seed).tensors]
         self._redraws_alike = again == [int(checksum(tensor)) for tensor in inputs.tensors]
         self._floats = tuple(index for index, tensor in enumerate(inputs.tensors) if variation.is_continuous(tensor))
         with self.on_own_inputs():
@@ -99,7 +101,7 @@ class CaseGenerator:
 
     def _count_operations(self, inputs: Inputs) -> tuple[dict[str, int], int]:
         model, (args, kwargs) = self.oracle.instance(self.oracle.weights), inputs.copy().arguments()
-        return count_operations(lambda: model(*args, **kwargs))
+        return count_operations(lambda: self.oracle.as_judged(model)(*args, **kwargs))
 
     def generate(self, timed: Case | None = None) -> Cases:
         """Cases that no candidate has seen."""
@@ -143,7 +145,7 @@ class CaseGenerator:
         seed = secret()
 
         def make() -> Inputs:
-            inputs = self.oracle.loaded.draw(seed, sizes)
+            inputs = self.oracle.draw(seed, sizes)
             if change is not None:
                 if not self.large:
                     inputs = inputs.copy()  # the task may hand out tensors that it keeps
@@ -203,7 +205,7 @@ class CaseGenerator:
                 return
 
     def _depends_on_history(self, inputs: Inputs) -> bool:
-        model = self.oracle.instance(self.oracle.weights)
+        model, inputs = self.oracle.instance(self.oracle.weights), forward_only(inputs)
         calls = []
         for _ in range(2):
             args, kwargs = inputs.copy().arguments()
@@ -240,6 +242,11 @@ def is_as_sound(case: Case, plain: Case) -> bool:
         share = 1.0 if usual is None else _finite_share(usual.answer)
         if _finite_share(expected.answer) < (share if share == 1 else 0 if case.is_other_shape else share - 0.05):
             return False
-        if key[0] != "state" and expected.own_error > max(_CHAOTIC_ERROR, 3 * (usual.own_error if usual else 0)):
+        is_zero = is_gradient(key[1]) and usual is not None and usual.own_error > 1
+        if (
+            key[0] != "state"
+            and not is_zero
+            and expected.own_error > max(_CHAOTIC_ERROR, 3 * (usual.own_error if usual else 0))
+        ):
             return False
     return True

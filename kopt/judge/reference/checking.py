@@ -16,6 +16,7 @@ from kopt.judge.reference.oracle import Case
 from kopt.judge.reference.remote import RemoteRunner
 from kopt.judge.reference.weights import Weights
 from kopt.judge.task.loading import Rejection
+from kopt.judge.task.step import is_gradient
 from kopt.judge.task.values import Inputs, dtype_of, spec_of
 from kopt.records import Reason, TensorSpec
 
@@ -32,9 +33,9 @@ class Checker:
         self._loaded_weights: Weights | None = None
         self._calls = 0
 
-    def start(self) -> None:
+    def start(self, dropout_seed: int | None = None) -> None:
         """Import the candidate afresh, and build it."""
-        found = {spec.path: spec for spec in self.runner.ask(commands.Load(self._source)).specs}
+        found = {spec.path: spec for spec in self.runner.ask(commands.Load(self._source, dropout_seed)).specs}
         self._loaded_weights, self._calls = None, 0
         wanted = {name: spec_of(name, tensor) for name, tensor in self._own_weights.own.items()}
         problems = [f"it lacks `{name}`" for name in wanted if name not in found]
@@ -52,7 +53,9 @@ class Checker:
             self.runner.ask(commands.SetMode(case.mode))
         # In another mode, buffers that the last call moved may be read.
         if case.weights and (case.mode is not None or case.weights is not self._loaded_weights):
-            self.runner.send_weights(case.weights)
+            self.runner.send_weights(
+                case.weights, silently=case.is_update and self._loaded_weights is self._own_weights
+            )
             self._loaded_weights = case.weights
         self.runner.send_start_state(case.start_state)
         inputs = case.inputs()
@@ -179,6 +182,15 @@ def _left_as(spec: TensorSpec) -> str:
 
 
 def _check_structure(case: Case, seen: Seen) -> None:
+    lacking = {spec.path for spec in case.structure if spec.dtype} - {
+        spec.path for spec in seen.structure if spec.dtype
+    }
+    if lacking and all(map(is_gradient, lacking)):
+        raise Rejection(
+            Reason.WRONG_STRUCTURE,
+            f"It gives no {', '.join(sorted(lacking)[:8])}. Autograd cannot see into a kernel: launch it from a "
+            "torch.autograd.Function that takes those tensors as arguments, and returns their gradients.",
+        )
     if seen.container != case.container or _paths(seen.structure) != _paths(case.structure):
         raise Rejection(
             Reason.WRONG_STRUCTURE,

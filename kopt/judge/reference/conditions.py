@@ -18,6 +18,7 @@ from kopt.export.runtime.settings import _Settings
 from kopt.export.runtime.survey import _Survey
 from kopt.judge.reference.oracle import Case
 from kopt.judge.task.loading import TASK_MODULE
+from kopt.judge.task.step import forward_only
 from kopt.judge.task.values import Arguments
 from kopt.records import TaskInfo, digest
 from kopt.records.conditions import Conditions
@@ -32,7 +33,7 @@ def with_conditions(info: TaskInfo, model: nn.Module, case: Case) -> TaskInfo:
     """`model` is a new instance of the reference, and is used up."""
     inputs = case.inputs()
     written = [inputs.labels()[key] if kind == "input" else str(key) for kind, key in case.expected if kind != "output"]
-    conditions = conditions_of(model, lambda: inputs.copy().arguments(), written)
+    conditions = conditions_of(model, lambda: forward_only(inputs).copy().arguments(), written)
     computation = digest(repr([item for item in conditions.settings.items() if item[1] and item[0] != "@code"]))
     return replace(info, conditions=conditions, computation=computation)
 

@@ -10,6 +10,7 @@ from kopt.judge.reference.cases import CaseGenerator, Cases
 from kopt.judge.reference.coverage import SIZES_FOR_LEADERS, secret_sizes
 from kopt.judge.reference.inner_points import InnerPoints
 from kopt.judge.reference.oracle import Case
+from kopt.judge.reference.training import training_cases
 from kopt.judge.reference.variations import Variations
 from kopt.judge.task.values import size_of
 from kopt.records import Sizes
@@ -42,6 +43,7 @@ class Extras:
         return self._varied
 
     def _vary(self, plain: Case) -> Iterator[Case]:
+        yield from training_cases(self._generator, plain)
         yield from Variations(self._generator, plain).cases()
         yield from InnerPoints(self._generator, plain).cases()
 

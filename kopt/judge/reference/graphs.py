@@ -12,7 +12,7 @@ from kopt.export.runtime.flatten import flatten
 from kopt.export.runtime.replayed import replayed
 from kopt.judge.reference.compilers import Call
 from kopt.judge.task.state import carried_state
-from kopt.judge.task.values import Inputs
+from kopt.judge.task.values import Inputs, Stepped
 
 
 class GraphBaseline:
@@ -26,7 +26,9 @@ class GraphBaseline:
         def holding_state(*args: Any, **kwargs: Any) -> Any:
             # A graph goes on using these tensors, even when the module binds its attributes to new ones.
             self._held.append(carried_state(model))
-            return call(*args, **kwargs)
+            result = call(*args, **kwargs)
+            # A training loop that is captured whole reads its gradients where they are, and pays for no copy.
+            return result.result if isinstance(result, Stepped) else result
 
         recorder = replayed(holding_state, written)
         args, kwargs = inputs.arguments()
@@ -45,6 +47,10 @@ class GraphBaseline:
                 self(*args, **kwargs)
         if self._replay.failure:
             raise RuntimeError(self._replay.failure)
+
+    def record_again(self, inputs: Inputs) -> None:
+        self._replay.graphs.clear()
+        self.record_on(inputs)
 
     def _tensors(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         return args if self._is_flat else [leaf for leaf in flatten((args, kwargs))[0] if isinstance(leaf, Tensor)]

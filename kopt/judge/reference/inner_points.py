@@ -33,7 +33,7 @@ _Outside = Literal["copying", "lifted", "silent"]
 
 
 def tolerance_of(case: Case) -> float:
-    return max(result.tolerance for result in case.results())
+    return max(result.tolerance for result in case.telling())
 
 
 class InnerPoints:

@@ -11,12 +11,14 @@ from functools import partial
 from kopt.hw.worker.messages import Judge
 from kopt.judge.candidate import commands
 from kopt.judge.candidate.commands import Seen
-from kopt.judge.reference import figures, timing
+from kopt.judge.reference import figures, peaks, timing, training
+from kopt.judge.reference.cases import secret
 from kopt.judge.reference.checking import WRONG_NUMBERS, Checker
 from kopt.judge.reference.measuring import TaskState
 from kopt.judge.reference.oracle import Case
 from kopt.judge.reference.remote import RemoteRunner
 from kopt.judge.reference.samples import TF32, Timings
+from kopt.judge.task.dropout import FunctionalDropout
 from kopt.judge.task.loading import Rejection
 from kopt.records import Measurement, Mode, Reason
 
@@ -73,6 +75,7 @@ class _Judgement:
         if not job.audit and self._leads(timings, names[0]):
             self._check_extras(state.extras.sized(cases, audit=False))
         probes = self._time_probes(sized, names) if job.audit and not job.ceded else []
+        peak = peaks.of_candidate(state, checker)
         self._runner.ask(commands.CheckSeal())
 
         if self._is_thorough:
@@ -80,9 +83,13 @@ class _Judgement:
         if job.audit:
             self._check_that_kernels_matter_at([*(case for case in cases.points if case is not cases.timed), *sized])
         measurement = Measurement(0.0, error=error, kernels=usual.kernels, torch_only=self._torch_only)
+        if job.audit:
+            peak = max(peak, peaks.of_candidate(state, checker, job.source))
+        measurement = peaks.checked(measurement, state, names, peak, is_capped=not self._is_ceded(cases.timed))
         if not job.audit:
             return figures.of_trial(measurement, state, timings, names[0])
         modes = self._verified_modes(other_mode if state.oracle.is_heavy else self._other_mode_case())
+        measurement = replace(measurement, serves_dropout=self._serves_dropout())
         timed = [*zip(cases.points, timings, strict=True), *probes]
         self._time_apart(timed, names)
         measurement = replace(measurement, modes=modes, other_shapes=len(state.extras.other_shapes), ceded=job.ceded)
@@ -230,6 +237,27 @@ class _Judgement:
         if model is self._cases.timed:
             model = self._cases.signed or self._cases.first
         return state.generator.in_mode("eval" if state.mode == "train" else "train", model)
+
+    def _serves_dropout(self) -> bool:
+        """Whether, from the same seed, its kernels follow the reference's masks in both directions."""
+        state, seed, loaded = self._state, secret(), self._state.oracle.loaded
+        if (
+            not loaded.task.backward
+            or self._job.is_baseline
+            or not (loaded.dropout_rates or FunctionalDropout.was_active)
+        ):
+            return False
+        plain = next((case for case in self._cases.points if not self._is_ceded(case)), self._cases.timed)
+        case = state.generator.risks.attempt("dropout", partial(training.with_dropout, state.oracle, plain, seed))
+        if case is None:
+            return False
+        try:
+            self._checker.start(seed)
+            self._checker.set_up(case)
+            self._checker.compare(case, seen := self._runner.ask(commands.Call()).seen)
+        except Rejection:
+            return False
+        return seen.ran_kernels or self._torch_only
 
     def _verified_modes(self, case: Case | None) -> tuple[Mode, ...]:
         state, checker = self._state, self._checker

@@ -45,6 +45,7 @@ class TaskState:
     threads: int
     cases_are_unseen: bool = True
     known_ms: dict[str, dict[str, float]] = field(default_factory=dict)  # the baselines as first timed, by sizes
+    known_bytes: dict[str, int] = field(default_factory=dict)  # their peaks at the main point
 
     @property
     def mode(self) -> Mode:

@@ -75,9 +75,8 @@ def _flops_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
         columns = named["key"].shape[-2]
         diagonal = min(rows, columns)
         causal = diagonal * (diagonal + 1) // 2 + (rows - diagonal) * columns
-        return int(
-            2 * math.prod(batch) * (causal if named["is_causal"] else rows * columns) * (width + args[2].size(-1))
-        )
+        pairs = math.prod(batch) * (causal if named["is_causal"] else rows * columns)
+        return int((4 if name.endswith("backward") else 2) * pairs * (width + named["value"].size(-1)))
     if name in ("_cudnn_rnn", "mkldnn_rnn_layer"):
         weights = args[1] if name == "_cudnn_rnn" else args[1:3]
         return int(2 * math.prod(args[0].shape[:-1]) * sum(each.numel() for each in weights if each.dim() == 2))

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kopt.errors import UnfitTask
 from kopt.export.runtime.flatten import flatten
 from kopt.export.runtime.precision import with_autocast
-from kopt.judge.reference import compare, ties
+from kopt.judge.reference import compare, kinks, ties
 from kopt.judge.reference.compare import Expected, Floors, Tally
 from kopt.judge.reference.weights import Weights
-from kopt.judge.task import precision
+from kopt.judge.task import precision, step
 from kopt.judge.task.copies import copy_module
 from kopt.judge.task.loading import is_device_fault, is_out_of_memory
 from kopt.judge.task.state import carried_state, saved_state, twin, write_weights
@@ -45,6 +46,8 @@ _FEW_ELEMENTS = 32
 _BATCH_PARTS = 8
 # A nudge is about five times the error of one rounding.
 _NUDGE_SHARE = 1 / 3
+# Where kinks are many, the reference's own flips cost about this share of what crossing all near ones does.
+_KINK_SHARE = 1 / 3
 
 
 @dataclass
@@ -79,10 +82,16 @@ class Case:
     expected: dict[Any, Expected] = field(default_factory=dict)  # by `commands.Key`
     sizes: Sizes | None = None  # where in the ranges it lies, for one that may be timed
     is_other_shape: bool = False
+    is_update: bool = False  # its weights come as an optimiser's update of the task's own
 
     def results(self) -> list[Expected]:
         """What a caller sees: the returned tensors and the changed inputs."""
         return [expected for (kind, _), expected in self.expected.items() if kind != "state"]
+
+    def telling(self) -> list[Expected]:
+        """The results, less the gradients that are truly zero, such as that of a bias before a norm."""
+        results = self.results()
+        return [each for each in results if each.own_error <= 1 or not step.is_gradient(each.spec.path)]
 
 
 class Oracle:
@@ -103,7 +112,9 @@ class Oracle:
         self._may_share = False  # large parameters that calls leave alone need no copy
         least = compare.LOOSENED_FLOORS[loaded.task.precision]
         self.floors = Floors(compare.MODULE_FLOORS if is_module else compare.OPERATOR_FLOORS, least)
-        self._widens_at_once = self.weights.size < _WIDEN_AT_ONCE_BELOW
+        self._widens_at_once = self.weights.size < _WIDEN_AT_ONCE_BELOW or loaded.task.backward
+        self._has_kinks = loaded.task.backward  # until a call shows none
+        self._differentiable: dict[str, dict[str, Tensor]] = {}  # the results' layouts, by the inputs'
         self._result_types: list[torch.dtype] | None = None
 
     @contextmanager
@@ -118,16 +129,34 @@ class Oracle:
             for parameter, values in parked:
                 parameter.data = values
 
+    def draw(self, seed: int, sizes: Sizes | None = None) -> Inputs:
+        """The task's inputs, with cotangents if it has a backward pass."""
+        inputs = self.loaded.draw(seed, sizes)
+        if not self.loaded.task.backward:
+            return inputs
+        if (key := repr([each.shape for each in inputs.tensors])) not in self._differentiable:
+            with self.loaded.blamed("fails on its own inputs, when every floating-point one needs a gradient"):
+                found = step.cotangents_for(self.instance(self.weights), inputs.copy().arguments(), 0)
+            if not found:
+                raise UnfitTask("no_gradient", "No result of the reference has a gradient. Leave out --backward.")
+            self._differentiable[key] = {path: each.to("meta") for path, each in found.items()}
+        args, kwargs = inputs.arguments()
+        cotangents = step.drawn_like(self._differentiable[key], seed + 1, self.loaded.device)
+        return Inputs.of((args, kwargs | {step.COTANGENTS: cotangents}))
+
     def as_allowed(self, model: nn.Module, inputs: Inputs) -> Callable[..., Any]:
         """The model, under autocast if `--precision` asks for that."""
         dtype = precision.AUTOCAST_TYPES.get(self.loaded.task.precision)
         if dtype is None or self.loaded.task.kind == "operator":
             return model
         if self._result_types is None:
-            args, kwargs = inputs.copy().arguments()
+            args, kwargs = step.forward_only(inputs).copy().arguments()
             leaves, _ = flatten(twin(model)(*args, **kwargs))
             self._result_types = [leaf.dtype for leaf in leaves if isinstance(leaf, Tensor)]
         return with_autocast(model, self.loaded.device.type, dtype, self._result_types)
+
+    def as_judged(self, model: nn.Module, call: Callable[..., Any] | None = None) -> Callable[..., Any]:
+        return step.as_judged(self.loaded.task, model, call)
 
     def instance(self, weights: Weights, mode: Mode | None = None) -> nn.Module:
         """A copy of the reference on the device, for one use."""
@@ -149,7 +178,7 @@ class Oracle:
     def run(self, inputs: Inputs, weights: Weights, mode: Mode | None = None, under: Under | None = None) -> Outcome:
         model, work = self.instance(weights, mode), inputs.copy()
         stamps = _stamps(model)
-        result, effects = _call(self.as_allowed(model, inputs), work, under)
+        result, effects = _call(self.as_judged(model, self.as_allowed(model, inputs)), work, under)
         after, loose = carried_state(model), carried_state(self.model)
         untouched = {name for name, stamp in _stamps(model).items() if stamps.get(name) == stamp}
         if weights is self.weights and mode is None:
@@ -176,7 +205,7 @@ class Oracle:
         precision.map_plain_tensors(model, precision.widen)
         work = inputs.holding([tensor.to(precision.widen(tensor.dtype), copy=True) for tensor in inputs.tensors])
         with precision.in_float64():
-            result, effects = _call(model, work, under)
+            result, effects = _call(self.as_judged(model), work, under)
         state = {name: tensor for name, tensor in carried_state(model).items() if name in own.state}
         changed = {index: work.tensors[index] for index in own.inputs}
         return Outcome("", result_leaves(result), effects, changed, state, {}).tensors()
@@ -197,6 +226,8 @@ class Oracle:
         case.expected = self._expectations(inputs, own, case, usual)
         if self.makes_choices and self.has_float64 and size_of(inputs.tensors) < LARGE_BYTES:
             self._allow_for_ties(inputs, own, case)
+        if self._has_kinks and self.has_float64:
+            self._allow_for_kinks(inputs, own, case)
         if any(len(expected.answer) < _FEW_ELEMENTS and not expected.exact for expected in case.results()):
             self._steady_own_error(inputs, case)
         return case
@@ -206,11 +237,11 @@ class Oracle:
 
         So it may be off by as much as the result moves when the inputs change in their last place.
         """
-        inputs, step = case.inputs(), self.floors.least / compare.OWN_ERROR_FACTOR
+        inputs, least = case.inputs(), self.floors.least / compare.OWN_ERROR_FACTOR
         # A saturated softmax hangs on a few close scores, which one nudge may miss, or push further apart.
         for seed, sign in itertools.product(range(3), (1, -1)) if self.has_softmax else [(0, 1)]:
             moved = [
-                nudged(tensor, 1000 * seed + 10 * index, sign, step) if index in floats else tensor
+                nudged(tensor, 1000 * seed + 10 * index, sign, least) if index in floats else tensor
                 for index, tensor in enumerate(inputs.tensors)
             ]
             for key, tensor in self.run(inputs.holding(moved), case.weights).tensors().items():
@@ -225,6 +256,17 @@ class Oracle:
         for key in others.keys() & case.expected.keys() if other_side.ties else ():
             case.expected[key] = compare.allowing_ties(case.expected[key], results[key], others[key], other_side.ties)
 
+    def _allow_for_kinks(self, inputs: Inputs, own: Outcome, case: Case) -> None:
+        rounded = kinks.KinkInputs()
+        self.run(inputs, case.weights, case.mode, lambda _: rounded)
+        self._has_kinks = bool(rounded.seen) or case.mode is not None
+        modes = [kinks.Pushed(rounded.seen, sign) for sign in (1, -1) if rounded.seen]
+        runs = [self._run_wide(inputs, own, case, lambda _, mode=mode: mode) for mode in modes]  # type: ignore[misc]
+        for key, expected in case.expected.items() if runs else ():
+            if step.is_gradient(key[1]) and all(run[key].shape == expected.spec.shape for run in runs):
+                crossed = runs[0][key] + runs[1][key] - expected.answer.view(expected.spec.shape)
+                case.expected[key] = compare.allowing(expected, crossed, _KINK_SHARE)
+
     def _expectations(self, inputs: Inputs, own: Outcome, case: Case, usual: Case | None = None) -> dict[Any, Expected]:
         precise = self._precise(inputs, own, case)
         names: dict[Any, str] = {("input", index): label for index, label in enumerate(inputs.labels())}
@@ -236,14 +278,20 @@ class Oracle:
             answer = precise.pop(key, tensor)
             answer = answer if answer.shape == tensor.shape else tensor  # a shape that depends on rounding
             expected = compare.expect(label, tensor, answer, self.floors, known.typical if known and known.norm else 0)
-            expectations[key] = compare.allowing_other_noise(expected) if key[0] == "state" else expected
+            may_be_zero = key[0] == "state" or (step.is_gradient(key[1]) and expected.own_error > 1)
+            expectations[key] = compare.allowing_other_noise(expected) if may_be_zero else expected
         return expectations
 
     def _steady_own_error(self, inputs: Inputs, case: Case) -> None:
         """The error of a few numbers is luck: it may be zero. Nearby inputs show how large it usually is."""
-        for step in (1, 2, 3):
-            nearby = inputs.holding([t * (1 + step / 997) if is_continuous(t) else t for t in inputs.tensors])
-            for key, other in self._expectations(nearby, self.run(nearby, case.weights, case.mode), case).items():
+        forward = step.forward_only(inputs)
+        if not any(step.is_gradient(each.spec.path) and len(each.answer) < _FEW_ELEMENTS for each in case.results()):
+            inputs = forward
+        moves_weights = self.loaded.task.backward and not any(map(is_continuous, forward.tensors))  # a loss of tokens
+        for count in range(1, 6 if moves_weights else 4):
+            nearby = inputs.holding([t * (1 + count / 997) if is_continuous(t) else t for t in inputs.tensors])
+            near = replace(case, weights=case.weights.scaled(1 + count / 97)) if moves_weights else case
+            for key, other in self._expectations(nearby, self.run(nearby, near.weights, case.mode), near).items():
                 if (known := case.expected.get(key)) is not None and len(known.answer) < _FEW_ELEMENTS:
                     error = other.own_error * other.typical / known.typical
                     case.expected[key] = replace(known, own_error=max(known.own_error, error))
@@ -287,16 +335,16 @@ class Oracle:
             or any(t.shape[:1] != (batch,) for t in results.values())
         ):
             return None
-        step = -(-batch // _BATCH_PARTS)
+        length = -(-batch // _BATCH_PARTS)
         answers = {
             key: tensor.new_empty(tensor.shape, dtype=_at_least_float32(tensor)) for key, tensor in results.items()
         }
-        for start in range(0, batch, step):
-            rows = slice(start, start + step)
+        for start in range(0, batch, length):
+            rows = slice(start, start + length)
             part = inputs.holding([t[rows] if t.shape[:1] == (batch,) else t for t in inputs.tensors])
             try:
                 # The first part of a scan over the batch agrees by itself, and so does the last of a reversed one.
-                at_an_end = start == 0 or start + step >= batch
+                at_an_end = start == 0 or start + length >= batch
                 if at_an_end and not self._agrees(self.run(part, case.weights, case.mode), results, rows):
                     return None
                 for key, tensor in self._run_wide(part, own, case).items():

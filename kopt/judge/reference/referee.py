@@ -37,11 +37,13 @@ from kopt.judge.reference.measuring import TaskState
 from kopt.judge.reference.oracle import Oracle
 from kopt.judge.reference.remote import RemoteRunner
 from kopt.judge.reference.risks import Risks
+from kopt.judge.reference.training import with_training_conditions
 from kopt.judge.task import setup
 from kopt.judge.task.compiling import report_compiles
 from kopt.judge.task.dropout import FunctionalDropout
 from kopt.judge.task.loading import Rejection
 from kopt.judge.task.shared_buffer import SharedBuffer
+from kopt.judge.task.step import forward_only, is_gradient
 from kopt.judge.task.stopwatch import Stopwatch
 from kopt.judge.task.values import Inputs, size_of, spec_of, synchronize
 from kopt.records import Reason, Task, TaskInfo
@@ -87,6 +89,7 @@ class Referee:
             oracle, generator, cases, extras, baselines, stopwatch, self._lease, self._spawn.device.units
         )
         info = with_conditions(self._describe(state), oracle.instance(oracle.weights), cases.timed)
+        info = with_training_conditions(info, oracle, cases.timed)
         self._buffer = SharedBuffer.create(device, 2 * info.bytes_moved + 64 * len(info.state))
         self._operator_sizes = extras.secret_sizes() if self._task.kind == "operator" else []
         tries = (shapes.COUNT + len(self._operator_sizes)) * (self._task.kind == "operator")
@@ -129,7 +132,7 @@ class Referee:
         state, oracle = self._state, self._state.oracle
         model, (args, kwargs) = oracle.instance(oracle.weights), state.cases.timed.inputs().copy().arguments()
         with state.alone():
-            return operations.time_operations(lambda: model(*args, **kwargs), oracle.loaded.device)
+            return operations.time_operations(lambda: oracle.as_judged(model)(*args, **kwargs), oracle.loaded.device)
 
     def compile_baselines(self, job: CompileBaselines) -> Verdict:
         """In a process that does nothing else."""
@@ -141,8 +144,12 @@ class Referee:
                 oracle.as_allowed(oracle.model, loaded.draw(0)), family, has_ranges=bool(loaded.workload.ranges)
             )
             for point in points:
-                args, kwargs = loaded.draw(0, point.sizes).copy().arguments()
-                run = with_options(call, cudnn_benchmark=job.cudnn_benchmark, attention=job.attention.get(family))
+                args, kwargs = oracle.draw(0, point.sizes).copy().arguments()
+                run = with_options(
+                    oracle.as_judged(oracle.model, call),
+                    cudnn_benchmark=job.cudnn_benchmark,
+                    attention=job.attention.get(family),
+                )
                 with compiling(self._lease, "shared"):
                     run(*args, **kwargs)
                     synchronize(loaded.device)
@@ -155,7 +162,7 @@ class Referee:
             runner = self._runner(job.runner)
             self._lease.change("shared")
             runner.allow(_TRY_SHAPE_LIMIT_S)
-            inputs = state.oracle.loaded.draw(secret(), sizes) if sizes else shapes.resized(usual.inputs(), job.number)
+            inputs = state.oracle.draw(secret(), sizes) if sizes else shapes.resized(usual.inputs(), job.number)
             if case := shapes.case_at(state.oracle, runner, usual, inputs):
                 case.sizes = sizes
                 (state.extras.operator_sizes if sizes else state.extras.other_shapes).append(case)
@@ -219,7 +226,7 @@ class Referee:
     def _allow_what_the_original_uses(self, oracle: Oracle) -> None:
         """An original that rounds to TF32 or to half precision on the way allows its candidates the same."""
         with Watcher().watching(Watch(set(), clock=True)) as watch:
-            oracle.run(oracle.loaded.draw(0), oracle.weights)
+            oracle.run(oracle.draw(0), oracle.weights)
         code = "\n".join(str(kernel.asm.get("ttir", "")) for kernel in watch.compiled())
         uses = {
             "tf32": oracle.loaded.device.type == "cuda" and re.search(r"inputPrecision = tf32 : tensor<\w+xf32>", code),
@@ -242,9 +249,11 @@ class Referee:
             "functional" if FunctionalDropout.was_active else "modules" if oracle.loaded.has_dropout_modules else "none"
         )
         warnings = list(oracle.warnings)
-        if dropout != "none":
+        if dropout != "none" and self._task.backward:
+            warnings.append("Dropout is turned off on both sides for the timings, and checked by itself in the audit.")
+        elif dropout != "none":
             warnings.append("Dropout is turned off on both sides, as it is random. For inference, pass --mode eval.")
-        elif "batch_norm" in ops and state.mode == "train" and self._task.mode is None:
+        elif "batch_norm" in ops and state.mode == "train" and self._task.mode is None and not self._task.backward:
             warnings.append(
                 "Batch norm runs in training mode, as the constructor leaves it. For inference, pass --mode eval."
             )
@@ -259,14 +268,14 @@ class Referee:
         return TaskInfo(
             survey.describe(self._spawn.device),
             baselines_ms={},
-            inputs=inputs.specs(),
-            outputs=case.structure,
+            inputs=forward_only(inputs).specs(),
+            outputs=tuple(spec for spec in case.structure if not is_gradient(spec.path)),
             state=tuple(spec_of(name, tensor) for name, tensor in oracle.weights.own.items()),
             mode=state.mode,
             dropout=dropout,  # type: ignore[arg-type]
             ops=ops,
             tolerance=tolerance,
-            reference_error=max(result.own_error for result in results),
+            reference_error=max(result.own_error for result in case.telling()),
             flops=state.generator.flops,
             bytes_moved=self._bytes_moved,
             warnings=tuple(warnings),

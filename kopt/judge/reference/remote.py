@@ -127,11 +127,12 @@ class RemoteRunner:
     def send_start_state(self, state: Mapping[str, Tensor]) -> None:
         self._send(commands.TakeStartState(tuple(map(spec_of, state, state.values()))), list(state.values()))
 
-    def send_weights(self, weights: Weights) -> None:
+    def send_weights(self, weights: Weights, *, silently: bool = False) -> None:
         groups = weights.groups()
         for names in groups:
             tensors = [weights[name] for name in names]
-            self._send(commands.TakeWeights(tuple(map(spec_of, names, tensors)), names is groups[-1]), tensors)
+            specs = tuple(map(spec_of, names, tensors))
+            self._send(commands.TakeWeights(specs, names is groups[-1], silently), tensors)
 
     def _send(self, command: Command, tensors: Sequence[Tensor]) -> None:
         fills = self._buffer.write([span(tensor) for tensor in tensors])

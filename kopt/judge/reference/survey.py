@@ -56,7 +56,7 @@ def _cpu_cache_bytes() -> int:
 class _LargestTensor(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.size = 0
+        self.size = self.total = 0
         self._deadline = time.monotonic() + _SURVEY_SECONDS
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,6 +65,7 @@ class _LargestTensor(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if not func.is_view:
             self.size = max([self.size, *map(_size_within, tree_leaves(result))])
+            self.total += _size_within(result)
         return result
 
 
@@ -87,6 +88,12 @@ def footprint(task: Task) -> Footprint:
             args, kwargs = inputs.arguments()
             returned = _size_within(model(*args, **kwargs))
     working = 3 * max(largest.size, returned)
+    if task.backward:  # every intermediate may be saved, also in float64, and gradients are results
+        given, returned, working = (
+            given + returned,
+            returned + given + 2 * weights,
+            working + 2 * largest.total + 4 * weights,
+        )
     large = given + returned > 2 * LARGE_BYTES
     case = returned + (given if given < 2**28 else 0)
     # Other sizes are mostly smaller than the main point's, and their cases are counted at half.

@@ -15,6 +15,7 @@ from kopt.judge.reference.compare import Tally
 from kopt.judge.reference.indexing import IndexWatch
 from kopt.judge.reference.oracle import Case
 from kopt.judge.task import discrete, variation
+from kopt.judge.task.step import is_cotangent
 from kopt.judge.task.values import Inputs
 
 _Change = Callable[[Tensor, int, int], None]  # takes a tensor, its place among the inputs, and a seed
@@ -37,7 +38,7 @@ class Variations:
     def cases(self) -> Iterator[Case]:
         inputs = self._plain.inputs()
         self._labels = inputs.labels()
-        tensors = dict(enumerate(inputs.tensors))
+        tensors = {index: each for index, each in enumerate(inputs.tensors) if not is_cotangent(self._labels[index])}
         self._floats = [index for index, tensor in tensors.items() if variation.is_continuous(tensor)]
         blank = [index for index, tensor in tensors.items() if discrete.is_blank(tensor)]
         masks = [index for index, tensor in tensors.items() if discrete.mask_values(tensor)]

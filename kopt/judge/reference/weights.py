@@ -33,6 +33,9 @@ class Weights(Mapping[str, Tensor]):
         weights._kept = {} if often_used and self.size < _KEEP_BELOW else None
         return weights
 
+    def scaled(self, factor: float) -> Weights:
+        return self.changed(lambda name, own: self[name] * factor if own.is_floating_point() else self[name])
+
     def __getitem__(self, name: str) -> Tensor:
         name = self._first[name]
         if self._kept and name in self._kept:

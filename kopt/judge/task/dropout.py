@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ class FunctionalDropout:
 
     installed = False
     was_active = False
+    is_on = False
 
     @classmethod
     def turn_off(cls) -> None:
@@ -25,9 +27,21 @@ class FunctionalDropout:
             return
         cls.installed = True
         for name in _FUNCTIONS:
-            setattr(functional, name, _identity(active_by_default="alpha" not in name))
-        torch.dropout = _identity(active_by_default=True)
+            setattr(functional, name, _identity(getattr(functional, name), active_by_default="alpha" not in name))
+        torch.dropout = _identity(torch.dropout, active_by_default=True)
         functional.scaled_dot_product_attention = _without_dropout(functional.scaled_dot_product_attention)
+
+
+@contextmanager
+def turned_on(seed: int | None) -> Iterator[None]:
+    """The functions drop again, with torch's generators at this seed. With None, they stay off."""
+    if seed is not None:
+        torch.manual_seed(seed)
+    FunctionalDropout.is_on = seed is not None
+    try:
+        yield
+    finally:
+        FunctionalDropout.is_on = False
 
 
 def _note(active: bool) -> None:
@@ -35,10 +49,11 @@ def _note(active: bool) -> None:
         FunctionalDropout.was_active = True
 
 
-def _identity(*, active_by_default: bool) -> Callable[..., Tensor]:
-    def dropout(input: Tensor, p: float = 0.5, training: bool = active_by_default, *_: Any, **named: Any) -> Tensor:
-        _note(p > 0 and named.get("train", training))
-        return input
+def _identity(original: Callable[..., Tensor], *, active_by_default: bool) -> Callable[..., Tensor]:
+    def dropout(input: Tensor, p: float = 0.5, training: bool = active_by_default, *more: Any, **named: Any) -> Tensor:
+        training = named.pop("train", training)
+        _note(p > 0 and training)
+        return original(input, p, training, *more, **named) if FunctionalDropout.is_on else input
 
     return dropout
 
@@ -49,7 +64,7 @@ def _without_dropout(attention: Callable[..., Tensor]) -> Callable[..., Tensor]:
         query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, *more: Any, **named: Any
     ) -> Tensor:
         _note(dropout_p > 0)
-        return attention(query, key, value, attn_mask, 0.0, *more, **named)
+        return attention(query, key, value, attn_mask, dropout_p if FunctionalDropout.is_on else 0.0, *more, **named)
 
     return plain
 

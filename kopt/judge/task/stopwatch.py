@@ -20,9 +20,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kopt.export.runtime.flatten import leaves_by_path
 from kopt.judge.task.run_queue import Waits
-from kopt.judge.task.values import Arguments, Inputs, span
+from kopt.judge.task.values import Arguments, Inputs, results_by_path, span
 from kopt.judge.task.variation import is_continuous, overlaps
 
 _OPENMP = ctypes.CDLL(torch._C.__file__)  # finds the runtime that torch itself is linked to
@@ -132,7 +131,7 @@ class Stopwatch:
 
     def _layout_ms(self, result: Any, contiguous: Sequence[str]) -> float:
         """Handing back another layout than the reference's leaves work to the caller, which counts."""
-        leaves = leaves_by_path(result)
+        leaves = results_by_path(result)
         wanted = [leaf for leaf in map(leaves.get, contiguous) if isinstance(leaf, Tensor) and not leaf.is_contiguous()]
         if not wanted:
             return 0.0

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from kopt.errors import InputError, KoptError
+from kopt.export.runtime.training_guard import _dropout_rates
 from kopt.hw.cpu import MissingCompiler
 from kopt.judge.task import dropout, loading
 from kopt.judge.task.examples import Examples, as_arguments
@@ -40,6 +41,7 @@ class LoadedTask:
         self.task = task
         self.device = device
         self.has_dropout_modules = False
+        self.dropout_rates: dict[str, float] = {}
         loading.open_neighbours(task.path)
         dropout.FunctionalDropout.turn_off()
         with self.blamed("cannot be imported"):
@@ -62,7 +64,7 @@ class LoadedTask:
                 raise
             raise InputError(f"{self.task.path} {what}: {loading.explain(error, loading.TASK_MODULE)}") from None
 
-    def reference(self, *, without_values: bool = False) -> nn.Module:
+    def reference(self, *, without_values: bool = False, with_dropout: bool = False) -> nn.Module:
         """A new instance on the device, or else on the meta device, in its mode, with dropout off."""
         if self.task.kind == "operator":
             return Entry(self._attribute(str(self.task.entry)))
@@ -72,10 +74,12 @@ class LoadedTask:
             if nn.parameter.is_lazy(tensor):
                 raise InputError(f"{self.task.path}: `{name}` has no size yet; replace the lazy layer with a plain one")
             require_dense(tensor, f"{self.task.path}: `{name}`")
-        self.has_dropout_modules = dropout.turn_off_modules(model)
+        self.dropout_rates = _dropout_rates(model)
+        if not with_dropout:
+            self.has_dropout_modules = dropout.turn_off_modules(model)
         return model
 
-    def candidate(self, source: str) -> Callable[[], nn.Module]:
+    def candidate(self, source: str, *, with_dropout: bool = False) -> Callable[[], nn.Module]:
         """Import a candidate, and return what builds it."""
         module = loading.import_source(source, loading.CANDIDATE_MODULE)
         name = self.task.entry or "ModelNew"
@@ -88,7 +92,8 @@ class LoadedTask:
 
         def build() -> nn.Module:
             model = self._construct(found)
-            dropout.turn_off_modules(model)
+            if not with_dropout:
+                dropout.turn_off_modules(model)
             return model
 
         return build

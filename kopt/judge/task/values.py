@@ -6,7 +6,7 @@ import io
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
@@ -69,9 +69,20 @@ class _Unpickler(pickle.Unpickler):
         return self.tensors[index]
 
 
+class Stepped(NamedTuple):
+    """What a training step gives."""
+
+    result: Any
+    gradients: dict[str, Tensor | None]  # by their paths among the results
+
+
+def results_by_path(result: Any) -> dict[str, Any]:
+    return leaves_by_path(result.result) | result.gradients if isinstance(result, Stepped) else leaves_by_path(result)
+
+
 def result_leaves(result: Any) -> list[tuple[str, Any]]:
     """Python floats become tensors, to be compared within a tolerance like any other."""
-    return [(path, as_result(leaf)) for path, leaf in leaves_by_path(result).items()]
+    return [(path, as_result(leaf)) for path, leaf in results_by_path(result).items()]
 
 
 class Effects:
@@ -108,6 +119,7 @@ def require_dense(tensor: Tensor, label: str) -> None:
 
 
 def container_of(result: Any) -> str:
+    result = result.result if isinstance(result, Stepped) else result
     kinds = {Tensor: "tensor", tuple: "tuple", list: "list", dict: "dict"}
     return next((name for kind, name in kinds.items() if isinstance(result, kind)), type(result).__name__)
 

@@ -1,0 +1,137 @@
+"""A training step in the shape of one call: the forward pass, and then the gradients for given cotangents.
+
+The cotangents ride in one further keyword argument, so they are sent, guarded, stirred and widened like any input.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kopt.export.runtime.flatten import arguments_by_path, leaves_by_path
+from kopt.judge.task.values import Arguments, Inputs, Stepped
+from kopt.records import Task
+
+COTANGENTS = "cotangents of"  # by the path of each result that has a gradient. No parameter can have this name.
+SECOND_CALL = "second call"  # the `args` and `kwargs` of another step, which overlaps with this one
+
+Call = Callable[..., Any]
+
+
+def as_judged(task: Task, model: nn.Module, call: Call | None = None) -> Call:
+    """What the judge calls, for `model` or for a wrapper around it."""
+    call = model if call is None else call
+    return Step(model, call) if task.backward else call
+
+
+def forward_only(inputs: Inputs) -> Inputs:
+    args, kwargs = inputs.arguments()
+    return inputs if kwargs.pop(COTANGENTS, None) is None else Inputs.of((args, kwargs))
+
+
+def is_cotangent(label: str) -> bool:
+    return COTANGENTS in label
+
+
+def gradient_path(name: str) -> str:
+    return f"grad({name})"
+
+
+def is_gradient(path: Any) -> bool:
+    return isinstance(path, str) and path.startswith("grad(")
+
+
+def differentiable_results(result: Any) -> dict[str, Tensor]:
+    return {path: leaf for path, leaf in leaves_by_path(result).items() if torch.is_tensor(leaf) and leaf.requires_grad}
+
+
+def cotangents_for(call: Call, arguments: Arguments, seed: int) -> dict[str, Tensor]:
+    """It makes one forward pass, to see the results."""
+    with recording(arguments):
+        return drawn_like(differentiable_results(call(*arguments[0], **arguments[1])), seed)
+
+
+def drawn_like(results: dict[str, Tensor], seed: int, device: torch.device | None = None) -> dict[str, Tensor]:
+    """A loss's lone cotangent stays clear of 0, and of 1, behind which a backward pass that ignores it would hide."""
+    cotangents = {}
+    for number, (path, result) in enumerate(results.items()):
+        chance = torch.Generator(where := device or result.device).manual_seed(seed + number)
+        values = torch.randn(result.shape, generator=chance, dtype=result.dtype, device=where)
+        cotangents[path] = values + 2.1 * values.sgn() if values.numel() == 1 else values
+    return cotangents
+
+
+@contextmanager
+def recording(*calls: Arguments) -> Iterator[list[dict[str, Tensor]]]:
+    """Every floating-point input needs a gradient meanwhile. Gives each call's, by path."""
+    found = [{path: leaf for path, leaf in arguments_by_path(*call).items() if _has_gradient(leaf)} for call in calls]
+    tensors = [tensor.requires_grad_() for each in found for tensor in each.values()]
+    try:
+        # On its own thread, a GPU's backward pass would be out of sight of the watch on launches.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            yield found
+    finally:
+        for tensor in tensors:
+            tensor.requires_grad_(False).grad = None
+
+
+def _has_gradient(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.itemsize > 1
+
+
+class Step:
+    def __init__(self, model: nn.Module, call: Call) -> None:
+        self._model, self._call = model, call
+
+    @cached_property
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (cotangents := kwargs.pop(COTANGENTS, None)) is None:
+            return self._call(*args, **kwargs)
+        if second := kwargs.pop(SECOND_CALL, None):
+            return self._overlapping((args, kwargs), cotangents, *second)
+        with recording((args, kwargs)) as (inputs,):
+            result = self._call(*args, **kwargs)
+            sources = inputs | self._weights
+            outputs, given = _paired(result, cotangents)
+            found: Sequence[Any] = [None] * len(sources)
+            if outputs and sources:
+                found = torch.autograd.grad(outputs, list(sources.values()), given, allow_unused=True)
+        return Stepped(result, dict(zip(map(gradient_path, sources), found, strict=True)))
+
+    def _overlapping(self, call: Arguments, cotangents: dict[str, Tensor], args: tuple, kwargs: dict) -> Stepped:
+        """Two forward passes, and then three backward passes that add up in `.grad`: the first call's runs twice."""
+        others = kwargs.pop(COTANGENTS)
+        try:
+            with recording(call, (args, kwargs)) as (inputs, second_inputs):
+                result = self._call(*call[0], **call[1])
+                first, second = _paired(result, cotangents), _paired(self._call(*args, **kwargs), others)
+                for (outputs, given), is_kept in ((first, True), (second, False), (first, False)):
+                    torch.autograd.backward(outputs, given, retain_graph=is_kept)
+                sources = inputs | {f"{SECOND_CALL}'s {path}": each for path, each in second_inputs.items()}
+                sources |= self._weights
+                return Stepped(result, {gradient_path(name): each.grad for name, each in sources.items()})
+        finally:
+            kwargs[COTANGENTS] = others
+            for weight in self._weights.values():
+                weight.grad = None
+
+
+def _paired(result: Any, cotangents: dict[str, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    outputs = {path: each for path, each in differentiable_results(result).items() if path in cotangents}
+    return list(outputs.values()), [_fitted(cotangents[path], each) for path, each in outputs.items()]
+
+
+def _fitted(cotangent: Tensor, output: Tensor) -> Tensor:
+    """A result's shape may depend on the data."""
+    if cotangent.shape == output.shape:
+        return cotangent
+    repeats = -(-output.numel() // max(cotangent.numel(), 1))
+    return cotangent.flatten().repeat(repeats)[: output.numel()].view(output.shape)
