@@ -119,3 +119,11 @@ def test_a_model_that_fills_the_device_is_judged_and_timed_apart_from_its_baseli
         bench.judge(reference, candidate("return launch(x @ self.heavy.weight.T)", setup=setup)).reason
         == "wrong_values"
     )
+
+
+@pytest.mark.gpu
+def test_only_baselines_run_convolutions_under_the_key_that_cudnn_benchmarks(bench):
+    check = "assert torch.backends.cudnn.deterministic != torch.backends.cudnn.benchmark"
+    reference = task(f"{check}; return self.conv(x)", "torch.randn(2, 3, 8, 8)", "self.conv = nn.Conv2d(3, 4, 3)")
+    info = bench.evaluator(reference).info
+    assert info.cudnn_benchmark and info.computation and "eager" in info.baselines_ms

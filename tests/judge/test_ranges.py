@@ -47,8 +47,9 @@ def test_an_audit_finds_a_decoy_between_the_points(bench):
 
 @pytest.mark.slow
 def test_an_audit_outlines_where_a_baseline_is_faster_and_lets_the_file_cede_it(bench):
-    # Sleeping makes both sides' order certain on any machine.
-    sleepy = RANGED.replace("return x *", "torch._dynamo.disable(time.sleep)(0.001); return x *") + "import time"
+    # Sleeping makes both sides' order certain on any machine. Reading a value keeps a CUDA graph from skipping it.
+    pause = "import time\n@torch._dynamo.disable\ndef pause(x):\n    time.sleep(0.001 + 0 * x.isnan().any().item())\n"
+    sleepy = RANGED.replace("return x *", "pause(x); return x *") + pause
     slow_when_small = candidate("time.sleep(0.004 * (len(x) < 600))\nreturn launch(x)", top="import time")
     audit = bench.audit(sleepy, slow_when_small)
     assert {"eager", "compile", "compile_dynamic"} <= set(audit.baselines_ms)

@@ -88,7 +88,7 @@ FAULTS = {
     ),
     "a padding token": (
         "x, ids",
-        f"{X}, torch.randint(100, 900, (8, 32))",
+        f"{X}, torch.randint(100, 9_000_000, (8, 32))",
         "(x * (ids != 3)).sum(1)",
         "x.sum(1)",
         "holding 3",
@@ -110,7 +110,7 @@ FAULTS = {
     ),
     "squares in float16": (
         "x",
-        f"{X}.half()",
+        "torch.randn(128, 32).half()",
         "F.rms_norm(x, (32,), eps=1e-5)",
         "x * ((x * x).float().mean(1, keepdim=True) + 1e-5).rsqrt().half()",
         "scaled by 100",

@@ -43,7 +43,7 @@ def is_graph(name: str) -> bool:
 def with_options(work: Call, *, cudnn_benchmark: bool, attention: str | None) -> Call:
     """`work` is a whole turn of calls, as a user would set these once."""
     work = with_attention(work, attention) if attention else work
-    return with_cudnn_benchmark(work) if cudnn_benchmark else work
+    return precision.deterministic_cudnn(False)(with_cudnn_benchmark(work) if cudnn_benchmark else work)
 
 
 class Baselines:
@@ -68,8 +68,8 @@ class Baselines:
 
     @property
     def gains_from_tf32(self) -> bool:
-        is_float32 = any(each.dtype == "float32" for each in self._oracle.loaded.workload.inputs)
-        is_float32 |= any(each.dtype == torch.float32 and each.dim() > 1 for each in self._model.parameters())
+        matrices = [each.dtype == torch.float32 for each in self._model.parameters() if each.dim() > 1]
+        is_float32 = any(matrices or [each.dtype == "float32" for each in self._oracle.loaded.workload.inputs])
         is_off = torch.backends.cuda.matmul.fp32_precision != "tf32"
         return (
             self._on_gpu

@@ -17,6 +17,7 @@ from kopt.judge.reference.baselines import ATTENTION_BACKENDS, Baselines, is_gra
 from kopt.judge.reference.cases import CaseGenerator, Cases
 from kopt.judge.reference.checking import Checker, in_context, least_time_ms
 from kopt.judge.reference.extras import Extras
+from kopt.judge.reference.operations import AttentionClock
 from kopt.judge.reference.oracle import Case, Oracle
 from kopt.judge.reference.remote import RemoteRunner
 from kopt.judge.reference.samples import CANDIDATE, Timings, is_harmless
@@ -31,6 +32,7 @@ _CACHE_BYTES_A_SECOND = {"cuda": 40e12, "cpu": 600e9}
 # Long enough for the other side's OpenMP threads to stop spinning.
 _CPU_PAUSE_S = 0.002
 _CLEARLY_FASTER = 0.98
+_ATTENTION_RUNS = 3
 
 
 @dataclass
@@ -97,21 +99,33 @@ class TaskState:
     def choose_attention(self) -> None:
         """Eager gets the backend that is fastest for it, and the others the fastest with no launch costs."""
         baselines, case = self.baselines, self.cases.timed
-        chosen: dict[str, str | None] = {}
+        whole: dict[str | None, float] = {}
+        on_device: dict[str | None, float] = {}
         baselines.is_choosing = True
-        for name in ("eager", "graph") if self.kind == "cuda" else ("eager",):
-            times = {}
-            for backend in (None, *ATTENTION_BACKENDS[self.kind]):
-                baselines.attention = {name: backend} if backend else {}
-                baselines.drop_graphs()
-                if (timings := self._try_timing(name, case)).turns:
-                    times[backend] = timings.median(name) / (_CLEARLY_FASTER if backend else 1)
-            chosen[name] = min(times, key=times.__getitem__) if times else chosen.get("eager")
-        baselines.drop_graphs()
+        for backend in (None, *ATTENTION_BACKENDS[self.kind]):
+            baselines.attention = {"eager": backend} if backend else {}
+            if (timings := self._try_timing("eager", case)).turns:
+                margin = _CLEARLY_FASTER if backend else 1
+                whole[backend] = timings.median("eager") / margin
+                on_device[backend] = self._attention_ms(case) / margin if self.kind == "cuda" else whole[backend]
         baselines.is_choosing = False
-        others = chosen.get("graph", chosen["eager"])
-        names = dict.fromkeys(baselines.names(("compile", "max_autotune")), others) | {"eager": chosen["eager"]}
+        eager, others = (min(times, key=times.__getitem__, default=None) for times in (whole, on_device))
+        names = dict.fromkeys(baselines.names(("compile", "max_autotune")), others) | {"eager": eager}
         baselines.attention = {name: backend for name, backend in names.items() if backend}
+
+    def _attention_ms(self, case: Case) -> float:
+        """A graph's replay would tell as much, but many models can be captured only once they are compiled."""
+        call = self.baselines.get("eager", case)
+        assert call is not None
+        times = []
+        with self.oracle.weights_on_device(), self.alone():
+            for _ in range(_ATTENTION_RUNS):
+                self.baselines.reset(case)
+                args, kwargs = case.inputs().copy().arguments()
+                with AttentionClock() as clock:
+                    self.baselines.under_options("eager", call)(*args, **kwargs)
+                times.append(clock.total_ms())
+        return min(times)
 
     def _try_timing(self, name: str, case: Case) -> Timings:
         try:

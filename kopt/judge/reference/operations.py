@@ -23,6 +23,7 @@ from kopt.judge.task.loading import is_device_fault
 from kopt.judge.task.values import synchronize
 
 _TIMES_KEPT = 12
+_LAUNCH_COVER_CYCLES = 1_000_000  # the GPU spins for about 0.5 ms, while the host queues a call behind it
 # Operations whose arithmetic grows faster than their data. One that has no formula leaves the count incomplete.
 _HEAVY = re.compile(r"mm|mv|conv|attention|transformer|rnn|linalg_(?!vector_norm)|fft|dist_|linear$|solve|cholesky")
 _LIGHT = re.compile(r"upsample|gamma|cummax|cummin|convert|fused_sdp_choice|flatten_weight|hamming")
@@ -50,6 +51,29 @@ class _Functions(TorchFunctionMode):
             self.ms[name] += (time.perf_counter() - start) * 1e3
             self.calls[name] += 1
         return result
+
+
+class AttentionClock(TorchFunctionMode):
+    """Times attention calls on a GPU, without the host's share."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._spans: list[tuple[Any, Any]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "attention" not in getattr(func, "__name__", ""):
+            return func(*args, **(kwargs or {}))
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(_LAUNCH_COVER_CYCLES)
+        start.record()
+        result = func(*args, **(kwargs or {}))
+        end.record()
+        self._spans.append((start, end))
+        return result
+
+    def total_ms(self) -> float:
+        torch.cuda.synchronize()
+        return sum(start.elapsed_time(end) for start, end in self._spans)
 
 
 class _Flops(TorchDispatchMode):

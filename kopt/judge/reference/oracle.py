@@ -97,6 +97,9 @@ class Case:
 class Oracle:
     def __init__(self, loaded: LoadedTask, memory_bytes: int = 0) -> None:
         self.loaded = loaded
+        # cuDNN remembers its first plan for each convolution, under a key that holds this flag. Only the baselines turn
+        # it off, so no plan that any other call in this process guessed stands in for one that they benchmark.
+        torch.backends.cudnn.deterministic = True
         self.model = loaded.reference()  # never called: each run takes a copy
         # A heavy model's weights wait on the host, so that the device only ever holds one set.
         self.is_heavy = 0 < _HEAVY_SHARE * memory_bytes < size_of(list(self.model.parameters()))
@@ -368,9 +371,7 @@ class Oracle:
 def _call(model: Callable[..., Any], work: Inputs, under: Under | None) -> tuple[Any, list[tuple[str, Any]]]:
     args, kwargs = work.arguments()
     effects = Effects((args, kwargs))
-    # cuDNN remembers its plan for each convolution. This flag is part of the plan's key, so the plans that it guesses
-    # here do not stand in for those that the baselines find by benchmarking.
-    with precision.deterministic_cudnn(), under(work) if under else nullcontext():
+    with under(work) if under else nullcontext():
         result = model(*args, **kwargs)
     return result, effects.leaves()
 

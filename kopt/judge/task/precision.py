@@ -70,9 +70,9 @@ def float32_arithmetic(precision: Literal["ieee", "tf32"]) -> Iterator[None]:
 
 
 @contextmanager
-def deterministic_cudnn() -> Iterator[None]:
+def deterministic_cudnn(is_on: bool) -> Iterator[None]:
     """`cudnn.flags` would read and reset the precision too."""
-    before, torch.backends.cudnn.deterministic = torch.backends.cudnn.deterministic, True
+    before, torch.backends.cudnn.deterministic = torch.backends.cudnn.deterministic, is_on
     try:
         yield
     finally:

@@ -10,6 +10,7 @@ from collections.abc import Hashable
 import torch
 from torch import fx
 
+from kopt.judge.task.precision import deterministic_cudnn
 from kopt.records.target import Dot
 from kopt.synth.codegen.formulas import HALVES
 from kopt.synth.codegen.tf32 import round_to_tf32
@@ -73,7 +74,7 @@ def exact_in_library(graph: Graph, device_turn: DeviceTurn) -> frozenset[Hashabl
     distinct = {_signature(each): each for each in dense if value(each.node).dtype == torch.float32}
     if len(distinct) < 2:
         return frozenset()
-    with device_turn():
+    with device_turn(), deterministic_cudnn(True):  # as the judge runs the reference
         return frozenset(signature for signature, each in distinct.items() if _is_exact(each, graph.device))
 
 
