@@ -14,6 +14,7 @@ from kopt.synth.kernels.conv import recipe as convolutions
 from kopt.synth.kernels.decode import recipe as decoding
 from kopt.synth.kernels.experts import recipe as experts
 from kopt.synth.kernels.head import recipe as heads
+from kopt.synth.kernels.layers import recipe as layers
 from kopt.synth.kernels.matmul import recipe as matmuls
 from kopt.synth.kernels.pointwise import recipe as pointwise_runs
 from kopt.synth.kernels.recurrent import recipe as recurrent
@@ -52,6 +53,7 @@ RECIPES = (
     Recipe("decoding", decoding.rewrite),
     Recipe("half_convolutions", half.rewrite),
     Recipe("recurrent", recurrent.rewrite),
+    Recipe("layers", layers.rewrite),
     Recipe("attention", attention.rewrite),
     Recipe("direct_convolutions", direct.rewrite),
     Recipe("depthwise", depthwise.rewrite),

@@ -12,6 +12,7 @@ from kopt.synth.recipes import RECIPES
 from kopt.synth.rewriting import rewrite
 from tests.recipes.cross_compile import compiled_for
 from tests.recipes.decoders import decoder
+from tests.recipes.layer_models import KEYS, MEAN, sdpa, transformer
 from tests.recipes.mixtures import GATED, WHERE, mixture
 from tests.recipes.recurrences import SCANS
 from tests.recipes.snippets import Snippet, Whole, context_for
@@ -21,6 +22,14 @@ UNITS = {"sm_80": 108, "sm_89": 128, "sm_90": 132, "sm_100": 148}
 SDPA = "F.scaled_dot_product_attention(x, x, x, is_causal=True)"
 WRITTEN_OUT = "(x @ x.mT / 8).softmax(-1) @ x"
 MANY_TOKENS = "torch.randn(999, 24).half(), torch.randn(999, 5)"
+WIDE_LAYER = {
+    "sizes": (1024, 8, 2, 128, 4096),
+    "turn": "halves(self.head_norm(x), angles)",
+    "attention": sdpa(f"(at <= at[:, None]) & {KEYS}"),
+    "activation": "F.gelu(self.gate(x)) * self.up(x)",
+    "result": MEAN,
+    "shapes": [(8, 512)],
+}
 LAST = {"channels_last": True}
 
 # Sizes that get each family's largest tiles, with fields of the recipes' `Context`. No memory is allocated for inputs.
@@ -31,7 +40,8 @@ CASES = {
     "small matmul": (Snippet("randn(4, 200, 200)", "x.tanh() @ x"), {"chosen": {"small matmuls": "fused"}}),
     "split attention": (Snippet("randn(8, 8, 1024, 128)", SDPA), {}),
     "small attention": (Snippet("randn(2, 2, 200, 128)", SDPA), {}),
-    "16-bit attention": (Snippet("randn(8, 8, 1024, 128).half()", WRITTEN_OUT), {}),
+    "16-bit attention": (Snippet("randn(8, 8, 4096, 128).half()", WRITTEN_OUT), {}),
+    "16-bit layer": (Whole(transformer(**WIDE_LAYER)), {}),
     "convolution and group norm": (
         Snippet("randn(32, 64, 64, 64)", "self.b(self.a(x))", "nn.Conv2d(64, 128, 3); nn.GroupNorm(8, 128)"),
         {"cudnn_tf32": False},

@@ -17,6 +17,7 @@ import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ from kopt.synth.codegen.opcodes import literal
 from kopt.synth.codegen.pointwise import Chain, emit_calls, operation_of
 from kopt.synth.codegen.sizes import emit_size
 from kopt.synth.graph.ir import Graph, is_call, value
+from kopt.synth.graph.shapes import leaves_of
 from kopt.synth.graph.sizes import SYMBOLIC
 from kopt.synth.graph.specs import TensorSpec, spec_of
 
@@ -47,6 +49,13 @@ class Name:
     def knobs(self) -> Name:
         """A kernel's table."""
         return Name(f"{self.text.upper()}_KNOBS")
+
+
+class Parameter(Name):
+    """Bound to a body's parameter, or inside a tuple that is, it becomes a parameter of the entry kernel.
+
+    So a body can take any number of descriptors, which Triton 3.6 cannot pass to a kernel in a tuple.
+    """
 
 
 def fused_name(operations: Sequence[str], main: str = "") -> str:
@@ -156,6 +165,7 @@ class Use:
             passed = []
             for key, parameter in signature.items():
                 if key in constants or key in tuned:
+                    parameters += [each.text for each in leaves_of(bound.get(key)) if isinstance(each, Parameter)]
                     passed.append(f"{key}={constants.get(key, key)}")
                 elif key == "operands":
                     parameters += self._passed
@@ -179,6 +189,10 @@ class Use:
         """A result, which the use allocates and returns."""
         self._outputs[name] = layout
         return Name(name)
+
+    def include(self, module: ModuleType) -> None:
+        """Generated functions may call what this module defines."""
+        self._modules.add(module.__name__)
 
     def call(self, launcher: Callable[..., Any], result: str = "", /, **arguments: Any) -> Name:
         """Runs a function on the host, and names its result.

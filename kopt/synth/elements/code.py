@@ -22,7 +22,7 @@ class Code:
     """For a function that computes `results`. `pointer` names a tensor, as `Use.operand` does.
 
     Each variable in `masked` has a mask, such as `has_row`, under which whatever varies with it is loaded. Values in
-    `known` have those expressions already.
+    `loaded` have been loaded under those names. `adapt` may wrap the text of each load and of each result of a row.
     """
 
     def __init__(
@@ -30,11 +30,13 @@ class Code:
         pointer: Callable[[fx.Node], str],
         results: Iterable[Value],
         masked: Collection[str] = (),
-        known: Mapping[Value, str] | None = None,
+        loaded: Mapping[Value, str] | None = None,
+        adapt: Callable[[Value, str], str] = lambda item, text: text,
     ) -> None:
-        self.pointer, self.masked = pointer, masked
+        self.pointer, self.masked, self.adapt = pointer, masked, adapt
         self.lines: list[str] = []
-        self._texts = dict(known or {})
+        self._texts: dict[Value, str] = {}
+        self._loaded = dict(loaded or {})
         results = list(results)
         self._readers = Tally([*results, *(part for each in walk(results) for part in each.parts)])
         self._names: Tally[str] = Tally()
@@ -56,6 +58,11 @@ class Code:
 
     def loaded(self, item: Value) -> str:
         """The name of a load's tile, in the type in which it is stored."""
+        if item not in self._loaded:
+            self._loaded[item] = self._load(item)
+        return self._loaded[item]
+
+    def _load(self, item: Value) -> str:
         assert item.index is not None
         pointer, mask = self.pointer(item.detail), self.mask(item, item.args[0])
         offset = self.index(item.index)
@@ -78,7 +85,7 @@ class Code:
         if item.op is Kind.GIVEN:
             return item.detail[0]
         if item.op is Kind.LOAD:
-            return widened(self.loaded(item), item)
+            return _widened(self.adapt(item, self.loaded(item)), item)
         if item.index is not None:
             return self.index(item.index)
         if item.op is Op.DIV and item.args[0].detail == 1 and item.args[1].op is Op.SQRT:
@@ -91,7 +98,8 @@ class Code:
             return index
         if item.op is Op.CONVERT:
             return f"tl.cast({args[0]}, {item.type.value})"
-        return (item.detail if isinstance(item.op, Kind) else item.op.value).format(*args)
+        text = (item.detail if isinstance(item.op, Kind) else item.op.value).format(*args)
+        return self.adapt(item, text) if item.op is Kind.ROW else text
 
     def _digit(self, digit: Digit) -> str:
         source = digit.counter.source
@@ -107,7 +115,7 @@ class Code:
         return name
 
 
-def widened(name: str, item: Value) -> str:
+def _widened(name: str, item: Value) -> str:
     """A load's tile in the type that opcodes take."""
     dtype = value(item.detail).dtype
     return name if item.type is Type.BOOL or dtype.itemsize >= 4 else f"{name}.to({item.type.value})"

@@ -31,8 +31,12 @@ class Norm:
     calls: tuple[fx.Node, ...]  # in order. Only the result is read by others
     is_centred: bool
     scale: Formula  # such as `1 / sqrt(X + eps)`
-    gain: fx.Node | None = None  # it broadcasts to the source, as the bias does, and is the same for every token
+    gain: fx.Node | None = None  # it broadcasts to the source, as the bias does
     bias: fx.Node | None = None
+
+    @property
+    def operands(self) -> list[fx.Node]:
+        return [each for each in (self.gain, self.bias) if each is not None]
 
 
 def find_norms(graph: Graph, among: Collection[fx.Node] | None = None) -> dict[fx.Node, Norm]:

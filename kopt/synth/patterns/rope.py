@@ -53,6 +53,10 @@ class Rope:
         """Between the features of a pair."""
         return 1 if self.is_interleaved else self.width // 2
 
+    @property
+    def operands(self) -> list[fx.Node]:
+        return [each.table for row in self.factors for each in row]
+
     def rotated(self, position: Position, own: Value, partner: Value) -> Value:
         """The result at a position, from the source there and at the other feature of the pair."""
         is_rotated = apply(Op.LT, integer(position[-1]), self.width)

@@ -11,7 +11,7 @@ from kopt.synth.codegen.opcodes import Type
 from kopt.synth.codegen.sizes import emit_size
 from kopt.synth.codegen.uses import Use
 from kopt.synth.elements import values
-from kopt.synth.elements.code import Code, widened
+from kopt.synth.elements.code import Code
 from kopt.synth.elements.indices import Count, Index, count_of
 from kopt.synth.elements.reader import Reader, only_moves
 from kopt.synth.elements.values import Kind, Value, loads_in, walk
@@ -95,13 +95,9 @@ class Statements:
     def __init__(
         self, use: Use, results: Sequence[Value], masked: Sequence[str], given: Mapping[str, Sequence[Value]] = {}
     ) -> None:
-        known = {
-            item: f"({widened(f'{name}[{at}]', item)})"
-            for name, loads in given.items()
-            for at, item in enumerate(loads)
-        }
+        loaded = {item: f"{name}[{at}]" for name, loads in given.items() for at, item in enumerate(loads)}
         own = sorted({name for each in results for name in each.variables if name.startswith("feature_of_")})
-        self.code = Code(use.operand, results, [*masked, *own], known)
+        self.code = Code(use.operand, results, [*masked, *own], loaded)
         for name in own:
             width = int(name.removeprefix("feature_of_"))
             self.code.lines += [

@@ -1,0 +1,51 @@
+"""Whole layers in 16 bits, as a few kernels that each start while the one before it ends.
+
+First the graph is planned as stages. Then norms are folded into the matmuls around them, and padding is left out. Only
+then does each stage become a launch.
+"""
+
+from __future__ import annotations
+
+from kopt.synth.context import Context
+from kopt.synth.graph.ir import Graph, is_call
+from kopt.synth.kernels.attention.flash import launch_attention
+from kopt.synth.kernels.layers import folding, padding
+from kopt.synth.kernels.layers.placement import Placement
+from kopt.synth.kernels.layers.planning import Plan, flash_attention_at
+from kopt.synth.kernels.layers.projections import add_projections, half_linear_of
+from kopt.synth.kernels.layers.rows import launch_rows
+from kopt.synth.kernels.layers.stages import stages_of
+from kopt.synth.kernels.matmul.half_launches import launch_matmuls
+from kopt.synth.patterns import attention
+from kopt.synth.patterns.linears import LINEARS
+
+
+def rewrite(graph: Graph, context: Context) -> None:
+    attentions = {each: found for each in graph.find(*attention.ANCHORS) if (found := flash_attention_at(graph, each))}
+    if not attentions and not any(half_linear_of(graph, each) for each in graph.find(*LINEARS)):
+        return
+    plan, in_attention = Plan(graph), {call for each in attentions.values() for call in each.calls}
+    anchors = {found.result: anchor for anchor, found in attentions.items()}
+    for node in graph.nodes:
+        if node._erased:
+            continue
+        if node in anchors:
+            plan.add_attention(anchors[node])  # matched anew: what it reads has been replaced meanwhile
+        elif is_call(node, *LINEARS) and node not in in_attention:
+            add_projections(plan, node)
+        elif (pattern := plan.patterns.get(node)) and pattern.calls[0] is node:
+            plan.add_rows(pattern)
+
+    foldable = folding.foldable_norms(graph)
+    if foldable and context.choose("norms", ("folded", "separate")) == "folded":
+        for stage in foldable:
+            folding.fold(graph, stage)
+    placement = Placement(plan, context, padding.pack(plan))
+    for stage in stages_of(graph):
+        with graph.before(stage.node):
+            if stage.attention:
+                launch_attention(placement, stage, stage.attention)
+            elif stage.input:
+                launch_matmuls(placement, stage, stage.input)
+            else:
+                launch_rows(placement, stage)

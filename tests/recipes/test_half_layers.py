@@ -1,0 +1,199 @@
+"""Whole layers in 16 bits: what is fused, and that it is right, as planned for an H100 and for a CPU."""
+
+import copy
+
+import pytest
+import torch
+
+from kopt.synth import overhead
+from kopt.synth.codegen.assemble import Draft
+from kopt.synth.context import Context
+from kopt.synth.graph.launcher import Launch
+from kopt.synth.recipes import RECIPES
+from kopt.synth.rewriting import rewrite
+from tests.recipes.layer_models import FUSED, HOLES, KEYS, MEAN, POST_NORM, sdpa, transformer, written_out
+from tests.recipes.snippets import H100, Snippet, context_for, errors
+from tests.synth.helpers import assert_agrees, graph_of, load, seed_of
+
+DECODER = {
+    "norm": "RMS",
+    "bias": False,
+    "sizes": (64, 4, 2, 16, 80),
+    "turn": "halves(self.head_norm(x), angles)",
+    "activation": "F.silu(self.gate(x)) * self.up(x)",
+    "dtype": "bfloat16",
+}
+ENCODER = {"block": POST_NORM, "attention": sdpa(KEYS), "result": MEAN, "mask": HOLES}
+CAUSAL = "(at <= at[:, None])"
+
+# The parts of a model, and how many kernels it has. A layer's five come between the embedding's and the last norm's.
+MODELS = {
+    "decoder": (DECODER, 7),
+    "padded encoder": (ENCODER, 8),
+    "fused projections, partly turned": (
+        {
+            "projections": FUSED,
+            "turn": "halves(x, angles)",
+            "turned": 8,
+            "activation": "math.prod(self.both(x).chunk(2, -1))",
+        },
+        7,
+    ),
+    "interleaved pairs, window and soft cap": (
+        {
+            **DECODER,
+            "turn": "pairs(x, angles)",
+            "attention": written_out(f"{CAUSAL} & (at > at[:, None] - 9)", "(q @ k.mT / 20).tanh() * 5"),
+            "shapes": [(2, 150)],
+        },
+        7,
+    ),
+    "odd sizes": ({"sizes": (75, 3, 1, 24, 101), "turn": "halves(self.head_norm(x), angles)", "shapes": [(1, 131)]}, 9),
+    "slopes, padded on the left": (
+        {
+            "attention": written_out(
+                f"{CAUSAL} & {KEYS}",
+                "q @ k.mT * 0.2 + (torch.arange(HEADS, device=x.device)[:, None, None] * at / 64).to(q.dtype)",
+            ),
+            "mask": "at >= length - lengths",
+            "shapes": [(3, 90)],
+        },
+        8,
+    ),
+    "first token": ({**ENCODER, "attention": written_out(KEYS), "result": "x[:, 0]", "mask": "at >= lengths"}, 8),
+    "padded decoder": ({**DECODER, "attention": sdpa(f"{CAUSAL} & {KEYS}"), "result": MEAN, "mask": HOLES}, 9),
+}
+QUICK = ("decoder", "padded encoder")
+
+
+def planned(source, on="cpu", units=132, **fields):
+    graph = graph_of(source, on, training=False)
+    context = Context.of(graph.device) if on != "cpu" else context_for("sm_90", units, **fields)
+    done = rewrite(graph, [each for each in RECIPES if each.name == "layers"], context)
+    for _, error in done.faults:
+        raise error
+    return done.graph
+
+
+def launches(graph):
+    return [node.target.launcher.name for node in overhead.device_calls(graph) if isinstance(node.target, Launch)]
+
+
+def assert_as_exact(source, on="cpu", knobs=None, **fields):
+    graph = planned(source, on, **fields)
+    error, own = errors(Draft.plain(graph, source).source(), on, training=False, calls=1, knobs=knobs)
+    assert error <= 1.5 * own
+    return graph
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[pytest.mark.slow] * (each not in QUICK)) for each in MODELS]
+)
+def test_models(name):
+    parts, count = MODELS[name]
+    assert len(launches(assert_as_exact(transformer(**parts)))) == count
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", QUICK)
+def test_models_on_a_gpu(name):
+    assert launches(assert_as_exact(transformer(**MODELS[name][0]), "cuda"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("knobs", "norms"),
+    [
+        ({"LIBRARY": 1}, "separate"),
+        ({"PERSISTENT": 1, "TMA": 0, "BLOCK_M": 16}, "folded"),
+        ({"SPLIT": 2, "BLOCK_K": 32}, "folded"),
+    ],
+)
+def test_other_settings(knobs, norms):
+    graph = planned(source := transformer(**DECODER), chosen={"norms": norms}, units=3)
+    error, own = errors(Draft.plain(graph, source).source(), training=False, calls=1, knobs=knobs)
+    assert error <= 1.5 * own
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("context", [H100, {}])
+def test_free_batch_and_length(context):
+    source = transformer(**ENCODER | {"turn": "halves(x, angles)", "shapes": [(4, 70), (2, 5), (3, 64)]})
+    seed, applied = seed_of(source, ["layers"], training=False, **context)
+    assert applied == ("layers",) and "skip_padding" in seed
+    assert_agrees(seed, training=False, tolerance=3e-3)
+
+
+@pytest.mark.slow
+def test_a_folded_layer_norm_keeps_its_digits_far_from_zero():
+    graph = assert_as_exact(transformer(start="self.words(tokens) + 40", sizes=(128, 2, 2, 32, 96)))
+    assert "fused_layer_norm" not in launches(graph)[:-1]
+
+
+def test_repeated_layers_share_their_kernels():
+    shallow, deep = (planned(transformer(**DECODER, layers=count)) for count in (3, 6))
+    assert len(launches(deep)) == 32
+    assert {node.target.launcher for node in deep.launches()} == {node.target.launcher for node in shallow.launches()}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"result": "x"},
+        {"result": "x.mean(1)"},
+        {"result": "x[:, :2]"},
+        {"result": f"{MEAN}, x.amax(1)"},
+        {"attention": sdpa("None")},
+        {"attention": sdpa("mask[:, None, :, None].bool()")},
+        {"activation": "self.up(x).cumsum(1)"},
+        {"activation": "self.up(x) + self.gate(x).flip(1)"},
+    ],
+)
+def test_padding_that_something_reads_is_computed(change):
+    assert "skip_padding" in launches(planned(transformer(**ENCODER)))
+    assert "skip_padding" not in launches(planned(transformer(**ENCODER | change)))
+
+
+def test_rows_with_no_tokens_and_bad_tokens_in_the_padding():
+    source = transformer(**ENCODER)
+    task = load(Draft.plain(planned(source), source).source())
+    candidate, (tokens, mask) = task.ModelNew(), task.get_inputs()
+    reference = task.Model()
+    reference.load_state_dict(copy.deepcopy(candidate.state_dict()))
+    with torch.no_grad():
+        for empty in (slice(1, 2), slice(None)):
+            mask[empty] = 0
+            torch.testing.assert_close(
+                candidate(tokens, mask), reference(tokens, mask), equal_nan=True, atol=0.02, rtol=0
+            )
+        tokens[2, -1] = 50
+        with pytest.raises(IndexError):
+            candidate(tokens, mask)
+
+
+def test_an_unknown_activation_costs_only_its_own_fusion():
+    graph = assert_as_exact(transformer(**ENCODER | {"activation": "self.up(x).atan()"}))
+    assert len(launches(graph)) == 8 and "skip_padding" in launches(graph)
+
+
+HALF = "nn.Linear(32, 32).half()"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "snippet",
+    [
+        Snippet("randn(5, 7, 32).half()", "y = self.a(x); x.mul_(2); y + self.b(x) + x", f"{HALF}; {HALF}"),
+        Snippet("randn(5, 7, 32).half()", "y = self.a(x).relu() * 2; z = y + 1; y[0] = 1; y, z", HALF),
+        Snippet("randn(5, 7, 64).half()", "y = self.a(x[..., 1:33].transpose(0, 1)); y.where(y > 0, y * 0.1)", HALF),
+        Snippet(
+            "randn(40, 32).half()", "y = self.a(x); y = y + x.sin() @ self.b.weight; y @ y.T, y", f"{HALF}; {HALF}"
+        ),
+        Snippet(
+            "randn(2, 2, 20, 16).half(), randn(2, 2, 150, 16).half(), randn(2, 1, 20, 150).half().clamp(max=0) * 1e5",
+            "F.scaled_dot_product_attention(x, y, y, z)",
+        ),
+    ],
+)
+def test_writes_views_and_given_masks(snippet):
+    assert launches(assert_as_exact(snippet.source))
