@@ -3,6 +3,7 @@
 from kopt.export.runtime.baseline import Baseline, ReplayedBaseline
 from kopt.export.runtime.carried import Carried
 from kopt.export.runtime.computation import Computation
+from kopt.export.runtime.differentiable import Differentiable
 from kopt.export.runtime.gpu_weight_cache import GpuWeightCache
 from kopt.export.runtime.launch import launch_directly
 from kopt.export.runtime.precision import with_attention, with_autocast, with_cudnn_benchmark
@@ -17,6 +18,7 @@ __all__ = [
     "Baseline",
     "Carried",
     "Computation",
+    "Differentiable",
     "GpuWeightCache",
     "Ranges",
     "Replay",

@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -26,6 +27,7 @@ from kopt.judge.reference.referee import Referee
 from kopt.judge.task import loading, preloading, setup
 from kopt.judge.task.values import synchronize
 from kopt.synth.planner import PLANS, Planner
+from kopt.synth.training.planner import TrainingPlanner
 
 _EVERY_WORKER_NEEDS = (
     "torch._dynamo",
@@ -139,7 +141,12 @@ def _seed(spawn: Spawn, plan: str, engine: Channel) -> Message:
         synchronize(loaded.device)
         return lease.holding(hold)
 
-    for seed in Planner(loaded, plan, device_turn, lambda: device_turn("shared")).seeds():
+    shared_turn = partial(device_turn, "shared")
+    is_training = loaded.task.backward
+    planner = (
+        TrainingPlanner(loaded, plan, shared_turn) if is_training else Planner(loaded, plan, device_turn, shared_turn)
+    )
+    for seed in planner.seeds():
         torch.cuda.empty_cache()
         engine.send(messages.Seeded(seed))
     return Verdict()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,9 +20,9 @@ from kopt.synth.graph.shapes import leaves_of
 from kopt.synth.graph.shortcuts import confirm_shortcuts
 
 
-def trace_task(loaded: LoadedTask, shared_turn: DeviceTurn) -> list[Graph]:
+def trace_task(loaded: LoadedTask, shared_turn: DeviceTurn, **options: Any) -> list[Graph]:
     """A graph for each case. It raises whatever the task's own code does on fake tensors."""
-    graphs = _trace_cases(loaded, shared_turn)
+    graphs = _trace_cases(loaded, shared_turn, **options)
     for graph in graphs:
         if graph.shortcuts:
             with shared_turn():
@@ -29,30 +30,33 @@ def trace_task(loaded: LoadedTask, shared_turn: DeviceTurn) -> list[Graph]:
     return graphs
 
 
-def _trace_cases(loaded: LoadedTask, shared_turn: DeviceTurn) -> list[Graph]:
+def _trace_cases(
+    loaded: LoadedTask, shared_turn: DeviceTurn, with_dropout: bool = False, **options: Any
+) -> list[Graph]:
+    reference = partial(loaded.reference, with_dropout=with_dropout)
     examples = loaded.fake_inputs(new_fake_mode())
 
     def traced(module: nn.Module, fake_mode: FakeTensorMode) -> Graph:
         args, kwargs = with_free_sizes(*examples, loaded.workload, fake_mode, loaded.device)
-        return trace_module(loaded, module, args, kwargs, fake_mode, past_shortcuts=True)
+        return trace_module(loaded, module, args, kwargs, fake_mode, past_shortcuts=True, **options)
 
     def with_weights(fake_mode: FakeTensorMode) -> Graph:
         with shared_turn():
-            module = loaded.reference()
+            module = reference()
         try:
             return traced(module, fake_mode)
         finally:
             torch.cuda.empty_cache()  # the weights are fake now
 
     with suppress(Exception):  # a constructor may read its tensors' values, or hide one in a closure
-        graphs = capture_cases(loaded.workload, lambda mode: traced(loaded.reference(without_values=True), mode))
+        graphs = capture_cases(loaded.workload, lambda mode: traced(reference(without_values=True), mode))
         if not any(torch.is_tensor(each) and each.device.type == "meta" for each in _values(graphs)):
             return graphs
     return capture_cases(loaded.workload, with_weights)
 
 
 def trace_module(
-    loaded: LoadedTask, module: nn.Module, args: Any, kwargs: Any, fake_mode: FakeTensorMode, **options: bool
+    loaded: LoadedTask, module: nn.Module, args: Any, kwargs: Any, fake_mode: FakeTensorMode, **options: Any
 ) -> Graph:
     """At the precision that the task allows."""
     graph = capture(module, args, kwargs, fake_mode, loaded.device, **options)

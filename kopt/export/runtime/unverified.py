@@ -43,4 +43,5 @@ def _covered_by(*variants: Any) -> Verified:
 
 def guarded(*variants: Any) -> Callable:
     """Decorates `class ModelNew(Model)`. A call goes to the first variant that covers it, or else to the original."""
-    return with_guard(_covered_by(*variants), *variants)
+    own = {"guard_type": variants[0].guard_for(variants)} if hasattr(variants[0], "guard_for") else {}
+    return with_guard(_covered_by(*variants), *variants, **own)

@@ -15,7 +15,8 @@ from kopt.judge.task.values import Arguments
 
 def computations_in(scope: Mapping[str, Any]) -> list[Any]:
     """An exported file has a class of its own for them."""
-    return [value for value in scope.values() if type(value).__name__ == "Computation" and hasattr(value, "compute")]
+    kinds = ("Computation", "Differentiable")
+    return [value for value in scope.values() if type(value).__name__ in kinds and hasattr(value, "compute")]
 
 
 def rehearse(computation: Any, device: torch.device, call: Arguments) -> None:
@@ -37,4 +38,8 @@ def rehearse(computation: Any, device: torch.device, call: Arguments) -> None:
         *getattr(computation.carried, "reads", {}).values(),
     ]
     prepared = computation.prepare(device, weights) if computation.prepare else {}
-    computation.compute(device, weights, prepared, *map(empty, layouts), *sizes.values())
+    results = computation.compute(device, weights, prepared, *map(empty, layouts), *sizes.values())
+    if hasattr(computation, "backward"):
+        given = [*results[computation.outputs :], *(torch.empty_like(results[at]) for at in computation.differentiable)]
+        prepared = computation.prepare_backward(device, weights) if computation.prepare_backward else {}
+        computation.backward(device, weights, prepared, given, *sizes.values())

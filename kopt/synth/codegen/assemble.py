@@ -42,7 +42,10 @@ class Draft:
             each: self.emitter.program.name(each) for each in ("WEIGHTS", "prepare", "compute", "result", "FORWARD")
         }
 
-    def definitions(self, runtime: RuntimeNames, *, replayed: bool = False) -> str:
+    def definitions(
+        self, runtime: RuntimeNames, *, replayed: bool = False, kind: str = "Computation", more: Mapping = {}
+    ) -> str:
+        """`more` are further arguments of that `kind` of computation, or None for those that it does without."""
         graph, emitter, names = self.emitter.graph, self.emitter, self.names
         on_gpu = graph.device.type == "cuda"
         compute, weights, result = self._compute(), emitter.weights, emit_result(graph, emitter.program)
@@ -71,15 +74,13 @@ class Draft:
             "carried": graph.rebinds and f"{runtime['Carried']}({[*map(path_of, graph.rebinds)]}, {reads})",
             "result": has_result and names["result"],
             # On a GPU, a weight off its alignment is copied too.
-            "cache": (emitter.preparations or (on_gpu and weights))
+            "cache": ("cache" not in more and (emitter.preparations or (on_gpu and weights)))
             and runtime[f"{'Gpu' * (on_gpu or replayed)}WeightCache"],
             "replay": replayed and runtime["Replay"],
             "launch": on_gpu and not replayed and runtime["launch_directly"],
         }
-        given = [*functions, *(f"{key}={text}" for key, text in options.items() if text)]
-        blocks.append(
-            f"{names['FORWARD']} = {runtime['Computation']}(\n{''.join(f'    {each},{chr(10)}' for each in given)})"
-        )
+        given = [*functions, *(f"{key}={text}" for key, text in {**options, **more}.items() if text)]
+        blocks.append(f"{names['FORWARD']} = {runtime[kind]}(\n{''.join(f'    {each},{chr(10)}' for each in given)})")
         return "\n\n\n".join(blocks)
 
     @property

@@ -6,7 +6,7 @@ import builtins
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -30,6 +30,8 @@ from kopt.synth.graph.state import attributes, faker, make_state_fake
 
 __all__ = ["NotCapturable", "capture", "new_fake_mode"]
 
+Around = Callable[[nn.Module, Recorder], AbstractContextManager[None]]
+
 
 def new_fake_mode(sizes: SizeEnv | None = None) -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True, shape_env=sizes or SizeEnv(), static_shapes=True)
@@ -43,16 +45,17 @@ def capture(
     device: torch.device,
     *,
     past_shortcuts: bool = False,
+    around: Around = lambda *_: nullcontext(),
 ) -> Graph:
     """The graph of `module(*args, **kwargs)`, with dropout off. The module is used up: its tensors become fake.
 
     What its Python asks about free sizes narrows the fake mode's `SizeEnv`. Meta tensors stand for those on `device`.
-    A graph that goes `past_shortcuts` must be given to `confirm_shortcuts`.
+    A graph that goes `past_shortcuts` must be given to `confirm_shortcuts`. The call runs within `around`.
     """
 
     def record() -> Graph:
         graph = Graph(fx.Graph(), fake_mode, device, shortcuts=set() if past_shortcuts else None)
-        return _record(graph, module, args, kwargs)
+        return _record(graph, module, args, kwargs, around)
 
     at_first = _layouts(module)
     graph = record()
@@ -87,7 +90,7 @@ def _serves_eval_mode(graph: Graph, module: nn.Module, record: Callable[[], Grap
     return other.fingerprint() == graph.fingerprint()
 
 
-def _record(graph: Graph, module: nn.Module, args: Any, kwargs: Any) -> Graph:
+def _record(graph: Graph, module: nn.Module, args: Any, kwargs: Any, around: Around) -> Graph:
     fake_mode, device = graph.fake_mode, graph.device
     recorder = Recorder(graph, getattr(module.forward, "__globals__", {}))
     args, kwargs = map_tensors(faker(fake_mode, device), (tuple(args), kwargs))
@@ -102,7 +105,14 @@ def _record(graph: Graph, module: nn.Module, args: Any, kwargs: Any) -> Graph:
     effects = Effects(args, kwargs)
 
     try:
-        with graph.sizes.noting() as guards, _tracing(module, recorder), fake_mode, torch.inference_mode(), recorder:
+        with (
+            graph.sizes.noting() as guards,
+            _tracing(module, recorder),
+            fake_mode,
+            torch.inference_mode(),
+            recorder,
+            around(module, recorder),
+        ):
             result = module.forward(*args, **kwargs)  # its own hooks will run around the seed as well
     except GuardOnDataDependentSymNode as error:
         raise NotCapturable("what forward does depends on a tensor's values") from error

@@ -287,7 +287,7 @@ class Graph:
 
     def varies_by_itself(self, node: fx.Node, written: set[int]) -> bool:
         """Whether it may differ between calls even if its arguments do not."""
-        if node.meta.get("kind") == "input" or node.meta.get("source") in self.rebinds:
+        if node.meta.get("kind") == "input" or node.meta.get("varies") or node.meta.get("source") in self.rebinds:
             return True
         has_free_size = bool(sizes_in([node.meta.get("val"), node.args, node.kwargs]))
         return has_free_size or is_random(node) or bool(storages(node) & written)

@@ -1,0 +1,7 @@
+"""Every rule, in order. A rule gives a pattern of the forward graph a backward pass of its own."""
+
+from __future__ import annotations
+
+from kopt.synth.recipes import Recipe
+
+RULES: tuple[Recipe, ...] = ()
