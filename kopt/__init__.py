@@ -1,13 +1,41 @@
 """Faster, verified Triton replacements for PyTorch modules and Triton operators."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kopt.api import Result, Stats, TritonOptimizer, optimize, stats
-    from kopt.errors import InputError, KoptError, Stopped, UnfitTask
+    from kopt.api import (
+        ModelResult,
+        Result,
+        Stats,
+        TritonOptimizer,
+        apply,
+        load,
+        optimize,
+        optimize_model,
+        remove,
+        stats,
+    )
+    from kopt.errors import FellBack, InputError, KoptError, Stopped, UnfitTask
 
-__all__ = ["InputError", "KoptError", "Result", "Stats", "Stopped", "TritonOptimizer", "UnfitTask", "optimize", "stats"]
+__all__ = [
+    "FellBack",
+    "InputError",
+    "KoptError",
+    "ModelResult",
+    "Result",
+    "Stats",
+    "Stopped",
+    "TritonOptimizer",
+    "UnfitTask",
+    "apply",
+    "load",
+    "optimize",
+    "optimize_model",
+    "remove",
+    "stats",
+]
 
 
 def __getattr__(name: str) -> object:
@@ -16,6 +44,8 @@ def __getattr__(name: str) -> object:
         return importlib.import_module("importlib.metadata").version("kopt")
     if name not in __all__:
         raise AttributeError(f"module 'kopt' has no attribute {name!r}")
+    if "torch" in sys.modules:  # the command line never imports it
+        importlib.import_module("kopt.backend.registry").register()
     errors = importlib.import_module("kopt.errors")
     return getattr(errors if hasattr(errors, name) else importlib.import_module("kopt.api"), name)
 

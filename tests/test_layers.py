@@ -13,9 +13,11 @@ import kopt
 ROOT = Path(kopt.__file__).parent
 # From the top down. A layer may import only those after it.
 LAYERS = {
-    "kopt": "__main__ __init__ cli commands bench api engine worker report synth judge runtime export store hw source "
-    "config wording parsing records errors",
+    "kopt": "__main__ __init__ cli commands bench api backend engine worker report synth judge runtime export "
+    "store hw source config wording parsing records errors",
     "kopt.engine": "campaign pipeline stages pools search llm state retry log phases disk waiting interfaces",
+    "kopt.backend": "registry linking recording application outer modules hooks tracer compiler operators server "
+    "variants guards tally splicing patterns flat_model sizes subgraphs calls",
     "kopt.judge": "doctor reference candidate task",
 }
 MODULES = {".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path for path in ROOT.rglob("*.py")}

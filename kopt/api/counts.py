@@ -16,7 +16,13 @@ class Stats:
 
 def stats(optimized: Any) -> Stats:
     """The calls so far of an optimised module or function, or of all the optimised modules inside a model."""
-    parts = optimized.modules() if hasattr(optimized, "named_modules") else [optimized]
-    guards = [guard for part in parts if (guard := getattr(part, "_kopt_guard", None))]
-    reasons = sum((guard.reasons for guard in guards), Counter[str]())
-    return Stats(sum(guard.fast_calls for guard in guards), reasons.total(), dict(reasons))
+    from kopt.backend.hooks import hook_of
+    from kopt.backend.registry import tally_of
+
+    optimized = getattr(optimized, "_kopt_module", optimized)
+    parts = list(optimized.modules()) if hasattr(optimized, "named_modules") else [optimized]
+    exported = [getattr(part, "__dict__", {}).get("_kopt_guard") for part in parts]
+    applied = [getattr(hook.handler, "tally", None) for part in parts if (hook := hook_of(part))]
+    counters = {id(each): each for each in (*exported, *applied, *map(tally_of, parts)) if each}.values()
+    reasons = sum((each.reasons for each in counters), Counter[str]())
+    return Stats(sum(each.fast_calls for each in counters), reasons.total(), dict(reasons))

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import secrets
+import time
 import warnings
 from pathlib import Path
 from typing import Any
 
-from kopt.api.session import run_tasks
+import msgspec
+
+from kopt.api.session import RUNS, run_tasks
 from kopt.config.load import load_settings
 from kopt.config.search import SearchSettings
 from kopt.config.settings import Settings
@@ -41,6 +46,25 @@ def settings_from(given: dict[str, Any], **fixed: Any) -> Settings:
             warnings.warn(f"{option} needs a model and there is none, so it has no effect: {advice}", stacklevel=3)
             given |= instead
     return load_settings(given, config)
+
+
+def live_settings(given: dict[str, Any], device: str | None, module: Any) -> Settings:
+    """For a module in this process, on `device` if that is known yet."""
+    if device and given.get("device") in (None, "auto"):
+        given = given | {"device": device}
+    with contextlib.nullcontext() if device else warnings.catch_warnings(action="ignore"):
+        chosen = settings_from(given)
+    if device and any((name == "cpu") != (device == "cpu") for name in chosen.device):
+        raise InputError(f"the module is on {device}; move it and its inputs to the device that it should be fast on")
+    if given.get("mode") and chosen.mode != ("train" if module.training else "eval"):
+        raise InputError(f"a live module keeps the mode that it has; call .{chosen.mode}() on it first")
+    # What kopt.toml says about its own tasks is not about this module.
+    return msgspec.structs.replace(chosen, mode=None, entry=None, inputs=None)
+
+
+def campaign_folder(given: dict[str, Any], name: str) -> Path:
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    return Path(given.get("out") or RUNS / f"{name}-{stamp}").expanduser()
 
 
 def run_one(task: Task, settings: Settings, out: Path, progress: bool) -> tuple[str, dict[str, Any]]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from kopt.records.digests import digest
+from kopt.records.pattern import Binding
 from kopt.records.task import Precision, TaskInfo, TaskKind
 from kopt.records.trial import Measurement
 from kopt.records.workload import Range
@@ -54,6 +55,8 @@ class Bundle:
     operations: dict[str, int]  # how often the original calls each, by which similar tasks are found
     variants: tuple[Variant, ...]  # the first that holds a call's sizes serves it, and the last holds them all
     audit: Measurement | None = None  # of the file that holds all of them
+    binding: Binding = field(default_factory=Binding)
+    original: str | None = None  # the binding's pattern, written out as a `Model`
 
     @property
     def winners(self) -> tuple[Variant, ...]:

@@ -31,6 +31,7 @@ class Task:
     timeout_s: float | None = None  # None derives it from the baseline's time
     backward: bool = False  # whether a call is the forward pass and the gradients of all inputs and weights
     max_memory: str | None = None  # as `cap_in_bytes` reads it
+    share: float | None = None  # for one of a model's graphs: its part of the time limit
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 <digest>/bundle.json          the record, its format version and a checksum
 <digest>/variant_<digest>.py  each variant's source, named by its own digest
+<digest>/graph_<digest>.py    where it serves one of a model's graphs: that graph
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from kopt.store.files import write_atomically, writing
 FORMAT = 1
 RECORD = "bundle.json"
 MAX_FILE_BYTES = 16 * 2**20
-_SOURCE_FILE = re.compile(r"variant_[0-9a-f]{12}\.py")
+_SOURCE_FILE = re.compile(r"(variant|graph)_[0-9a-f]{12}\.py")
 _KEY_DIGEST = re.compile(r"[0-9a-f]{24}")
 
 
@@ -34,8 +35,11 @@ def save_bundle(bundle: Bundle, folder: Path) -> Path:
         if (source := variant["source"]) is not None:
             variant["source"] = _file_name(source)
             write_atomically(home / variant["source"], source)
+    if bundle.original is not None:
+        document["original"] = _file_name(bundle.original, "graph")
+        write_atomically(home / document["original"], bundle.original)
     write_atomically(home / RECORD, json.dumps(document | {"checksum": _checksum(document)}, indent=1) + "\n")
-    current = {variant["source"] for variant in document["variants"]}
+    current = {document["original"], *(variant["source"] for variant in document["variants"])}
     with writing(home):
         for path in home.iterdir():
             if _SOURCE_FILE.fullmatch(path.name) and path.name not in current:
@@ -62,14 +66,17 @@ def load_bundles(folder: Path) -> dict[Key, Bundle]:
 def load_bundle(home: Path) -> Bundle:
     """From one bundle's own subfolder. Raises `InputError`."""
     bundle = _load_record(home)
-    variants = []
-    for variant in bundle.variants:
-        if (name := variant.source) is not None:
-            variant = replace(variant, source=_read(home, name) if _SOURCE_FILE.fullmatch(name) else "")
-            if _file_name(variant.source or "") != name:
-                raise _damaged(home, f"{name} has changed since it was audited")
-        variants.append(variant)
-    return replace(bundle, variants=tuple(variants))
+    variants = tuple(replace(each, source=_load_source(home, each.source)) for each in bundle.variants)
+    return replace(bundle, variants=variants, original=_load_source(home, bundle.original))
+
+
+def _load_source(home: Path, name: str | None) -> str | None:
+    if name is None:
+        return None
+    source = _read(home, name) if _SOURCE_FILE.fullmatch(name) else ""
+    if _file_name(source, name.partition("_")[0]) != name:
+        raise _damaged(home, f"{name} has changed since it was audited")
+    return source
 
 
 def _load_record(home: Path) -> Bundle:
@@ -108,8 +115,8 @@ def _damaged(home: Path, cause: str) -> InputError:
     return InputError(f"The saved kernels in {home} are damaged: {cause}. Restore them, or save them again.")
 
 
-def _file_name(source: str) -> str:
-    return f"variant_{digest(source.rstrip())[:12]}.py"
+def _file_name(source: str, kind: str = "variant") -> str:
+    return f"{kind}_{digest(source.rstrip())[:12]}.py"
 
 
 def _checksum(document: dict[str, Any]) -> str:

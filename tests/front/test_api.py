@@ -45,7 +45,7 @@ def test_bad_options_are_named(task, options, cause):
 @pytest.mark.parametrize(
     ("module", "inputs", "options", "cause"),
     [
-        (torch.relu, torch.ones(2), {}, "takes an nn.Module"),
+        ("relu", torch.ones(2), {}, "takes an nn.Module or a function"),
         (torch.nn.ReLU(), (torch.ones(2), 1, 2), {}, "do not fit ReLU.forward"),
         (torch.nn.Linear(2, 2, device="meta"), torch.ones(2), {}, "on one device"),
         (torch.nn.ReLU(), torch.ones(2), {"device": "cuda"}, "the module is on cpu"),

@@ -59,7 +59,7 @@ class Search:
         self._earlier_s = max(record.elapsed_s, store.last_elapsed_s())
         self._started = anyio.current_time()
         self._stopped: float | None = None
-        self.deadline = self._started + (settings.time_limit or math.inf)
+        self.deadline = self._started + (settings.time_limit or math.inf) * (task.share or 1)
 
     @property
     def elapsed_s(self) -> float:

@@ -43,9 +43,13 @@ def secret_sizes(workload: Workload, chance: random.Random) -> list[Sizes]:
     return known[len(workload.points) :]
 
 
+def largest_drawn(workload: Workload) -> int:
+    """The most elements that the inputs at any secret sizes have."""
+    return max(_ALWAYS_FITS, _MOST_GROWTH * elements_at(workload, workload.main_sizes))
+
+
 def _shrunk(workload: Workload, sizes: Sizes) -> Sizes:
-    limit = max(_ALWAYS_FITS, _MOST_GROWTH * elements_at(workload, workload.main_sizes))
-    main = workload.main_sizes
+    limit, main = largest_drawn(workload), workload.main_sizes
     while elements_at(workload, sizes) > limit and any(size > main[name] for name, size in sizes.items()):
         name = max(sizes, key=lambda name: (sizes[name] - main[name]) / (abs(main[name]) + 1))
         sizes = sizes | {name: max(main[name], sizes[name] // 2)}

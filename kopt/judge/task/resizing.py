@@ -75,6 +75,8 @@ def _following(
     bound = min(bounds, key=lambda size: sum(size_at(size, at) for at, _ in highest))
     are_lengths = any(top == size_at(bound, at) for at, top in highest)
     before, after = (size_at(bound, at) - (not are_lengths) for at in (old, new))
+    if after > before and any(top < size_at(bound, at) - 1 for at, top in highest):
+        return values  # they still fit, and may be tokens that were small by chance
     scaled = (values.long() * after + before - 1) // max(before, 1)  # rounded up, so that no length becomes zero
     return torch.where(values > 0, scaled.to(values.dtype), values)
 

@@ -70,6 +70,8 @@ class LoadedTask:
             return Entry(self._attribute(str(self.task.entry)))
         with self.blamed("cannot build its Model"):
             model = self._construct(self._attribute("Model"), without_values)
+            if hasattr(self.module, "get_weights") and not without_values:
+                model.load_state_dict(self.module.get_weights())
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if nn.parameter.is_lazy(tensor):
                 raise InputError(f"{self.task.path}: `{name}` has no size yet; replace the lazy layer with a plain one")

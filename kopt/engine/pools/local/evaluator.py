@@ -113,7 +113,9 @@ class LocalEvaluator:
         """Some are slow to compile, and only audits need them: one for each shape of a range, and max-autotune."""
         if self._task.kind == "operator":
             return
-        delays = {"compile": 0.0 if self.info.workload.ranges else None, "max_autotune": self._pool.autotune_delay_s}
+        # Nobody would compile a whole model for each of its shapes.
+        is_per_shape = self.info.workload.ranges and self._task.share is None
+        delays = {"compile": 0.0 if is_per_shape else None, "max_autotune": self._pool.autotune_delay_s}
         one_at_a_time = anyio.Lock()
 
         async def compile_beside_the_search(family: str, delay_s: float) -> None:

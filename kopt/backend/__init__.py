@@ -1,0 +1,1 @@
+"""kopt as a torch.compile backend: Dynamo's graphs become tasks, and saved kernels take their place."""

@@ -1,0 +1,1 @@
+"""From a user's real calls to tasks."""

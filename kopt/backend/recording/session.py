@@ -1,0 +1,157 @@
+"""Runs the user's own calls: to see which modules they reach, under a backend, and with the model put back after."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from kopt.backend.hooks import Hook, hooks_in
+from kopt.backend.tracer import Tracer
+from kopt.export.runtime.flatten import map_tensors
+from kopt.judge.task.values import synchronize
+
+_MOST_RECURRENT_CALLS = 64  # distinct shapes that are kept of one layer
+
+
+@contextlib.contextmanager
+def left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """Puts back its attributes, buffers and modes, and the random generators, so that every run starts alike."""
+    tables = [table for module in model.modules() for table in (vars(module), module._buffers)]
+    saved = [dict(table) for table in tables]
+    buffers = [(buffer, buffer.detach().to("cpu", copy=True)) for buffer in model.buffers() if not buffer.is_meta]
+    devices = {each.device.index for each in (*model.parameters(), *model.buffers()) if each.is_cuda}
+    try:
+        with torch.random.fork_rng(sorted(devices)):
+            yield
+    finally:
+        for table, before in zip(tables, saved, strict=True):
+            table.clear()
+            table.update(before)
+        for buffer, values in buffers:
+            if buffer.shape == values.shape and not torch.equal(buffer.cpu(), values):
+                with torch.inference_mode(buffer.is_inference()), torch.no_grad():
+                    buffer.copy_(values)
+
+
+@contextlib.contextmanager
+def without_kernels(model: nn.Module) -> Iterator[None]:
+    """For a model that has had kernels applied."""
+    hooks = hooks_in(model)
+    for hook in hooks:
+        hook.remove()
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.install()
+
+
+@dataclass
+class Survey:
+    """What one plain run shows."""
+
+    result: Any = None
+    entries: set[str] = field(default_factory=set)  # the modules that are called from outside any other, by path
+    recurrent: dict[str, list[tuple[tuple, dict[str, Any]]]] = field(default_factory=dict)  # Dynamo skips these
+    recurrent_times: dict[str, tuple[int, float]] = field(default_factory=dict)  # their calls and seconds
+    saves_for_backward: bool = False
+    runs_backward: bool = False
+
+
+def survey(model: nn.Module, run: Callable[[Any], Any]) -> Survey:
+    found, depths = Survey(), threading.local()
+    shapes: set[str] = set()
+
+    def watched(path: str, module: nn.Module) -> Callable:
+        inner = module._compiled_call_impl or module._call_impl
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            depth = getattr(depths, "depth", 0)
+            if isinstance(module, nn.RNNBase):
+                return timed(*args, **kwargs)
+            if not depth:
+                found.entries.add(path)
+            depths.depth = depth + 1
+            try:
+                return inner(*args, **kwargs)
+            finally:
+                depths.depth = depth
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            outline = repr((path, map_tensors(lambda tensor: list(tensor.shape), (args, kwargs))))
+            calls, device = found.recurrent.setdefault(path, []), next(module.parameters()).device
+            if outline not in shapes and len(calls) < _MOST_RECURRENT_CALLS:
+                shapes.add(outline)
+                calls.append(map_tensors(lambda tensor: tensor.detach().clone(), (args, kwargs)))
+            synchronize(device)
+            started = time.perf_counter()
+            result = inner(*args, **kwargs)
+            synchronize(device)
+            count, seconds = found.recurrent_times.get(path, (0, 0.0))
+            found.recurrent_times[path] = count + 1, seconds + time.perf_counter() - started
+            return result
+
+        return call
+
+    def note(field: str) -> Callable:
+        def noted(tensor: torch.Tensor) -> torch.Tensor:
+            setattr(found, field, True)
+            return tensor.detach()
+
+        return noted
+
+    with (
+        left_as_it_was(model),
+        torch.compiler.set_stance("force_eager"),
+        torch.autograd.graph.saved_tensors_hooks(note("saves_for_backward"), note("runs_backward")),
+    ):
+        for path, module in model.named_modules():  # hooks would take some of torch's layers off their usual path
+            vars(module)["_compiled_call_impl"] = watched(path, module)
+        found.result = run(model)
+    return found
+
+
+class _Traced:
+    """A handler of hooks that sends every call through one tracer."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer, self._inside = tracer, threading.local()
+
+    def call(self, hook: Hook, args: tuple, kwargs: dict[str, Any]) -> Any:
+        was_inside, self._inside.now = getattr(self._inside, "now", False), True
+        try:
+            return self._tracer(hook.earlier, hook.module, args, kwargs)
+        finally:
+            self._inside.now = was_inside
+
+    def begin_traced_call(self, hook: Hook) -> bool:
+        return self._tracer.as_users_do or getattr(self._inside, "now", False)
+
+    def end_traced_call(self, hook: Hook) -> None:
+        pass
+
+    def release(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._tracer.close()
+
+
+@contextlib.contextmanager
+def traced(model: nn.Module, entries: Iterable[str], backend: Any, *, as_users_do: bool = False) -> Iterator[None]:
+    """Calls of these submodules go through the backend."""
+    handler = _Traced(Tracer(backend, as_users_do=as_users_do))
+    hooks = [Hook(model.get_submodule(path), path, handler) for path in entries]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+        handler.close()

@@ -1,0 +1,226 @@
+"""Runs one bundle's kernels on whichever weights and inputs a graph hands over.
+
+Dynamo has checked the shapes, types and settings. What it leaves open is checked here: which memory the weights are,
+how the inputs are laid out and aligned, and whether they overlap where a kernel writes.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kopt.backend.flat_model import call_places, flat_function, given_sizes, module_from
+from kopt.backend.patterns import coverage_of
+from kopt.backend.sizes import function_of, tuple_text
+from kopt.backend.tally import BASELINE, Tally
+from kopt.backend.variants import Guarded, Variants
+from kopt.export.runtime.calls import _Unverified
+from kopt.export.runtime.computation import Computation
+from kopt.export.runtime.flatten import leaves_by_path
+from kopt.export.runtime.precision import with_tf32
+from kopt.export.runtime.support import _strided
+from kopt.export.runtime.writes import overlap_check
+from kopt.records import Bundle, TensorSpec
+
+_MOST_PLANS = 4096
+_ALIGNMENT = 16
+_ONLY_UNCOMPILED = "this winner needs its module, so it runs only after kopt.apply, and not inside a whole graph"
+_Plan = Callable[[Sequence[Tensor], tuple], Sequence[Tensor]]
+
+
+def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    return operator.itemgetter(*places) if len(places) > 1 else lambda items: [items[place] for place in places]
+
+
+def _strides_function(names: Sequence[Any], specs: Sequence[TensorSpec]) -> Callable[..., tuple]:
+    return function_of(names, tuple_text(tuple_text(spec.stride) for spec in specs))
+
+
+def laid_out(tensors: Sequence[Tensor], strides: tuple) -> Sequence[Tensor]:
+    return tensors if (*map(Tensor.stride, tensors),) == strides else [*map(_strided, tensors, strides)]
+
+
+class Server:
+    def __init__(self, bundle: Bundle, tally: Tally, frozen: bool = False) -> None:
+        assert bundle.binding.pattern is not None and bundle.original is not None
+        self.bundle, self.tally, self.frozen = bundle, tally, frozen
+        self.target = bundle.key.target.rstrip("af")
+        self.pattern = pattern = bundle.binding.pattern
+        self.names = [each.name for each in pattern.ranges]
+        self.is_covered = coverage_of(pattern)
+        self.state_places, self.input_places = [*pattern.weights, *pattern.buffers], call_places(pattern)
+        self.state_of, self.inputs_of = picker(self.state_places), picker(self.input_places)
+        self.input_strides = _strides_function(self.names, self.inputs_of(pattern.inputs))
+        self.output_strides = _strides_function(self.names, pattern.outputs)
+        changed = {*bundle.info.conditions.written, *(pattern.inputs[place].path for place in pattern.written)}
+        self.written = [place for place, spec in enumerate(pattern.inputs) if spec.path in changed]
+        self._weights: dict[Hashable, _Weights] = {}
+
+    @cached_property
+    def variants(self) -> Variants:
+        return Variants(self.bundle, module_from(self.bundle.original or ""))
+
+    @cached_property
+    def original(self) -> Callable[[Sequence[Tensor], Sequence[int]], tuple]:
+        """The pattern's own calls, with no kernel."""
+        return flat_function(self.bundle.original or "", self.pattern)
+
+    def run(self, tensors: Sequence[Tensor], sizes: tuple, layouts: Hashable) -> Sequence[Tensor]:
+        """The pattern's outputs, at sizes that it covers. `layouts` stands for the device and the weights' strides."""
+        if torch._C._is_any_autocast_enabled() or torch.is_grad_enabled():  # the pattern has its own casts
+            with torch._C._DisableAutocast(), torch.no_grad():
+                return self._run(tensors, sizes, layouts)
+        return self._run(tensors, sizes, layouts)
+
+    def _run(self, tensors: Sequence[Tensor], sizes: tuple, layouts: Hashable) -> Sequence[Tensor]:
+        state, known = self.state_of(tensors), self._weights
+        weights = known.get(key := (layouts, *map(id, state)))
+        if weights is None or weights.addresses != [*map(Tensor.data_ptr, state)]:
+            # Layers that share a graph each have weights of their own, and so do models.
+            weights = known[key] = _Weights(self, state, tensors[0].device, lambda _: known.pop(key, None))
+        try:
+            if weights.gpu is None or weights.gpu == torch._C._cuda_getDevice():
+                return weights.run(self._as_audited(self.inputs_of(tensors), sizes), sizes)
+            with torch.cuda.device(weights.gpu):
+                return weights.run(self._as_audited(self.inputs_of(tensors), sizes), sizes)
+        except _Unverified as cause:
+            refusal = cause.args
+        self.tally.miss(*refusal)
+        return self.original(tensors, sizes)
+
+    def layouts_of(self, tensors: Sequence[Tensor]) -> Hashable:
+        return tensors[0].device, *map(Tensor.stride, self.state_of(tensors))
+
+    def release(self) -> None:
+        """Lets go of memory that has been replaced, as by `Module.to`."""
+        for key, weights in list(self._weights.items()):
+            if weights.addresses != [each.data_ptr() for owner in weights.owners if (each := owner()) is not None]:
+                self._weights.pop(key, None)
+
+    def _as_audited(self, inputs: Sequence[Tensor], sizes: tuple) -> Sequence[Tensor]:
+        strides = self.input_strides(*sizes)
+        if (*map(Tensor.stride, inputs),) == strides and not math.gcd(*map(Tensor.data_ptr, inputs)) % _ALIGNMENT:
+            return inputs
+        fitting = []
+        for place, tensor, stride in zip(self.input_places, inputs, strides, strict=True):
+            axes = zip(tensor.shape, tensor.stride(), stride, strict=True)
+            if any(size > 1 and step and not audited for size, step, audited in axes):
+                raise _Unverified("layout", "an input was audited only as an expanded tensor; optimise it on this call")
+            copy = _strided(tensor, stride)
+            copy = _strided(copy.clone(), stride) if copy.data_ptr() % _ALIGNMENT else copy
+            if place in self.written and copy.data_ptr() != tensor.data_ptr():
+                raise _Unverified("layout", "it writes to an input that has gaps or is off alignment; pass a clone")
+            fitting.append(copy)
+        return fitting
+
+
+class _Weights:
+    """One set of weights, with all that kernels keep for it. It ends with the first of them."""
+
+    def __init__(self, server: Server, state: Sequence[Tensor], device: torch.device, on_end: Callable) -> None:
+        self._server, self._device = server, device
+        self.gpu = device.index if device.type == "cuda" else None
+        self.owners = [weakref.ref(tensor, on_end) for tensor in state]
+        self.addresses = [*map(Tensor.data_ptr, state)]
+        specs = server.state_of(server.pattern.inputs)
+        self._tensors = {spec.path: tensor.detach() for spec, tensor in zip(specs, state, strict=True)}
+        self._workers: dict[Computation, _Plan] = {}
+        self._plans: dict[tuple, _Plan] = {}
+        self._guarded: Guarded | None = None
+
+    def run(self, inputs: Sequence[Tensor], sizes: tuple) -> Sequence[Tensor]:
+        if (plan := self._plans.get(sizes)) is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[sizes] = self._plan(inputs, sizes)
+        return plan(inputs, sizes)
+
+    def _plan(self, inputs: Sequence[Tensor], sizes: tuple) -> _Plan:
+        server = self._server
+        variant = server.bundle.variant_at(dict(zip(server.names, sizes, strict=True)))
+        loaded = server.variants.load(variant)
+        if loaded is None:
+            raise _Unverified(BASELINE, "")
+        if variant.llm or not isinstance(loaded, tuple) or not all(isinstance(each, Computation) for each in loaded):
+            return self._behind_its_guard()
+        computation = next((each for each in loaded if _covers(each, sizes)), None)
+        if computation is None:
+            raise _Unverified("shape", "no kernel covers this call; optimise it on such calls")
+        work = self._workers.get(computation) or self._workers.setdefault(computation, self._worker(computation))
+        if not server.written:
+            return work
+        paths = [spec.path for spec in server.inputs_of(server.pattern.inputs)]
+        writes = [server.pattern.inputs[place].path for place in server.written]
+        check = overlap_check(writes, dict(zip(paths, inputs, strict=True)), self._tensors)
+
+        def checked(inputs: Sequence[Tensor], sizes: tuple) -> Sequence[Tensor]:
+            check(inputs)
+            return work(inputs, sizes)
+
+        return checked
+
+    def _worker(self, computation: Computation) -> _Plan:
+        """A seed is a function of weights and inputs, and needs neither a module nor a guard."""
+        server, pattern = self._server, self._server.pattern
+        paths = [spec.path for spec in server.inputs_of(pattern.inputs)]
+        try:
+            weights = [self._tensors[path] for path in computation.weights]
+            arguments = picker([paths.index(path) for path in computation.tensor_paths])
+            places = _output_places(computation)
+            results = picker([places[spec.path] for spec in pattern.outputs])
+        except (KeyError, ValueError, IndexError, AttributeError):
+            raise _Unverified("compiled", _ONLY_UNCOMPILED) from None
+        bound: Callable = computation.bind(weights, self._device, server.frozen)
+        if server.variants.uses_tf32:
+            bound = with_tf32(bound)
+        hit = server.tally.hit
+
+        def work(inputs: Sequence[Tensor], sizes: tuple) -> Sequence[Tensor]:
+            outputs = results(bound(arguments(inputs), sizes))
+            hit()
+            return outputs
+
+        return work
+
+    def _behind_its_guard(self) -> _Plan:
+        """An LLM's class, or a baseline, runs as it was audited: on a `Model`, behind the exported file's guard."""
+        server = self._server
+        if server.bundle.binding.subject != "graph":
+            raise _Unverified("compiled", _ONLY_UNCOMPILED)
+        if self._guarded is None:
+            kind = server.variants.original.Model
+            with torch.device("meta"):
+                module = object.__new__(kind)
+                (server.variants.construct or kind.__init__)(module)
+            for path, tensor in self._tensors.items():
+                setattr(module, path, torch.nn.Parameter(tensor, False) if path in module._parameters else tensor)
+            self._guarded = server.variants.guard(module, server.tally, server.frozen)
+        guarded, given = self._guarded, picker([server.names.index(name) for name in given_sizes(server.pattern)])
+        return lambda inputs, sizes: guarded((*inputs, *given(sizes)), {})
+
+
+def _covers(computation: Computation, sizes: tuple) -> bool:
+    bounds = computation.ranges.bounds.values() if computation.ranges else ()
+    is_inside = all(low <= size <= high for (low, high), size in zip(bounds, sizes, strict=True))
+    return is_inside and (not computation.requires or computation.requires(*sizes))
+
+
+class _Places:
+    """Stands for a computation's outputs, so that its `result` shows where each of them goes."""
+
+    def __getitem__(self, place: int) -> Tensor:
+        return torch.tensor(place, device="cpu")
+
+
+def _output_places(computation: Computation) -> dict[str, int]:
+    if computation.carried or computation.on_host:
+        raise ValueError("it needs its module")
+    result = computation.result(_Places(), (), {}) if computation.result else _Places()[0]
+    return {path: int(leaf) for path, leaf in leaves_by_path(result).items() if isinstance(leaf, Tensor)}
