@@ -18,6 +18,7 @@ from kopt.synth.graph.ir import Graph
 from kopt.synth.graph.precision import LOWER_PRECISIONS, adopt_dtypes
 from kopt.synth.graph.shapes import leaves_of
 from kopt.synth.graph.shortcuts import confirm_shortcuts
+from kopt.synth.graph.skips import confirm_skips
 
 
 def trace_task(loaded: LoadedTask, shared_turn: DeviceTurn, **options: Any) -> list[Graph]:
@@ -27,6 +28,9 @@ def trace_task(loaded: LoadedTask, shared_turn: DeviceTurn, **options: Any) -> l
         if graph.shortcuts:
             with shared_turn():
                 confirm_shortcuts(graph, loaded.reference, lambda sizes: loaded.inputs(0, sizes))
+        if graph.visits_idle_experts:
+            with shared_turn():
+                confirm_skips(graph, loaded.reference, lambda sizes: loaded.inputs(0, sizes))
     return graphs
 
 

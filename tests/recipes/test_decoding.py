@@ -81,13 +81,13 @@ def test_a_place_outside_the_cache_raises(place):
 
 
 @SLOW
-@pytest.mark.parametrize("rows", [1, 7])
-def test_weights_that_are_transposed_or_given(rows):
+@pytest.mark.parametrize(("rows", "dtype"), [(1, "float"), (7, "half")])
+def test_weights_that_are_transposed_or_given(rows, dtype):
     snippet = Snippet(
-        f"randn({rows}, 1, 37), randn(20, 50)",
+        f"randn({rows}, 1, 37).{dtype}(), randn(20, 50).{dtype}()",
         "h = torch.addmm(self.b, x.view(-1, 37), self.a).view(-1, 1, 100); "
         "F.linear(h[..., ::2] * h[..., 1::2].tanh(), y)",
-        "nn.Parameter(randn(37, 100)); nn.Parameter(randn(100))",
+        f"nn.Parameter(randn(37, 100).{dtype}() / 6); nn.Parameter(randn(100).{dtype}())",
     )
     assert len(rewritten(snippet, "decoding", **H100).launches()) == 2
     assert_accurate(seed_for(snippet, "decoding", **H100))

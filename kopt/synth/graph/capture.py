@@ -50,7 +50,8 @@ def capture(
     """The graph of `module(*args, **kwargs)`, with dropout off. The module is used up: its tensors become fake.
 
     What its Python asks about free sizes narrows the fake mode's `SizeEnv`. Meta tensors stand for those on `device`.
-    A graph that goes `past_shortcuts` must be given to `confirm_shortcuts`. The call runs within `around`.
+    A graph that goes `past_shortcuts` must be given to `confirm_shortcuts` and `confirm_skips`. The call runs within
+    `around`.
     """
 
     def record() -> Graph:
@@ -163,6 +164,8 @@ def _tracing(module: nn.Module, recorder: Recorder) -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(False)  # or a transformer layer in eval mode is one opaque call
         stack.callback(torch.backends.mha.set_fastpath_enabled, was_enabled)
         stack.enter_context(mock.patch.object(FakeTensor, "tolist", lambda tensor: recorder.to_list(tensor)))
+        stack.enter_context(mock.patch.object(FakeTensor, "__iter__", lambda tensor: recorder.rows_of(tensor)))
+        stack.enter_context(mock.patch.object(torch.SymBool, "__bool__", lambda question: recorder.answer(question)))
         # It compares a mask with the causal one only to give a hint.
         stack.enter_context(
             mock.patch.object(transformer, "_detect_is_causal_mask", lambda _, hint=None, *size: bool(hint))

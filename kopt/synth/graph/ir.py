@@ -127,6 +127,7 @@ class Graph:
     counters: list[str] = field(default_factory=list)  # buffers that each call increments, and nothing reads
     # The inputs and the fills for which the module spares work that the graph does. None if no such thing is allowed.
     shortcuts: set[tuple[str, int]] | None = None
+    visits_idle_experts: bool = False  # which the module skips; see `confirm_skips`
     guards: tuple[Guard, ...] = ()  # that its compiled code adds
     edits: int = 0
 

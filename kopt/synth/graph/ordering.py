@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from torch import fx
@@ -20,6 +21,22 @@ def move_readers(sources: Iterable[fx.Node], end: fx.Node) -> None:
     sources = list(sources)
     for node in sorted(_readers(sources, end) - set(sources)):
         end.prepend(node)
+
+
+def restore_order(graph: Graph) -> None:
+    """Each call that stands before one of its arguments goes to just after the last of them."""
+    waiting: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+    placed: dict[fx.Node, None] = {}
+    for first in graph.nodes:
+        ready = [first]
+        for node in ready:
+            if missing := next((each for each in node.all_input_nodes if each not in placed), None):
+                waiting[missing].append(node)
+                continue
+            if node is not first:
+                next(reversed(placed)).append(node)
+            placed[node] = None
+            ready += waiting.pop(node, ())
 
 
 def move_before(results: Iterable[fx.Node], place: fx.Node) -> None:

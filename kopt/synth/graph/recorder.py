@@ -8,19 +8,22 @@ from __future__ import annotations
 
 import operator
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
 from kopt.synth.graph.effects import NotCapturable
 from kopt.synth.graph.ir import Graph, value
 from kopt.synth.graph.normalise import pure_form
+from kopt.synth.graph.running import values_of_constant
 from kopt.synth.graph.shapes import infer, inner_operators, leaves_of
 from kopt.synth.graph.shortcuts import answer_without_data
 from kopt.synth.graph.sizes import SYMBOLIC, Formula, depends_on_data, is_fixed
+from kopt.synth.graph.skips import answer_for_busy_expert, count_of_listed
 from kopt.synth.graph.state import fake
 
 aten = torch.ops.aten
@@ -63,11 +66,19 @@ class Recorder(TorchDispatchMode):
         if torch.Tag.inplace_view in func.tags:
             return self._reshape_in_place(func, *args, **kwargs)
         if func is aten.is_nonzero.default:
-            return bool(self.__torch_dispatch__(aten.item.default, types, args))
+            item = self.__torch_dispatch__(aten.item.default, types, args)
+            item = item != 0 if isinstance(item, torch.SymInt) else item
+            return self._decided(item) if isinstance(item, torch.SymBool) else bool(item)
         if func is aten.item.default and args[0].dtype == torch.bool and id(args[0]) in self._known:
             with _disable_current_modes():
                 if (answer := answer_without_data(self.graph, self._node_of(args[0]))) is not None:
                     return answer
+        if func is aten.item.default and args[0].dtype == torch.int64 and id(args[0]) in self._known:
+            with _disable_current_modes():
+                self.graph.forget_writers()
+                numbers = values_of_constant(self.graph, self._node_of(args[0]), self.graph.written_storages())
+                if len(numbers) == 1:  # such as the number of an expert, taken from a range
+                    return int(numbers[0])
         if autocast := _autocast_within(func, args, kwargs):
             with autocast, self:
                 return func.decompose(*args, **kwargs)
@@ -83,12 +94,35 @@ class Recorder(TorchDispatchMode):
 
     def to_list(self, tensor: torch.Tensor) -> Any:
         """One wait for the device, where a fake tensor's own `tolist` would record one an element."""
+        if (count := self._count_of_listed(tensor)) is not None:
+            return list(range(count)) if tensor.dim() == 1 else [[each] for each in range(count)]
         if tensor.dim() != 1:
             return tensor.item() if tensor.dim() == 0 else [self.to_list(row) for row in tensor]
         with _disable_current_modes(), self.graph.fake_mode:
             numbers = [row.item() for row in tensor]
         self._record(torch.Tensor.tolist, (tensor,), {}, numbers, self.graph.sizes.take_drawn())
         return numbers
+
+    def rows_of(self, tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+        if (count := self._count_of_listed(tensor)) is not None:
+            tensor = torch.arange(count, dtype=tensor.dtype, device=tensor.device).view(count, *tensor.shape[1:])
+        return torch.Tensor.__iter__(tensor)
+
+    def answer(self, question: torch.SymBool) -> bool:
+        """Only the model's own Python may be told that an expert is busy, and no operator that infers a shape."""
+        return self._decided(question) if _get_current_dispatch_mode() is self else question.node.bool_()
+
+    def _decided(self, question: torch.SymBool) -> bool:
+        if depends_on_data(question):
+            with _disable_current_modes():
+                if (answer := answer_for_busy_expert(self.graph, question.node.expr, self._drawn)) is not None:
+                    return answer
+        return question.node.bool_()
+
+    def _count_of_listed(self, tensor: torch.Tensor) -> int | None:
+        is_list = tensor.dim() in (1, 2) and depends_on_data(tensor.shape[0]) and id(tensor) in self._known
+        with _disable_current_modes():
+            return count_of_listed(self.graph, self._node_of(tensor)) if is_list else None
 
     def _record(self, func: Any, args: Any, kwargs: Any, result: Any, drawn: list[Any]) -> None:
         node = self.graph.fx.call_function(func, self.nodes_of(tuple(args)), self.nodes_of(kwargs))

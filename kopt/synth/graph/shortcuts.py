@@ -6,6 +6,7 @@ The graph takes the longer way for every mask. That is tried against the module 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -64,23 +65,39 @@ def confirm_shortcuts(graph: Graph, build: Callable[[], nn.Module], inputs: Call
         if not bool(((mask == 0) | (mask == 1)).all()):
             raise NotCapturable(f"what forward does depends on the values of {path}")
         mask.fill_(fill)
-        twins = map_tensors(torch.clone, (args, kwargs))
-        effects = Effects(*twins)
-        with torch.no_grad():
-            effects.describe(build()(*twins[0], **twins[1]))
-            effects.changes()
-            module = build()
-            scope = {**getattr(module.forward, "__globals__", {}), "self": module, "args": args, "kwargs": kwargs}
-            given = {node: eval(node.meta["source"], scope) for node in graph.nodes if node.op == "placeholder"}
-            outputs = run(graph, graph.nodes, given, sizes, graph.device)
-        if len(outputs) != len(effects.outputs) or not all(map(_agree, outputs, effects.outputs)):
+        if not agrees_with_module(graph, build, args, kwargs):
             raise NotCapturable(f"forward computes something else where {path} is all {fill}")
+
+
+def agrees_with_module(
+    graph: Graph,
+    build: Callable[[], nn.Module],
+    args: Any,
+    kwargs: Any,
+    watch: AbstractContextManager[Any] | None = None,
+) -> bool:
+    """In their results and their buffers, at the graph's example sizes. The module runs inside `watch`."""
+    twins = map_tensors(torch.clone, (args, kwargs))
+    effects = Effects(*twins)
+    with torch.no_grad():
+        module = build()
+        with watch or nullcontext():
+            result = module(*twins[0], **twins[1])
+        effects.describe(result)
+        effects.changes()
+        wanted = [*effects.outputs, *module.buffers()]
+        del module
+        module = build()
+        scope = {**getattr(module.forward, "__globals__", {}), "self": module, "args": args, "kwargs": kwargs}
+        given = {node: eval(node.meta["source"], scope) for node in graph.nodes if node.op == "placeholder"}
+        got = [*run(graph, graph.nodes, given, graph.sizes.example, graph.device), *module.buffers()]
+    return len(got) == len(wanted) and all(map(_agree, got, wanted))
 
 
 def _agree(got: Any, wanted: Any) -> bool:
     if not torch.is_tensor(got) or (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
         return False
-    if not got.is_floating_point():
+    if not got.is_floating_point() or torch.equal(got, wanted):
         return torch.equal(got, wanted)
     tolerance = max(4 * torch.finfo(got.dtype).eps, 1e-3 if got.is_cuda else 1e-5)  # cuDNN may round to TF32
     return bool((got.double() - wanted.double()).norm() <= tolerance * wanted.double().norm())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from kopt.synth.codegen.uses import Name, Use, fusion_summary
 from kopt.synth.context import Context
 from kopt.synth.elements import indices
 from kopt.synth.elements.indices import Count, Index
-from kopt.synth.elements.values import FALSE, ZERO, Value, where
+from kopt.synth.elements.values import FALSE, ZERO, Substitution, Value, where
 from kopt.synth.graph.ir import Graph, is_call, value, written_by
 from kopt.synth.graph.ordering import move_readers
 from kopt.synth.graph.sizes import largest, typical
@@ -31,35 +32,59 @@ from kopt.synth.patterns.masks import hides, is_hidden
 
 _WIDEST = 256  # features of a head
 _LARGEST_GROUP = 128
+_MOST_QUERIES = 32
 
 
-def may_have_one_query(anchor: fx.Node) -> bool:
-    """A quick test, as matching is slow. `einsum` may leave out the queries' dimension, or put it anywhere."""
+def may_have_few_queries(anchor: fx.Node) -> bool:
+    """A quick test, as matching is slow."""
     shape = value(anchor).shape
-    return shape[-2] == 1 if is_call(anchor, torch.ops.aten.scaled_dot_product_attention) else 1 in shape[:-1]
+    is_built_in = is_call(anchor, torch.ops.aten.scaled_dot_product_attention)
+    return any(largest(each) <= _MOST_QUERIES for each in shape[-2 if is_built_in else -3 : -1])
 
 
-def is_decoding(attention: Attention) -> bool:
-    key, values, sizes = attention.key, attention.values, (attention.heads, attention.depth, attention.width)
-    if attention.queries != 1 or not all(type(each) is int for each in sizes) or max(sizes[1:]) > _WIDEST:
+def is_decoding(graph: Graph, attention: Attention) -> bool:
+    """The heads that share their keys may have been laid out as the queries of one head, all with the same mask."""
+    key, values, queries = attention.key, attention.values, attention.queries
+    sizes = (attention.depth, attention.width, attention.heads, queries)
+    if not all(type(each) is int for each in sizes) or max(sizes[:2]) > _WIDEST or attention.keys == 1:
+        return False
+    if queries > 1 and (queries > _MOST_QUERIES or "query" in attention.mask.variables):
         return False
     is_alike = key.group == values.group and value(key.tensor).dtype == value(values.tensor).dtype
-    return is_alike and key.group <= _LARGEST_GROUP and attention.heads % key.group == 0 and attention.keys != 1
+    is_long = queries == 1 or largest(size_of(graph, attention.keys)) >= 4 * queries
+    return is_alike and is_long and key.group * queries <= _LARGEST_GROUP and attention.heads % key.group == 0
+
+
+def _with_one_query(attention: Attention) -> tuple[Attention, Index]:
+    """Each query counts as a head. With the offset of its "column" in the queries' tensor."""
+    count, query = attention.queries, attention.query
+    head, row = divmod(Index.counting("head", attention.heads * count), count)
+    batch, column = Index.counting("batch", attention.batch), Index.counting("column", attention.depth)
+    strides = [query.batch_stride, query.head_stride, query.stride, query.feature_stride]
+    address = indices.address([batch, divmod(head, query.group)[0], row, column], strides) + query.offset
+    change = Substitution({"head": head, "query": row})
+    folded = replace(
+        attention,
+        key=replace(attention.key, group=attention.key.group * count),
+        values=replace(attention.values, group=attention.values.group * count),
+        heads=attention.heads * count,
+        queries=1,
+        scores=change(attention.scores),
+        mask=change(attention.mask),
+        position=[change.index(each) for each in attention.position],
+    )
+    return folded, address
 
 
 def substitute(graph: Graph, attention: Attention, context: Context) -> None:
+    attention, address = _with_one_query(attention)
     appends = find_appends(graph, attention)
     result, sized = attention.result, partial(size_of, graph)
-    sources = [attention.query.tensor, *(each.new for each in appends)]
     own = {*attention.calls, *(each.call for each in appends)}
     calls = serving([x for each in own for x in each.all_input_nodes if x not in own], own)
     calls = {each for each in calls if graph.can_delay(each, result)}
     readers = [NormReader(graph, calls, width, result) for width in (attention.depth, attention.width)]
-    batch, head = Index.counting("batch", attention.batch), Index.counting("head", attention.heads)
-    query = attention.query
-    variables = [batch, divmod(head, query.group)[0], Index.counting("column", attention.depth)]
-    address = indices.address(variables, [query.batch_stride, query.head_stride, query.feature_stride])
-    read = [readers[0].at(sources[0], address + query.offset)]
+    read = [readers[0].at(attention.query.tensor, address)]
     read += [reader.element(each.new, each.position) for reader, each in zip(readers, appends, strict=False)]
 
     operations = [*map(operation_of, operations_in(readers)), *(operation_of(each.call) for each in appends[:1])]
@@ -96,6 +121,7 @@ def substitute(graph: Graph, attention: Attention, context: Context) -> None:
         **common,
         **blocks,
         COPIES=copies,
+        LONGEST=largest(sized(attention.keys - int(copies))),
         PREFETCHES=overlaps and not checks_indices([attention.mask]),
         PRECISION=context.dot(dtype, dtype, may_round=context.matmul_tf32).precision,
         INDEX=use.index_type(),
@@ -153,7 +179,8 @@ def _functions(
     scores = where(hidden, -math.inf, attention.scores + bias)
     lines = Statements(use, [scores], ["head", "key"]).ending('return tl.where(has_key, {}, float("-inf"))', scores)
     found["adjust"] = use.function("scores", ["scores", *parameters, "key", "has_key"], lines)
-    if hidden is not FALSE and "key" in hidden.variables and "head" not in hidden.variables:
+    is_copied = bool(appends) and not appends[0].is_in_place  # whole, whatever is hidden
+    if hidden is not FALSE and not is_copied and "key" in hidden.variables and "head" not in hidden.variables:
         lines = Statements(use, [hidden], ["key"]).ending("return {}", hidden)
         found["hides"] = use.function("hides", ["batch", "key", "has_key"], lines)
 
@@ -172,17 +199,17 @@ def _tiling(programs: int, keys: Any, row_bytes: int, context: Context) -> Knobs
         return Knobs([{"BLOCK": block, "SPLITS": splits, "AHEAD": 0}], {"BLOCK": (32, 128)})
     # One more kernel costs as much as three more turns.
     splits = 1 if most <= 4 else power_of_two(ceil_div(context.units, programs) * 3 // 4, 1, most)
-    settings = [
-        {"BLOCK": size, "SPLITS": count, "AHEAD": 4, "num_warps": 4, "num_stages": 3}
-        for size, count in ((block, splits), (2 * block, max(splits // 2, 1)), (2 * block, 1))
-    ]
-    choices = {
-        "SPLITS": [2**each for each in range(7) if 2**each <= most],
-        "num_warps": (2, 4, 8),
-        "num_stages": (2, 4),
-    }
 
-    def footprint(setting: dict[str, int]) -> Footprint:
-        return Footprint(setting["num_stages"] * setting["BLOCK"] * row_bytes + 16384)
+    def setting(size: int, count: int) -> dict[str, int]:
+        stages = 1 if typical(keys) <= 2 * size * count else 3
+        return {"BLOCK": size, "SPLITS": count, "AHEAD": 4, "num_warps": 4, "num_stages": stages}
 
+    settings = [setting(block, splits), setting(2 * block, splits), setting(max(block // 2, 16), min(2 * splits, 64))]
+    if typical(keys) > 4 * block * splits:
+        settings.insert(0, settings.pop(1))
+
+    def footprint(each: dict[str, int]) -> Footprint:
+        return Footprint(each["num_stages"] * each["BLOCK"] * row_bytes + 16384)
+
+    choices = {"SPLITS": (max(splits // 2, 1),), "num_stages": (1, 2, 3)}
     return Knobs(settings, choices).within(context.target, footprint)

@@ -18,11 +18,16 @@ def place_in_cache(layout, batch, head, key, feature):
 
 
 @triton.jit
-def visible_turns(batch, split, length, operands, hides: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr):
+def visible_turns(
+    batch, split, length, operands, hides: tl.constexpr,
+    LONGEST: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     """The range of this program's turns outside which every key is hidden."""
     turns = tl.cdiv(tl.cdiv(length, BLOCK) - split, SPLITS)
-    if hides is None:
-        return tl.zeros((), tl.int32), turns
+    if LONGEST <= SPLITS * BLOCK:
+        return 0, 1
+    elif hides is None:
+        return 0, turns
     else:
         least = tl.full((8, BLOCK), 2**30, tl.int32)
         most = tl.full((8, BLOCK), -1, tl.int32)
@@ -48,7 +53,7 @@ def attend_to_cache(
     adjust: tl.constexpr, hides: tl.constexpr, write: tl.constexpr,
     COPIES: tl.constexpr, OVERLAPS: tl.constexpr, PREFETCHES: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_W: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
-    AHEAD: tl.constexpr, INDEX: tl.constexpr,
+    AHEAD: tl.constexpr, INDEX: tl.constexpr, LONGEST: tl.constexpr,
 ):  # fmt: skip
     """The caches hold `length` positions, for `heads` heads that a `group` of queries each shares.
 
@@ -60,9 +65,11 @@ def attend_to_cache(
     split = tl.program_id(1)
     new_keys, new_values = grown if COPIES else (keys, values)
     if PREFETCHES and AHEAD:
-        first, last = visible_turns(batch, split, length, operands, None if COPIES else hides, SPLITS, BLOCK)
+        first, last = visible_turns(batch, split, length, operands, hides, LONGEST, SPLITS, BLOCK)
         for early_turn in tl.range(first, tl.minimum(last, first + AHEAD), num_stages=1):
             early = tl.minimum((early_turn * SPLITS + split) * BLOCK + tl.arange(0, BLOCK)[:, None], length - 1)
+            if hides is not None and LONGEST <= SPLITS * BLOCK:
+                early = tl.where(hides(batch, early, True, operands), 0, early)
             prefetch_block(keys, layouts[0], batch, own, early, depth, BLOCK_D)
             prefetch_block(values, layouts[1], batch, own, early, width, BLOCK_W)
     wait_for_earlier(OVERLAPS)
@@ -84,7 +91,7 @@ def attend_to_cache(
         peak = tl.where(split == 0, score, peak)
         mass = tl.where(peak == float("-inf"), 0.0, 1.0)
         total = mass * new_value.to(tl.float32)
-    first, last = visible_turns(batch, split, length, operands, None if COPIES else hides, SPLITS, BLOCK)
+    first, last = visible_turns(batch, split, length, operands, hides, LONGEST, SPLITS, BLOCK)
     if locate is not None:
         tl.store(new_keys + place_in_cache(layouts[2], batch, own, newest, d), new_key, (split == 0) & (d < depth))
         tl.store(
@@ -94,6 +101,8 @@ def attend_to_cache(
     for turn in range(first, last):
         key = ((turn * SPLITS + split) * BLOCK + tl.arange(0, BLOCK)).to(INDEX)
         has_key = (key < length) & (key != newest)
+        if hides is not None and LONGEST <= SPLITS * BLOCK:
+            has_key &= ~hides(batch, key, has_key, operands)
         has_d, has_w = has_key[:, None] & (d < depth), has_key[:, None] & (w < width)
         old_keys = tl.load(keys + place_in_cache(layouts[0], batch, own, key[:, None], d), mask=has_d, other=0.0)
         old_values = tl.load(values + place_in_cache(layouts[1], batch, own, key[:, None], w), mask=has_w, other=0.0)

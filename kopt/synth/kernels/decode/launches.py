@@ -15,6 +15,7 @@ from kopt.synth.codegen.uses import Name, Use
 from kopt.synth.context import Context
 from kopt.synth.elements import indices
 from kopt.synth.elements.indices import Index
+from kopt.synth.elements.reader import root_of
 from kopt.synth.elements.values import Kind, Value
 from kopt.synth.graph.ir import Graph, value
 from kopt.synth.graph.ordering import move_before
@@ -45,11 +46,10 @@ def substitute(graph: Graph, projection: Projection, context: Context) -> None:
     move_before([x for each in linears for x in (each.weight, each.bias) if x], place)
     with graph.before(place):
         out = _launch(graph, projection, place, context)
-        news, start = {}, 0
-        for old in [place] if projection.calls else [each.node for each in linears]:
-            shape = list(value(old).shape)
-            part = out if shape[-1] == projection.width else graph.call(aten.narrow.default, out, -1, start, shape[-1])
-            news[old], start = part, start + shape[-1]
+        news, start = dict.fromkeys([place] if projection.calls else [each.node for each in linears], out), 0
+        for old in news if len(news) > 1 else ():
+            part = graph.call(aten.narrow.default, out, 0, start, value(old).numel())
+            news[old], start = graph.call(aten.view.default, part, list(value(old).shape)), start + value(old).numel()
     for old, new in news.items():
         graph.replace(old, new)
 
@@ -58,7 +58,7 @@ def _launch(graph: Graph, projection: Projection, place: fx.Node, context: Conte
     x, linear = projection.input, projection.parts[0].linear
     rows, depth, dtype = rows_of(x), value(x).shape[-1], value(x).dtype
     most = 2 * _MOST_VECTORS if dtype == torch.float32 else _MOST_VECTORS
-    is_vector = is_fixed(rows) and rows <= int(context.chosen.get("most vectors", most)) and depth <= _LONGEST_VECTOR
+    is_vector = is_fixed(rows) and rows <= most and depth <= _LONGEST_VECTOR
     # Its siblings compute the same calls for themselves, which is cheaper than a kernel between.
     readers = {each.node for each in sharing_input(linear)}
     calls = {each for each in serving([x], readers) if graph.can_delay(each, place)}
@@ -70,8 +70,8 @@ def _launch(graph: Graph, projection: Projection, place: fx.Node, context: Conte
         x, before = _prepared(graph, x, element, before, context), []
 
     use = Use.fusing([*before, linear.node, *filter(is_pointwise, projection.calls)], linear.node)
-    layout = dense_spec((*value(place).shape[:-1], projection.width), value(place).dtype)
-    out = use.output(layout)
+    shape = (rows * projection.width,) if len(projection.parts) > 1 else value(place).shape
+    out = use.output(dense_spec(shape, value(place).dtype))
     weights = [each.linear.weight for each in (*projection.parts, projection.second) if each]
     overlaps = context.target.has_dependent_launch
     common: dict[str, Any] = {
@@ -82,7 +82,7 @@ def _launch(graph: Graph, projection: Projection, place: fx.Node, context: Conte
         "depth": depth,
         **_epilogue(graph, use, projection),
         "OVERLAPS": overlaps,
-        "IS_CONSTANT": all(map(graph.is_weight, weights)),
+        "IS_CONSTANT": all(_is_constant(graph, each) for each in weights),
     }
     held = (2 if projection.second else 1) * dtype.itemsize
     if is_vector:
@@ -120,8 +120,14 @@ def _matrix(graph: Graph, use: Use, columns: Columns) -> tuple[Any, ...]:
     return weight, columns.start * row_stride(linear), columns.count
 
 
+def _is_constant(graph: Graph, tensor: fx.Node) -> bool:
+    """Whether it exists before the call starts, and stays as it is, so that a kernel may read it before it waits."""
+    root = root_of(tensor)
+    return (root.op == "placeholder" or bool(root.meta.get("once"))) and graph.is_weight(root)
+
+
 def _constant_loads(graph: Graph, item: Value) -> list[Value]:
-    return [each for each in plain_loads([item]) if graph.is_weight(each.detail) and each.variables <= {"column"}]
+    return [each for each in plain_loads([item]) if _is_constant(graph, each.detail) and each.variables <= {"column"}]
 
 
 def _prologue(graph: Graph, use: Use, element: Value, depth: int) -> dict[str, Any]:
@@ -141,12 +147,11 @@ def _epilogue(graph: Graph, use: Use, projection: Projection) -> dict[str, Name]
     biases = _constant_loads(graph, result)
     fetched = [each for each in plain_loads([result]) if each not in biases]
     indices = ["row", "column", "has_column", "has_row", "biases"]
-    store = f"tl.store(out + row * {projection.width} + column, {{}}, mask=has_column & has_row)"
-    writing = Statements(use, [result], masked, {"biases": biases, "fetched": fetched}).ending(store, result)
+    writing = Statements(use, [result], masked, {"biases": biases, "fetched": fetched}).ending("return {}", result)
     return {
         "fetch_weights": use.function("biases", indices[1:3], Statements(use, biases, masked).loading(biases)),
         "fetch": use.function("fetch", indices, Statements(use, fetched, masked).loading(fetched)),
-        "write": use.function("epilogue", ["out", "y", "z", *indices, "fetched"], writing),
+        "finish": use.function("epilogue", ["y", "z", *indices, "fetched"], writing),
     }
 
 
@@ -177,35 +182,27 @@ def _prepared(graph: Graph, x: fx.Node, element: Value, calls: Sequence[fx.Node]
 def _vector_tiling(width: int, block_k: int, held: int, context: Context) -> Knobs:
     """`held` is the bytes of weights for each element of the input and column of the result."""
     if not context.target.is_gpu:
-        return Knobs([{"BLOCK_N": 4, "EARLY": 1}], {"BLOCK_N": (1, 2, 8, 16)})
-    settings = []
-    for warps in (power_of_two(block_k // 512, 1, 4 if block_k <= 4096 else 8 if block_k <= 16384 else 16),):
-        block_n = max(1, _HELD_BYTES * 32 * warps // (block_k * held))
-        block_n = min(block_n, power_of_two(ceil_div(width, 2 * context.units)))
-        settings += [{"BLOCK_N": each, "EARLY": 1, "num_warps": warps} for each in (block_n, max(block_n // 2, 1))]
-    warps = settings[0]["num_warps"]
-    choices = {
-        "BLOCK_N": (2 * settings[0]["BLOCK_N"],),
-        "EARLY": (0, 1),
-        "num_warps": (max(warps // 2, 1), min(2 * warps, 16)),
-    }
-    return Knobs(settings, choices)
+        return Knobs([{"BLOCK_N": 4}], {"BLOCK_N": (1, 2, 8, 16)})
+    warps = power_of_two(block_k // 512, 1, 4 if block_k <= 4096 else 8 if block_k <= 16384 else 16)
+    block_n = max(1, _HELD_BYTES * 32 * warps // (block_k * held))
+    block_n = min(block_n, power_of_two(ceil_div(width, 2 * context.units)))
+    tiles = [(block_n, warps), (2 * block_n, warps), (max(block_n // 2, 1), warps), (2 * block_n, min(2 * warps, 16))]
+    return Knobs([{"BLOCK_N": columns, "num_warps": each} for columns, each in tiles])
 
 
 def _row_tiling(width: int, depth: int, held: int, itemsize: int, context: Context) -> Knobs:
     names = ("BLOCK_N", "BLOCK_K", "SHARES", "AHEAD", "num_warps", "num_stages")
     if not context.target.is_gpu:
-        return Knobs(
-            [dict(zip(names, (32, 128, 1, 0, 1, 1), strict=True))], {"BLOCK_N": (16, 64), "BLOCK_K": (64, 256)}
-        )
-    block_n = power_of_two(width * held // itemsize // (4 * context.units), 16, 64) * itemsize // held
-    block_n = max(block_n, 16)
-    block_k = power_of_two(min(depth, 16384 // (block_n * held)), 64)
-    ahead = 4096 if context.target.has_dependent_launch else 0
-    settings = [(block_n, block_k, 4, ahead, 4, 4), (block_n, max(block_k // 2, 64), 4, ahead, 4, 5)]
-    choices = {"BLOCK_N": (16, 32, 64), "BLOCK_K": (128, 256, 512), "AHEAD": (0, ahead // 4), "num_stages": (3, 4, 6)}
+        setting = dict(zip(names, (32, 128, 1, 0, 1, 1), strict=True))
+        return Knobs([setting], {"BLOCK_N": (16, 64), "BLOCK_K": (64, 256)})
+    # Long runs of each column matter most. A program that has a multiprocessor to itself keeps more of them in flight.
+    block_k = power_of_two(min(depth, 1024 // held), 64)
+    stages = 6 if ceil_div(width, 16) <= context.units else 4
+    ahead = 1024 if context.target.has_dependent_launch else 0
+    settings = [(16, block_k, 4, ahead, 4, stages), (16, 2 * block_k, 4, ahead, 4, 3), (32, block_k, 4, ahead, 4, 3)]
 
     def footprint(setting: Setting) -> Footprint:
-        return Footprint(setting["num_stages"] * setting["BLOCK_K"] * (setting["BLOCK_N"] * held + 16 * itemsize))
+        return Footprint((setting["num_stages"] - 1) * setting["BLOCK_K"] * (setting["BLOCK_N"] * held + 16 * itemsize))
 
-    return Knobs([dict(zip(names, each, strict=True)) for each in settings], choices).within(context.target, footprint)
+    knobs = Knobs([dict(zip(names, each, strict=True)) for each in settings], {"AHEAD": (0,), "num_stages": (4, 5)})
+    return knobs.within(context.target, footprint)

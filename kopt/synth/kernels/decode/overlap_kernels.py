@@ -37,3 +37,16 @@ def prefetch_lines(pointers):
 def overlap_options(overlaps: bool, checks: bool = False) -> dict:
     """For a launch. A kernel that `checks` indices must be compiled with its assertions."""
     return ({"launch_pdl": True} if overlaps else {}) | ({"debug": True, "sanitize_overflow": False} if checks else {})
+
+
+@triton.jit
+def advance_counts(operands, counts, OVERLAPS: tl.constexpr):
+    wait_for_earlier(OVERLAPS)
+    count = counts[0]
+    for at in tl.static_range(1, len(counts)):
+        count = tl.where(tl.program_id(0) == at, counts[at], count)
+    tl.store(count, tl.load(count) + 1)
+
+
+def launch_advance_counts(kernel: triton.JITFunction, operands: tuple, overlaps: bool) -> None:
+    kernel[(len(operands),)](*operands, num_warps=1, **overlap_options(overlaps))

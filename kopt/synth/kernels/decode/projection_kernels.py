@@ -1,7 +1,7 @@
 """A few rows times large weights, which only stream through once.
 
-`parts` lists matrices whose columns follow each other in the result, each as a tensor, an offset and a count of
-columns. A gated layer has one part, and a `second` that is like it. `fetch` loads what `write`, the epilogue, reads.
+`parts` lists matrices, each as a tensor, an offset and a count of columns. Their results follow each other in `out`.
+A gated layer has one part, and a `second` that is like it. `fetch` loads what `finish`, the epilogue, reads.
 """
 # mypy: allow-untyped-defs
 
@@ -30,11 +30,11 @@ def locate_columns(parts, BLOCK_N: tl.constexpr):
 def project_vectors(
     out, operands, parts, second, stride, rows: tl.constexpr, depth,
     read_weights: tl.constexpr, read: tl.constexpr, fetch_weights: tl.constexpr, fetch: tl.constexpr,
-    write: tl.constexpr, OVERLAPS: tl.constexpr, IS_CONSTANT: tl.constexpr, INDEX: tl.constexpr,
-    BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, EARLY: tl.constexpr,
+    finish: tl.constexpr, OVERLAPS: tl.constexpr, IS_CONSTANT: tl.constexpr, INDEX: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     """A program holds its columns' weights whole, in registers. `read` gives a row of the input, after its norm."""
-    let_next_start(OVERLAPS and EARLY)
+    let_next_start(OVERLAPS)
     wait_for_earlier(OVERLAPS and not IS_CONSTANT)
     weight, first, count, before = locate_columns(parts, BLOCK_N)
     own = first + tl.arange(0, BLOCK_N)[:, None]
@@ -46,19 +46,19 @@ def project_vectors(
     gains = read_weights(k, operands)
     biases = fetch_weights(before + own, own < count, operands)
     wait_for_earlier(OVERLAPS and IS_CONSTANT)
-    let_next_start(OVERLAPS and not EARLY)
     for row in tl.static_range(rows):
         fetched = fetch(row, before + own, own < count, True, biases, operands)
         x = read(row, k, gains, operands)
         y = tl.sum(weights.to(tl.float32) * x, 1, keep_dims=True)
         z = y if second is None else tl.sum(others.to(tl.float32) * x, 1, keep_dims=True)
-        write(out, y, z, row, before + own, own < count, True, biases, fetched, operands)
+        result = finish(y, z, row, before + own, own < count, True, biases, fetched, operands)
+        tl.store(out + before * rows + row * count + own, result, mask=own < count)
 
 
 @triton.jit
 def project_rows(
     x, out, operands, parts, second, stride, x_stride, rows, depth,
-    fetch_weights: tl.constexpr, fetch: tl.constexpr, write: tl.constexpr, PRECISION: tl.constexpr,
+    fetch_weights: tl.constexpr, fetch: tl.constexpr, finish: tl.constexpr, PRECISION: tl.constexpr,
     OVERLAPS: tl.constexpr, IS_CONSTANT: tl.constexpr, INDEX: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SHARES: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
@@ -94,7 +94,8 @@ def project_rows(
             others = second[0] + second[1] + columns[None] + k
             weights = tl.load(others, mask=has_k, other=0.0, eviction_policy="evict_first")
             z = tl.dot(weights, given, z, input_precision=PRECISION)
-    write(out, tl.sum(y, 0), tl.sum(z, 0), row, before + own, own < count, row < rows, biases, fetched, operands)
+    result = finish(tl.sum(y, 0), tl.sum(z, 0), row, before + own, own < count, row < rows, biases, fetched, operands)
+    tl.store(out + before * rows + row * count + own, result, mask=(own < count) & (row < rows))
 
 
 def launch_projection(

@@ -13,7 +13,7 @@ from kopt.synth.codegen.formulas import FLOATS, is_pointwise
 from kopt.synth.codegen.opcodes import Op
 from kopt.synth.elements import indices, values
 from kopt.synth.elements.indices import Index
-from kopt.synth.elements.reader import RESHAPES, Reader, Unreadable
+from kopt.synth.elements.reader import RESHAPES, Reader, Unreadable, is_widening
 from kopt.synth.elements.values import ZERO, Substitution, Value, apply, given, integer, loads_in, within
 from kopt.synth.graph.ir import Graph, is_call, is_view, storages, value
 from kopt.synth.graph.shapes import sizes_in
@@ -127,7 +127,9 @@ def _finished(graph: Graph, linears: Sequence[Linear]) -> Projection | None:
             break
         held.append(node)
         pending.remove(node)
-        if not pending and not is_move and value(node).dtype in FLOATS and graph.can_delay_all(held[:-1], node):
+        starts_norm = is_widening(node) and len(node.users) > 1
+        is_end = not (pending or is_move or starts_norm)
+        if is_end and value(node).dtype in FLOATS and graph.can_delay_all(held[:-1], node):
             ends.append(len(held))
         pending.update(node.users)
     found = (_as_projection(graph, linears, held[len(linears) : end]) for end in reversed(ends))

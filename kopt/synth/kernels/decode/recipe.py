@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph
 from kopt.synth.kernels.decode import attention, launches, projections
-from kopt.synth.patterns.attention import ANCHORS, attention_at
+from kopt.synth.kernels.decode.lengths import advance_lengths_last
+from kopt.synth.patterns.attention import ANCHORS, Attention, attention_at
 from kopt.synth.patterns.linears import LINEARS, linear_of
 
 
 def rewrite(graph: Graph, context: Context) -> None:
-    for anchor in graph.find(*ANCHORS):
-        if (
-            attention.may_have_one_query(anchor)
-            and (found := attention_at(graph, anchor))
-            and attention.is_decoding(found)
-        ):
-            attention.substitute(graph, found, context)
+    if any(_cached_attentions(graph)):
+        advance_lengths_last(graph, context)
+    for found in _cached_attentions(graph):
+        attention.substitute(graph, found, context)
     for node in graph.find(*LINEARS):
         if (linear := linear_of(node)) and projections.is_decoding(graph, linear):
             launches.substitute(graph, projections.projection_at(graph, linear), context)
+
+
+def _cached_attentions(graph: Graph) -> Iterator[Attention]:
+    for anchor in filter(attention.may_have_few_queries, graph.find(*ANCHORS)):
+        if (found := attention_at(graph, anchor)) and attention.is_decoding(graph, found):
+            yield found

@@ -186,7 +186,13 @@ def _tiling(pairs: int, count: int, width: int, results: int, context: Context) 
         settings = [dict(zip(_TILE_KNOBS, (min(tall, 64), 64, 128, 1, 1), strict=True))]
         return Knobs(settings, {"BLOCK_M": (16, 32, 128), "BLOCK_N": (32, 128), "BLOCK_K": (64, 256)})
     if tall >= 64:
-        tiles = [(tall, 128 // results, 64, 4, 3), (tall, 256 // results, 64, 8, 4), (64, 128 // results, 64, 4, 4)]
+        tiles = [
+            (tall, 256 // results, 64, tall // 16, 4),
+            (tall, 128 // results, 64, 4, 3),
+            (64, 256 // results, 64, 4, 4),
+        ]
+        if context.target.matrix_instruction == "mma" or pairs // tall * (width * results // 256) < context.units:
+            tiles.insert(0, tiles.pop(1))
     else:  # the weights only stream through, so many programs must each keep much in flight
         busy = min(pairs, count)
         broad = power_of_two(busy * width // (4 * context.units), 16, 128 // results)

@@ -26,25 +26,43 @@ def load_head_block(
 
 
 @triton.jit
-def locate_head_tile(tile, tiles_m, tiles_n, band):
+def locate_head_tile(tile, tiles_m, tiles_n, BAND: tl.constexpr):
     """Rows vary fastest, within a band of them that stays in L2. So each band reads the weight from memory once."""
-    first = tile // (band * tiles_n) * band
-    height = tl.minimum(tiles_m - first, band)
-    return first + tile % (band * tiles_n) % height, tile % (band * tiles_n) // height
+    if BAND == 0:
+        return tile % tiles_m, tile // tiles_m
+    else:
+        first = tile // (BAND * tiles_n) * BAND
+        height = tl.minimum(tiles_m - first, BAND)
+        return first + tile % (BAND * tiles_n) % height, tile % (BAND * tiles_n) // height
+
+
+@triton.jit
+def reduce_logit_tile(z, part, plane, has_row, column, has_column, classes, PEAK: tl.constexpr, EXPECTED: tl.constexpr):
+    peak = tl.max(z, 1)
+    level = tl.where(peak == float("-inf"), 0.0, peak) * 1.4426950408889634  # a mask may hide a whole tile
+    powers = tl.exp2(z * 1.4426950408889634 - level[:, None])
+    mass = tl.sum(powers, 1)
+    tl.store(part, (level + tl.log2(mass)) * 0.6931471805599453, mask=has_row)
+    if EXPECTED:
+        tl.store(part + 2 * plane, tl.sum(tl.where(has_column, powers * z, 0.0), 1) / mass, mask=has_row)
+    if PEAK:
+        best = tl.min(tl.where(z == peak[:, None], column, classes - 1), 1).to(tl.int32)
+        tl.store(part + 3 * plane, peak, mask=has_row)
+        tl.store(part + 4 * plane, best.to(tl.float32, bitcast=True), mask=has_row)
 
 
 @triton.jit
 def reduce_logits(
-    x, weight, parts, operands, rows, classes, depth, strides, band_rows, finish: tl.constexpr, weigh: tl.constexpr,
-    PEAK: tl.constexpr, EXPECTED: tl.constexpr, TMA: tl.constexpr, INDEX: tl.constexpr,
+    x, weight, parts, operands, rows, classes, depth, strides, finish: tl.constexpr, weigh: tl.constexpr,
+    BAND: tl.constexpr, PEAK: tl.constexpr, EXPECTED: tl.constexpr, TMA: tl.constexpr, INDEX: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """`parts` gets five planes, with a row for each tile of classes, as `merge_logits` lists them."""
-    tiles_m, tiles_n, band = tl.cdiv(rows, BLOCK_M), tl.cdiv(classes, BLOCK_N), tl.cdiv(band_rows, BLOCK_M)
+    tiles_m, tiles_n = tl.cdiv(rows, BLOCK_M), tl.cdiv(classes, BLOCK_N)
     # With a counter of its own, the epilogue shares nothing with the loads, which then run ahead into the next tile.
     finished = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=TMA):
-        down, across = locate_head_tile(tile, tiles_m, tiles_n, band)
+        down, across = locate_head_tile(tile, tiles_m, tiles_n, BAND // BLOCK_M)
         z = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(tl.cdiv(depth, BLOCK_K)):
             k = step * BLOCK_K
@@ -53,7 +71,7 @@ def reduce_logits(
             z = tl.dot(a, b.T, z, input_precision="ieee")
 
         finished += tl.num_programs(0)
-        down, across = locate_head_tile(finished, tiles_m, tiles_n, band)
+        down, across = locate_head_tile(finished, tiles_m, tiles_n, BAND // BLOCK_M)
         row = (down * BLOCK_M + tl.arange(0, BLOCK_M)).to(INDEX)
         column = (across * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]).to(INDEX)
         part, plane = parts + across.to(INDEX) * rows + row, tl.cast(tiles_n, INDEX) * rows
@@ -61,20 +79,13 @@ def reduce_logits(
         if weigh is not None:
             total = tl.sum(tl.where(column < classes, weigh(z, column, operands), 0.0), 1)
             tl.store(part + plane, total, mask=row < rows)
+        # With the stores inside, this stays a branch, and whole tiles pay nothing for the mask.
         if across * BLOCK_N + BLOCK_N > classes:
-            z = tl.where(column < classes, z, float("-inf"))
-        peak = tl.max(z, 1)
-        level = tl.where(peak == float("-inf"), 0.0, peak)  # a mask may hide a whole tile
-        powers = tl.exp2(z * 1.4426950408889634 - level[:, None] * 1.4426950408889634)
-        mass = tl.sum(powers, 1)
-        tl.store(part, level + tl.log(mass), mask=row < rows)
-        if EXPECTED:
-            moment = tl.sum(tl.where(column < classes, powers * z, 0.0), 1)
-            tl.store(part + 2 * plane, moment / mass, mask=row < rows)
-        if PEAK:
-            best = tl.min(tl.where(z == peak[:, None], column, classes - 1), 1).to(tl.int32)
-            tl.store(part + 3 * plane, peak, mask=row < rows)
-            tl.store(part + 4 * plane, best.to(tl.float32, bitcast=True), mask=row < rows)
+            inside = column < classes
+            z = tl.where(inside, z, float("-inf"))
+            reduce_logit_tile(z, part, plane, row < rows, column, inside, classes, PEAK, EXPECTED)
+        else:
+            reduce_logit_tile(z, part, plane, row < rows, column, True, classes, PEAK, EXPECTED)
 
 
 @triton.jit

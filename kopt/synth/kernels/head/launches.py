@@ -15,7 +15,7 @@ from kopt.synth.codegen.knobs import Footprint, Knobs, Setting, dot_footprint
 from kopt.synth.codegen.uses import Name, Use
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, value
-from kopt.synth.graph.sizes import typical
+from kopt.synth.graph.sizes import largest, typical
 from kopt.synth.graph.specs import dense_spec
 from kopt.synth.kernels.head import kernels
 from kopt.synth.kernels.head.matching import SELECTIONS, Head
@@ -94,14 +94,15 @@ def reduce_logits(
     planes = 5 if "peak" in wanted else 1 + max(map(STATISTICS.index, {"logsumexp", *wanted}))
     index = use.index_type(factors.x, factors.weight, planes * head.rows * (head.classes // 16 + 1))
     common = {"rows": head.rows, "PEAK": "peak" in wanted, "EXPECTED": "expected" in wanted, "INDEX": index}
+    band = max(256, (context.target.l2_bytes or 2**22) // 3 // (typical(factors.depth) * itemsize))
     kernel = use.kernel(
         kernels.reduce_logits,
-        _tiling(factors, is_heavy=len(wanted - {"logsumexp"}) > 0, context=context),
+        _tiling(factors, is_heavy=bool(wanted & {"peak", "expected"}), context=context),
         **common,
         classes=head.classes,
         depth=factors.depth,
         strides=factors.strides,
-        band_rows=max(256, (context.target.l2_bytes or 2**22) // 4 // (typical(factors.depth) * itemsize)),
+        BAND=band if band < largest(head.rows) else 0,
         finish=finish,
         weigh=weigh,
         TMA=has_tma,
@@ -195,10 +196,10 @@ def _tiling(factors: Factors, is_heavy: bool, context: Context) -> Knobs:
     if not context.target.is_gpu:
         tiles = [(tall, 128, 128, 1, 1), (power_of_two(rows, 16, 256), 256, 64, 1, 1)]
     else:
-        tiles = [(tall, 256, 64, 8, 4), (tall, 128, 64, 4, 3), (tall, 128, 64, 8, 3), (min(tall, 64), 128, 64, 4, 4)]
+        tiles = [(tall, 256, 64, 8, 4), (tall, 128, 64, 8 if is_heavy else 4, 3), (min(tall, 64), 128, 64, 4, 4)]
         is_starved = ceil_div(rows, tall) * ceil_div(classes, 256) < 4 * context.units
         if is_starved or is_heavy or context.target.matrix_instruction == "mma":
-            tiles = tiles[2:] + tiles[:2]
+            tiles = tiles[1:] + tiles[:1]
     choices = {"BLOCK_M": (min(tall, 64), 2 * tall), "BLOCK_N": (64, 128, 256), "BLOCK_K": (32, 64, 128)}
     choices |= {"num_stages": (3, 4, 5, 6)} if context.target.is_gpu else {}
     dot = context.dot(*[value(factors.x).dtype] * 2)

@@ -90,16 +90,16 @@ def _tiling(scan: Scan, roles: Roles, outer: int, channels: int, inner: int, inp
     # device is full. Larger shares then save shuffles.
     share = min(inner, power_of_two(outer * channels * inner // (768 * context.units), 4, 16))
     settings = []
-    for own_share, scale in ((share, 1), (min(inner, 2 * share), 1), (share, 2)):
+    for own_share, most_warps in ((share, 4), (share, 8), (min(inner, 2 * share), 2)):
         lanes = min(inner // own_share, 32 if inner <= 32 * 32 else 512)
         threads = power_of_two(channels) * lanes
         held = max(inner // lanes, threads // 512 * inner // lanes if roles.is_whole else 0)
         warps = (
             power_of_two(threads // 32, 1, 16)
             if roles.is_whole
-            else power_of_two(threads // 32, lanes // 32 or 1, max(4, lanes // 32))
+            else power_of_two(threads // 32, lanes // 32 or 1, max(most_warps, lanes // 32))
         )
-        chunk = power_of_two(128 // (held * max(inputs, 2)), 2, 16) * scale
+        chunk = power_of_two(128 // (held * max(inputs, 2)), 2, 16)
         settings.append({"CHUNK": min(chunk, power_of_two(scan.sizes[TIME])), "LANES": lanes, "num_warps": warps})
     lanes = settings[0]["LANES"]
     choices = {"CHUNK": (4, 8, 16), "LANES": (max(lanes // 2, 1), min(2 * lanes, inner)), "num_warps": (1, 2, 4, 8)}

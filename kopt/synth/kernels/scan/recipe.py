@@ -10,7 +10,7 @@ from kopt.synth.codegen.pointwise import operation_of
 from kopt.synth.codegen.uses import Use
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, is_view, storages, value
-from kopt.synth.graph.ordering import can_move_readers, move_readers
+from kopt.synth.graph.ordering import can_move_readers, restore_order
 from kopt.synth.kernels.scan.assignments import stack_assignments
 from kopt.synth.kernels.scan.derivation import Derivation, NoScan, Uses
 from kopt.synth.kernels.scan.emit import Roles, launch_scan
@@ -52,7 +52,7 @@ def _roll(graph: Graph, loop: Loop, context: Context) -> bool:
         return False
     for old, new in replaced.items():
         old.replace_all_uses_with(new)
-    move_readers(replaced.values(), end)
+    restore_order(graph)
     graph.remove(*(old for old in replaced if not old._erased))
     return True
 
@@ -99,11 +99,18 @@ def _from_sequence(graph: Graph, loop: Loop, node: fx.Node, uses: Uses, sequence
 
 
 def _joined(graph: Graph, stack: fx.Node, places: dict[fx.Node, int], sequence: fx.Node) -> fx.Node | None:
-    parts, dim = list(stack.args[0]), arguments(stack)["dim"] % value(stack).dim()
+    parts = list(stack.args[0])
     own = [at for at, each in enumerate(parts) if each in places]
     run = [places.get(each, -2) for each in parts[own[0] : own[-1] + 1]]
     if sorted(run) != list(range(min(run), min(run) + len(run))) or run not in (sorted(run), sorted(run)[::-1]):
         return None
+    with graph.before(stack):  # its other parts may be made after the loop
+        return _stacked(graph, stack, own, run, sequence)
+
+
+def _stacked(graph: Graph, stack: fx.Node, own: list[int], run: list[int], sequence: fx.Node) -> fx.Node:
+    """Its `own` parts are this `run` of the sequence's steps."""
+    parts, dim = list(stack.args[0]), arguments(stack)["dim"] % value(stack).dim()
     middle = graph.call(aten.narrow.default, sequence, 0, min(run), len(run))
     middle = middle if run[0] <= run[-1] else graph.call(aten.flip.default, middle, [0])
     middle = graph.call(aten.movedim.int, middle, 0, dim)
