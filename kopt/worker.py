@@ -23,6 +23,7 @@ from kopt.hw.worker.messages import Message, Preload, Refused, Spawn, Surveyed, 
 from kopt.judge import doctor
 from kopt.judge.candidate import dry_run
 from kopt.judge.candidate.runner import Runner
+from kopt.judge.recording.job import record_calls
 from kopt.judge.reference.referee import Referee
 from kopt.judge.task import loading, preloading, setup
 from kopt.judge.task.values import synchronize
@@ -79,7 +80,7 @@ def _answer(work: Callable[[], Message]) -> Message:
         if loading.is_out_of_memory(error):
             return Refused("memory", str(error)[:400])
         if loading.is_device_fault(error) or isinstance(error, OSError | EOFError):
-            return Refused("device", f"{type(error).__name__}: {error}"[:400])
+            return Refused("device", loading.explain(error, loading.TASK_MODULE)[:500])
         return Refused("bug", traceback.format_exc())
 
 
@@ -92,6 +93,8 @@ def _referee(spawn: Spawn, engine: Channel) -> None:
 
     def work() -> Message:
         match job:
+            case messages.Record():
+                return record_calls(spawn, job, engine, lease)
             case messages.Prepare():
                 return referee.prepare(job)
             case messages.TimeBaselines():

@@ -65,6 +65,7 @@ async def _judge(task: "Task", source: str, settings: "Settings") -> dict[str, A
     from kopt.engine.pools.local import open_local_workers
     from kopt.records import Candidate, Failure
     from kopt.report.results import evaluation, noise_warning
+    from kopt.source.operators import as_candidate_of, as_learnt
 
     try:
         async with open_local_workers(settings, lazy_baselines=True) as workers:
@@ -73,7 +74,7 @@ async def _judge(task: "Task", source: str, settings: "Settings") -> dict[str, A
             async with workers.open(task, seeds=False) as evaluator:
                 if workers.compile_slots > 1:  # its kernels side by side; the verdict is the audit's alone
                     await evaluator.compile(Candidate(source, ""))
-                outcome = await evaluator.audit(source)
+                outcome = await evaluator.audit(as_candidate_of(as_learnt(task, evaluator.info), source))
                 info = evaluator.info
     except BaseException as error:
         cause = output.first_cause(error)

@@ -83,6 +83,8 @@ class SettingsFile:
 
     def _matches(self, pattern: str) -> list[str]:
         path = self.path.parent / Path(pattern).expanduser()
+        if re.fullmatch(r"[\w.]+(?<!\.py):[\w.]+", pattern):  # package.module:function
+            return [pattern]
         if not re.search(r"[*?]", pattern):
             return [str(path)]
         root = Path(path.anchor) if path.is_absolute() else Path()

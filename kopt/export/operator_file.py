@@ -11,12 +11,13 @@ from kopt.export import baselines, header
 from kopt.export.bundles import make_bundle, winner_alone
 from kopt.export.entry import Route, Subject, ending, variants_of, without_class
 from kopt.export.layout import lay_out
-from kopt.export.linking import link
+from kopt.export.linking import Linked, link
 from kopt.records import Measurement, Task, TaskInfo, digest
 from kopt.records.bundle import Bundle, Variant
 from kopt.records.workload import Region
 from kopt.source.extract import split_off_imported
-from kopt.source.outline import bound_by
+from kopt.source.operators import method_of
+from kopt.source.outline import Statement, bound_by, needed_for
 from kopt.source.splice import Section
 from kopt.source.tidy import pruned, without_empty_knobs
 
@@ -95,13 +96,34 @@ def _guarded(
     roots = sorted(Section(last).mentioned & linked.variants.bound - {"Model"})
     # The ending names the computations themselves.
     winners = linked.variants.without(lambda each: not each.binds.isdisjoint(set(names) - set(roots)))
+    before, after = _around_the_entry(linked, task)
     sections = {
-        "The original": linked.original,
+        "The original": before,
         "The guard: it takes the fast path only for what was verified": guard,
         "The winner" if bundle.winners else "The strongest baseline": pruned(without_empty_knobs(winners), roots),
         "What to call": Section(last),
+        "The rest of the original, which now calls that": after,
     }
     return sections, roots
+
+
+def _around_the_entry(linked: Linked, task: Task) -> tuple[Section, Section]:
+    """An operator's original, and then the functions and layers of its file that use it."""
+    if task.kind != "operator" or task.entry not in linked.renamed:
+        return linked.original, Section("")
+    slow, statements = linked.renamed[task.entry], linked.original.statements
+    behind = needed_for([slow, *linked.variants.mentioned], statements, effects=True)
+    users: list[Statement] = []
+    while more := [s for s in statements if s not in (*behind, *users) and s.uses & {slow, *bound_by(users)}]:
+        users += more
+    after = Section.of(each for each in statements if each in users).renamed({slow: task.entry}).source
+    if method := method_of(task):
+        owner, _, name = method.partition(".")
+        owner = linked.renamed.get(owner, owner)
+        definitions = (node for each in behind if each.name == owner for node in getattr(each.node, "body", ()))
+        is_bound = any(getattr(node, "name", "") == name and not node.decorator_list for node in definitions)
+        after = f"{owner}.{name} = {task.entry if is_bound else f'staticmethod({task.entry})'}\n\n\n{after}"
+    return linked.original.without(users.__contains__), Section(after)
 
 
 def _reserved(guard: Section, last: Section) -> Section:

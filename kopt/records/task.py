@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from kopt.records.calls import SeenLaunch
 from kopt.records.conditions import Conditions
 from kopt.records.device import Device
 from kopt.records.signature import TensorSpec
@@ -21,9 +22,9 @@ class Task:
 
     name: str  # unique within a campaign, and the name of the task's folder
     path: str  # its folder serves imports of neighbouring files
-    source: str
+    source: str  # with absolute imports, and an operator's without its tests
     kind: TaskKind = "module"
-    entry: str | None = None  # an operator's function
+    entry: str | None = None  # an operator's function; None while only the file's calls can tell
     inputs: str | tuple[str, ...] | None = None  # the text of `--inputs`, or of each where there are several
     mode: Mode | None = None  # None keeps the mode that the constructor leaves
     precision: Precision = "reference"
@@ -32,6 +33,14 @@ class Task:
     backward: bool = False  # whether a call is the forward pass and the gradients of all inputs and weights
     max_memory: str | None = None  # as `cap_in_bytes` reads it
     share: float | None = None  # for one of a model's graphs: its part of the time limit
+    script: str = ""  # the file as it was read, where `source` differs from that
+    # For an operator whose arguments come from its tests: the folder that keeps those calls, or "" while it has none.
+    calls: str | None = None
+
+    @property
+    def text(self) -> str:
+        """The user's file."""
+        return self.script or self.source
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,8 @@ class TaskInfo:
     peak_bandwidth: float = 0.0  # bytes a second, measured
     warnings: tuple[str, ...] = ()
     workload: Workload = field(default_factory=Workload)  # without inputs in a campaign stored before there were any
+    entry: str = ""  # an operator's, as its file's calls showed it: a function, or `Class.method`
+    launches: tuple[SeenLaunch, ...] = ()  # of an operator's original
     op_times: tuple[tuple[str, int, float], ...] = ()  # the costliest torch functions in eager: name, calls, ms
     cudnn_benchmark: bool = False  # whether the baselines run with it on
     attention: dict[str, str] = field(default_factory=dict)  # by baseline: the `SDPBackend` that it tries first

@@ -109,7 +109,7 @@ def _as_text(value: Any) -> str:
 
 
 def _version(record: TaskRecord) -> str:
-    return digest(f"{record.task.source}{record.task.entry}{record.task.inputs}")[:6] if record.task else "broken"
+    return digest(f"{record.task.text}{record.task.entry}{record.task.inputs}")[:6] if record.task else "broken"
 
 
 def _outcome(record: TaskRecord) -> results.Document:

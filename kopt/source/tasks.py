@@ -16,8 +16,11 @@ from kopt.errors import InputError
 from kopt.parsing import parse_module
 from kopt.records import Task
 from kopt.source.inputs import parse_inputs
+from kopt.source.operators import as_operator
 from kopt.source.outline import is_kernel
+from kopt.source.packages import locate, with_absolute_imports
 from kopt.source.scopes import global_names
+from kopt.source.selftests import parts_of
 
 MAX_SOURCE_BYTES = 4 * 2**20
 
@@ -45,25 +48,30 @@ def read_source(path: str | Path) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if len(raw) > MAX_SOURCE_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_SOURCE_BYTES // 2**20} MB for a source file")
-    lines = _decode(raw, path).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a").split("\n")
-    # The text is saved again as UTF-8, where its old coding line would be a lie. Line numbers must not move.
-    lines[:2] = ["" if _CODING_LINE.match(line) else line for line in lines[:2]]
-    source = "\n".join(lines)
+    source = plain_text(_decode(raw, path))
     _parse(source, path)
     return source
 
 
+def plain_text(saved: str) -> str:
+    lines = saved.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a").split("\n")
+    # The text is saved again as UTF-8, where its old coding line would be a lie. Line numbers must not move.
+    lines[:2] = ["" if _CODING_LINE.match(line) else line for line in lines[:2]]
+    return "\n".join(lines)
+
+
+def encoding_of(raw: bytes) -> str:
+    """In it, a byte order mark is a character like any other, so the text encodes to the same bytes again."""
+    marks = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be", codecs.BOM_UTF8: "utf-8"}
+    # Only the coding line is wanted here; the full decoding reports bad bytes with their line.
+    lines = iter(re.sub(rb"[\x80-\xff]", b"?", raw[:4096]).splitlines(keepends=True))
+    marked = next((name for mark, name in marks.items() if raw.startswith(mark)), None)
+    return marked or tokenize.detect_encoding(lambda: next(lines, b""))[0]
+
+
 def _decode(raw: bytes, path: str | Path) -> str:
-    encoding = "utf-8"
     try:
-        if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            encoding = "utf-16"
-        else:
-            # Only the coding line is wanted here; the full decoding below reports bad bytes with their line.
-            lines = iter(re.sub(rb"[\x80-\xff]", b"?", raw[:4096]).splitlines(keepends=True))
-            marked = raw.startswith(codecs.BOM_UTF8)
-            encoding = "utf-8-sig" if marked else tokenize.detect_encoding(lambda: next(lines, b""))[0]
-        return raw.decode(encoding)
+        return raw.decode(encoding := encoding_of(raw))
     except SyntaxError as error:
         raise InputError(f"{path}, line 1: {error.msg}") from None
     except UnicodeDecodeError as error:
@@ -84,13 +92,19 @@ def _parse(source: str, path: str | Path) -> ast.Module:
 
 
 def load_task(path: str | Path, settings: Settings) -> Task:
-    path = Path(path).expanduser()
-    source = read_source(path)
-    tree = _parse(source, path)
+    """`path` may also be `package.module:function` or `file.py:function`."""
+    file, entry = locate(str(path))
+    return _load(file, entry or settings.entry, settings)
+
+
+def _load(path: Path, entry: str | None, settings: Settings) -> Task:
+    text = read_source(path)
+    source = with_absolute_imports(text, path)
     task = Task(
-        name=path.stem,
+        name=_stem(path),
         path=str(path.absolute()),
         source=source,
+        script="" if source == text else text,
         mode=settings.mode,
         precision=settings.precision,
         allow_torch=settings.allow_torch,
@@ -98,33 +112,30 @@ def load_task(path: str | Path, settings: Settings) -> Task:
         backward=settings.backward,
         max_memory=None if settings.max_memory is None else str(settings.max_memory),
     )
-    names = global_names(tree)
+    names = global_names(_parse(source, path))
     given = (settings.inputs,) if isinstance(settings.inputs, str) else settings.inputs or ()
-    for text in given:
-        parse_inputs(text)
+    for each in given:
+        parse_inputs(each)
     inputs = given if len(given) > 1 else next(iter(given), None)
     has_inputs = not names.isdisjoint(_INPUT_FUNCTIONS)
-    if "Model" in names and settings.entry not in names:
-        if not has_inputs and "*" not in names and not given:
+    if "Model" in names and (entry or "").partition(".")[0] not in names:
+        if has_inputs or "*" in names or given:
+            # One --inputs is for the operators of a batch.
+            return replace(task, inputs=None if has_inputs and len(given) < 2 else inputs)
+        if not parts_of(source).called:
             raise InputError(f"{path} defines `Model` but no `get_inputs()`, which must return the list of its inputs")
-        # One --inputs is for the operators of a batch.
-        return replace(task, inputs=None if has_inputs and len(given) < 2 else inputs)
-    entry = _entry(tree, names, settings.entry, path)
-    if not has_inputs and not given and main_block(tree) is None:
-        raise InputError(
-            f"{path} does not say what to call `{entry}` with. Add `get_inputs()` or a `__main__` block that calls it, "
-            'or pass --inputs, as in --inputs "f32[512,512],f32[512,512]"'
-        )
-    return replace(task, kind="operator", entry=entry, inputs=inputs)
+    return as_operator(replace(task, inputs=inputs), entry)
 
 
 def load_tasks(paths: Iterable[str | Path], settings: Settings) -> list[Task | BrokenTask]:
     """Every task in these files and folders, each under a name of its own."""
-    files = list({file.resolve(): file for path in paths for file in _task_files(Path(path).expanduser())}.values())
+    places = [locate(str(path)) for path in paths]
+    found = {(file.resolve(), entry): (file, entry) for path, entry in places for file in _task_files(path)}
+    files = list(found.values())
     tasks: list[Task | BrokenTask] = []
-    for file, name in zip(files, _distinct_names(files), strict=True):
+    for (file, entry), name in zip(files, _distinct_names(files), strict=True):
         try:
-            tasks.append(replace(load_task(file, settings), name=name))
+            tasks.append(replace(_load(file, entry or settings.entry, settings), name=name))
         except InputError as error:
             tasks.append(BrokenTask(name, str(file.absolute()), error))
     return tasks
@@ -175,75 +186,25 @@ def _is_helper(file: Path, imported: set[str]) -> bool:
     names = global_names(tree)
     if not names.isdisjoint(_INPUT_FUNCTIONS):
         return False
-    return file.stem in imported or not ("Model" in names or _kernels(tree))
+    return file.stem in imported or not ("Model" in names or any(map(is_kernel, ast.walk(tree))))
 
 
-def _distinct_names(files: list[Path]) -> list[str]:
-    """Stems, told apart by their folders, so that a name does not depend on the order of the arguments."""
-    stems = Counter(file.stem.casefold() for file in files)
+def _stem(file: Path) -> str:
+    return file.absolute().parent.name if file.stem == "__init__" else file.stem
+
+
+def _distinct_names(files: list[tuple[Path, str | None]]) -> list[str]:
+    """Stems, told apart by their entries or folders, so that a name does not depend on the order of the arguments."""
+    stems = Counter(_stem(file).casefold() for file, _ in files)
     taken = set(_RESERVED_NAMES)
     names = {}
-    for file in sorted(files, key=Path.resolve):
-        base = file.stem if stems[file.stem.casefold()] == 1 else f"{file.stem}-{file.resolve().parent.name}"
+    for file, entry in sorted(files, key=lambda pair: (pair[0].resolve(), pair[1] or "")):
+        stem = _stem(file)
+        base = stem if stems[stem.casefold()] == 1 else f"{stem}-{entry or file.resolve().parent.name}"
         name, count = base, 1
         while name.casefold() in taken:
             count += 1
             name = f"{base}-{count}"
         taken.add(name.casefold())
-        names[file] = name
-    return [names[file] for file in files]
-
-
-def main_block(tree: ast.Module) -> ast.If | None:
-    for node in tree.body:
-        if isinstance(node, ast.If) and {"__name__", "'__main__'"} <= set(ast.unparse(node.test).split()):
-            return node
-    return None
-
-
-def _kernels(tree: ast.Module) -> set[str]:
-    return {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and is_kernel(node)}
-
-
-def _entry(tree: ast.Module, names: set[str], wanted: str | None, path: Path) -> str:
-    kernels = _kernels(tree)
-    if wanted in kernels:
-        raise InputError(f"--entry {wanted} is a kernel of {path}; name the function that launches it")
-    if wanted in names:
-        return str(wanted)
-    functions = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name not in kernels]
-    launchers = [function.name for function in functions if _launches(function, kernels or names)]
-    launchers = launchers or _autograd_wrappers(tree, kernels or names)
-    if wanted is not None:
-        hint = f"; these launch a kernel: {', '.join(launchers)}" if launchers else ""
-        raise InputError(f"{path} has no function `{wanted}` for --entry{hint}")
-    if len(launchers) == 1:
-        return launchers[0]
-    if launchers:
-        raise InputError(f"{path} has several functions that launch a kernel ({', '.join(launchers)}); pass --entry")
-    if kernels:
-        raise InputError(f"{path} has no top-level function that launches its kernels; add one, or pass --entry")
-    raise InputError(f"{path} is not a task: it defines neither a class `Model` nor a @triton.jit kernel")
-
-
-def _autograd_wrappers(tree: ast.Module, kernels: set[str]) -> list[str]:
-    """Functions that apply an autograd function which launches a kernel, and names for its `apply`."""
-    classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
-    applies = {f"{node.name}.apply" for node in classes if _launches(node, kernels)}
-    wrappers = []
-    for node in tree.body:
-        if isinstance(node, ast.FunctionDef):
-            if any(isinstance(part, ast.Attribute) and ast.unparse(part) in applies for part in ast.walk(node)):
-                wrappers.append(node.name)
-        elif isinstance(node, ast.Assign) and ast.unparse(node.value) in applies:
-            wrappers.append(ast.unparse(node.targets[0]))
-    return wrappers
-
-
-def _launches(function: ast.FunctionDef | ast.ClassDef, kernels: set[str]) -> bool:
-    return any(
-        isinstance(node, ast.Call)
-        and isinstance(node.func, ast.Subscript)
-        and any(isinstance(part, ast.Name) and part.id in kernels for part in ast.walk(node.func.value))
-        for node in ast.walk(function)
-    )
+        names[file, entry] = name
+    return [names[pair] for pair in files]

@@ -118,8 +118,8 @@ def test_a_campaign_outlives_a_node(cluster, tmp_path):
 
 def test_a_node_without_the_task_gets_it_and_its_neighbours(tmp_path):
     here = unpack(make_task(), {"parts/sizes.py": b"COUNT = 1\n"}, tmp_path)
-    assert here.path == str(tmp_path / "double.py")
-    assert (tmp_path / "parts/sizes.py").read_text() == "COUNT = 1\n"
+    assert here.path == str(tmp_path / "nowhere/double.py")
+    assert (tmp_path / "nowhere/parts/sizes.py").read_text() == "COUNT = 1\n"
     assert unpack(here, {"parts/sizes.py": b"COUNT = 1\n"}, tmp_path / "unused") == here
     assert unpack(here, {"parts/sizes.py": b"COUNT = 2\n"}, tmp_path / "newer").path != here.path
 

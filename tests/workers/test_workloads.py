@@ -112,18 +112,8 @@ def get_input_sets():
         assert positions.tolist() == list(range(t))
 
 
-def test_repeated_inputs_flags_and_an_operators_own_calls(load):
+def test_repeated_inputs_flags(load):
     assert load("", inputs=("f32[4,8],4", "f32[9,8],9")).workload.ranges == (Range("n0", 4, 9),)
-    operator = """
-def scale(x, n, block): ...
-if __name__ == "__main__":
-    for length, block in ((64, 16), (4096, 16), (100, 16), (7, 32)):
-        scale(torch.rand(length), length, block)
-    scale(torch.rand(3).half(), 3, 16)
-"""
-    workload = load(operator, head="import torch\n", entry="scale").workload
-    assert [point.sizes["n0"] for point in workload.points] == [64, 4096, 100]
-    assert [(spec.follows, spec.value) for spec in workload.inputs[1:]] == [("n0", None), (None, "16")]
 
 
 DECLARED = """

@@ -1,10 +1,13 @@
 """Whether a task may go on from its stored trials."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from kopt.errors import InputError
 from kopt.records import Device, Task, TaskInfo
 from kopt.source.neighbours import neighbour_digests
+from kopt.source.operators import method_of, with_entry
+from kopt.source.packages import import_root
 from kopt.store.writer import TaskIdentity, TaskStore
 
 _COMPUTATION = "kopt/computation"
@@ -19,7 +22,12 @@ _FLAGS = {
 }
 
 
-def identity_of(task: Task, devices: Sequence[Device]) -> TaskIdentity:
+def identity_of(task: Task, devices: Sequence[Device], stored: TaskIdentity | None, named: bool) -> TaskIdentity:
+    """Stored trials are of the stored entry, whatever the file would now suggest. `named` is for --entry."""
+    if stored and stored.task.entry and task.kind == "operator" and stored.task.text == task.text:
+        has_its_tests = stored.task.source == task.script  # as the first release stored it
+        if task.entry is None or (has_its_tests and not named):
+            task = with_entry(task, method_of(stored.task) or stored.task.entry)
     return TaskIdentity(task, neighbour_digests(task), tuple(devices))
 
 
@@ -44,9 +52,9 @@ def _cannot_resume(task: Task, cause: str) -> InputError:
 
 
 def _difference(stored: TaskIdentity, current: TaskIdentity) -> str | None:
-    if stored.task.source != current.task.source:
+    if stored.task.text != current.task.text:
         return f"the task {current.task.path} has changed since the campaign began"
-    for name in sorted(stored.neighbours | current.neighbours):
+    for name in sorted(stored.neighbours.keys() | _beside(current)):
         if stored.neighbours.get(name) != current.neighbours.get(name):
             return f"{name}, which the task imports, has changed since the campaign began"
     for field, flag in _FLAGS.items():
@@ -57,6 +65,12 @@ def _difference(stored: TaskIdentity, current: TaskIdentity) -> str | None:
         before, now = (" and ".join(sorted(_kinds(identity.devices))) for identity in (stored, current))
         return f"the device has changed from {before} to {now}"
     return None
+
+
+def _beside(identity: TaskIdentity) -> set[str]:
+    """Campaigns of the first release did not look at the rest of a task's package."""
+    task = identity.task
+    return set(identity.neighbours) if import_root(task.path, task.source) == Path(task.path).parent else set()
 
 
 def _spell(value: object) -> str:

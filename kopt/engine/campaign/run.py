@@ -149,12 +149,16 @@ class Campaign:
     def enrol(self, tasks: Sequence[Task | BrokenTask]) -> None:
         """If no task can run, raises before it has changed anything."""
         devices = self._shared.workers.devices
-        identities = {task.name: identity_of(task, devices) for task in tasks if isinstance(task, Task)}
-        errors = {task.name: task.error for task in tasks if isinstance(task, BrokenTask)}
-        for name, current in identities.items():
-            stored = self._store.find(name)
-            if error := refusal(stored.identity() if stored else None, current):
-                errors[name] = error
+        identities = {}
+        errors = {}
+        for task in tasks:
+            if isinstance(task, BrokenTask):
+                errors[task.name] = task.error
+                continue
+            stored = found.identity() if (found := self._store.find(task.name)) else None
+            identities[task.name] = identity_of(task, devices, stored, self._shared.settings.entry is not None)
+            if error := refusal(stored, identities[task.name]):
+                errors[task.name] = error
         if len(errors) == len(tasks):
             raise _nothing_to_run(list(errors.values()))
 

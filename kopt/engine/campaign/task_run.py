@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import anyio
 
+from kopt.engine.campaign import originals
 from kopt.engine.campaign.auditor import Auditor
 from kopt.engine.campaign.housekeeping import keep_tidy
 from kopt.engine.campaign.progress import INTERRUPTED, TaskProgress
@@ -21,11 +22,12 @@ from kopt.engine.pipeline.flow import open_pipeline
 from kopt.engine.pipeline.loads import StageSlots
 from kopt.engine.retry import retrying
 from kopt.engine.state import scale
-from kopt.engine.state.artifacts import BEST_OPERATOR
+from kopt.engine.state.artifacts import BEST_OPERATOR, CALLS
 from kopt.engine.state.search import Search
 from kopt.engine.state.shared import Shared
 from kopt.errors import InputError, KoptError, Stopped, UnfitTask, WorkerFault
 from kopt.records import Task
+from kopt.source.operators import as_learnt
 from kopt.store import TaskRecord, TaskStatus
 from kopt.store.files import writing
 from kopt.store.writer import TaskStore
@@ -171,6 +173,8 @@ class TaskRun:
         task, shared = self.task, self._shared
         assert task is not None
         seeds = shared.builtin and not self.store.has_all_seeds()
+        if task.calls is not None:
+            task = replace(task, calls=str(shared.store.folder / task.name / CALLS))
         with self._phases.listening():
             evaluator = await retrying(
                 lambda: stack.enter_async_context(shared.workers.open(task, seeds=seeds)), task.name, "baselines"
@@ -182,6 +186,7 @@ class TaskRun:
     async def _work(self, evaluator: Evaluator, slots: StageSlots, strategy: Strategy) -> None:
         assert self.task is not None
         await anyio.lowlevel.checkpoint_if_cancelled()
+        self.task = as_learnt(self.task, evaluator.info)
         check_computation(self.task, evaluator.info, self.store)
         log.info("baselines", task=self.task.name, baselines_ms=evaluator.info.baselines_ms)
         self._search = search = Search(self.task, evaluator, self.store, self._shared)
@@ -206,7 +211,8 @@ class TaskRun:
             if not self._has_all_baselines and (search.error or self._is_stopping) and search.best is None:
                 audits.cancel_scope.cancel()  # there is nothing to wait for them for
         if self._has_all_baselines:
-            await auditor.settle(is_final=True)
+            originals.review(search)
+        await auditor.settle(is_final=True)
 
     async def _audit_when_possible(self, search: Search, auditor: Auditor) -> None:
         evaluator = search.evaluator

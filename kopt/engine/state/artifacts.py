@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kopt.export.kernels_file import kernels_file
 from kopt.export.operator_file import best_operator
+from kopt.export.patch import change_patch
 from kopt.records import Bundle, Reply, Request, Task, Trial, digest
 from kopt.store import write_atomically
 from kopt.store.bundles import bundle_folders, save_bundle
@@ -13,6 +14,8 @@ from kopt.store.bundles import bundle_folders, save_bundle
 BEST_OPERATOR = "best_operator.py"
 KERNELS = "kernels.py"
 BUNDLE = "bundle"
+PATCH = "change.patch"
+CALLS = "calls"
 _LONGEST_NAME = 100
 
 
@@ -29,6 +32,10 @@ class TaskFolder:
         for outdated in set(bundle_folders(home.parent)) - {home}:
             shutil.rmtree(outdated, ignore_errors=True)
         write_atomically(self.path / KERNELS, kernels_file(bundle, task))
+        if patch := change_patch(bundle, task):
+            write_atomically(self.path / PATCH, patch)
+        else:
+            (self.path / PATCH).unlink(missing_ok=True)
         write_atomically(self.path / BEST_OPERATOR, best_operator(bundle, task))
 
     def make(self) -> None:

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from kopt.hw.checks import Check
 from kopt.records import Device, Failure, Measurement, Region, Seed, Task, TaskInfo, TensorSpec
+from kopt.records.calls import ChosenCalls
 
 HEADER = struct.Struct("!I")
 EXIT = struct.Struct("!ii")  # from the fork server: a worker's pid and its wait status
@@ -71,6 +72,12 @@ class Survey(Message, frozen=True):
     pass
 
 
+class Record(Message, frozen=True):
+    """Run an operator's tests, unless their calls are saved already, and choose among those."""
+
+    left_out: tuple[str, ...] = ()  # the steps that earlier workers died of
+
+
 class Prepare(Message, frozen=True):
     left_out: tuple[str, ...] = ()  # the risks that earlier referees of this task died of
     attention: dict[str, str] | None = None  # the baselines' backends, where an earlier referee has chosen them
@@ -131,7 +138,7 @@ class Diagnose(Message, frozen=True):
     pass
 
 
-Job = Survey | Prepare | TimeBaselines | CompileBaselines | TryShape | Judge | Compile | MakeSeeds | Diagnose
+Job = Record | Survey | Prepare | TimeBaselines | CompileBaselines | TryShape | Judge | Compile | MakeSeeds | Diagnose
 
 
 # While a job runs
@@ -200,6 +207,10 @@ class Compiled(Message, frozen=True):
     dry_run_s: float = 0.0
 
 
+class Recorded(Message, frozen=True):
+    chosen: ChosenCalls
+
+
 class Prepared(Message, frozen=True):
     info: TaskInfo
     calls: tuple[CallShape, ...]
@@ -227,5 +238,5 @@ class Refused(Message, frozen=True):
     reason: str = ""
 
 
-Result = Surveyed | Compiled | Prepared | Verdict | Diagnosis | Refused
+Result = Recorded | Surveyed | Compiled | Prepared | Verdict | Diagnosis | Refused
 Report = Started | WantDevice | Compiling | Phase | Risking | Seeded | Result

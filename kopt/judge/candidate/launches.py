@@ -38,6 +38,7 @@ class Watch:
     computing: set[str]  # the kernels known to do more than copy; shared between calls
     given: frozenset[int] = frozenset()  # the addresses of inputs and weights
     classify: bool = False
+    may_move_inputs: bool = False  # copying its input, as into a cache, may be all that an operator is for
     mute: bool = False
     delay_elsewhere: bool = False
     clock: bool = False
@@ -75,7 +76,7 @@ class Watch:
             if source.data_ptr() == written.data_ptr() or source.numel() != written.numel():
                 continue
             reordered = source.shape == written.shape and source.stride() != written.stride()
-            if reordered and address(source) in self.given:
+            if (reordered or self.may_move_inputs) and address(source) in self.given:
                 continue
             if torch.equal(source.to(written.dtype).reshape(written.shape), written):
                 return True

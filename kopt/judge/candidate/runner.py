@@ -20,12 +20,13 @@ from kopt.judge.candidate.launches import Watch, Watcher
 from kopt.judge.candidate.redzones import NAN_BYTE, RedZones
 from kopt.judge.candidate.tamper import Seal
 from kopt.judge.task import dropout, loading, memory, state
+from kopt.judge.task.autotuning import untuned
 from kopt.judge.task.compiling import report_compiles
 from kopt.judge.task.loading import Rejection
 from kopt.judge.task.shared_buffer import SharedBuffer
 from kopt.judge.task.step import as_judged
 from kopt.judge.task.stopwatch import Round, Stopwatch
-from kopt.judge.task.tasks import LoadedTask
+from kopt.judge.task.tasks import Entry, LoadedTask
 from kopt.judge.task.values import (
     Arguments,
     Effects,
@@ -151,6 +152,8 @@ class Runner:
             self._model = (
                 self._loaded.candidate(source, with_dropout=drops)() if source is not None else self._loaded.reference()
             )
+        if source is None and isinstance(self._model, Entry):  # it only gives answers
+            self._model = Entry(untuned()(self._model.function))
         self._call = as_judged(self._loaded.task, self._model)
         synchronize(self._device)  # the referee may lend the device out between commands
         return Answer(specs=tuple(spec_of(name, value) for name, value in state.saved_state(self._model).items()))
@@ -183,6 +186,7 @@ class Runner:
         given = [*self._inputs.tensors, *self._model.state_dict().values()]
         addresses = frozenset(address(tensor) for tensor in given if isinstance(tensor, Tensor))
         watch = Watch(self._computing, addresses, classify=how.classify, delay_elsewhere=True, clock=how.is_first)
+        watch.may_move_inputs = isinstance(self._model, Entry)
         with self._watcher.watching(watch):
             seen = self._run(self._redzones if how.redzones else None, watch)
         self._redzones.check()

@@ -51,6 +51,7 @@ class Expected:
     own_mismatches: int = 0
     exact: bool = False
     other: Tensor | None = None  # the answer on the other side of every near tie; each element may follow either
+    undefined: Tensor | None = None  # the elements that have no right value
 
     @property
     def tolerance(self) -> float:
@@ -113,6 +114,15 @@ def allowing(expected: Expected, values: Tensor, share: float) -> Expected:
     )
 
 
+def leaving_out(expected: Expected, undefined: Tensor) -> Expected:
+    if expected.exact:
+        return replace(expected, undefined=undefined)
+    answer = expected.answer.masked_fill(undefined, 0)
+    norm = _norm(answer.nan_to_num(0, 0, 0))
+    own_error = expected.own_error * expected.norm / norm if norm else 0.0
+    return replace(expected, answer=answer, norm=norm, own_error=own_error, undefined=undefined)
+
+
 def allowing_ties(expected: Expected, own: Tensor, other: Tensor, ties: int) -> Expected:
     """A few elements may follow neither answer, as where one token meets ties in two layers."""
     if other.shape != own.shape:
@@ -164,6 +174,8 @@ class Tally:
         for offset in range(0, len(values), step):
             got = values[offset : offset + step].to(answer.device, answer.dtype)
             wanted = answer[start + offset : start + offset + len(got)]
+            if self.expected.undefined is not None:
+                got = torch.where(self.expected.undefined[start + offset : start + offset + len(got)], wanted, got)
             if self.expected.other is not None:
                 other = self.expected.other[start + offset : start + offset + len(got)]
                 is_nearer = got == other if self.expected.exact else (got - other).abs() < (got - wanted).abs()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import gc
-import re
 from dataclasses import replace
 
 import torch
@@ -24,8 +23,7 @@ from kopt.hw.worker.messages import (
     Verdict,
 )
 from kopt.judge.candidate import commands
-from kopt.judge.candidate.launches import Watch, Watcher
-from kopt.judge.reference import compare, figures, operations, shapes, survey, timing
+from kopt.judge.reference import figures, operations, operators, shapes, survey, timing
 from kopt.judge.reference.baselines import Baselines, family_of, with_options
 from kopt.judge.reference.cases import CaseGenerator, secret
 from kopt.judge.reference.compilers import compiled, compiling
@@ -34,12 +32,13 @@ from kopt.judge.reference.extras import Extras
 from kopt.judge.reference.inner_points import WIDE_TOLERANCE, tolerance_of
 from kopt.judge.reference.judge import judge
 from kopt.judge.reference.measuring import TaskState
+from kopt.judge.reference.operator_oracle import OperatorOracle
 from kopt.judge.reference.oracle import Oracle
 from kopt.judge.reference.remote import RemoteRunner
 from kopt.judge.reference.risks import Risks
 from kopt.judge.reference.training import with_training_conditions
 from kopt.judge.task import setup
-from kopt.judge.task.compiling import report_compiles
+from kopt.judge.task.compiling import give_way_while_compiling
 from kopt.judge.task.dropout import FunctionalDropout
 from kopt.judge.task.loading import Rejection
 from kopt.judge.task.shared_buffer import SharedBuffer
@@ -72,15 +71,14 @@ class Referee:
         device = loaded.device
         setup.load_libraries(device, ("conv", "matmul") if self._task.kind == "module" else ())
         if self._task.kind == "operator":
-            self._give_way_while_compiling()
+            give_way_while_compiling(self._lease)
         self._lease.change("shared")
         loaded.examples.spares_memory = False
-        oracle = Oracle(loaded, self._spawn.device.memory_bytes)
+        is_operator = self._task.kind == "operator"
+        oracle = OperatorOracle(loaded) if is_operator else Oracle(loaded, self._spawn.device.memory_bytes)
         oracle.before_each_run = lambda: self._lease.offer(lambda: synchronize(device))
         generator = CaseGenerator(oracle, Risks(self._engine.send, job.left_out))
-        if self._task.kind == "operator":
-            with generator.on_own_inputs():
-                self._allow_what_the_original_uses(oracle)
+        launches = operators.first_launches(generator) if is_operator else ()
         cases = generator.check_task()
         extras, baselines = Extras(generator, cases), Baselines(generator, self._lease)
         self._is_attention_chosen, baselines.attention = job.attention is not None, job.attention or {}
@@ -93,6 +91,9 @@ class Referee:
         self._buffer = SharedBuffer.create(device, 2 * info.bytes_moved + 64 * len(info.state))
         self._operator_sizes = extras.secret_sizes() if self._task.kind == "operator" else []
         tries = (shapes.COUNT + len(self._operator_sizes)) * (self._task.kind == "operator")
+        if is_operator:
+            extras.other_shapes += operators.other_calls(generator)
+            info = operators.described(info, self._task, launches)
         points = sorted(cases.points, key=lambda case: case is not cases.timed)
         self._prepared = Prepared(info, tuple(_call_shape(case.inputs()) for case in points), shapes_to_try=tries)
         self._tidy()
@@ -212,29 +213,6 @@ class Referee:
             # Workers keep freed host memory, for steady timings, but not whole sets of weights.
             if self._state.oracle.weights.size > _FREE_MEMORY_ABOVE and hasattr(_LIBC, "malloc_trim"):
                 _LIBC.malloc_trim(0)
-
-    def _give_way_while_compiling(self) -> None:
-        holds = []
-
-        def notify(compiling: bool) -> None:
-            if compiling:
-                holds.append(self._lease.held)
-            self._lease.change("none" if compiling else holds.pop())
-
-        report_compiles(notify)
-
-    def _allow_what_the_original_uses(self, oracle: Oracle) -> None:
-        """An original that rounds to TF32 or to half precision on the way allows its candidates the same."""
-        with Watcher().watching(Watch(set(), clock=True)) as watch:
-            oracle.run(oracle.draw(0), oracle.weights)
-        code = "\n".join(str(kernel.asm.get("ttir", "")) for kernel in watch.compiled())
-        uses = {
-            "tf32": oracle.loaded.device.type == "cuda" and re.search(r"inputPrecision = tf32 : tensor<\w+xf32>", code),
-            "fp16": re.search(r"arith\.truncf .* to \S*\bf16|arith\.truncf .*xf16>", code),
-            "bf16": re.search(r"arith\.truncf .* to \S*bf16", code),
-        }
-        floors = [floor for name, floor in compare.LOOSENED_FLOORS.items() if uses.get(name)]
-        oracle.floors = replace(oracle.floors, least=max([oracle.floors.least, *floors]))
 
     def _describe(self, state: TaskState) -> TaskInfo:
         oracle, case, ops = state.oracle, state.cases.timed, state.generator.ops

@@ -9,10 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kopt.judge.candidate.redzones import RedZones
 from kopt.judge.reference.cases import CaseGenerator, is_as_sound
-from kopt.judge.reference.compare import Tally
 from kopt.judge.reference.indexing import IndexWatch
+from kopt.judge.reference.operator_oracle import OperatorOracle
 from kopt.judge.reference.oracle import Case
 from kopt.judge.task import discrete, variation
 from kopt.judge.task.step import is_cotangent
@@ -43,6 +42,8 @@ class Variations:
         blank = [index for index, tensor in tensors.items() if discrete.is_blank(tensor)]
         masks = [index for index, tensor in tensors.items() if discrete.mask_values(tensor)]
         ends = {i: (int(t.min()), int(t.max())) for i, t in tensors.items() if variation.is_integral(t) and t.numel()}
+        if isinstance(self._oracle, OperatorOracle) and self._oracle.takes_locks:
+            masks, ends = [], {}
         few = [index for index in ends if tensors[index].numel() <= _FEW_VALUES]
         if self._is_module and (masks or ends):
             self._generator.risks.attempt("other integers", partial(self._watch, inputs, self._usual))
@@ -136,7 +137,7 @@ class Variations:
                 return None
         labels = ", ".join(self._labels[index] for index in indices[:4])
         case = oracle.case(f"with {labels} {how}, which the reference handles", make, oracle.weights, usual=self._plain)
-        if not is_as_sound(case, self._plain) or not (self._is_module or self._original_passes(case)):
+        if not is_as_sound(case, self._plain):
             return None
         if is_extreme:
             oracle.allow_for_conditioning(case, self._floats)
@@ -144,13 +145,6 @@ class Variations:
 
     def _watch(self, inputs: Inputs, watch: IndexWatch) -> None:
         self._oracle.run(inputs, self._oracle.weights, under=lambda work: watch.follow(work.tensors))
-
-    def _original_passes(self, case: Case) -> bool:
-        """A kernel checks nothing. Whether it coped shows between guarded edges, where new buffers start as NaN."""
-        with RedZones(self._oracle.loaded.device) as redzones:
-            results = self._oracle.run(case.inputs(), case.weights).tensors()
-        redzones.check()
-        return not any(Tally.of(expected, results[key]).failure() for key, expected in case.expected.items())
 
 
 def _pad(left: bool, tensor: Tensor, index: int, seed: int) -> None:

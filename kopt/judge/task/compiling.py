@@ -11,6 +11,19 @@ from triton.compiler.compiler import ASTSource
 from triton.runtime import build
 from triton.runtime.jit import JITFunction
 
+from kopt.hw.worker.channel import Lease
+
+
+def give_way_while_compiling(lease: Lease) -> None:
+    holds = []
+
+    def notify(compiling: bool) -> None:
+        if compiling:
+            holds.append(lease.held)
+        lease.change("none" if compiling else holds.pop())
+
+    report_compiles(notify)
+
 
 def report_compiles(notify: Callable[[bool], None]) -> None:
     """Call `notify(True)` as the main thread starts to compile, and `notify(False)` when it is done."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -15,8 +16,8 @@ from torch import Tensor
 
 from kopt.errors import InputError
 from kopt.export.runtime.flatten import flatten, unflatten
-from kopt.judge.task import ranges, selftest
-from kopt.judge.task.placement import build_on
+from kopt.judge.task import ranges, recorded
+from kopt.judge.task.placement import Seeded, build_on
 from kopt.judge.task.resizing import resized
 from kopt.judge.task.values import Arguments, Inputs, checksum, dtype_of, require_dense
 from kopt.judge.task.variation import draw_like
@@ -46,6 +47,7 @@ class Examples:
     ) -> None:
         self._task, self._module, self._device, self._blamed = task, module, device, blamed
         self.spares_memory = True  # a task that keeps the inputs that it first made must never make them empty
+        self.seeds_calls = False  # for an operator that draws random numbers: both sides then draw the same
         self._is_declared = task.inputs is None and hasattr(module, "get_workload")
         self._is_fresh: dict[bool, bool] = {}  # whether the seed changes the values: of examples, and of the others
         self._fixed: list[Inputs] | None = None
@@ -61,7 +63,17 @@ class Examples:
             workload = self._declared()
             has_examples = hasattr(self._module, "get_input_sets")
             return workload, [point.sizes for point in workload.points] if has_examples else []
-        return ranges.infer([inputs.specs() for inputs in self._cheaply(lambda device: self._examples(0, device))])
+        found = ranges.infer([inputs.specs() for inputs in self._cheaply(lambda device: self._examples(0, device))])
+        return ranges.with_any_seed(*found, self._seed_paths()) if self._task.kind == "operator" else found
+
+    def _seed_paths(self) -> list[str]:
+        """The arguments of an operator that are seeds, by their names. No two of its real calls have the same."""
+        try:
+            names = list(inspect.signature(self._function(str(self._task.entry))).parameters)
+        except (ValueError, TypeError):
+            return []
+        seeds = [(index, name) for index, name in enumerate(names) if "seed" in name.lower().split("_")]
+        return [path for index, name in seeds for path in (f"args[{index}]", f"kwargs[{name!r}]")]
 
     def _cheaply(self, make: Callable[[torch.device], Any]) -> Any:
         """With no memory spent, where the task's code allows."""
@@ -85,7 +97,11 @@ class Examples:
             if is_example and not self._is_fresh[is_example]:
                 self._fixed = self._examples(0, self._device)
         inputs = self._own(seed, sizes, self._device)
-        return inputs if self._is_fresh[is_example] else inputs.holding(draw_like(inputs.tensors, seed))
+        fresh = inputs if self._is_fresh[is_example] else inputs.holding(draw_like(inputs.tensors, seed))
+        return self.seeded(fresh, seed)
+
+    def seeded(self, inputs: Inputs, seed: int) -> Inputs:
+        return Inputs.of(Seeded(seed, inputs.arguments())) if self.seeds_calls else inputs  # type: ignore[arg-type]
 
     def _or_main(self, sizes: Sizes | None) -> Sizes:
         return self.workload.main_sizes if sizes is None else sizes
@@ -148,14 +164,12 @@ class Examples:
                 raise InputError(f"{task.path}: get_input_sets() must return a list of what get_inputs() returns")
             named = getattr(module, "get_input_kwarg_sets", lambda: [self._keywords() for _ in sets])()
             return [as_arguments(values, kwargs) for values, kwargs in zip(sets, named, strict=True)]
-        if hasattr(module, "get_inputs") or task.kind == "module":
+        if hasattr(module, "get_inputs") or not task.calls:
             values = self._function("get_inputs")()
             if values is None:
                 raise InputError(f"{task.path}: get_inputs() returns None; it must return the list of inputs")
             return [as_arguments(values, self._keywords())]
-        if device.type == "meta":
-            raise InputError("a self-test needs real tensors")
-        return selftest.recorded_calls(module, task)
+        return [inputs.arguments() for inputs in recorded.examples(task.calls, device)]
 
     def _keywords(self) -> dict[str, Any]:
         return dict(getattr(self._module, "get_input_kwargs", dict)())

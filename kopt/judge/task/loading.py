@@ -7,19 +7,33 @@ import re
 import sys
 import tempfile
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
+import triton
 from triton.compiler.errors import CompilationError
 from triton.errors import TritonError
 
+from kopt.errors import InputError, KoptError
 from kopt.hw.cpu import MissingCompiler, UnsupportedOp
-from kopt.records import Failure, Reason, digest
+from kopt.records import Failure, Reason, Task, digest
+from kopt.source.packages import import_root, module_name
 
 TASK_MODULE = "kopt_task"
 CANDIDATE_MODULE = "kopt_candidate"
 _DETAIL_LIMIT = 2000
+_WANTS_CUDA = re.compile(
+    r"compiled with CUDA|NVIDIA driver|No CUDA GPUs|[Ee]xpected a cuda device|\bis_cuda\b|_cuda_\w+|torch\.cuda\."
+    r"|type\s*[=!]=\s*.cuda|max_num_regs|multiprocessor_count"
+)
+_LACKS_PART_OF_TRITON = re.compile(
+    r"(No module named|cannot import name .* from|module) 'triton[.']|trans_[ab]'|'(JITFunction|CompiledKernel)' object"
+)
 
 # A worker's scratch folder. @triton.jit reads a function's text from a real file, so every source is saved.
 source_folder: Path | None = None
@@ -33,15 +47,24 @@ class Rejection(Exception):
         self.failure = Failure(reason, detail[:_DETAIL_LIMIT])
 
 
+def new_module(source: str, name: str, seen_as: str | None = None) -> tuple[ModuleType, str]:
+    """An empty module for it, and where its text is saved. `seen_as` becomes `__file__`, for the data beside it."""
+    module, path = ModuleType(name), _saved(source, name)
+    module.__file__ = seen_as or path
+    sys.modules[name] = module
+    return module, path
+
+
 def import_source(source: str, name: str, seen_as: str | None = None) -> ModuleType:
-    """`seen_as` becomes its `__file__`, so that it finds the data files beside it."""
+    module, path = new_module(source, name, seen_as)
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _saved(source: str, name: str) -> str:
     path = Path(source_folder or _own_folder().name, f"{name}_{digest(source)}.py")
     path.write_text(source, encoding="utf-8")
-    module = ModuleType(name)
-    module.__file__ = seen_as or str(path)
-    sys.modules[name] = module
-    exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
-    return module
+    return str(path)
 
 
 @functools.cache
@@ -49,11 +72,55 @@ def _own_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="kopt-")
 
 
-def open_neighbours(task_path: str) -> None:
-    """Let a task import the files beside it. They come last, so that one named `random.py` shadows no library."""
-    folder = str(Path(task_path).parent)
-    if folder not in sys.path:
-        sys.path.append(folder)
+def open_neighbours(task: Task) -> None:
+    """Let a task import its package, and the files beside it. Those come last, so that `random.py` hides no library."""
+    folder, root = Path(task.path).parent, import_root(task.path, task.source)
+    if root != folder.absolute() and str(root) not in sys.path:
+        sys.path.insert(0, str(root))  # before an installed copy
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    if task.kind == "operator" and task.script:
+        sys.meta_path.insert(0, _WithoutTests(module_name(task.path, root), task))
+
+
+class _WithoutTests:
+    """A package may import the task's own file, as its `__init__.py` often does. That must not run its tests."""
+
+    def __init__(self, name: str, task: Task) -> None:
+        self._name, self._task = name, task
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        found = PathFinder.find_spec(name, path) if name == self._name else None
+        if found is None or found.origin is None or Path(found.origin).resolve() != Path(self._task.path).resolve():
+            return None
+        found.loader = SourceFileLoader(name, _saved(self._task.source, TASK_MODULE))
+        return found
+
+
+@contextmanager
+def blamed(task: Task, device: torch.device, what: str) -> Iterator[None]:
+    """Report what the task's own code raises as bad input."""
+    try:
+        yield
+    except KoptError:
+        raise
+    except (Exception, SystemExit) as error:
+        if is_out_of_memory(error) or is_device_fault(error):
+            raise
+        raise InputError(blame(task, device, what, error)) from None
+
+
+def blame(task: Task, device: torch.device, what: str, error: BaseException) -> str:
+    if isinstance(error, MissingCompiler):
+        return str(error)
+    cause = explain(error, TASK_MODULE)
+    if device.type != "cuda" and _WANTS_CUDA.search(cause):
+        return (
+            f"{task.path} is written for CUDA, and this run is on the CPU. Run it on an NVIDIA GPU. It stops at {cause}"
+        )
+    if _LACKS_PART_OF_TRITON.search(cause):
+        return f"{task.path} is written for another release of Triton than {triton.__version__}: {cause}"
+    return f"{task.path} {what}: {cause}"
 
 
 def explain(error: BaseException, module: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from unittest import mock
 
 import numpy
@@ -27,7 +27,7 @@ class _Redirect(TorchFunctionMode):
             return args[0].to(self.device)
         if func is Tensor.to and len(args) > 1 and isinstance(args[1], str | torch.device) and "cuda" in str(args[1]):
             args = (args[0], self.device, *args[2:])
-        if kwargs.get("device") is not None and func is not Tensor.to:
+        if kwargs.get("device") is not None and (func is not Tensor.to or "cuda" in str(kwargs["device"])):
             kwargs["device"] = self.device
         return func(*args, **kwargs)
 
@@ -43,6 +43,21 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
     random.seed(seed)
     numpy.random.seed(seed % 2**32)
+
+
+class Seeded(NamedTuple):
+    """Unpickled, it seeds the generators and becomes its arguments. Those are unpickled just before every call."""
+
+    seed: int
+    arguments: Any
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _after_seeding, (self.seed, self.arguments)
+
+
+def _after_seeding(seed: int, arguments: Any) -> Any:
+    seed_everything(seed)
+    return arguments
 
 
 def build_on(device: torch.device, seed: int, build: Callable[[], T]) -> T:

@@ -58,6 +58,18 @@ def fit(
     return _signature(columns, finder)
 
 
+def with_any_seed(workload: Workload, places: list[Sizes], paths: Sequence[str]) -> tuple[Workload, list[Sizes]]:
+    """The same, with a range for the first of these arguments that is one integer in all examples."""
+    seed = next((spec for spec in workload.inputs if spec.path in paths and is_integer(spec)), None)
+    if seed is None:
+        return workload, places
+    value = int(str(seed.value))
+    inputs = tuple(TensorSpec(spec.path, follows="seed") if spec is seed else spec for spec in workload.inputs)
+    bounds = (*workload.ranges, Range("seed", min(0, value), max(2**31 - 1, value)))
+    points = tuple(replace(point, sizes=point.sizes | {"seed": value}) for point in workload.points)
+    return replace(workload, inputs=inputs, ranges=bounds, points=points), [at | {"seed": value} for at in places]
+
+
 def with_points(workload: Workload, points: Sequence[Point]) -> Workload:
     main = max(range(len(points)), key=lambda index: elements_at(workload, points[index].sizes))
     return replace(workload, points=tuple(points), main=main)

@@ -16,7 +16,7 @@ from kopt.errors import InputError
 from kopt.hw import cpu
 from kopt.hw.worker import sandbox
 from kopt.hw.worker.messages import Spawn
-from kopt.judge.task import kernel_keys, loading, precision, tasks
+from kopt.judge.task import autotuning, kernel_keys, loading, precision, tasks
 from kopt.judge.task.tasks import LoadedTask
 from kopt.judge.task.values import checksum
 
@@ -56,6 +56,8 @@ def become(spawn: Spawn) -> sandbox.Containment:
     torch.set_num_threads(spawn.device.units if spawn.device.kind == "cpu" else 1)
     if spawn.task is not None:
         precision.loosen(spawn.task.precision)
+        if spawn.role == "runner" and spawn.task.kind == "operator":
+            autotuning.shorten_benchmarks()
     if spawn.device.kind == "cpu":
         cpu.activate()
     return containment
@@ -63,12 +65,17 @@ def become(spawn: Spawn) -> sandbox.Containment:
 
 def load_on_device(spawn: Spawn) -> LoadedTask:
     assert spawn.task is not None
-    if spawn.device.kind == "cuda":
-        try:
-            torch.cuda.init()
-        except (RuntimeError, AssertionError) as error:
-            raise InputError(f"torch cannot use cuda:{spawn.device.index}: {error}. See `kopt doctor`") from None
-    return tasks.load(spawn.task, torch.device("cuda", 0) if spawn.device.kind == "cuda" else torch.device("cpu"))
+    return tasks.load(spawn.task, open_device(spawn))
+
+
+def open_device(spawn: Spawn) -> torch.device:
+    if spawn.device.kind != "cuda":
+        return torch.device("cpu")
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"torch cannot use cuda:{spawn.device.index}: {error}. See `kopt doctor`") from None
+    return torch.device("cuda", 0)
 
 
 def load_libraries(device: torch.device, ops: Collection[str]) -> None:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
-from kopt.errors import InputError, KoptError
+from kopt.errors import InputError
 from kopt.export.runtime.training_guard import _dropout_rates
-from kopt.hw.cpu import MissingCompiler
 from kopt.judge.task import dropout, loading
 from kopt.judge.task.examples import Examples, as_arguments
 from kopt.judge.task.loading import Rejection
@@ -42,27 +41,16 @@ class LoadedTask:
         self.device = device
         self.has_dropout_modules = False
         self.dropout_rates: dict[str, float] = {}
-        loading.open_neighbours(task.path)
+        loading.open_neighbours(task)
         dropout.FunctionalDropout.turn_off()
-        with self.blamed("cannot be imported"):
+        with self.blamed("cannot be imported"), torch.enable_grad():  # as in plain Python
             self.module: ModuleType = build_on(
                 device, _CONSTRUCTOR_SEED, lambda: loading.import_source(task.source, loading.TASK_MODULE, task.path)
             )
         self.examples = Examples(task, self.module, device, self.blamed)
 
-    @contextmanager
-    def blamed(self, what: str) -> Iterator[None]:
-        """Report what the task's own code raises as bad input."""
-        try:
-            yield
-        except KoptError:
-            raise
-        except MissingCompiler as error:
-            raise InputError(str(error)) from None
-        except (Exception, SystemExit) as error:
-            if loading.is_out_of_memory(error) or loading.is_device_fault(error):
-                raise
-            raise InputError(f"{self.task.path} {what}: {loading.explain(error, loading.TASK_MODULE)}") from None
+    def blamed(self, what: str) -> AbstractContextManager[None]:
+        return loading.blamed(self.task, self.device, what)
 
     def reference(self, *, without_values: bool = False, with_dropout: bool = False) -> nn.Module:
         """A new instance on the device, or else on the meta device, in its mode, with dropout off."""

@@ -67,6 +67,9 @@ def draw_like(tensors: Sequence[Tensor], seed: int) -> list[Tensor]:
     """New values for inputs that are always the same, keeping their range, their zeros, and any indices and masks."""
     fresh = [copy_of(tensor) for tensor in tensors]
     floats = [tensor for tensor in fresh if tensor.is_floating_point() and tensor.numel() and tensor.element_size() > 1]
+    integers = [tensor for tensor in fresh if tensor.numel() > 1 and not any(tensor is each for each in floats)]
+    # Zeros are more often a buffer for the result than something that it depends on.
+    shuffles = not any(bool(tensor.any()) for tensor in floats) and not (floats and all(map(_is_sorted, integers)))
     for index, tensor in enumerate([tensor for tensor in floats if is_continuous(tensor)] or floats):
         memory = span(tensor)
         low, high = memory.min(), memory.max()
@@ -76,11 +79,16 @@ def draw_like(tensors: Sequence[Tensor], seed: int) -> list[Tensor]:
             memory.mul_(1 + 0.5 * noise(memory, seed + index))
             if low.isfinite() and high.isfinite():
                 memory.clamp_(low, high)
-    if not floats:
-        for index, memory in enumerate(map(span, fresh)):
+    if shuffles:
+        unsorted = [tensor for tensor in integers if not _is_sorted(tensor)]  # offsets and lengths must stay valid
+        for index, memory in enumerate(map(span, unsorted or integers)):
             order = torch.randperm(memory.numel(), generator=seeded(memory, seed + index), device=memory.device)
             memory.copy_(memory[order])
     return fresh
+
+
+def _is_sorted(tensor: Tensor) -> bool:
+    return is_integral(tensor) and tensor.dim() == 1 and bool((tensor.long().diff() >= 0).all())
 
 
 def perturbation(

@@ -17,6 +17,7 @@ from kopt.engine.pools.local.processes import Placement
 from kopt.engine.pools.local.seeding import Seeding
 from kopt.engine.pools.local.spawner import Spawner
 from kopt.engine.retry import retrying
+from kopt.engine.search.knobs.original import operator_seeds
 from kopt.errors import KoptError
 from kopt.hw.worker import messages
 from kopt.records import Candidate, Failure, Measurement, Profile, Region, Seed, Task, TaskInfo
@@ -62,6 +63,8 @@ class LocalEvaluator:
         prepared = await judge.prepare()
         self._calls, self._compile_placement = prepared.calls, replace(placement, device=prepared.info.device)
         self._is_prepared.set()
+        for seed in operator_seeds(self._task, prepared.info) if seeds and self._task.kind == "operator" else ():
+            self._seeding.add(seed)
         judge.fill_spares()
         is_lazy = self._pool.lazy_baselines
         resident, peak = self._needs(judge)
@@ -161,8 +164,6 @@ class LocalEvaluator:
         return self._jobs[-1]
 
     def _start_seeds(self, placement: Placement, plans: Sequence[str]) -> list[anyio.Event]:
-        if self._task.kind == "operator":
-            self._seeding.add(Seed("original", self._task.source))
         self._seeding.plans_left = len(plans)
         began = {plan: anyio.Event() for plan in plans}
         for plan, event in began.items():

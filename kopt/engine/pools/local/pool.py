@@ -15,6 +15,7 @@ from kopt.engine.pools.local.evaluator import LocalEvaluator
 from kopt.engine.pools.local.lease import DeviceLease, DeviceMemory
 from kopt.engine.pools.local.processes import ForkServer, Placement
 from kopt.engine.pools.local.profiling import Profiler
+from kopt.engine.pools.local.recording import with_calls
 from kopt.hw import devices as hardware
 from kopt.records import Device, Task
 
@@ -90,7 +91,7 @@ class LocalWorkers:
             enter_phase("starting the workers")
             placement = min(self.placements, key=lambda placement: self._tenants[placement.device.index])
             self._claim(placement, exits)
-            evaluator = LocalEvaluator(self, task, exits)
+            evaluator = LocalEvaluator(self, await with_calls(task, self.fork_server, placement, exits), exits)
             await evaluator.start(placement, seeds=seeds)
             yield evaluator
 

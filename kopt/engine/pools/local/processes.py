@@ -19,6 +19,7 @@ import msgspec
 
 from kopt.engine.log import log
 from kopt.engine.phases import enter_phase
+from kopt.engine.pools.local.crashes import crash_in
 from kopt.engine.pools.local.environment import hidden_paths
 from kopt.engine.pools.local.lease import DeviceLease, DeviceMemory
 from kopt.engine.pools.local.parent import Parent, is_dying
@@ -104,7 +105,8 @@ class Worker:
             self._require_sound_scratch(last_words)
             if await self._parent.was_killed(self.pid):
                 raise WorkerKilled from None
-            raise WorkerGone(f"a worker ended without an answer: {last_words}") from None
+            crash = crash_in(self.scratch / "output.log")
+            raise WorkerGone(crash or f"a worker ended without an answer: {last_words}") from None
         if not isinstance(message, messages.WantDevice | messages.Compiling | messages.Phase):
             self._require_sound_scratch(_complaint_in(message))
         return message

@@ -133,11 +133,12 @@ class Agent:
 
 def unpack(task: Task, files: dict[str, bytes], folder: Path) -> Task:
     """The task as this node finds it. On a shared file system that is where it stands, beside its data files."""
-    path = Path(task.path)
+    path, task = Path(task.path), replace(task, calls=None if task.calls is None else "")  # each node records its own
     with suppress(OSError):
         if path.exists() and all((path.parent / name).read_bytes() == content for name, content in files.items()):
             return task
-    for name, content in {path.name: task.source.encode(), **files}.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
-    return replace(task, path=str(folder / path.name))
+    home = folder.joinpath(*path.parent.parts[1:])  # its package may lie above it
+    for name, content in {path.name: task.text.encode(), **files}.items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_bytes(content)
+    return replace(task, path=str(home / path.name))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections import deque
 
+from kopt.engine.search.knobs.hints import Hints, hints_in
 from kopt.engine.search.knobs.launches import find_in_launches
 from kopt.engine.search.knobs.space import Space
 from kopt.engine.search.knobs.syntax import File, last_name, parse
@@ -33,17 +34,25 @@ def analyse(source: str) -> Space:
     file = parse(source)
     if file is None:
         return Space(source, digest(source))
-    found = Findings()
     try:
-        find_tables(file, found)
-        find_autotuned(file, found)
-        find_in_launches(file, found)
+        found = findings_in(file, hints_in(source))
     except RecursionError:  # an expression nested too deeply to follow
         return Space(source, digest(source))
     fingerprints = {
         name: digest(file.text(kernel).replace(f"def {name}(", "def (", 1)) for name, kernel in file.kernels.items()
     }
     return Space(source, _outline(file, found), found.knobs, found.holes, found.presets, fingerprints)
+
+
+def findings_in(file: File, hints: Hints) -> Findings:
+    found = Findings()
+    find_tables(file, found)
+    find_autotuned(file, found)
+    find_in_launches(file, found, hints)
+    unused = {knob.id for knob in found.knobs if hints.get(knob.id, 0) is None}
+    found.knobs = [knob for knob in found.knobs if knob.id not in unused]
+    found.holes = [hole for hole in found.holes if not any(knob.id in unused for knob in hole.knobs)]
+    return found
 
 
 def _outline(file: File, found: Findings) -> str:
@@ -66,6 +75,8 @@ def _outline(file: File, found: Findings) -> str:
             continue
         elif isinstance(node, ast.keyword) and node.arg in TRITON_DEFAULTS and is_hole(node.value):
             continue  # the same as leaving it out
+        elif node in found.bounded:
+            pending.append(found.bounded[node])
         elif isinstance(node, ast.Constant) and is_hole(node):
             words.append("knob")
         elif isinstance(node, ast.Call) and last_name(node) == "autotune":

@@ -5,12 +5,16 @@ from __future__ import annotations
 import ast
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from kopt.engine.search.knobs.arguments import arguments_of
+from kopt.engine.search.knobs.hints import Hints
 from kopt.engine.search.knobs.kernels import Usage, divisor_of, kind_by_name, usage_of
-from kopt.engine.search.knobs.space import Hole, Kind, Knob, LiteralHole, OptionHole
-from kopt.engine.search.knobs.syntax import File, Launch, bind, defaults_of, entries_of, last_name, names_in
+from kopt.engine.search.knobs.space import BoundHole, Hole, Kind, Knob, LiteralHole, OptionHole
+from kopt.engine.search.knobs.syntax import File, Launch, bind, last_name, names_in
 from kopt.engine.search.knobs.tables import TRITON_DEFAULTS, Findings
+from kopt.records.calls import SeenLaunch
 
 _SIZE_NAME = re.compile(r"DIM|HEAD|HIDDEN|FEAT|CHANNEL|GROUP|SEQ|KERNEL|POOL|WINDOW|^[A-Z]$", re.IGNORECASE)
 
@@ -40,36 +44,121 @@ class _Grid:
     divisions: list[_Division] = field(default_factory=list)
 
 
-def find_in_launches(file: File, found: Findings) -> None:
-    uses: list[_Use] = []
+@dataclass
+class _Site:
+    """One launch, and all that could be tuned in it."""
+
+    name: str
+    launch: Launch
+    uses: list[_Use] = field(default_factory=list)
+    absent: list[Knob] = field(default_factory=list)  # options that it leaves to Triton
+    computed: dict[Knob, ast.expr] = field(default_factory=dict)  # those that could be bounded as they are passed
+
+    def ids_of(self, name: str) -> set[str]:
+        return {use.knob.id for use in self.uses if use.knob.name == name}
+
+
+def find_in_launches(file: File, found: Findings, hints: Hints) -> None:
     fixed: set[ast.Constant] = set()  # literals that some kernel takes as a true size
-    count: Counter[str] = Counter()
-    for launch in file.launches:
-        name = launch.kernel.name
-        if name in found.covered:
-            continue
-        count[name] += 1
-        site = name if count[name] == 1 else f"{name}#{count[name]}"
-        usage = usage_of(file, launch.kernel)
-        arguments, complete = _arguments(file, launch)
-        uses += _constant_uses(file, launch, site, usage, arguments, fixed)
-        for option, default in TRITON_DEFAULTS.items():
-            kind: Kind = "warps" if option == "num_warps" else "stages"
-            matters = kind == "warps" or usage.has_loop
-            knob = Knob(site, option, kind, default, (name,), (), usage.has_dot, matters)
-            if option in arguments:
-                uses += _uses_of(knob, _literals(file, arguments[option]))
-            elif complete and (kind == "warps" or (usage.has_loop and usage.has_dot)):
-                end = _end_of_arguments(file, launch.call)
-                found.knobs.append(knob)
-                found.holes.append(OptionHole((end, end), knob))
+    sites = _sites(file, found, fixed)
+    bounded = set()
+    for site in sites:
+        end = _end_of_arguments(file, site.launch.call) if site.absent else 0
+        found.knobs += site.absent
+        found.holes += [OptionHole((end, end), knob) for knob in site.absent]
+        for knob, argument in site.computed.items():
+            if (usual := hints.get(knob.id)) and file.span(argument) not in [hole.span for hole in found.holes]:
+                inner = _within_bound(argument)
+                found.bounded |= {argument: inner} if inner else {}
+                found.knobs.append(knob := replace(knob, initial=usual))
+                found.holes.append(BoundHole(file.span(argument), knob, file.text(inner or argument)))
+                bounded.add((site.name, knob.name))
+    uses = [use for site in sites for use in site.uses if (site.name, use.knob.name) not in bounded]
     taken = [hole.span for hole in found.holes]
-    for use in _merge(uses):
+    for use in _merge([use for use in uses if hints.get(use.knob.id, 0) is not None]):
         spans = [file.span(literal) for literal in use.literals]
         overlaps = any(start <= at < end for at, _ in spans for start, end in taken)
         if not overlaps and not fixed & use.literals.keys():
             found.knobs.append(use.knob)
             found.holes += [_hole(file, use, literal) for literal in use.literals]
+
+
+def hints_for(file: File, found: Findings, seen: Sequence[SeenLaunch]) -> Hints:
+    """A literal is a knob only if some launch had its value. Where none had, the value that it did have is one."""
+    launched = {each.kernel for each in seen}
+    listed = [knob for knob in found.knobs if found.covered.intersection(knob.kernels)]
+    hints: dict[str, int | None] = {knob.id: None for knob in listed if launched.isdisjoint(knob.kernels)}
+    for site in _sites(file, found, set()):
+        launch = site.launch
+        lines = (0, *range(launch.call.lineno, (launch.call.end_lineno or 0) + 1))
+        own = [
+            each for each in seen if each.kernel == launch.kernel.name and (each.line in lines or not launch.is_direct)
+        ]
+        live = set()
+        for knob in (*site.absent, *(use.knob for use in site.uses)):
+            if own and (
+                knob in site.absent or any(each.constants.get(knob.name) in (None, knob.initial) for each in own)
+            ):
+                live.add(knob.name)
+            else:
+                hints[knob.id] = None
+        for knob, argument in site.computed.items():
+            if knob.name in live or not own or own[0].constants.get(knob.name, 0) < 1:
+                continue
+            hints = {key: value for key, value in hints.items() if key not in site.ids_of(knob.name)}
+            if not _within_bound(argument):  # or else its own cap serves, though this call stays below it
+                hints[knob.id] = own[0].constants[knob.name]
+    return hints
+
+
+def _sites(file: File, found: Findings, fixed: set[ast.Constant]) -> list[_Site]:
+    sites = []
+    count: Counter[str] = Counter()
+    can_bound = not any(file.globals_named(name) for name in ("min", "max"))
+    for launch in file.launches:
+        name = launch.kernel.name
+        if name in found.covered:
+            continue
+        count[name] += 1
+        sites.append(site := _Site(name if count[name] == 1 else f"{name}#{count[name]}", launch))
+        usage = usage_of(file, launch.kernel)
+        arguments, complete = arguments_of(file, launch)
+        site.uses += _constant_uses(file, launch, site.name, usage, arguments, fixed)
+        knobs = [
+            Knob(site.name, size, "block", 0, (name,), (), usage.has_dot) for size in _free_sizes(file, launch, usage)
+        ]
+        for option, default in TRITON_DEFAULTS.items():
+            kind: Kind = "warps" if option == "num_warps" else "stages"
+            matters = kind == "warps" or usage.has_loop
+            knobs.append(knob := Knob(site.name, option, kind, default, (name,), (), usage.has_dot, matters))
+            if option in arguments:
+                site.uses += _uses_of(knob, _literals(file, arguments[option]))
+            elif complete and (kind == "warps" or (usage.has_loop and usage.has_dot)):
+                site.absent.append(knob)
+        for knob in knobs if can_bound else ():
+            argument = arguments.get(knob.name)
+            if hasattr(argument, "lineno") and argument and not isinstance(argument, ast.Constant):
+                site.computed[knob] = argument
+    return sites
+
+
+def _free_sizes(file: File, launch: Launch, usage: Usage) -> list[str]:
+    """The block sizes that can change at the launch itself, since nothing else on the host was computed from them."""
+    from_meta = _read_grid(file, launch.grid).reads
+    sizes = [parameter.arg for parameter in launch.kernel.args.args if _is_constexpr(file, parameter)]
+    sizes = [name for name in sizes if name in from_meta or (name in usage.loop_steps and name not in usage.grid_steps)]
+    return [name for name in sizes if _kind(name, usage, name in from_meta, name in from_meta) == "block"]
+
+
+def _is_constexpr(file: File, node: ast.arg) -> bool:
+    return node.annotation is not None and "constexpr" in file.text(node.annotation)
+
+
+def _within_bound(node: ast.expr) -> ast.expr | None:
+    match node:
+        case ast.Call(ast.Name("min" | "max"), [inner, ast.Constant(int())], []):
+            return inner
+    return None
 
 
 def _literals(file: File, node: ast.AST) -> list[ast.Constant]:
@@ -89,18 +178,6 @@ def _uses_of(knob: Knob, literals: list[ast.Constant]) -> list[_Use]:
     return [_Use(replace(knob, site=site, initial=_value(literal)), {literal: 0}) for site, literal in pairs]
 
 
-def _arguments(file: File, launch: Launch) -> tuple[dict[str, ast.expr], bool]:
-    """A launch's arguments by name, and whether an option can be added with no risk of giving it twice."""
-    arguments = defaults_of(launch.kernel) | bind(launch.call, launch.kernel)
-    spread = [keyword.value for keyword in launch.call.keywords if keyword.arg is None]
-    tables = [entries_of(origin) for value in spread for origin in file.origins(value)]
-    for table in tables:
-        arguments |= table or {}
-    decorators = "".join(map(file.text, launch.kernel.decorator_list))
-    has_arguments = bool(launch.call.args or launch.call.keywords)
-    return arguments, has_arguments and None not in tables and "num_" not in decorators
-
-
 def _constants(file: File, launch: Launch, arguments: dict[str, ast.expr]) -> dict[str, list[ast.Constant]]:
     """The compile-time names that a kernel sees, with the literals behind each."""
     kernel = launch.kernel
@@ -114,7 +191,7 @@ def _constants(file: File, launch: Launch, arguments: dict[str, ast.expr]) -> di
             sources[last_name(node.target)] = node.value
     for parameter in parameters:
         sources.pop(parameter.arg, None)
-        if parameter.annotation and "constexpr" in file.text(parameter.annotation) and parameter.arg in arguments:
+        if _is_constexpr(file, parameter) and parameter.arg in arguments:
             sources[parameter.arg] = arguments[parameter.arg]
     return {name: literals for name, node in sources.items() if (literals := _literals(file, node))}
 
@@ -124,6 +201,9 @@ def _constant_uses(
 ) -> list[_Use]:
     constants = _constants(file, launch, arguments)
     grid = _read_grid(file, launch.grid)
+    for again in (_read_grid(file, call.func.slice) for call in launch.reruns if isinstance(call.func, ast.Subscript)):
+        grid.reads |= again.reads
+        grid.divisions += again.divisions
     for argument in arguments.values():  # a count of tiles, or a buffer with a place for each
         grid.divisions += [replace(each, axis=None) for each in _read_grid(file, argument).divisions if each.rounds_up]
     own = {literal for literals in constants.values() for literal in literals}
@@ -147,6 +227,8 @@ def _constant_uses(
             fixed.update(literals if kind_by_name(name) is None or name in usage.grid_steps else ())
             continue
         knob = Knob(site, name, kind, 0, (launch.kernel.name,), (), usage.has_dot)
+        passed_again = (bind(call, launch.kernel).get(name) for call in launch.reruns)
+        repeats[name] |= {literal: 0 for node in passed_again if node for literal in _literals(file, node)}
         for use in _uses_of(knob, literals):
             for literal, offset in repeats[name].items():
                 if _value(literal) - offset == use.knob.initial and (literal not in own or len(literals) == 1):
@@ -191,7 +273,7 @@ def _read_grid(file: File, expression: ast.expr) -> _Grid:
 def _repeaters(
     division: _Division, literal: ast.Constant, constants: dict[str, list[ast.Constant]], usage: Usage
 ) -> list[str]:
-    """The constants whose value a grid spells out again. Where it cannot be told which, they all move together."""
+    """The constants whose value a grid repeats. Where it cannot be told which, they all move together."""
     names = [name for name, literals in constants.items() if literal.value in [other.value for other in literals]]
     names = [name for name in names if name in usage.grid_steps]
     for narrowed in (

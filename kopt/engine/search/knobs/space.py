@@ -39,13 +39,16 @@ class Hole(Protocol):
     @property
     def span(self) -> Span: ...
 
+    @property
+    def knobs(self) -> tuple[Knob, ...]: ...
+
     def write(self, values: Mapping[str, Value]) -> str: ...
 
     def read(self, source: str, at: int) -> tuple[dict[str, Value], int] | None:
         """The values written at this position, and where they end."""
 
 
-def _spell(value: Value) -> str:
+def _emit(value: Value) -> str:
     return json.dumps(value) if isinstance(value, str) else repr(value)
 
 
@@ -60,9 +63,17 @@ def _parse(text: str) -> Value:
 
 
 @dataclass(frozen=True)
-class LiteralHole:
+class _OfOneKnob:
     span: Span
     knob: Knob
+
+    @property
+    def knobs(self) -> tuple[Knob, ...]:
+        return (self.knob,)
+
+
+@dataclass(frozen=True)
+class LiteralHole(_OfOneKnob):
     original: str
     offset: int = 0  # the 255 of `(n + 255) // 256` is its knob, less one
 
@@ -72,7 +83,7 @@ class LiteralHole:
         value = values[self.knob.id]
         if value == self.knob.initial:
             return self.original
-        return _spell(value + self.offset if self.offset and isinstance(value, int) else value)
+        return _emit(value + self.offset if self.offset and isinstance(value, int) else value)
 
     def read(self, source: str, at: int) -> tuple[dict[str, Value], int] | None:
         match = self._pattern.match(source, at)
@@ -82,11 +93,8 @@ class LiteralHole:
 
 
 @dataclass(frozen=True)
-class OptionHole:
+class OptionHole(_OfOneKnob):
     """A whole `, num_warps=4`, so that a launch has one structure with it and without."""
-
-    span: Span
-    knob: Knob
 
     _pattern = re.compile(r", (\w+)=(\d+)")
 
@@ -100,6 +108,25 @@ class OptionHole:
         if match and match[1] == self.knob.name:
             return {self.knob.id: int(match[2])}, match.end()
         return ({self.knob.id: self.knob.initial}, at) if self.span[0] == self.span[1] else None
+
+
+@dataclass(frozen=True)
+class BoundHole(_OfOneKnob):
+    """A value that the host computes or is given. It gets a cap or a floor, and so goes on following the sizes."""
+
+    expression: str
+
+    def write(self, values: Mapping[str, Value]) -> str:
+        value, usual = values[self.knob.id], self.knob.initial
+        if not isinstance(value, int) or not isinstance(usual, int) or value == usual:
+            return self.expression
+        return f"{'min' if value < usual else 'max'}({self.expression}, {value})"
+
+    def read(self, source: str, at: int) -> tuple[dict[str, Value], int] | None:
+        if match := re.compile(rf"m(?:in|ax)\({re.escape(self.expression)}, (\d+)\)").match(source, at):
+            return {self.knob.id: int(match[1])}, match.end()
+        is_as_written = source.startswith(self.expression, at)
+        return ({self.knob.id: self.knob.initial}, at + len(self.expression)) if is_as_written else None
 
 
 @dataclass(frozen=True)
@@ -124,7 +151,7 @@ class ConfigsHole:
 
     def write(self, values: Mapping[str, Value]) -> str:
         own = tuple(values[knob.id] for knob in self.knobs)
-        return self.original if own == self.as_written or None in own else self._pinned(map(_spell, own))
+        return self.original if own == self.as_written or None in own else self._pinned(map(_emit, own))
 
     def read(self, source: str, at: int) -> tuple[dict[str, Value], int] | None:
         ids = [knob.id for knob in self.knobs]

@@ -11,6 +11,7 @@ from itertools import accumulate
 
 from kopt.engine.search.knobs.space import Span
 from kopt.parsing import parse_module
+from kopt.source.outline import is_main_block
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -62,6 +63,8 @@ class Launch:
     kernel: ast.FunctionDef
     call: ast.Call
     grid: ast.expr
+    reruns: tuple[ast.Call, ...] = ()  # of the compiled kernel that the call returns, each with a grid of its own
+    is_direct: bool = True  # false for `kernel.warmup(...)`
 
 
 class File:
@@ -78,10 +81,15 @@ class File:
         self._attributes: dict[str, list[ast.AST]] = defaultdict(list)
         self._calls: dict[str, list[ast.Call]] = defaultdict(list)
         self._functions: list[tuple[Function, ast.AST]] = []
+        self._returns: dict[ast.AST, list[ast.AST]] = defaultdict(list)
+        self._stored: dict[tuple[str, object], list[ast.AST]] = defaultdict(list)  # by `table["key"] = value`
+        self._classes: list[ast.ClassDef] = []
+        self._reading: set[ast.expr] = set()
         self._indexed_calls: list[tuple[ast.Call, ast.Subscript]] = []
         self._index(self.tree, (self.tree,))
         for function, parent in self._functions:
             self._bind_parameters(function, parent)
+        self._bind_fields()
         self.launches = sorted(self._find_launches(), key=lambda launch: self.span(launch.call))
 
     def span(self, node: ast.expr | ast.stmt | ast.keyword) -> Span:
@@ -104,16 +112,35 @@ class File:
             return next((self._bindings[scope, node.id] for scope in scopes if (scope, node.id) in self._bindings), [])
         if isinstance(node, ast.Attribute):
             return self._attributes.get(node.attr, [])
-        if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
-            items = (_item(table, node.slice.value) for table in self.origins(node.value, depth=3))
-            return [item for item in items if item is not None]
+        match node:
+            case ast.Subscript(table, key):
+                return self._items(table, key)
+            case ast.Call(ast.Attribute(table, "get"), [key, *default]):
+                return [*self._items(table, key), *default]
+            case ast.Call(function):
+                return [value for each in self.definitions(function) for value in self._returns.get(each, ())]
         return []
+
+    def _items(self, table: ast.expr, key: ast.expr) -> list[ast.AST]:
+        """All of them, where the key is only known when it runs."""
+        if table in self._reading:  # as in `x = x[0]`
+            return []
+        self._reading.add(table)
+        tables = self.origins(table, depth=4)
+        self._reading.remove(table)
+        if isinstance(key, ast.Constant):
+            stored = self._stored.get((last_name(table), key.value), [])
+            return [*filter(None, (_item(each, key.value) for each in tables)), *stored]
+        containers = (each for each in tables if not isinstance(key, ast.Slice))
+        return [item for each in containers for item in getattr(each, "values", None) or getattr(each, "elts", ())]
 
     def origins(self, node: ast.AST, depth: int = 8) -> list[ast.expr]:
         """The expressions whose value `node` may take."""
         steps: list[ast.AST]
         if isinstance(node, ast.IfExp):
             steps = [node.body, node.orelse]
+        elif isinstance(node, ast.BoolOp):  # as in `config or DEFAULT`
+            steps = list(node.values)
         elif isinstance(node, ast.Call) and last_name(node) in ("constexpr", "int", "min"):
             steps = list(node.args)
         else:
@@ -138,11 +165,17 @@ class File:
         return self._line_starts[line - 1] + (column if text.isascii() else len(text.encode()[:column].decode()))
 
     def _index(self, node: ast.AST, scopes: tuple[ast.AST, ...]) -> None:
+        if is_main_block(node):
+            return
+        if isinstance(node, ast.ClassDef):
+            self._classes.append(node)
         if isinstance(node, ast.FunctionDef):
             if any(last_name(decorator) == "jit" for decorator in node.decorator_list):
                 self.kernels[node.name] = node
                 return
             self._bindings[scopes[0], node.name].append(node)
+            if isinstance(scopes[0], ast.ClassDef):
+                self._attributes[node.name].append(node)
         if isinstance(node, Function):
             self._functions.append((node, scopes[0]))
         if isinstance(node, Function | ast.ClassDef):
@@ -155,6 +188,8 @@ class File:
                 self._assign(target, node.value, scopes[0])
         elif isinstance(node, ast.AnnAssign | ast.NamedExpr) and node.value is not None:
             self._assign(node.target, node.value, scopes[0])
+        elif isinstance(node, ast.Return) and node.value is not None:
+            self._returns[scopes[0]].append(node.value)
         elif isinstance(node, ast.Call):
             self._scopes[node] = scopes
             self._calls[last_name(node)].append(node)
@@ -172,6 +207,24 @@ class File:
             self._attributes[last_name(target)].append(value)
         elif isinstance(target, ast.Name):
             self._bindings[scope, target.id].append(value)
+        elif isinstance(target, ast.Subscript) and isinstance(target.slice, ast.Constant):
+            self._stored[last_name(target.value), target.slice.value].append(value)
+
+    def _bind_fields(self) -> None:
+        """What config objects are made with: dataclasses, named tuples, namespaces and `triton.Config`."""
+        fields = {"Config": ["kwargs", "num_warps", "num_stages"], "SimpleNamespace": [], "Namespace": []}
+        fields |= {"replace": [], "_replace": []}
+        for node in self._classes:
+            fields[node.name] = [last_name(each.target) for each in node.body if isinstance(each, ast.AnnAssign)]
+        for (scope, name), values in self._bindings.items():
+            match values:
+                case [ast.Call(args=[_, names]) as call] if scope is self.tree and last_name(call) == "namedtuple":
+                    fields[name] = re.findall(r"\w+", self.text(names))
+        for name, known in fields.items():
+            for call in self._calls.get(name, ()):
+                given = [*zip(known, call.args, strict=False), *((each.arg, each.value) for each in call.keywords)]
+                for field, value in given:
+                    self._attributes[field or ""].append(value)
 
     def _bind_parameters(self, function: Function, parent: ast.AST) -> None:
         """A parameter stands for what callers in this file pass, or else for its default."""
@@ -188,12 +241,27 @@ class File:
             ]
 
     def _find_launches(self) -> Iterator[Launch]:
+        direct = {call: kernel for call, indexed in self._indexed_calls if (kernel := self._kernel_of(indexed.value))}
+        handles = [(call, indexed) for call, indexed in self._indexed_calls if call not in direct]
+
+        def reruns_of(call: ast.Call) -> tuple[ast.Call, ...]:
+            return tuple(each for each, indexed in handles if call in self.origins(indexed.value))
+
         for call, indexed in self._indexed_calls:
-            for origin in [indexed.value, *self.origins(indexed.value)]:
-                wrapped = origin.args[0] if isinstance(origin, ast.Call) and origin.args else origin
-                if last_name(wrapped) in self.kernels:
-                    yield Launch(self.kernels[last_name(wrapped)], call, indexed.slice)
-                    break
+            if call in direct:
+                yield Launch(direct[call], call, indexed.slice, reruns_of(call))
+        for call in (*self._calls.get("warmup", ()), *self._calls.get("run", ())):
+            grid = next((keyword.value for keyword in call.keywords if keyword.arg == "grid"), None)
+            if grid and isinstance(call.func, ast.Attribute) and (kernel := self._kernel_of(call.func.value)):
+                nearby = tuple(each for each, _ in handles if self.scope_of(each) is self.scope_of(call))
+                yield Launch(kernel, call, grid, reruns_of(call) or nearby, is_direct=False)
+
+    def _kernel_of(self, node: ast.expr) -> ast.FunctionDef | None:
+        for origin in [node, *self.origins(node)]:
+            wrapped = origin.args[0] if isinstance(origin, ast.Call) and origin.args else origin
+            if last_name(wrapped) in self.kernels:
+                return self.kernels[last_name(wrapped)]
+        return None
 
 
 def _item(table: ast.expr, key: object) -> ast.expr | None:

@@ -22,6 +22,7 @@ class Findings:
     holes: list[Hole] = field(default_factory=list)
     presets: dict[str, list[dict[str, Value]]] = field(default_factory=dict)
     covered: set[str] = field(default_factory=set)  # kernels whose launches are not to be searched further
+    bounded: dict[ast.AST, ast.expr] = field(default_factory=dict)  # for each `min(x, 64)` that is a knob, its `x`
 
 
 def _is_value(value: object) -> bool:

@@ -1,0 +1,28 @@
+"""The worker's side of a `Record` job."""
+
+from __future__ import annotations
+
+from kopt.errors import InputError
+from kopt.hw.worker.channel import Channel, Lease
+from kopt.hw.worker.messages import Record, Recorded, Spawn
+from kopt.judge.recording.choice import choose
+from kopt.judge.recording.recorder import Recording
+from kopt.judge.recording.script import record
+from kopt.judge.reference.risks import Risks
+from kopt.judge.task import setup
+from kopt.judge.task.compiling import give_way_while_compiling
+
+_TESTS = "its tests"
+
+
+def record_calls(spawn: Spawn, job: Record, engine: Channel, lease: Lease) -> Recorded:
+    task, device, risks = spawn.task, setup.open_device(spawn), Risks(engine.send, job.left_out)
+    assert task is not None
+    give_way_while_compiling(lease)
+    lease.change("shared")
+    if (recording := Recording.read(str(task.calls))) is None:
+        if _TESTS in job.left_out:
+            raise InputError("its tests crashed before they had made a call")
+        with risks.taking(_TESTS):
+            recording = record(task, device)
+    return Recorded(choose(task, recording, device, risks))

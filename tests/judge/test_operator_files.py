@@ -1,0 +1,126 @@
+"""Other people's files, in real workers. Most need only the step that records their calls."""
+
+from contextlib import AsyncExitStack
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kopt.engine.pools.local.recording import with_calls
+from kopt.errors import InputError, UnfitTask
+from kopt.judge.task import recorded
+from kopt.records import Candidate, Measurement
+from tests.operators.samples import INPUTS, LAUNCHER, LAYER, operator, task_of, write
+
+AGAIN = LAUNCHER.replace("twice(x)", "again(x)")
+
+
+@pytest.fixture
+def record(bench, tmp_path):
+    """Gives the entry, the shapes of each example's tensors, and all that was chosen."""
+
+    def record(text):
+        task = replace(task_of(tmp_path, text), calls=str(tmp_path / "calls"))
+        task = bench.portal.call(with_calls, task, bench.pool.fork_server, bench.pool.placements[0], AsyncExitStack())
+        examples = recorded.examples(task.calls, torch.device("cpu"))
+        return task.entry, [tuple(each.tensors[0].shape) for each in examples], recorded.chosen(task.calls)
+
+    return record
+
+
+def test_top_level_tests_give_the_examples_and_run_once_with_gradients_on(record, tmp_path):
+    tests = f"""
+        def test():
+            print("ran", file=open({str(tmp_path / "runs")!r}, "a"))
+            for length in (4096, 512):
+                Twice.apply(torch.randn(length, requires_grad=True, device="cuda")).sum().backward()
+
+        result = test()
+    """
+    for _ in range(2):
+        assert record(operator(LAYER, tests))[:2] == ("Twice_apply", [(4096,), (512,)])
+    assert (tmp_path / "runs").read_text() == "ran\n"
+
+
+def test_tests_that_nothing_calls_are_run_and_one_that_fails_costs_only_itself(record):
+    tests = """
+        import pytest
+
+        def test_broken():
+            raise ValueError("no such luck")
+
+        @pytest.mark.parametrize("shape", [(64,), (128,), (8, 4)])
+        def test_twice(shape):
+            twice(torch.randn(shape))
+    """
+    _, shapes, chosen = record(operator(tests))
+    assert shapes == [(64,), (128,)] and len(chosen.others) == 1
+    assert "ValueError: no such luck" in chosen.notes[-1]
+
+
+def test_an_integer_that_follows_no_size_makes_another_kind_of_call(record):
+    launcher = LAUNCHER.replace("(x):", "(x, n, block):").replace("x.numel()", "n").replace("256", "block")
+    tests = "for n, block in ((64, 16), (4096, 16), (112, 16), (16, 32)):\n    twice(torch.rand(n), n, block)"
+    _, shapes, chosen = record(operator(tests, launcher=launcher))
+    assert (shapes, chosen.others) == ([(64,), (4096,), (112,)], (3,))
+
+
+def test_a_launcher_that_prepares_anothers_input_gives_way(record):
+    entry, _, chosen = record(operator(AGAIN, "again(twice(torch.randn(64)))"))
+    assert entry == "again" and "The file also calls `twice`" in chosen.notes[0]
+
+
+def test_a_real_choice_of_launchers_is_listed(record):
+    with pytest.raises(InputError, match=r"\(twice, again\); pass --entry"):
+        record(operator(AGAIN, "x = torch.randn(64)\ntwice(x)\nagain(x)"))
+
+
+def test_a_call_that_the_kernel_is_wrong_for_is_left_out(record):
+    unmasked = operator("twice(torch.randn(512))\ntwice(torch.randn(1000))").replace(", i < n", "")
+    _, shapes, chosen = record(unmasked)
+    assert shapes == [(512,)] and "wrote past the end" in chosen.notes[0]
+
+
+def test_an_original_that_is_wrong_for_every_call_is_rejected_with_the_cause(record):
+    with pytest.raises(UnfitTask, match=r"`twice` of .* is itself rejected\. A kernel wrote past the end"):
+        record(operator("twice(torch.randn(1000))").replace(", i < n", ""))
+
+
+def test_a_crash_names_its_signal_and_the_users_line(bench, record):
+    text = operator("if __name__ == '__main__':\n    twice(torch.randn(4096))")
+    cause = "illegal memory access" if bench.on_gpu else r"Segmentation fault \(SIGSEGV\)"
+    with pytest.raises(InputError, match=cause) as caught:
+        record(text.replace("x + i,", "x + i.to(tl.int64) * (1 << 36),"))
+    assert "line 14 (`twice_kernel[(triton.cdiv(" in str(caught.value)
+
+
+def test_a_file_for_cuda_is_told_so_on_a_cpu(bench, record):
+    if bench.on_gpu:
+        pytest.skip("needs a machine without a GPU")
+    launcher = LAUNCHER.replace("    y =", "    assert x.is_cuda\n    y =")
+    with pytest.raises(InputError, match=r"is written for CUDA, and this run is on the CPU.*line 13"):
+        record(operator("twice(torch.randn(64, device='cuda'))", launcher=launcher))
+
+
+def test_a_file_in_a_package_that_launches_a_compiled_handle_is_judged(bench, tmp_path):
+    launcher = """
+        from mylib.sizes import LENGTH
+        from .factors import FACTOR
+
+        def twice(x):
+            y = torch.empty_like(x)
+            compiled = twice_kernel.warmup(x, y, x.numel(), BLOCK=256, grid=(1,))
+            compiled[(triton.cdiv(x.numel(), 256), 1, 1)](x, y, x.numel(), 256)
+            return y if FACTOR == 2 else None
+    """
+    files = {"__init__.py": "from .ops.op import twice\n", "sizes.py": "LENGTH = 512\n", "ops/factors.py": "FACTOR = 2"}
+    write(tmp_path / "mylib", files)
+    text = operator(INPUTS.replace("4096", "LENGTH"), "print(twice(None))", launcher=launcher)
+    task = task_of(tmp_path, text, "mylib/ops/op.py")
+
+    async def judge():
+        async with bench.pool.open(task, seeds=False) as evaluator:
+            return evaluator.info, await evaluator.measure(Candidate(task.source, ""))
+
+    info, outcome = bench.portal.call(judge)
+    assert info.inputs[0].shape == (512,) and isinstance(outcome, Measurement)
