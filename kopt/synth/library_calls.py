@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, storages, value, written_by
 from kopt.synth.graph.recorder import Recorder
+from kopt.synth.graph.shapes import CONVOLUTIONS, MATMULS
 from kopt.synth.graph.simplify import simplify
 from kopt.synth.graph.sizes import general_answer, is_fixed, smallest, typical
 
@@ -20,6 +21,7 @@ aten = torch.ops.aten
 
 _ALIGNMENT = 16  # bytes; cuBLAS has its fast kernels only for rows that start at multiples of this
 _WORTH_PADDING = 64  # multiply-adds for each element that has to be copied in the call
+_FEW_ROWS = 8
 _SMALL_MATMUL = 2**24  # multiply-adds
 _BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -76,6 +78,32 @@ def _padded(graph: Graph, node: fx.Node, more_depth: int, more_width: int) -> fx
         args = [*map(pad_bias, bias), pad(left, more_depth), pad(right, more_width, more_depth)]
     result = graph.call(node.target, *args, **({} if is_call(node, aten.linear) else node.kwargs))
     return graph.call(aten.slice.Tensor, result, -1, 0, value(node).shape[-1]) if more_width else result
+
+
+def widen_on_cpu(graph: Graph, context: Context) -> None:
+    """Without instructions for 16-bit types, a CPU's libraries are several times faster in fp32.
+
+    Weights are widened once, so they are held twice. A matmul of few rows waits for memory, and stays narrow.
+    """
+    for node in graph.find(*MATMULS, *CONVOLUTIONS, aten.scaled_dot_product_attention):
+        dtype = value(node).dtype
+        if context.target.is_gpu or dtype not in (torch.bfloat16, torch.float16) or graph.is_weight(node):
+            continue
+        rows = typical(value(node).numel()) // max(typical(math.prod(value(node).shape[-1:])), 1)
+        if is_call(node, aten.scaled_dot_product_attention):
+            rows = typical(value(node).shape[-2])
+        is_native = dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+        options = ("16 bits", "fp32") if is_native else ("fp32", "16 bits")
+        if rows < _FEW_ROWS or storages(node) & graph.written_storages():
+            continue
+        if context.choose("library type", options) == "fp32":
+            with graph.before(node):
+                narrow = [each for each in node.all_input_nodes if getattr(value(each), "dtype", None) == dtype]
+                wide = {each: graph.once(graph.call(aten.to.dtype, each, torch.float32)) for each in narrow}
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each, wide=wide: wide.get(each, each))
+                graph.replace(node, graph.call(aten.to.dtype, graph.call(node.target, *args, **kwargs), dtype))
+    if "library type" in context.offered:
+        simplify(graph)  # projections share their input
 
 
 def choose_attention(graph: Graph, context: Context) -> None:

@@ -61,6 +61,7 @@ RECIPES = (
     Recipe("convolutions", convolutions.rewrite),
     Recipe("matmuls", matmuls.rewrite),
     Recipe("padding", library_calls.pad_matmuls, built_in=True),
+    Recipe("widening", library_calls.widen_on_cpu, built_in=True),
     Recipe("reductions", reductions.rewrite),
     Recipe("pools", pools.rewrite),
     Recipe("pointwise_runs", pointwise_runs.rewrite),

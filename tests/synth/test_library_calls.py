@@ -87,6 +87,16 @@ def test_odd_matmuls_are_padded_and_their_weights_only_once(forward):
     assert_agrees(seed_of(source, ["padding"], **H100)[0])
 
 
+def test_a_cpu_multiplies_many_rows_in_fp32_and_few_in_their_own_type():
+    init = "self.a, self.b = nn.Linear(37, 9), nn.Linear(37, 9)\nself.bfloat16()"
+    source = task("return self.a(x) * self.b(x) + self.a(x[:1])", "torch.randn(20, 37).bfloat16()", init)
+    chosen = {"library type": "fp32"}
+    graph = rewrite(graph_of(source), BUILT_IN, Context(torch.device("cpu"), chosen=chosen)).graph
+    assert [value(node).itemsize for node in graph.find(aten.linear)] == [4, 4, 2]
+    assert sum(is_call(node, aten.to) for node in calls_of(graph)) == 3  # the input once, and two results
+    assert_agrees(seed_of(source, ["widening"], chosen=chosen)[0], tolerance=1e-2)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("backend", ["cudnn", "flash", "efficient"])

@@ -80,6 +80,7 @@ def compiled(request):
 @pytest.mark.parametrize(
     "forward",
     [
+        "return [self.fc(self.fc(each).sin()) for each in (x[0], x[:, 0].contiguous())]",
         "return F.layer_norm(x, [8]).softmax(1).cumsum(1) + x.amax((0, 1))",
         "return self.fc(x.transpose(0, 1).contiguous()).view(len(x), -1) / x.shape[1]",
         "return F.scaled_dot_product_attention(*[x.view(*x.shape[:2], 2, 4).transpose(1, 2)] * 3, is_causal=True)",

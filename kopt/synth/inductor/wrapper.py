@@ -48,7 +48,7 @@ class WrapperLifter(ast.NodeTransformer):
         self._sizes |= {
             symbol.name: generated.sizes.create_symintnode(symbol, hint=None) for symbol in _drawn(generated)
         }
-        self._formulas: dict[str, ast.expr] = {}  # of the sizes that Inductor gives names of its own
+        self._formulas: dict[str, ast.expr] = {}  # of the sizes that Inductor names, as they stand at this statement
         numbers = (each for node in emitter.graph.nodes for each in leaves_of([node.args, node.kwargs]))
         self._is_wide = any(isinstance(each, torch.SymInt) and largest(each) >= 2**31 for each in numbers)
         self._given: dict[str, Any] = {}  # graph nodes, by Inductor's names for them
@@ -70,7 +70,7 @@ class WrapperLifter(ast.NodeTransformer):
         *body, returned = self._flatten(call.body)
         lines = []
         for statement, following in zip(body, [*body[1:], returned], strict=True):
-            if self._hands_over(statement, following):
+            if self._hands_over(statement, following) or self._only_restates(statement):
                 continue
             text = self._statement(statement)
             lines += [*self._pending, *text.splitlines()]
@@ -86,7 +86,7 @@ class WrapperLifter(ast.NodeTransformer):
             elif isinstance(statement, ast.Assign) and ast.unparse(statement.value) == "args":
                 names = [each.id for each in ast.walk(statement.targets[0]) if isinstance(each, ast.Name)]
                 self._given = dict(zip(names, self.generated.inputs, strict=True))
-            elif not _DROPPED.match(ast.unparse(statement)) and not self._only_restates(statement):
+            elif not _DROPPED.match(ast.unparse(statement)):
                 yield statement
 
     def _only_restates(self, statement: ast.stmt) -> bool:
