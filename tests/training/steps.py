@@ -1,7 +1,7 @@
 """Builds training seeds from a task's source, and compares their gradients with the reference's."""
 
 import copy
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from unittest import mock
 
@@ -12,8 +12,9 @@ from torch.utils import _pytree as pytree
 import kopt.hw.cpu
 from kopt.judge.task import dropout, tasks
 from kopt.records import Task
-from kopt.synth.recipes import RECIPES
-from kopt.synth.training.planner import Choice, TrainingPlanner
+from kopt.synth.codegen.assemble import Draft
+from kopt.synth.inductor import Lifted
+from kopt.synth.training.planner import HALF_RECIPES, Choice, TrainingPlanner
 from kopt.synth.training.rules import RULES
 from tests.synth.helpers import assert_close, input_sets, load
 
@@ -35,17 +36,27 @@ def loaded_task(source, device="cpu", **settings):
         )
 
 
-def seed_of(source, rules=(), recipes=(), answers=None, device="cpu", precision="reference", **context):
-    """A seed's source, and the rules and recipes that matched. Keywords set fields of their `Context`."""
-    with loaded_task(source, device, precision=precision) as loaded:
+def seed_of(source, rules=(), recipes=(), answers=None, device="cpu", precision="reference", plain=False, **context):
+    """A seed's source, and the rules and recipes that matched. Keywords set fields of their `Context`.
+
+    A `plain` seed leaves to PyTorch what Inductor would write, and so is made in a fraction of the time.
+    """
+    with (
+        loaded_task(source, device, precision=precision) as loaded,
+        mock.patch("kopt.synth.training.planner._lift", _plain) if plain else nullcontext(),
+    ):
         planner = TrainingPlanner(loaded, "recipes")
         planner.context = replace(planner.context, **context)
         planner.trace()
-        chosen = [each for each in RULES if each.name in rules], [each for each in RECIPES if each.name in recipes]
+        chosen = [each for each in RULES if each.name in rules], [each for each in HALF_RECIPES if each.name in recipes]
         made = planner.make(Choice(*chosen, answers or {}))
     for error in (*made.faults.values(), *filter(None, [made.failure])):
         raise error
     return made.source, tuple(made.applied)
+
+
+def _plain(graph, program):
+    return Lifted([Draft.plain(graph, program)])
 
 
 def pair_of(seed, device="cpu"):
@@ -92,3 +103,17 @@ def assert_trains_alike(seed, tolerance=2e-5, device="cpu", in_float64=False):
         )
         assert_close(found, wanted, tolerance)
     assert (kopt.stats(fast).fast_calls, kopt.stats(fast).reasons) == (len(sets), {})
+
+
+def assert_as_exact(seed, floor=3e-6, factor=2):
+    """Against float64, no result or gradient is much worse than the original's."""
+    file, original, fast = pair_of(seed)
+    for inputs in input_sets(file):
+        wide = [each.double() if each.is_floating_point() else each for each in inputs]
+        wanted = pytree.tree_flatten_with_path(step(copy.deepcopy(original).double(), wide)[:2])[0]
+        found, usual = (pytree.tree_leaves(step(each, inputs)[:2]) for each in (fast, original))
+        for (path, exact), ours, theirs in zip(wanted, found, usual, strict=True):
+            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+            error, own = (((each - exact).norm() / exact.norm()).item() for each in (ours, theirs))
+            assert error <= max(floor, factor * own, torch.finfo(ours.dtype).eps / 2), pytree.keystr(path)
+    assert kopt.stats(fast).reasons == {}

@@ -42,6 +42,11 @@ class Applied:
         return fx.node.map_aggregate(result, lambda each: each.clone() if torch.is_tensor(each) else each)
 
 
+def _reads_only_sizes(target: Any) -> bool:
+    name = target.overloadpacket.__name__ if getattr(target, "namespace", "") == "aten" else ""
+    return name.startswith("new_") or name.endswith("_like")
+
+
 class _WithGradients(TorchDispatchMode):
     """Lies above the recorder, and follows which memory holds values that have a gradient."""
 
@@ -67,7 +72,7 @@ class _WithGradients(TorchDispatchMode):
             raise NotCapturable("forward detaches a tensor in place")
         if func.namespace != "prim" and (func is aten.detach.default or not torch.is_grad_enabled()):
             args, kwargs = fx.node.map_aggregate((args, kwargs), lambda x: STOP(x) if self._has_gradient(x) else x)
-        return self._follow((args, kwargs), func(*args, **kwargs))
+        return self._follow(() if _reads_only_sizes(func) else (args, kwargs), func(*args, **kwargs))
 
     def apply(self, function: Any, *args: Any) -> Any:
         if function is checkpoint.CheckpointFunction:  # the partition decides what is recomputed
@@ -122,7 +127,7 @@ def with_gradient(graph: Graph) -> set[fx.Node]:
     for node in graph.nodes:
         is_float = any(torch.is_tensor(each) and each.is_floating_point() for each in leaves_of(node.meta.get("val")))
         follows = any(storages(each) & memory for each in node.all_input_nodes) and not is_call(node, STOP)
-        if node.meta.get("trained") or (is_float and follows):
+        if node.meta.get("trained") or (is_float and follows and not _reads_only_sizes(node.target)):
             found.add(node)
             memory |= storages(node)
     return found

@@ -26,7 +26,7 @@ from kopt.synth.training.forward import STOP
 
 aten = torch.ops.aten
 
-_LEFT_TO_RECIPES = (aten.mm.default, aten.bmm.default, aten.addmm.default)
+_LEFT_TO_RECIPES = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.embedding_dense_backward.default)
 _allocating: list[Any] = []  # the tracer at work
 
 

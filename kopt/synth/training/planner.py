@@ -26,8 +26,9 @@ from kopt.synth.graph.ir import Graph
 from kopt.synth.inductor import Lifted, NotLiftable, lift
 from kopt.synth.recipes import RECIPES, Recipe
 from kopt.synth.rewrites import layout
-from kopt.synth.rewriting import Rewritten, rewrite
+from kopt.synth.rewriting import rewrite
 from kopt.synth.tracing import trace_task
+from kopt.synth.training import embeddings
 from kopt.synth.training.assemble import Step, step_source
 from kopt.synth.training.forward import check_differentiable, with_gradients
 from kopt.synth.training.halves import halves_of
@@ -37,6 +38,8 @@ from kopt.synth.training.rules import RULES
 _OWN_LAYOUT = {"layout_optimization": False}  # the saved tensors' layouts are settled before Inductor sees a half
 _SAVED = {"all": 1.0, "most": 0.7, "little": 0.35}  # shares of what the partitioner would save if memory were free
 _BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
+HALF_RECIPES = (Recipe("embeddings", embeddings.rewrite), *RECIPES)
+_SURE = ("embeddings", "matmuls")  # the compiler does far worse at these, and about as well at the others
 _MOST_SEEDS = 9
 _SEEDS_S = 120.0  # no further seed is begun after this long
 
@@ -79,7 +82,8 @@ class TrainingPlanner:
             return
         has_convolutions, seen = bool(layout.convolutions(self.cases[0][0])), set[str]()
         first = Choice(channels_last=has_convolutions)
-        first = replace(first, rules=RULES, recipes=RECIPES) if self.plan == "recipes" else first
+        sure = [each for each in HALF_RECIPES if each.name in _SURE]
+        first = replace(first, rules=RULES, recipes=sure) if self.plan == "recipes" else first
         pending = [first]
         while pending and len(seen) < _MOST_SEEDS and (not seen or time.monotonic() - started < _SEEDS_S):
             choice = pending.pop(0)
@@ -128,9 +132,9 @@ class TrainingPlanner:
             replace(first, rules=_without(first.rules, name), recipes=_without(first.recipes, name))
             for name in reversed(applied)
         ]
-        rules_alone = [replace(first, recipes=())] * bool(first.recipes)
+        lacking = [replace(first, recipes=HALF_RECIPES)] * bool(first.recipes) + lacking
         in_turns = [each for pair in zip_longest(others, lacking) for each in pair if each]
-        return [*rules_alone, *[replace(first, channels_last=False)] * first.channels_last, *in_turns]
+        return [*[replace(first, channels_last=False)] * first.channels_last, *in_turns]
 
     def make(self, choice: Choice) -> Made:
         context, made = replace(self.context, compiled=True, chosen=dict(choice.answers), offered={}), Made()
@@ -142,28 +146,26 @@ class TrainingPlanner:
         return made
 
     def _steps(self, choice: Choice, context: Context, made: Made) -> Iterator[Step]:
-        program, recipes = (
-            Program(self.loaded.task.source),
-            choice.recipes or [each for each in RECIPES if each.built_in],
-        )
+        def rewritten(graph: Graph, recipes: Sequence[Recipe], channels_last: bool = False) -> Graph:
+            done = rewrite(graph, recipes, own := replace(context, channels_last=channels_last))
+            context.offered = own.offered
+            made.applied |= dict.fromkeys(done.applied)
+            made.faults |= dict(done.faults)
+            return done.graph
+
+        program = Program(self.loaded.task.source)
+        recipes = [each for each in HALF_RECIPES if each.built_in or each in choice.recipes]
         for number, (graph, rates) in enumerate(self.cases):
-            joint, derived = self._joint(number, graph, choice, context, keeps_masks=bool(rates))
+            derived = rewritten(graph, choice.rules, choice.channels_last)
+            joint = self._joint(number, derived, context, keeps_masks=bool(rates))
             halves = halves_of(joint, _SAVED[context.choose("saved", list(_SAVED))])
-            both = [rewrite(half, recipes, context) for half in (halves.forward, halves.backward)]
-            for each in (derived, *both):
-                made.applied |= dict.fromkeys(each.applied)
-                made.faults |= dict(each.faults)
-            forward, backward = (_lift(each.graph, program) for each in both)
+            forward, backward = (_lift(rewritten(each, recipes), program) for each in (halves.forward, halves.backward))
             made.has_kernels |= bool(forward.kernels or backward.kernels or made.applied)
             yield Step(halves, forward.draft, backward.draft, rates, self.frozen)
 
-    def _joint(
-        self, number: int, graph: Graph, choice: Choice, context: Context, *, keeps_masks: bool
-    ) -> tuple[Joint, Rewritten]:
+    def _joint(self, number: int, graph: Graph, context: Context, *, keeps_masks: bool) -> Joint:
         """Seeds that differ only in their halves share it."""
-        own = replace(context, channels_last=choice.channels_last)
-        derived, backend = rewrite(graph, choice.rules, own), "usual"
-        context.offered = own.offered
+        backend = "usual"
         # Each backend draws other masks.
         if (
             graph.device.type == "cuda"
@@ -171,11 +173,11 @@ class TrainingPlanner:
             and not keeps_masks
         ):
             backend = context.choose("library attention", ["usual", *_BACKENDS])
-        if (key := repr((number, backend, derived.graph.fingerprint()))) not in self._joints:
+        if (key := repr((number, backend, graph.fingerprint()))) not in self._joints:
             order = [_BACKENDS.get(backend), *_BACKENDS.values(), SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
             with sdpa_kernel(list(dict.fromkeys(order)), set_priority=True) if order[0] else nullcontext():
-                self._joints[key] = joint_of(derived.graph)
-        return self._joints[key], derived
+                self._joints[key] = joint_of(graph)
+        return self._joints[key]
 
 
 def _lift(graph: Graph, program: Program) -> Lifted:

@@ -21,25 +21,25 @@ from kopt.synth.kernels.matmul.matching import TARGETS
 
 aten = torch.ops.aten
 
-_LEAST_CLASSES = 256  # fewer logits are no larger than the rows that they come from
-_FEW_ROWS = 16  # their matmul only streams the weight, which the kernels for decoding do best
-_NO_REDUCTION, _MEAN = 0, 1
+LEAST_CLASSES = 256  # fewer logits are no larger than the rows that they come from
+FEW_ROWS = 16  # their matmul only streams the weight, which the kernels for decoding do best
+NO_REDUCTION, MEAN = 0, 1
 
 
 def rewrite(graph: Graph, context: Context) -> None:
     for node in graph.find(*TARGETS):
         head = match(graph, node)
-        if head is None or largest(head.classes) < _LEAST_CLASSES or largest(head.rows) <= _FEW_ROWS:
+        if head is None or largest(head.classes) < LEAST_CLASSES or largest(head.rows) <= FEW_ROWS:
             continue
         if context.target.has_tensor_cores and value(head.x).dtype not in HALVES:
             continue  # an fp32 matmul gains more from its fp16 planes
-        weightings = {arguments(each.node).get("weight") for each in head.readings if "total" in _needs(each)}
+        weightings = {arguments(each.node).get("weight") for each in head.readings if "total" in needs_of(each)}
         class_weights = next(iter(weightings), None)
         if len(weightings) <= 1 and (class_weights is None or class_weights < head.readings[0].node):
             _substitute(graph, head, class_weights, context)
 
 
-def _needs(reading: Reading) -> set[str]:
+def needs_of(reading: Reading) -> set[str]:
     if reading.kind in ("sum", "mean") and reading.form.linear is not None:
         return {"total" if reading.form.exponent is None else "expected"}
     if reading.kind == "cross_entropy" and arguments(reading.node)["label_smoothing"]:
@@ -50,8 +50,8 @@ def _needs(reading: Reading) -> set[str]:
 def _substitute(graph: Graph, head: Head, class_weights: fx.Node | None, context: Context) -> None:
     with graph.before(head.readings[0].node):
         factors = Factors.of(graph, head)
-        wanted = set().union(*map(_needs, head.readings))
-        rows = _Rows(graph, factors, reduce_logits(graph, factors, wanted, class_weights, context))
+        wanted = set().union(*map(needs_of, head.readings))
+        rows = Rows(graph, factors, reduce_logits(graph, factors, wanted, class_weights, context))
     for reading in head.readings:
         with graph.before(reading.node):
             rows.read(reading)
@@ -59,7 +59,7 @@ def _substitute(graph: Graph, head: Head, class_weights: fx.Node | None, context
         graph.replace(old, new)
 
 
-class _Rows:
+class Rows:
     """Works out the readings from the statistics. Its tensors are fp32 matrices, with a row for each of the logits'."""
 
     def __init__(self, graph: Graph, factors: Factors, statistics: dict[str, fx.Node]) -> None:
@@ -80,7 +80,7 @@ class _Rows:
             result = self._less(self._statistic("logsumexp"), form.linear)
         elif reading.kind == "pick":
             wraps = not is_call(node, aten.gather)
-            result = self._at(form, pick_logits(self.graph, self.factors, self._index(reading), wraps=wraps)[0])
+            result = self._at(form, self.pick(self._index(reading), wraps=wraps)[0])
         elif reading.kind in ("sum", "mean"):
             result = self._sum(form)
             result = result if reading.kind == "sum" else self._call(aten.div, result, self.classes)
@@ -88,13 +88,14 @@ class _Rows:
             result = self._loss(reading)
         self.replaced[node] = self._like(result, node)
 
+    def pick(self, index: fx.Node, **options: Any) -> tuple[fx.Node, fx.Node]:
+        return pick_logits(self.graph, self.factors, index, **options)
+
     def _loss(self, reading: Reading) -> fx.Node:
         named, call = arguments(reading.node), self._call
         weights, smoothing = named["weight"], named.get("label_smoothing")
         index = self._index(reading)
-        picked, shares = pick_logits(
-            self.graph, self.factors, index, ignored=named["ignore_index"], class_weights=weights
-        )
+        picked, shares = self.pick(index, ignored=named["ignore_index"], class_weights=weights)
         form = Form(-1, linear=(None,)) if reading.kind == "cross_entropy" else reading.form
         gains = call(aten.mul, self._at(form, picked), shares)
         if smoothing:
@@ -104,12 +105,10 @@ class _Rows:
             gains = call(aten.add, call(aten.mul, gains, 1 - smoothing), spread)
         is_ignored = self.graph.call(aten.eq.Scalar, index, named["ignore_index"])
         losses = self.graph.call(aten.masked_fill.Scalar, self.graph.call(aten.neg.default, gains), is_ignored, 0.0)
-        if named["reduction"] == _NO_REDUCTION:
+        if named["reduction"] == NO_REDUCTION:
             return losses
         total = self.graph.call(aten.sum.default, losses)
-        return (
-            call(aten.div, total, self.graph.call(aten.sum.default, shares)) if named["reduction"] == _MEAN else total
-        )
+        return call(aten.div, total, self.graph.call(aten.sum.default, shares)) if named["reduction"] == MEAN else total
 
     def _sum(self, form: Form) -> fx.Node:
         if form.exponent is None:

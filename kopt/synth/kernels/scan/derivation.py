@@ -280,7 +280,10 @@ class _Builder:
                 first, change = axis.time or (0, 1)
                 offset += first * own
                 strides[self._number(axis)] = strides.get(self._number(axis), 0) + change * own
-        return Access({axis: stride for axis, stride in strides.items() if stride != 0}, offset)
+        axes = resolved(dims)
+        time = next(((*axis.time, axis.size) for axis in axes if axis.time), (0, 1, 0))
+        varying = {axis: stride for axis, stride in strides.items() if stride != 0}
+        return Access(varying, offset, tuple(map(self._number, axes)), time)
 
     def _number(self, axis: Axis) -> int:
         return TIME if axis.time else self.numbers.setdefault(axis, len(self.numbers) + 1)

@@ -21,7 +21,7 @@ from kopt.synth.graph.sizes import Size, is_fixed, largest, typical
 from kopt.synth.kernels.scan import kernels
 from kopt.synth.kernels.scan.step import TIME, Access, Kind, Output, Scan, State, Value, needed_by
 
-_MOST_HELD = 16384  # elements of one state in a program
+MOST_HELD = 16384  # elements of one state in a program
 _LEAST = 'float("-inf")'
 _INDICES = ("outer", "channel", "inner")
 
@@ -39,7 +39,7 @@ class Roles:
     def of(cls, scan: Scan) -> Roles | None:
         reduced = sorted(scan.reduced, key=lambda axis: -typical(scan.sizes[axis]))
         sizes = [scan.sizes[axis] for axis in reduced]
-        if len(reduced) > 2 or not all(map(is_fixed, sizes)) or math.prod(map(power_of_two, sizes)) > _MOST_HELD:
+        if len(reduced) > 2 or not all(map(is_fixed, sizes)) or math.prod(map(power_of_two, sizes)) > MOST_HELD:
             return None
         free = [axis for axis in range(1, len(scan.sizes)) if axis not in reduced]
         accesses = [each.access for each in scan.values] + [each.access for each in scan.outputs]
@@ -146,7 +146,8 @@ class _Functions:
         self.results = [each for each in dict.fromkeys(handed) if each in self.stepwise]
         # What no step reads stays in its lanes until the chunk is over, so that all steps share one layout.
         in_steps = {*(x for each in self.stepwise for x in each.args), *(each.after for each in self.states)}
-        self.unfinished = [x for x in self.results if x.reduced and x.reduced == set(roles.inner) and x not in in_steps]
+        single = (set(roles.inner), set(roles.channel))
+        self.unfinished = [x for x in self.results if x.reduced and x.reduced in single and x not in in_steps]
         self.loads = [each for each in dict.fromkeys([*needed_by(self.inputs), *after]) if each.kind is Kind.LOAD]
 
         counts: Counter[str] = Counter()
@@ -210,11 +211,15 @@ class _Functions:
 
     def _gathered(self, value: Value, chunk: str) -> str:
         """A chunk of results, which has every lane even where they do not differ, with no more axes than it needs."""
-        if value in self.unfinished:
-            chunk = f"{'sum' if value.kind is Kind.SUM else 'max'}_lanes({chunk})"
-        elif not value.axes.issuperset(self.roles.inner):
-            chunk = f"max_lanes({chunk})"
+        summed = value.reduced if value in self.unfinished and value.kind is Kind.SUM else frozenset()
+        if not value.axes.issuperset(self.roles.inner):
+            chunk = f"{'max' if summed.isdisjoint(self.roles.inner) else 'sum'}_lanes({chunk})"
+        if self._lacks_channels(value):
+            chunk = _over_channels(chunk, is_sum=not summed.isdisjoint(self.roles.channel))
         return f"leave_steps({chunk})"
+
+    def _lacks_channels(self, value: Value) -> bool:
+        return self.roles.is_whole and value.axes.isdisjoint(self.roles.channel)
 
     def _lines(self, roots: Iterable[Value], given: Iterable[Value]) -> list[str]:
         return [f"{self.names[each]} = {self._text(each)}" for each in needed_by(roots, given)]
@@ -229,12 +234,14 @@ class _Functions:
         reduced = [name for name in ("inner", "channel") if value.reduced & set(getattr(self.roles, name))]
         if ragged := [name for name in reduced if self._is_ragged(name)]:
             text = f"tl.where({self.tile.mask(ragged)}, {text}, {'0.0' if is_sum else _LEAST})"
+        if value in self.unfinished and "channel" in reduced:
+            return text
         if value in self.unfinished:
             return f"tl.sum({text}, 2, keep_dims=True)" if is_sum else f"tl.reduce({text}, 2, max_keeping_nan, True)"
         if "inner" in reduced:
             text = f"{'sum' if is_sum else 'max'}_lanes({text})"
         if "channel" in reduced:
-            text = f"tl.sum({text}, 3, keep_dims=True)" if is_sum else f"tl.reduce({text}, 3, max_keeping_nan, True)"
+            text = _over_channels(text, is_sum=is_sum)
         return text
 
     def _is_ragged(self, index: str) -> bool:
@@ -255,8 +262,13 @@ class _Functions:
 
     def _store(self, output: Output, text: str, is_whole: bool = False) -> str:
         pointer = f"outputs[{self.scan.outputs.index(output)}]"
-        address, mask = self._address(pointer, output.access, ["channel", *["inner"] * is_whole])
+        is_narrow = not is_whole and self._lacks_channels(output.value)
+        address, mask = self._address(pointer, output.access, ["channel"] * (not is_narrow) + ["inner"] * is_whole)
         return f"tl.store({address}, {text}, mask={mask})"
+
+
+def _over_channels(text: str, *, is_sum: bool) -> str:
+    return f"tl.sum({text}, 3, keep_dims=True)" if is_sum else f"tl.reduce({text}, 3, max_keeping_nan, True)"
 
 
 def _in_base_two(formula: Formula) -> Formula:

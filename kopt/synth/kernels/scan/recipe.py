@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import fx
 
@@ -16,21 +18,24 @@ from kopt.synth.kernels.scan.derivation import Derivation, NoScan, Uses
 from kopt.synth.kernels.scan.emit import Roles, launch_scan
 from kopt.synth.kernels.scan.lifting import Lifter, NotLiftable
 from kopt.synth.kernels.scan.loops import LEAST_STEPS, Loop, find_loops
+from kopt.synth.kernels.scan.step import Scan
 
 aten = torch.ops.aten
 
+Launching = Callable[[Graph, Scan, Roles, Use, Context], list[fx.Node]]
 
-def rewrite(graph: Graph, context: Context) -> None:
+
+def rewrite(graph: Graph, context: Context, launch: Launching = launch_scan) -> None:
     if len(graph.writers()) >= LEAST_STEPS:
         trial = graph.copy()
         if stack_assignments(trial) and any(find_loops(trial)):
             stack_assignments(graph)
-    while any(_roll(graph, loop, context) for loop in find_loops(graph)):
+    while any(_roll(graph, loop, context, launch) for loop in find_loops(graph)):
         graph.prune()
         graph.refresh()
 
 
-def _roll(graph: Graph, loop: Loop, context: Context) -> bool:
+def _roll(graph: Graph, loop: Loop, context: Context, launch: Launching) -> bool:
     """What it adds before it gives up is never read."""
     try:
         derivation = Derivation.of(graph, loop)
@@ -46,7 +51,7 @@ def _roll(graph: Graph, loop: Loop, context: Context) -> bool:
             roles = Roles.of(scan)
             if roles is None:
                 return False
-            outputs = launch_scan(graph, scan, roles, _use(derivation), context)
+            outputs = launch(graph, scan, roles, _use(derivation), context)
             replaced = _replacements(graph, derivation, outputs, lifter)
     except (NoScan, NotLiftable):
         return False

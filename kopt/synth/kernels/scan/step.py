@@ -5,8 +5,8 @@ Nothing here is text or a tile. A kernel is emitted from it, and a backward scan
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from torch import fx
@@ -32,6 +32,8 @@ class Access:
 
     strides: Mapping[int, Size]  # for the axes along which it varies
     offset: Size = 0
+    order: tuple[int, ...] = ()  # of the axes in the tensor's shape
+    time: tuple[int, int, Size] = (0, 1, 0)  # there: the first step's index, what each step adds, and the length
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +84,14 @@ class Scan:
     def reduced(self) -> frozenset[int]:
         """The axes that one program must hold whole."""
         return frozenset().union(*(each.reduced for each in self.values))
+
+    def mapped(self, change: Callable[[Value], Value]) -> Scan:
+        """With each value changed, after its arguments."""
+        new: dict[Value, Value] = {}
+        for each in needed_by([*self.values, *(state.before for state in self.states)]):
+            new[each] = change(replace(each, args=tuple(new[x] for x in each.args)))
+        states = tuple(State(new[each.before], new[each.initial], new[each.after]) for each in self.states)
+        return Scan(self.sizes, states, tuple(replace(each, value=new[each.value]) for each in self.outputs))
 
 
 def needed_by(roots: Iterable[Value], given: Iterable[Value] = ()) -> list[Value]:

@@ -3,5 +3,6 @@
 from __future__ import annotations
 
 from kopt.synth.recipes import Recipe
+from kopt.synth.training.rules import heads, scans
 
-RULES: tuple[Recipe, ...] = ()
+RULES = (Recipe("scans", scans.rewrite), Recipe("heads", heads.rewrite))
