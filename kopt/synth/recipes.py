@@ -27,6 +27,7 @@ from kopt.synth.rewrites import (
     moved_pools,
     moved_sums,
     patches,
+    real_rotations,
     recurrent_loops,
     simpler_matmuls,
 )
@@ -46,6 +47,7 @@ RECIPES = (
     Recipe("folded_norms", folded_norms.rewrite, before_layout=True),
     Recipe("moved_pools", moved_pools.rewrite, before_layout=True),
     Recipe("moved_sums", moved_sums.rewrite, before_layout=True),
+    Recipe("real_rotations", real_rotations.rewrite, before_layout=True),
     Recipe("patches", patches.rewrite, before_layout=True),
     Recipe("experts", experts.rewrite),
     Recipe("scans", scans.rewrite),

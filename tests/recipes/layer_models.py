@@ -39,6 +39,11 @@ def pairs(x, angles):
     return x * cos + torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * sin
 
 
+def complex_pairs(x, angles):
+    turned = torch.view_as_complex(x.float().unflatten(-1, (-1, 2))) * torch.polar(torch.ones_like(angles), angles)
+    return torch.view_as_real(turned).flatten(-2).type_as(x)
+
+
 class Layer(nn.Module):
     def __init__(self):
         super().__init__()

@@ -48,7 +48,14 @@ MODELS = {
         },
         7,
     ),
-    "odd sizes": ({"sizes": (75, 3, 1, 24, 101), "turn": "halves(self.head_norm(x), angles)", "shapes": [(1, 131)]}, 9),
+    "odd sizes": ({"sizes": (75, 3, 1, 24, 101), "turn": "halves(self.head_norm(x), angles)", "shapes": [(1, 131)]}, 8),
+    "complex rotation, written-out GELU": (
+        {
+            "turn": "complex_pairs(x, angles)",
+            "activation": "(u := self.up(x)) * 0.5 * (1 + torch.tanh(0.79788456 * u * (1 + 0.044715 * u * u)))",
+        },
+        7,
+    ),
     "slopes, padded on the left": (
         {
             "attention": written_out(

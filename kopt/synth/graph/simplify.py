@@ -94,6 +94,8 @@ def _same_view(view: fx.Node) -> fx.Node | None:
 
 
 def _has_neutral_operand(node: fx.Node) -> bool:
+    if is_call(node, aten.pad, aten.constant_pad_nd):
+        return all(type(each) is int and each == 0 for each in node.args[1])
     neutral = _NEUTRAL.get(getattr(node.target, "overloadpacket", None))
     if neutral is None or len(node.args) != 2 or type(node.args[1]) not in (int, float):
         return False

@@ -13,7 +13,7 @@ from kopt.synth.codegen.formulas import FLOATS, is_pointwise
 from kopt.synth.codegen.opcodes import Op
 from kopt.synth.elements import indices, values
 from kopt.synth.elements.indices import Index
-from kopt.synth.elements.reader import RESHAPES, Reader, Unreadable, is_widening
+from kopt.synth.elements.reader import RESHAPES, Reader, Unreadable, is_widening, only_moves
 from kopt.synth.elements.values import ZERO, Substitution, Value, apply, given, integer, loads_in, within
 from kopt.synth.graph.ir import Graph, is_call, is_view, storages, value
 from kopt.synth.graph.shapes import sizes_in
@@ -67,7 +67,17 @@ def is_decoding(graph: Graph, linear: Linear) -> bool:
     if any(map(depends_on_data, x.shape)) or weight.numel() == 0 or graph.is_weight(linear.node):
         return False
     most = _MOST_FP32_ROWS if x.dtype == torch.float32 else _MOST_ROWS
-    return largest(rows_of(linear.input)) <= most and value(linear.node).is_contiguous()
+    is_few = largest(rows_of(linear.input)) <= most and value(linear.node).is_contiguous()
+    return is_few and not _picks_tokens(graph, linear.input)
+
+
+def _picks_tokens(graph: Graph, node: fx.Node) -> bool:
+    """Whether it is a few rows of many, as a pooler's input is. Inlined, their calls would split the layers before."""
+    width, aten = value(node).shape[-1], torch.ops.aten
+    while is_call(node, aten.select, aten.slice, aten.index, aten.layer_norm, aten.rms_norm) or only_moves(node):
+        node = node.args[0]
+    is_computed = node.op == "call_function" and not graph.is_weight(node) and value(node).shape[-1:] == (width,)
+    return is_computed and largest(rows_of(node)) > _MOST_ROWS
 
 
 def projection_at(graph: Graph, linear: Linear) -> Projection:

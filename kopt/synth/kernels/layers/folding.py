@@ -12,7 +12,8 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from kopt.synth.codegen.opcodes import Type
+from kopt.synth.codegen.grids import ceil_div
+from kopt.synth.codegen.opcodes import Op, Type
 from kopt.synth.elements import values
 from kopt.synth.elements.indices import Index
 from kopt.synth.elements.reader import root_of
@@ -39,7 +40,7 @@ def _can_fold(graph: Graph, stage: Stage) -> bool:
     before, whole = producer_of(source), part.row * part.width + part.column
     if before is None or before.input is None or found.source.index != whole or part.width > _WIDEST:
         return False
-    if part.width % CHUNK or value(source).shape[1] != part.width or len(_part_of(before, source).weights) > 1:
+    if value(source).shape[1] != part.width or len(_part_of(before, source).weights) > 1:
         return False
     if not all(graph.is_weight(each) and value(each).numel() == part.width for each in found.norm.operands):
         return False
@@ -67,7 +68,7 @@ def fold(graph: Graph, stage: Stage) -> None:
     assert before is not None
     made_by = _part_of(before, source)
     content = next(each.value for each in made_by.outputs if each.node is source)
-    rows, chunks, dtype = value(source).shape[0], part.width // CHUNK, value(source).dtype
+    rows, chunks, dtype = value(source).shape[0], ceil_div(part.width, CHUNK), value(source).dtype
     form = "moments" if norm.is_centred else "squares"
     statistics = before.add_output(graph, made_by, content, rows, chunks << norm.is_centred, torch.float32, form=form)
     made_by.run = max(made_by.run, CHUNK)
@@ -116,19 +117,22 @@ def _gain_of(graph: Graph, gain: fx.Node, dtype: torch.dtype) -> tuple[fx.Node, 
 
 
 def _mean_and_scale(statistics: fx.Node, part: Part, found: PlainNorm) -> tuple[Value | None, Value]:
-    chunks = part.width // CHUNK
-    start = (part.row * chunks + Index.counting("chunk", chunks)) * (1 + found.norm.is_centred)
+    chunks = ceil_div(part.width, CHUNK)
+    chunk = Index.counting("chunk", chunks)
+    start = (part.row * chunks + chunk) * (1 + found.norm.is_centred)
 
     def over_chunks(item: Value) -> Value:
         if chunks == 1:
-            return item
-        return values.make(Kind.ROW, Type.FLOAT, [item], f"row_mean({{}}, has_chunk, {chunks})")
+            return item * (1 / part.width)
+        return values.make(Kind.ROW, Type.FLOAT, [item], f"row_mean({{}}, has_chunk, {part.width})")
 
     squares, mean = load(statistics, start), None
     if found.norm.is_centred:
         means = load(statistics, start + 1)
-        mean = over_chunks(means)
-        squares += (means - mean) * (means - mean)
+        is_whole = values.apply(Op.LT, values.integer(chunk), part.width // CHUNK)
+        count = values.where(is_whole, float(CHUNK), float(part.width % CHUNK))
+        mean = over_chunks(means * count)
+        squares += (means - mean) * (means - mean) * count
     return mean, values.evaluated(found.norm.scale, [over_chunks(squares)])
 
 

@@ -156,7 +156,7 @@ class Fusion:
         size, feature = value(norm.source).shape[-1], found.position[-1]
         if self._is_whole_row(feature):
             kind, text = Kind.ROW, f"row_mean({{}}, has_column, {size})"
-        elif self._is_run(feature, size) and size < self.part.width:
+        elif self._is_run(feature, size) and (size < self.part.width or len(found.position) > 3):
             kind, text = Kind.TILE, f"head_mean({{}}, {size})"
         else:
             return None

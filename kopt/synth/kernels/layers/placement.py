@@ -9,7 +9,6 @@ import torch
 from torch import fx
 
 from kopt.synth.codegen.grids import ceil_div, power_of_two
-from kopt.synth.codegen.opcodes import Op, Type
 from kopt.synth.codegen.uses import Use
 from kopt.synth.context import Context
 from kopt.synth.elements import values
@@ -18,7 +17,7 @@ from kopt.synth.elements.indices import Index
 from kopt.synth.elements.values import TRUE, Kind, Substitution, Value, load
 from kopt.synth.graph.ir import Graph, value
 from kopt.synth.graph.specs import TensorSpec, strided_spec
-from kopt.synth.kernels.layers import tile_kernels
+from kopt.synth.kernels.layers import activations, tile_kernels
 from kopt.synth.kernels.layers.padding import Packing
 from kopt.synth.kernels.layers.planning import Plan
 from kopt.synth.kernels.layers.stages import Output, Stage
@@ -82,8 +81,8 @@ class Placement:
         """Packed matrices are read at `packed_row`, and all else with these indices for the variables."""
 
         def rule(item: Value) -> Value | None:
-            if item.op is Op.GELU and self.context.target.is_gpu:
-                return values.make(Kind.TILE, Type.FLOAT, [substitution(item.args[0])], "gelu_in_16_bits({})")
+            if self.context.target.is_gpu and (activation := activations.cheaper(item)):
+                return substitution(activation)
             is_packed = item.op is Kind.LOAD and self.packing is not None and item.detail in self.packing.matrices
             if item.op is not Kind.LOAD or item.index is None or not (is_packed or item.detail in self.stored):
                 return None

@@ -82,19 +82,21 @@ def head_mean(x, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def store_moments(out, y, corner, row, has_row, CHUNKS: tl.constexpr, IS_CENTRED: tl.constexpr):
-    """For each 64 columns of a row, the mean square. If centred, it is about their own mean, which follows it."""
+def store_moments(out, y, corner, row, has_row, WIDTH: tl.constexpr, IS_CENTRED: tl.constexpr):
+    """For each 64 columns of a row, the sum of squares. If centred, it is about their own mean, which follows it."""
     EACH: tl.constexpr = 2 if IS_CENTRED else 1
-    chunk, slot = tl.arange(0, y.shape[1])[None, :] // 64, tl.arange(0, y.shape[1] // 64 * EACH)[None, :]
+    SLOTS: tl.constexpr = (WIDTH + 63) // 64 * EACH
+    column, slot = tl.arange(0, y.shape[1])[None, :], tl.arange(0, y.shape[1] // 64 * EACH)[None, :]
     moments = tl.zeros((y.shape[0], slot.shape[1]), tl.float32)
     for each in tl.static_range(y.shape[1] // 64):
-        centred = y
+        inside, centred = (column // 64 == each) & is_below(corner[1] + column, WIDTH, 64), y
         if IS_CENTRED:
-            mean = row_mean(y, chunk == each, 64)
+            count = 64 if WIDTH % 64 == 0 else tl.minimum(WIDTH - corner[1] - 64 * each, 64)
+            mean = row_mean(y, inside, 1) * (1 / count)
             centred, moments = y - mean, tl.where(slot == 2 * each + 1, mean, moments)
-        moments = tl.where(slot == EACH * each, row_mean(centred * centred, chunk == each, 64), moments)
+        moments = tl.where(slot == EACH * each, row_mean(centred * centred, inside, 1), moments)
     slot += corner[1] // 64 * EACH
-    tl.store(out + row * (CHUNKS * EACH) + slot, moments, mask=has_row & (slot < CHUNKS * EACH))
+    tl.store(out + row * SLOTS + slot, moments, mask=has_row & (slot < SLOTS))
 
 
 @triton.jit
@@ -106,13 +108,16 @@ def swap_columns(x, DISTANCE: tl.constexpr):
 
 
 @triton.jit
-def gelu_in_16_bits(x):
-    """Within 4e-6 of it, in a third of the instructions of `erf`. The series is of log2 of the normal tail."""
+def gelu_in_16_bits(x, IS_TANH: tl.constexpr):
+    """Within 6e-6 of it, with one `exp2` and no division. The series is of log2 of the distribution's tail."""
     size = tl.minimum(tl.abs(x), 6.0)
-    series = -0.46075956 + size * (-0.050981668 + size * (0.0067312766 - size * 0.00042377382))
-    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL) - size * tl.exp2(
-        -1.0000263 + size * (-1.1505958 + size * series)
-    )
+    if IS_TANH:
+        series = -0.46213269 + size * (-0.049957834 + size * (0.0096342005 - size * 0.0020952737))
+        series = -1.0000497 + size * (-1.1500541 + size * series)
+    else:
+        series = -0.46075956 + size * (-0.050981668 + size * (0.0067312766 - size * 0.00042377382))
+        series = -1.0000263 + size * (-1.1505958 + size * series)
+    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL) - size * tl.exp2(series)
 
 
 @triton.jit

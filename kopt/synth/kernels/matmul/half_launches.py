@@ -17,7 +17,7 @@ from kopt.synth.graph.sizes import typical
 from kopt.synth.kernels.layers import tile_kernels
 from kopt.synth.kernels.layers.placement import Placement, code_for
 from kopt.synth.kernels.layers.planning import readers_of
-from kopt.synth.kernels.layers.stages import CHUNK, SUMS, Part, Rows, Stage
+from kopt.synth.kernels.layers.stages import SUMS, Part, Rows, Stage
 from kopt.synth.kernels.matmul import half_kernels, half_tiling
 
 _TILE = ["row", "column", "has_row", "has_column"]
@@ -143,7 +143,7 @@ def _functions(placement: Placement, use: Use, stage: Stage, part: Part, content
             pitch = emit_size(placement.layout(output).stride[0])
             statements.append(f"store_tile({given}, column, has_row & has_column, {pitch})")
         else:
-            statements.append(f"store_moments({given}, has_row, {part.width // CHUNK}, {output.form == 'moments'})")
+            statements.append(f"store_moments({given}, has_row, {part.width}, {output.form == 'moments'})")
     unpacking = [f"{', '.join(names)}, = fetched"] if names else []
     parameters = ["outs", "y", "gated", "fetched", "corner", *_TILE]
     return fetch, use.function(f"epilogue{suffix}", parameters, [*unpacking, *code.lines, *statements])

@@ -100,6 +100,8 @@ class _Planner:
                 inner = [expr for expr in _gatherings(stores) if expr not in wanted]
                 # The largest is the likeliest to be what keeps the others from fitting.
                 blamed = inner if wanted & set(misfits) else misfits
+                if not blamed:
+                    raise Unsupported("a reduction is the same for several of its results")
                 self._compute_first(max(blamed, key=lambda expr: expressions.count(expr.axes)), blamed, kernel)
             elif not long or any(expr.op == "scan" for expr in long) or self._form_team(kernel):
                 break
