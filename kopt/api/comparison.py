@@ -119,6 +119,8 @@ class Contest:
             for hook in self._ways[name]:
                 hook.install()
                 hooks.callback(hook.remove)
+            if name == "eager":  # `run` may call torch.compile itself, as generate() does
+                hooks.enter_context(torch.compiler.set_stance("force_eager"))
             synchronize(self._device)
             started = time.perf_counter()
             result = self._run(self._model)

@@ -12,13 +12,18 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from kopt import wording
 from kopt.api import saved
 from kopt.api.counts import Stats
 from kopt.api.single import campaign_folder, live_settings
 from kopt.errors import InputError, UnfitTask
-from kopt.records import Bundle, Measurement
+from kopt.hw.devices import allowed_cores
+from kopt.records import Bundle
 from kopt.records.trial import Standing
+from kopt.report import write_reports
+from kopt.report.model_view import MODEL_REPORT, GraphRow, ModelReport, next_steps
 from kopt.report.results import to_json
 from kopt.store import write_atomically
 
@@ -27,13 +32,11 @@ if TYPE_CHECKING:
 
     from kopt.backend.recording.session import Survey
 
-REPORT = "model_report.json"
-
 
 @dataclass(frozen=True)
 class ModelResult:
-    speedup: float  # of the whole of `run`, over the faster of the model as it was and torch.compile
-    speedup_over_eager: float  # over the model as it was
+    speedup: float  # of the whole of `run`, over the faster of eager and torch.compile
+    speedup_over_eager: float  # with any torch.compile inside `run` turned off
     standing: Standing  # `speedup` is a gain only if this is "faster"
     interval: tuple[float, float] | None  # 95%, of `speedup`
     latency_ms: float  # of `run`, with the kernels
@@ -61,8 +64,8 @@ def optimize_model(
 ) -> ModelResult:
     """Search for kernels for the calls that `run(model)` makes. It runs several times, and `model` is left as it is.
 
-    `max_length` is the longest sequence that the kernels are to serve. `compare=False` leaves torch.compile out of
-    the end-to-end timing. `settings` are those of `kopt run`, and `time_limit` is for all the model's graphs together.
+    `max_length` is the longest sequence that the kernels are to serve. `compare=False` saves minutes, as it leaves
+    torch.compile out of the baselines. `settings` are those of `kopt run`, and `time_limit` is for the whole search.
     Raises `InputError`, `UnfitTask` or `Stopped`.
     """
     import torch
@@ -88,18 +91,42 @@ def optimize_model(
             advice = "`run` records gradients and never uses them, so it is run under torch.no_grad()."
             warnings.warn(f"{advice} The kernels serve only such calls.", stacklevel=2)
             run = torch.no_grad()(run)
+        if not seen.runs_backward and any(map(_drops_out, model.modules())):
+            warnings.warn(
+                f"{name}'s dropout is active, and no kernel spans it. For inference, call .eval().", stacklevel=2
+            )
         say(f"Recording the graphs of {name}.")
         parts = Parts(model, run, seen, max_length)
         chosen = live_settings(settings, str(parts.device), model)
+        if parts.device.type == "cpu" and chosen.threads is None and torch.get_num_threads() < len(allowed_cores()):
+            chosen = msgspec.structs.replace(chosen, threads=torch.get_num_threads())  # as the model will run
         out = campaign_folder(settings, name)
-        bundles, rows = parts.search(chosen, out, progress)
+        bundles, rows = parts.search(chosen, out, progress, compare)
         say(f"Timing `run` with the kernels{', beside torch.compile' * compare}.")
-        result = _judged(model, run, seen, bundles, rows, parts.device, out, compare)
-    write_atomically(out / REPORT, to_json(result.report))
-    timing = Measurement(result.latency_ms, baselines_ms=result.baselines_ms, interval=result.interval)
-    timing = replace(timing, disturbed=result.standing == "unmeasured")
-    say(f"{name}: `run` takes {wording.latency(result.latency_ms)}, {wording.claim(timing)}. See {out / 'report.html'}")
-    return result
+        report, bundles = _judged(model, run, seen, bundles, rows, parts.device, compare)
+    write_atomically(out / MODEL_REPORT, text := to_json(asdict(report)))
+    write_reports(out)
+    claim = f"{wording.latency(report.latency_ms)}, {wording.claim(report.timing)}"
+    say("\n".join([f"{name}: `run` takes {claim}. See {out / 'report.html'}", *report.advice]))
+    return ModelResult(
+        speedup=report.speedup["strongest"],
+        speedup_over_eager=report.speedup["eager"],
+        standing=report.standing,
+        interval=report.interval,
+        latency_ms=report.latency_ms,
+        baselines_ms=report.baselines_ms,
+        agrees=report.agrees,
+        stats=Stats(**report.calls),
+        out=out,
+        report=json.loads(text),
+        bundles=tuple(bundles),
+    )
+
+
+def _drops_out(module: torch.nn.Module) -> bool:
+    from kopt.export.runtime.settings import _dropout_field
+
+    return module.training and bool(getattr(module, _dropout_field(module) or "", 0))
 
 
 def _judged(
@@ -107,11 +134,10 @@ def _judged(
     run: Callable[[Any], Any],
     seen: Survey,
     bundles: list[Bundle],
-    rows: list[dict[str, Any]],
+    rows: list[GraphRow],
     device: torch.device,
-    out: Path,
     compare: bool,
-) -> ModelResult:
+) -> tuple[ModelReport, list[Bundle]]:
     """Applies the kernels as a user would. Any that disagree with their graph on the real calls are left out."""
     from kopt.api import comparison
     from kopt.backend.application import Application
@@ -121,7 +147,7 @@ def _judged(
         contest = comparison.Contest(model, run, device, exits)
         while True:
             if not bundles:
-                causes = "; ".join(f"{row['task']}: {row['detail']}" for row in rows)
+                causes = "; ".join(f"{row.task}: {row.detail}" for row in rows)
                 raise UnfitTask("no_graph", f"No graph of {name} could be optimised. {causes}")
             contest.add_kernels(application := Application(bundles, name))
             with comparison.checking(application) as errors:
@@ -129,9 +155,10 @@ def _judged(
             wrong = [each for each in bundles if errors.get(each.name, 0) > comparison.ALLOWANCE * each.info.tolerance]
             if not wrong:
                 break
-            for row in (row for row in rows if any(row["task"] == bundle.name for bundle in wrong)):
-                row["detail"] = f"its kernels are off by {errors[row['task']]:.2g} on the real calls"
-                warnings.warn(f"{row['task']} is left as it was: {row['detail']}.", stacklevel=3)
+            for bundle in wrong:
+                detail = f"its kernels are off by {errors[bundle.name]:.2g} on the real calls"
+                warnings.warn(f"{bundle.name} is left as it was: {detail}.", stacklevel=3)
+                rows = [replace(row, detail=detail) if row.task == bundle.name else row for row in rows]
             bundles = [bundle for bundle in bundles if bundle not in wrong]
         tally = application.tally
         stats = Stats(tally.fast_calls, tally.reasons.total(), dict(tally.reasons))
@@ -146,19 +173,16 @@ def _judged(
         if compare:
             contest.add_compile(seen.entries or seen.recurrent)
         timing = contest.measure()
-    report = {
-        "model": name,
-        "device": device.type,
-        "latency_ms": timing.latency_ms,
-        "baselines_ms": timing.baselines_ms,
-        "speedup": timing.speedup,
-        "interval": timing.interval,
-        "standing": timing.standing,
-        "agrees": agrees,
-        "calls": asdict(stats),
-        "graphs": [row | {"error": errors.get(row["task"])} for row in rows],
-    }
-    speedup = timing.speedup
-    figures = timing.standing, timing.interval, timing.latency_ms, timing.baselines_ms
-    report = json.loads(to_json(report))
-    return ModelResult(speedup["strongest"], speedup["eager"], *figures, agrees, stats, out, report, tuple(bundles))
+    report = ModelReport(
+        model=name,
+        device=device.type,
+        latency_ms=timing.latency_ms,
+        baselines_ms=timing.baselines_ms,
+        speedup=timing.speedup,
+        interval=timing.interval,
+        standing=timing.standing,
+        agrees=agrees,
+        calls=asdict(stats),
+        graphs=[replace(row, error=errors.get(row.task)) for row in rows],
+    )
+    return replace(report, advice=tuple(next_steps(report))), bundles

@@ -12,6 +12,7 @@ from kopt.api.session import default_folder
 from kopt.api.single import run_one, settings_from
 from kopt.errors import InputError
 from kopt.report.results import to_json
+from kopt.source.functions import with_function_as_module
 from kopt.source.tasks import load_task
 from kopt.store import write_atomically
 
@@ -51,7 +52,7 @@ class TritonOptimizer:
         given = {"strategy": ALGORITHMS[algo_choice.lower()]} | named | settings
         chosen = settings_from(given, tasks=[baseline_code_path])
         self._settings = msgspec.structs.replace(chosen, out=chosen.out if settings.get("out") else None)
-        self._task = load_task(Path(baseline_code_path), self._settings)
+        self._task = with_function_as_module(load_task(Path(baseline_code_path), self._settings))
         self._progress = progress
         self.out = default_folder(self._settings).absolute()
 

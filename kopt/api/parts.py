@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -18,7 +17,7 @@ from kopt.api.session import run_tasks
 from kopt.backend.recording.files import delete_recordings, save_recordings
 from kopt.backend.recording.groups import groups_of
 from kopt.backend.recording.recorder import Recorder
-from kopt.backend.recording.session import Survey, left_as_it_was, traced
+from kopt.backend.recording.session import Survey, left_as_it_was, making_room, traced
 from kopt.backend.recording.tasks import GraphTask, task_of
 from kopt.config.settings import Settings
 from kopt.engine.campaign.progress import INTERRUPTED
@@ -26,6 +25,7 @@ from kopt.errors import InputError, Stopped, UnfitTask
 from kopt.export.runtime.flatten import map_tensors
 from kopt.records import Bundle, Task, digest
 from kopt.records.pattern import Binding
+from kopt.report.model_view import MODEL_REPORT, GraphRow
 from kopt.source.tasks import load_task
 from kopt.store import write_atomically
 from kopt.store.files import writing
@@ -33,6 +33,8 @@ from kopt.store.files import writing
 GRAPHS = "graphs"  # the campaign's folder of task files
 MOST_GRAPHS = 12
 LEAST_SHARE = 0.001  # of the time in all graphs
+_WORTH_COMPILING = 0.2  # likewise: torch.compile takes minutes on a deep graph, however seldom that runs
+_REPORTED = ("ranges", "best", "baselines_ms", "speedup", "standing", "kernels")
 
 
 @dataclass
@@ -48,8 +50,10 @@ class Parts:
     def __init__(self, model: torch.nn.Module, run: Callable, seen: Survey, max_length: int | None) -> None:
         self._model, self._seen = model, seen
         recorder = Recorder(model)
-        with left_as_it_was(model), traced(model, seen.entries, recorder):
+        with left_as_it_was(model), traced(model, seen.entries, recorder) as handler:
             run(model)
+        if seen.entries and not handler.calls:
+            raise InputError("`run` is called several times, and made no call the second time; use no spent iterator")
         groups = sorted(groups_of(recorder.recorded), key=lambda group: -group.seconds)
         recorder.close()
         total = sum(group.seconds for group in groups)
@@ -78,7 +82,9 @@ class Parts:
             layers[path] = LiveTask(self._model.get_submodule(path), max(kinds.values(), key=len))
         return layers
 
-    def search(self, settings: Settings, out: Path, progress: bool) -> tuple[list[Bundle], list[dict[str, Any]]]:
+    def search(
+        self, settings: Settings, out: Path, progress: bool, compare: bool
+    ) -> tuple[list[Bundle], list[GraphRow]]:
         """The winners, and a row of the report for each part."""
         folder = out / GRAPHS
         files = {folder / f"{graph.name}.py": graph for graph in self.graphs}
@@ -88,13 +94,21 @@ class Parts:
         parts += self._recurrent_parts(settings, out)
         total = sum(part.seconds for part in parts)
         # Half is shared out evenly, as even a minor graph needs time to judge its seeds.
-        tasks = [replace(part.task, share=(part.seconds / total + 1 / len(parts)) / 2) for part in parts]
+        tasks = [
+            replace(
+                part.task,
+                share=(part.seconds / total + 1 / len(parts)) / 2,
+                against_compile=compare and part.seconds > _WORTH_COMPILING * total,
+            )
+            for part in parts
+        ]
         try:
             with writing(folder):
+                (out / MODEL_REPORT).unlink(missing_ok=True)  # an earlier run's
                 if files:
                     save_recordings({path: (graph.examples, graph.weights) for path, graph in files.items()}, folder)
-            torch.cuda.empty_cache()
-            result = run_tasks(tasks, settings, out, progress=progress)
+            with making_room(self._model):
+                result = run_tasks(tasks, settings, out, progress=progress)
         finally:
             delete_recordings(list(files), folder)  # the model has them, and a resumed run records them again
         if result.exit_code == INTERRUPTED:
@@ -103,19 +117,17 @@ class Parts:
             raise Stopped(f"{result.message} The results so far are in {out}.")
         bundles, rows = [], []
         for part, record in zip(parts, result.tasks, strict=True):
-            row = {"task": record.name, "calls": part.calls, "share": part.seconds / total, "detail": record.error}
+            row = GraphRow(record.name, part.calls, part.seconds / total, part.seconds, record.error or None)
             if record.status == "done" and record.winner:
                 report = json.loads((out / record.name / "optimization_report.json").read_bytes())
-                row |= {
-                    key: report[key] for key in ("ranges", "best", "baselines_ms", "speedup", "standing", "kernels")
-                }
+                row = replace(row, **{key: report[key] for key in _REPORTED})
                 bundle = bundle_of(out / record.name, binding=part.binding, original=part.original)
                 if cause := _unsound(bundle):
-                    row["detail"] = cause
+                    row = replace(row, detail=cause)
                 else:
                     bundles.append(bundle)
-            if row["detail"]:
-                warnings.warn(f"{record.name} is left as it was: {row['detail']}", stacklevel=3)
+            if row.detail:
+                warnings.warn(f"{record.name} is left as it was: {row.detail}", stacklevel=3)
             rows.append(row)
         served = {bundle.binding.pattern.skeleton for bundle in bundles if bundle.binding.pattern}
         left_alone = tuple(sorted(self._skeletons - served))

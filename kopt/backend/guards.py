@@ -12,13 +12,18 @@ from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import GlobalStateSource
 from torch.nn.modules import module as modules
 
+# Every guard delays every launch. A module's other tables of hooks only describe the entries of these.
+_FORWARD_HOOKS = ("._forward_hooks", "._forward_pre_hooks")
+_BACKWARD_HOOKS = ("._backward_hooks", "._backward_pre_hooks")
+
 
 def guard_hooks_and_layers() -> None:
     """Call it in a backend."""
     context = torch._guards.TracingContext.get()
     guards = context.guards_context.dynamo_guards
     for guard in [each for each in guards if each.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT]:
-        guards.add(dataclasses.replace(guard, create_fn=GuardBuilder.SEQUENCE_LENGTH, _hash=None))
+        if guard.name.endswith(_FORWARD_HOOKS + _BACKWARD_HOOKS * torch.is_grad_enabled()):
+            guards.add(dataclasses.replace(guard, create_fn=GuardBuilder.SEQUENCE_LENGTH, _hash=None))
 
     traced = {id(code) for code in context.traced_code}
     kinds = {base for kind in vars(torch.nn).values() if isinstance(kind, type) for base in kind.__mro__}

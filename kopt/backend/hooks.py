@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import weakref
@@ -11,7 +12,7 @@ from typing import Any, Protocol
 import torch
 
 ATTRIBUTE = "_kopt"
-_INSTALLED = ("forward", "__getstate__", "_apply")
+_INSTALLED = ("forward", "__getstate__", "_apply", "_replicate_for_data_parallel")
 _HOOKS: weakref.WeakValueDictionary[int, Hook] = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
 
@@ -40,7 +41,8 @@ class Hook:
         self.earlier = earlier or vars(module).get("forward")  # what the instance had in place of its class's method
         self._number = next(_NUMBERS)
         _HOOKS[self._number] = self
-        self._installed = dict(zip(_INSTALLED, (self._forward(), self._state, self._apply), strict=True))
+        methods = self._forward(), self._state, self._apply, self._replica
+        self._installed = dict(zip(_INSTALLED, methods, strict=True))
         self.install()
 
     def install(self) -> None:
@@ -91,6 +93,10 @@ class Hook:
         result = type(self.module)._apply(self.module, *args, **kwargs)
         self.handler.release()
         return result
+
+    def _replica(self) -> torch.nn.Module:
+        """DataParallel's copy is plain too, or it would run this module, on this module's device."""
+        return copy.copy(self.module)._replicate_for_data_parallel()  # type: ignore[no-any-return]
 
 
 @torch.compiler.assume_constant_result

@@ -41,9 +41,14 @@ def evaluate(
 
     import anyio
 
+    from kopt.source.functions import with_function_as_module
+    from kopt.source.splice import Section
     from kopt.source.tasks import load_task, read_source
 
-    verdict = anyio.run(_judge, load_task(task, settings), read_source(candidate), settings)
+    loaded, source = load_task(task, settings), read_source(candidate)
+    if "ModelNew" in Section(source).bound:  # as in the files that `kopt run` exports for a plain function
+        loaded = with_function_as_module(loaded)
+    verdict = anyio.run(_judge, loaded, source, settings)
     for warning in verdict.get("warnings", ()):
         output.warn(f"kopt: {warning}")
     if as_json:

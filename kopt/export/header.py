@@ -16,8 +16,8 @@ Rows = list[tuple[str, str]]
 
 def of_best_operator(bundle: Bundle, task: Task) -> str:
     info, audit = bundle.info, bundle.audit
-    replaced = "Model" if task.kind == "module" else "the function"
-    rows = [("Replaces", f"{replaced} in {Path(task.path).name}, as {bundle.entry}")]
+    replaced = "the function" if task.entry else "Model"
+    rows = [("Replaces", f"{replaced} in {Path(task.path).name}, as {task.entry or bundle.entry}")]
     if not bundle.winners:
         form = _serving(bundle.variants[-1])
         rows.append(("Result", f"No kernel beat the strongest baseline, so this file holds {form}."))

@@ -16,6 +16,7 @@ from kopt.records import Measurement, Task, TaskInfo, digest
 from kopt.records.bundle import Bundle, Variant
 from kopt.records.workload import Region
 from kopt.source.extract import split_off_imported
+from kopt.source.functions import function_entry
 from kopt.source.operators import method_of
 from kopt.source.outline import Statement, bound_by, needed_for
 from kopt.source.splice import Section
@@ -55,6 +56,7 @@ def best_operator(bundle: Bundle, task: Task) -> str:
     else:
         unchanged = Section(UNCHANGED_MODULE if task.kind == "module" else "")
         sections, roots = {"The original": original, "What to call": unchanged}, []
+    sections["The function"] = Section(function_entry(task))
     body = lay_out(task, bundle.info, sections, roots, set().union(*(section.futures for section in whole)))
     return f"{header.of_best_operator(bundle, task)}\n\n{body}"
 

@@ -24,7 +24,9 @@ class Task:
     path: str  # its folder serves imports of neighbouring files
     source: str  # with absolute imports, and an operator's without its tests
     kind: TaskKind = "module"
-    entry: str | None = None  # an operator's function; None while only the file's calls can tell
+    entry: str | None = (
+        None  # an operator's function, or the one that `Model` calls; None while only the file's calls can tell
+    )
     inputs: str | tuple[str, ...] | None = None  # the text of `--inputs`, or of each where there are several
     mode: Mode | None = None  # None keeps the mode that the constructor leaves
     precision: Precision = "reference"
@@ -33,6 +35,7 @@ class Task:
     backward: bool = False  # whether a call is the forward pass and the gradients of all inputs and weights
     max_memory: str | None = None  # as `cap_in_bytes` reads it
     share: float | None = None  # for one of a model's graphs: its part of the time limit
+    against_compile: bool = True  # whether torch.compile is among its baselines
     script: str = ""  # the file as it was read, where `source` differs from that
     # For an operator whose arguments come from its tests: the folder that keeps those calls, or "" while it has none.
     calls: str | None = None

@@ -12,6 +12,7 @@ from markupsafe import Markup
 from kopt import wording
 from kopt.export import header
 from kopt.report import charts, results
+from kopt.report.model_view import ModelReport
 from kopt.report.task_view import TaskView
 
 MAX_TEXT = 2000
@@ -23,7 +24,9 @@ def _as_text(value: Any) -> Any:
     return value
 
 
-def render_page(name: str, summary: results.Document, views: list[TaskView], running: bool) -> str:
+def render_page(
+    name: str, summary: results.Document, views: list[TaskView], running: bool, model: ModelReport | None = None
+) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("kopt.report"),
         autoescape=True,
@@ -42,4 +45,6 @@ def render_page(name: str, summary: results.Document, views: list[TaskView], run
         link=lambda folder: "./" + quote(folder, safe="", errors="surrogateescape"),
     )
     environment.globals["frame"] = charts
-    return environment.get_template("report.html").render(name=name, summary=summary, views=views, running=running)
+    environment.globals["places"] = {view.record.name: place for place, view in enumerate(views, 1)}
+    page = environment.get_template("report.html")
+    return page.render(name=name, summary=summary, views=views, running=running, model=model)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from kopt.report import charts, results
+from kopt.report.model_view import read_model_report
 from kopt.report.page import render_page
 from kopt.report.task_view import TaskView, view_of
 from kopt.store import read_campaign, write_atomically
@@ -25,7 +26,9 @@ def write_all(out: Path, redraw: bool) -> results.Document:
     stale = [view for view in views if _write_task_report(out / view.record.name, view) or redraw]
     write_atomically(out / "summary.json", results.to_json(summary))
     write_atomically(out / "summary.csv", results.summary_csv(summary))
-    write_atomically(out / "report.html", render_page(out.resolve().name, summary, views, running))
+    write_atomically(
+        out / "report.html", render_page(out.resolve().name, summary, views, running, read_model_report(out))
+    )
     for view in stale:
         for chart in view.charts:
             write_atomically(out / view.record.name / f"{chart.name}.png", charts.png(chart, view.record.name))

@@ -15,6 +15,7 @@ from kopt.config.settings import Settings
 from kopt.errors import InputError
 from kopt.parsing import parse_module
 from kopt.records import Task
+from kopt.source.functions import with_function_as_module
 from kopt.source.inputs import parse_inputs
 from kopt.source.operators import as_operator
 from kopt.source.outline import is_kernel
@@ -135,7 +136,7 @@ def load_tasks(paths: Iterable[str | Path], settings: Settings) -> list[Task | B
     tasks: list[Task | BrokenTask] = []
     for (file, entry), name in zip(files, _distinct_names(files), strict=True):
         try:
-            tasks.append(replace(_load(file, entry or settings.entry, settings), name=name))
+            tasks.append(replace(with_function_as_module(_load(file, entry or settings.entry, settings)), name=name))
         except InputError as error:
             tasks.append(BrokenTask(name, str(file.absolute()), error))
     return tasks

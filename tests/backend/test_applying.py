@@ -102,6 +102,7 @@ def test_the_model_copies_pickles_and_comes_back_as_it_was(kernels):
     shallow = copy.copy(model)
     shallow.scale = 3.0
     assert agrees(shallow) and agrees(pickle.loads(pickle.dumps(shallow)))
+    assert "forward" not in vars(model._replicate_for_data_parallel())
     assert vars(kopt.remove(model)) == before[0]
 
 

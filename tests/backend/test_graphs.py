@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import kopt
 from kopt.api.saved import apply_bundles
+from kopt.backend.recording.session import emptied
 from tests.backend.quick import bundles_for, recorded
 from tests.backend.test_applying import Net, call
 
@@ -58,8 +59,8 @@ def test_a_length_is_free_though_it_never_changed_and_ends_where_the_model_does(
         return functional.embedding(torch.arange(ids.shape[1]), self.linear.weight.repeat(5, 1)) * ids[..., None]
 
     ids = torch.ones(2, 7).long()
-    assert ranges_of(*recorded(Lambda(placed), lambda m: m(ids))[0].graphs) == [(1, 40)]
-    assert ranges_of(*recorded(Lambda(placed), lambda m: m(ids), max_length=20)[0].graphs) == [(1, 20)]
+    assert ranges_of(*recorded(Lambda(placed), lambda m: m.forward(ids))[0].graphs) == [(1, 2), (1, 40)]
+    assert ranges_of(*recorded(Lambda(placed), lambda m: m(ids), max_length=20)[0].graphs) == [(1, 2), (1, 20)]
     assert ranges_of(*recorded(Lambda(lambda m, x: m.linear(x).relu()), lambda m: m(torch.ones(4, 8)))[0].graphs) == []
 
 
@@ -219,3 +220,19 @@ def test_an_llms_class_runs_on_the_models_own_weights_and_a_ceded_call_on_the_or
         model.linear.weight.data.mul_(2)
     torch.testing.assert_close(fast(x := torch.randn(5, 8)), plain(x))
     assert kopt.stats(fast) == (kopt.Stats(2, 0, {}) if variant["seed"] else kopt.Stats(0, 2, {"baseline": 2}))
+
+
+def test_a_run_that_cannot_be_repeated_is_refused():
+    batches = iter([torch.ones(2, 8)])
+    with pytest.raises(kopt.InputError, match="no call the second time"):
+        kopt.optimize_model(Lambda(broken), lambda m: [m(x) for x in batches], progress=False)
+
+
+def test_weights_that_made_room_come_back_even_after_an_interrupt():
+    weight = nn.Parameter(torch.arange(6.0))
+    tail = weight.detach()[4:]
+    with pytest.raises(KeyboardInterrupt), emptied([weight.untyped_storage()]):
+        assert weight.untyped_storage().nbytes() == 0
+        raise KeyboardInterrupt
+    tail.neg_()
+    assert weight.tolist() == [0, 1, 2, 3, -4, -5]

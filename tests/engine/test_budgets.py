@@ -115,3 +115,9 @@ def test_a_dead_server_does_not_hold_the_run_past_its_limit_or_pass_for_success(
     result = campaign(tmp_path, loops(knobs=False), proposer=InAnOutage(), kind="llm", time_limit=10)
     assert (result.exit_code, result.tasks[0].status) == (4, "stopped")
     assert result.elapsed_s < 12
+
+
+def test_a_models_graphs_share_one_time_limit_and_the_costliest_takes_what_is_left(tmp_path):
+    tasks = [make_task("step", share=0.7), make_task("prompt", share=0.3)]
+    result = campaign(tmp_path, loops(knobs=False), tasks=tasks, proposer=FakeProposer(), time_limit=100)
+    assert [task.elapsed_s for task in result.tasks] == pytest.approx([100, 30], abs=5)

@@ -35,12 +35,17 @@ def free_sizes(group: Group) -> tuple[list[FreeSize], dict[Any, Any]]:
     kinds = _kinds(group)
     # One prompt says nothing of the next, so lengths are free even if they never changed.
     lengths = {series[symbol] for symbol, kind in kinds.items() if kind in LEAST_TOP}
-    pinned = _leading(group) | {size for place in group.state for size in shape_of(group.subgraph.inputs[place])}
+    of_state = {size for place in group.state for size in shape_of(group.subgraph.inputs[place])}
+    leading = _leading(group)
+    pinned = leading | of_state
+    # So is the number of rows of tokens, as the last batch is smaller. A step of decoding gains most from a fixed one.
+    batches = {series.get(size) for size in _rows_of_tokens(group) if "context" not in kinds.values()} - lengths
     free: list[FreeSize] = []
     found: dict[Any, Any] = {}
     for symbol in sorted(series, key=lambda symbol: sum(series[symbol])):
         seen, kind = series[symbol], kinds.get(symbol, "other")
-        if len(set(seen)) == 1 and kind not in LEAST_TOP and (seen not in lengths or symbol in pinned):
+        is_batch = seen in batches and symbol in leading and symbol not in of_state
+        if len(set(seen)) == 1 and not (kind in LEAST_TOP or is_batch or (seen in lengths and symbol not in pinned)):
             found[symbol] = seen[0]
         elif (known := _in_terms_of(free, seen, kind)) is not None:
             found[symbol] = known
@@ -67,6 +72,11 @@ def _in_terms_of(free: Sequence[FreeSize], seen: _Series, kind: Kind) -> Any:
 
 def _leading(group: Group) -> set[Any]:
     return {shape[0] for node in group.subgraph.inputs if (shape := shape_of(node))}
+
+
+def _rows_of_tokens(group: Group) -> set[Any]:
+    given = (node for place, node in enumerate(group.subgraph.inputs) if place not in group.state)
+    return {shape_of(node)[0] for node in given if value_of(node).dim() == 2 and not value_of(node).is_floating_point()}
 
 
 def _kinds(group: Group) -> dict[Any, Kind]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +18,7 @@ from kopt.backend.tracer import Tracer
 from kopt.export.runtime.flatten import map_tensors
 from kopt.judge.task.values import synchronize
 
+_LARGE_SHARE = 0.125  # of a GPU's memory
 _MOST_RECURRENT_CALLS = 64  # distinct shapes that are kept of one layer
 
 
@@ -38,6 +40,29 @@ def left_as_it_was(model: nn.Module) -> Iterator[None]:
             if buffer.shape == values.shape and not torch.equal(buffer.cpu(), values):
                 with torch.inference_mode(buffer.is_inference()), torch.no_grad():
                     buffer.copy_(values)
+
+
+@contextlib.contextmanager
+def making_room(model: nn.Module) -> Iterator[None]:
+    """Workers need the GPU for copies of their own, so meanwhile a large model's weights wait on the host."""
+    on_gpu = [each.untyped_storage() for each in model.parameters() if each.is_cuda and type(each) is nn.Parameter]
+    storages = list({each.data_ptr(): each for each in on_gpu if each.resizable()}.values())
+    capacity = torch.cuda.get_device_properties(storages[0].device).total_memory if storages else 0
+    is_large = sum(each.nbytes() for each in storages) > _LARGE_SHARE * capacity
+    with emptied(storages if is_large else ()):
+        torch.cuda.empty_cache()
+        yield
+
+
+@contextlib.contextmanager
+def emptied(storages: Iterable[torch.UntypedStorage]) -> Iterator[None]:
+    """Their tensors stay the same objects, and go on sharing memory as they did."""
+    with contextlib.ExitStack() as refills:
+        for storage in storages:
+            values = torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
+            refills.callback(lambda own, kept: own.resize_(kept.nbytes()).copy_(kept), storage, values)
+            storage.resize_(0)
+        yield
 
 
 @contextlib.contextmanager
@@ -70,8 +95,9 @@ def survey(model: nn.Module, run: Callable[[Any], Any]) -> Survey:
     shapes: set[str] = set()
 
     def watched(path: str, module: nn.Module) -> Callable:
-        inner = module._compiled_call_impl or module._call_impl
+        inner = module.forward
 
+        @functools.wraps(inner, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
             depth = getattr(depths, "depth", 0)
             if isinstance(module, nn.RNNBase):
@@ -113,7 +139,7 @@ def survey(model: nn.Module, run: Callable[[Any], Any]) -> Survey:
         torch.autograd.graph.saved_tensors_hooks(note("saves_for_backward"), note("runs_backward")),
     ):
         for path, module in model.named_modules():  # hooks would take some of torch's layers off their usual path
-            vars(module)["_compiled_call_impl"] = watched(path, module)
+            vars(module)["forward"] = watched(path, module)
         found.result = run(model)
     return found
 
@@ -123,8 +149,10 @@ class _Traced:
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._inside = tracer, threading.local()
+        self.calls = 0
 
     def call(self, hook: Hook, args: tuple, kwargs: dict[str, Any]) -> Any:
+        self.calls += 1
         was_inside, self._inside.now = getattr(self._inside, "now", False), True
         try:
             return self._tracer(hook.earlier, hook.module, args, kwargs)
@@ -145,12 +173,12 @@ class _Traced:
 
 
 @contextlib.contextmanager
-def traced(model: nn.Module, entries: Iterable[str], backend: Any, *, as_users_do: bool = False) -> Iterator[None]:
+def traced(model: nn.Module, entries: Iterable[str], backend: Any, *, as_users_do: bool = False) -> Iterator[_Traced]:
     """Calls of these submodules go through the backend."""
     handler = _Traced(Tracer(backend, as_users_do=as_users_do))
     hooks = [Hook(model.get_submodule(path), path, handler) for path in entries]
     try:
-        yield
+        yield handler
     finally:
         for hook in hooks:
             hook.remove()

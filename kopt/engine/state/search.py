@@ -22,6 +22,8 @@ from kopt.store.writer import TaskStore
 
 # How long a knob move that is being timed may run past the end of the search.
 GRACE_S = 5.0
+# How long past its end a model's graph waits for a first accepted seed, which takes long for a deep one.
+FIRST_SEED_S = 600.0
 MOST_JOBS_LOST_IN_A_ROW = 3
 
 
@@ -59,7 +61,10 @@ class Search:
         self._earlier_s = max(record.elapsed_s, store.last_elapsed_s())
         self._started = anyio.current_time()
         self._stopped: float | None = None
-        self.deadline = self._started + (settings.time_limit or math.inf) * (task.share or 1)
+        limit = settings.time_limit or math.inf
+        self._share_ends = self._started + limit * (task.share or 1)
+        shared.first_search_began = min(shared.first_search_began, self._started)
+        self.deadline = max(self._share_ends, shared.first_search_began + limit)
 
     @property
     def elapsed_s(self) -> float:
@@ -164,8 +169,13 @@ class Search:
         self._abandon(lambda job: True)
 
     async def wait_until_over(self) -> None:
-        with anyio.CancelScope(deadline=self.deadline):
+        with anyio.CancelScope(deadline=self._share_ends):
             await self.changes.until(lambda: self.ended_by)
+        with anyio.CancelScope(deadline=self.deadline):
+            await self.changes.until(lambda: self.ended_by or self._gives_way())
+        if self.task.share and self.shared.builtin and not self.shared.llms:
+            with anyio.move_on_after(FIRST_SEED_S):
+                await self.changes.until(lambda: self.ended_by or self.best or self.store.has_all_seeds())
         self.close("time")
         with self._patience:
             if self.ended_by == "time":
@@ -179,6 +189,19 @@ class Search:
         self.abandon_all()
         await self.changes.until(lambda: not self.jobs)
         self._stopped = anyio.current_time()
+
+    def _gives_way(self) -> bool:
+        """A model's graphs have one time limit. Past its own share, each goes on unless another needs the time more."""
+        if self.task.share is None:
+            return True
+        if self.best is None or self.best.measurement is None:
+            return False
+        others = [each.record() for each in self.shared.store.tasks()]
+        if any(each.status == "waiting" for each in others):
+            return True
+        is_ahead = self.best.measurement.latency_ms < min(self.info.baselines_ms.values())
+        shares = [each.task.share or 0 for each in others if each.task and each.status == "searching"]
+        return is_ahead and max(shares, default=0) > self.task.share
 
     def _abandon(self, condition: Callable[[Job], bool]) -> None:
         for job in list(self.jobs.values()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Callable
 
 import anyio
@@ -48,6 +49,7 @@ class Shared:
         spends = [spend for task in store.tasks() for spend in task.spend_by_model().values()]
         self.spend_budget = SpendBudget(settings, sum(spends, Spend()), sum(spend.cost_usd or 0.0 for spend in spends))
         self.requests = Gauge()
+        self.first_search_began = math.inf
         self.prompts_in_flight: set[str] = set()  # their digests
         self.llms_gone = "" if proposer else "No LLM is configured."
         self.unanswered = ""  # why tasks have stopped at a quiet mailbox, if any has

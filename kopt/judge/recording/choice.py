@@ -32,7 +32,7 @@ def choose(task: Task, recording: Recording, device: torch.device, risks: Risks)
     """Raises `InputError` for a real choice of entries, and what the largest call does if no call is sound."""
     entry, passed_over = _entry(task, recording)
     calls = sorted((call for call in recording.calls if call.launcher == entry), key=lambda call: -call.size)
-    trial = _Trial(with_entry(task, entry), device, risks)
+    trial = _Trial(with_entry(task, entry) if task.kind == "operator" else task, device, risks)
     largest = next(filter(trial.is_sound, calls), None)
     if largest is None:
         raise trial.errors[0]
@@ -109,10 +109,12 @@ class _Trial:
 
     def __init__(self, task: Task, device: torch.device, risks: Risks) -> None:
         self._loaded, self._risks = tasks.load(task, device), risks
-        self._oracle = OperatorOracle(self._loaded)
+        self._oracle, self._is_plain_function = OperatorOracle(self._loaded), task.kind == "module"
         self.errors: list[KoptError] = []
 
     def is_sound(self, call: Call) -> bool:
+        if self._is_plain_function:  # it has no kernel to be wrong, and is judged as a module
+            return True
         name = f"call {call.number}"
         if len(self.errors) >= _MOST_FAILURES:
             return False

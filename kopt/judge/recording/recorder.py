@@ -61,9 +61,11 @@ class Recording:
 
 
 class Recorder:
-    def __init__(self, folder: str, launchers: Sequence[str], on_first_call: Callable[[], None]) -> None:
+    def __init__(
+        self, folder: str, launchers: Sequence[str], on_first_call: Callable[[], None], must_launch: bool = True
+    ) -> None:
         self.recording = Recording()
-        self.log = LaunchLog()
+        self.log, self._must_launch = LaunchLog(), must_launch
         self.called: set[str] = set()
         self._folder, self._launchers, self._on_first_call = folder, launchers, on_first_call
         self._stack: list[str] = []
@@ -116,7 +118,7 @@ class Recorder:
             self._makers[storage].add(name)
         if before is None:  # only now is it known to be a good call: a test may make bad ones on purpose
             return result
-        if self.log.launches == launches:
+        if self._must_launch and self.log.launches == launches:
             recording.remark = f"its calls of `{name}` launch no kernel"
         elif not results and sums == [int(checksum(tensor.detach())) for tensor in given]:
             recording.remark = f"its calls of `{name}` return no tensor and change none"

@@ -85,7 +85,7 @@ class _Script:
         self._task, self._device = task, device
         self._parts = parts_of(whole_file(task), method_of(task) or task.entry)
         names = [each.name for each in self._parts.launchers if task.entry in (None, alias_of(each.name))]
-        self.recorder = Recorder(task.calls, names, self._start_clock)
+        self.recorder = Recorder(task.calls, names, self._start_clock, must_launch=task.kind == "operator")
         self._has_seen_enough = False
         self._has_run: set[str] = set()
 

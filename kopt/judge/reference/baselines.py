@@ -84,6 +84,7 @@ class Baselines:
         if self.reference == "original":
             return ["original"]
         families = ["eager", "compile_dynamic" if self._has_ranges else "compile", *late]
+        families = families if self._oracle.loaded.task.against_compile else families[:1]
         graphs = [f"{family}_graph".removeprefix("eager_") for family in families] if self._on_gpu else []
         return [name for name in (*families, *graphs) if self._broken.isdisjoint((name, family_of(name)))]
 

@@ -72,7 +72,7 @@ class LoadedTask:
     def candidate(self, source: str, *, with_dropout: bool = False) -> Callable[[], nn.Module]:
         """Import a candidate, and return what builds it."""
         module = loading.import_source(source, loading.CANDIDATE_MODULE)
-        name = self.task.entry or "ModelNew"
+        name = str(self.task.entry) if self.task.kind == "operator" else "ModelNew"
         found = getattr(module, name, None)
         if not callable(found):
             raise Rejection(Reason.INTERFACE, f"The file must define `{name}`, and does not.")

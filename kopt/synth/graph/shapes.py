@@ -93,6 +93,11 @@ def sizes_in(item: Any) -> list[Size]:
     return [size for sizes in found for size in sizes if isinstance(size, SYMBOLIC)]
 
 
+def _is_symbolic(item: Any) -> bool:
+    """A slice such as `x[:, -1:]` has a fixed shape, and yet free strides."""
+    return any(getattr(leaf, "_has_symbolic_sizes_strides", isinstance(leaf, SYMBOLIC)) for leaf in leaves_of(item))
+
+
 def layout_key(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that are laid out alike at every size."""
     sizes = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
@@ -197,7 +202,7 @@ def _run(target: Any, args: Any, kwargs: Any, expansion: _ExpandComposites | Non
     # Many operators take free sizes only in their Python versions.
     with (
         torch.inference_mode() if target._schema.is_mutable else torch.no_grad(),
-        enable_python_dispatcher() if sizes_in((args, kwargs)) else nullcontext(),
+        enable_python_dispatcher() if _is_symbolic((args, kwargs)) else nullcontext(),
         expansion or _ExpandComposites(),
     ):
         return target(*args, **kwargs)
@@ -216,7 +221,7 @@ class _ExpandComposites(TorchDispatchMode):
             self.met.append(func)
         if func.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
             with self:
-                if func is aten.scaled_dot_product_attention.default or sizes_in((args, kwargs)):
+                if func is aten.scaled_dot_product_attention.default or _is_symbolic((args, kwargs)):
                     return func.decompose(*args, **kwargs)
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         return func(*args, **kwargs)

@@ -70,6 +70,7 @@ class LocalEvaluator:
         resident, peak = self._needs(judge)
         has_room = placement.memory.fits(resident, 2 * peak)
         goes_ahead = self._pool.goes_ahead and self._task.kind == "module" and not is_lazy and has_room
+        goes_ahead &= self._task.against_compile
         room = self._exits.enter_context(ExitStack())
         if goes_ahead:
             room.enter_context(placement.memory.keeping(resident))
@@ -114,7 +115,7 @@ class LocalEvaluator:
 
     def _plan_late_baselines(self, judge: DeviceJudge, *, lazily: bool) -> None:
         """Some are slow to compile, and only audits need them: one for each shape of a range, and max-autotune."""
-        if self._task.kind == "operator":
+        if self._task.kind == "operator" or not self._task.against_compile:
             return
         # Nobody would compile a whole model for each of its shapes.
         is_per_shape = self.info.workload.ranges and self._task.share is None
