@@ -15,9 +15,9 @@ STANDALONE = Path(__file__).with_name("standalone.py")
 NO_TRITON = "Inductor writes no Triton kernel"
 
 
-def optimise(tasks: list[Path], out: Path, options: argparse.Namespace) -> list[dict]:
+def optimise(tasks: list[Path], out: Path, options: argparse.Namespace, *flags: str) -> list[dict]:
     command = [sys.executable, "-m", "kopt", "run", *map(str, tasks), "--out", str(out), "--proposer", "builtin"]
-    command += ["--library", "off"]
+    command += ["--library", "off", *flags]
     command += ["--time-limit", str(options.time_limit), "--device", options.device]
     subprocess.run(command, stdout=sys.stderr, check=False)
     return reports_in(out)
