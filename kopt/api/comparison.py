@@ -88,8 +88,10 @@ def checking(application: Application) -> Iterator[dict[str, float]]:
 class Contest:
     """Ways to run one model. Each is a set of hooks, which are in place only for its own turns."""
 
-    def __init__(self, model: torch.nn.Module, run: Run, device: torch.device, exits: contextlib.ExitStack) -> None:
-        self._model, self._run, self._device, self._exits = model, run, device, exits
+    def __init__(
+        self, model: torch.nn.Module, run: Run, device: torch.device, exits: contextlib.ExitStack, trains: bool = False
+    ) -> None:
+        self._model, self._run, self._device, self._exits, self._trains = model, run, device, exits, trains
         self._ways: dict[str, Sequence[Hook]] = {"eager": ()}
         exits.enter_context(_own_compiles())
 
@@ -115,7 +117,7 @@ class Contest:
 
     def once(self, name: str = samples.CANDIDATE) -> tuple[Any, float]:
         """What `run` returns, and its milliseconds."""
-        with left_as_it_was(self._model), contextlib.ExitStack() as hooks:
+        with left_as_it_was(self._model, self._trains), contextlib.ExitStack() as hooks:
             for hook in self._ways[name]:
                 hook.install()
                 hooks.callback(hook.remove)

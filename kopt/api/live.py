@@ -170,6 +170,8 @@ class LiveTask:
     def with_pattern(self, bundle: Bundle) -> Bundle:
         """The campaign's winner, as it is saved and applied."""
         bundle = replace(bundle, binding=Binding("module" if self.subject is self.module else "function"))
+        if bundle.backward:  # an operator in another compiler's graph would have no gradient
+            return bundle
         calls = [(tuple(args), kwargs) for args, kwargs in zip(self.args, self.kwargs, strict=True)]
         # A size of 1 would be fixed in the graph.
         general = max(calls, key=lambda call: sum(size > 1 for t in _tensors(call) for size in t.shape))

@@ -144,7 +144,7 @@ def _judged(
 
     name = type(model).__name__
     with contextlib.ExitStack() as exits:
-        contest = comparison.Contest(model, run, device, exits)
+        contest = comparison.Contest(model, run, device, exits, seen.runs_backward)
         while True:
             if not bundles:
                 causes = "; ".join(f"{row.task}: {row.detail}" for row in rows)

@@ -50,7 +50,7 @@ class Parts:
     def __init__(self, model: torch.nn.Module, run: Callable, seen: Survey, max_length: int | None) -> None:
         self._model, self._seen = model, seen
         recorder = Recorder(model)
-        with left_as_it_was(model), traced(model, seen.entries, recorder) as handler:
+        with left_as_it_was(model, seen.runs_backward), traced(model, seen.entries, recorder) as handler:
             run(model)
         if seen.entries and not handler.calls:
             raise InputError("`run` is called several times, and made no call the second time; use no spent iterator")
@@ -67,7 +67,7 @@ class Parts:
             torch.device(each.device) for each in self._recurrent.values()
         ]
         if not devices:
-            cause = "they need gradients" if recorder.met_gradients else "torch.compile finds no graph in them"
+            cause = "torch.compile finds no graph in them"
             raise UnfitTask("no_graph", f"Nothing can be optimised in the calls of {type(model).__name__}: {cause}.")
         self.device = devices[0]
         self.graphs = [each for each in self.graphs if each.device.type == self.device.type]
@@ -134,7 +134,7 @@ class Parts:
         return [replace(each, binding=replace(each.binding, left_alone=left_alone)) for each in bundles], rows
 
     def _graph_part(self, path: Path, graph: GraphTask, settings: Settings) -> _Part:
-        task = load_task(path, settings)
+        task = replace(load_task(path, settings), backward=graph.backward)
         if graph.uses_tf32 and task.precision == "reference":  # the user has turned it on, and the skeleton says so
             task = replace(task, precision="tf32")
         binding = Binding("graph", tuple(sorted(self._seen.entries)), graph.pattern)

@@ -27,6 +27,7 @@ class Application:
         self._graph_entries = {
             path for each in bundles if each.binding.subject == "graph" for path in each.binding.entries
         }
+        self._trains = any(each.backward for each in bundles)
         self._guarded: dict[str, GuardedModule] = {}  # by path
 
     def __reduce__(self) -> tuple:
@@ -61,7 +62,11 @@ class Application:
         if hook.path not in self._graph_entries:
             return self.guard_of(hook)(args, kwargs)
         # These would only be traced to no purpose.
-        if torch.is_grad_enabled() and any(each.requires_grad for each in hook.module.parameters()):
+        if (
+            torch.is_grad_enabled()
+            and not self._trains
+            and any(each.requires_grad for each in hook.module.parameters())
+        ):
             self.tally.miss("gradients", "the call needs gradients; call it under torch.no_grad()")
         elif torch._C._is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing():
             self.tally.miss("tracing", "it is being traced; use torch.export or torch.compile, which keep the kernels")

@@ -36,7 +36,7 @@ class SubgraphCall:
         return flat_function(model_source(self.subgraph, pattern), pattern)
 
     def __call__(self, tensors: Sequence[Tensor], symbols: tuple) -> Sequence[Tensor]:
-        with torch._C._DisableAutocast(), torch.no_grad():
+        with torch._C._DisableAutocast(), torch.set_grad_enabled(self.subgraph.needs_gradients):
             return self._original(tensors, symbols)
 
     def install(self) -> None:
@@ -87,7 +87,7 @@ class Compiler:
         bundles = [bundle for bundle in bundles if bundle.binding.pattern]
         self.servers = sorted((Server(bundle, tally, frozen) for bundle in bundles), key=_preference)
         self._left_alone = {skeleton for bundle in bundles for skeleton in bundle.binding.left_alone}
-        operators.register(self.servers)
+        operators.register([each for each in self.servers if not each.bundle.backward])
 
     def __call__(self, module: fx.GraphModule, example_inputs: Any = None) -> Callable:
         """Kernels are called directly. All else in the graph runs as eager calls."""
@@ -119,6 +119,8 @@ class Compiler:
         for subgraph in reversed(subgraphs_of(module.graph, among)):
             try:
                 if choices := self._choices(subgraph):
+                    if subgraph.needs_gradients:
+                        raise Mismatch("gradients", "training kernels cannot be part of another compiler's whole graph")
                     operators.install(subgraph, choices)
                     is_served = True
             except Mismatch as mismatch:
@@ -132,7 +134,7 @@ class Compiler:
         servers = [server for server in self.servers if server.pattern.skeleton == subgraph.skeleton]
         if not servers and (subgraph.skeleton in self._left_alone or len(subgraph.steps) < LEAST_STEPS):
             return []
-        if subgraph.needs_gradients:
+        if subgraph.needs_gradients and not any(each.bundle.backward for each in self.servers):
             raise Mismatch("gradients", "the call needs gradients; call it under torch.no_grad()")
         missed = Mismatch("computation", _OTHER_COMPUTATION)
         if self.servers and all(each.bundle.info.device.kind != subgraph.device.type for each in self.servers):

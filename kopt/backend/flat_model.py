@@ -79,6 +79,10 @@ def model_source(subgraph: Subgraph, pattern: Pattern) -> str:
     roles = {"weights": pattern.weights, "buffers": pattern.buffers, "inputs": places}
     sources = {subgraph.inputs[at]: (role, index) for role, each in roles.items() for index, at in enumerate(each)}
     opening = [f"device = {'{}[{}]'.format(*sources[subgraph.inputs[0]])}.device", "outputs = []"]
+    trained = [at for at, place in enumerate(pattern.weights) if place in subgraph.trained]
+    floats = [at for at, place in enumerate(places) if value_of(subgraph.inputs[place]).is_floating_point()]
+    if subgraph.trained and (constant := [at for at in floats if places[at] not in subgraph.trained]):
+        opening.append(f"inputs = [each.detach() if at in {constant} else each for at, each in enumerate(inputs)]")
     given = given_sizes(pattern)
     for name in (each.name for each in pattern.ranges):
         axes = ((index, pattern.inputs[at].shape) for index, at in enumerate(places))
@@ -94,7 +98,10 @@ def model_source(subgraph: Subgraph, pattern: Pattern) -> str:
         )
 
     table = [*(declared("weight", at) for at in pattern.weights), *(declared("buffer", at) for at in pattern.buffers)]
-    return _MODEL.format(table=_indented([*_rolled(table, ""), "self.eval()"], 2), body=_indented(body, 2))
+    ending = ["self.eval()"]
+    if trained:
+        ending += [f"for at in {trained}:", '    self.get_parameter(f"weight_{at}").requires_grad_()']
+    return _MODEL.format(table=_indented([*_rolled(table, ""), *ending], 2), body=_indented(body, 2))
 
 
 def _indented(lines: Sequence[str], depth: int) -> str:

@@ -75,7 +75,7 @@ class Server:
     def run(self, tensors: Sequence[Tensor], sizes: tuple, layouts: Hashable) -> Sequence[Tensor]:
         """The pattern's outputs, at sizes that it covers. `layouts` stands for the device and the weights' strides."""
         if torch._C._is_any_autocast_enabled() or torch.is_grad_enabled():  # the pattern has its own casts
-            with torch._C._DisableAutocast(), torch.no_grad():
+            with torch._C._DisableAutocast(), torch.set_grad_enabled(self.bundle.backward):
                 return self._run(tensors, sizes, layouts)
         return self._run(tensors, sizes, layouts)
 
@@ -131,6 +131,7 @@ class _Weights:
         self.addresses = [*map(Tensor.data_ptr, state)]
         specs = server.state_of(server.pattern.inputs)
         self._tensors = {spec.path: tensor.detach() for spec, tensor in zip(specs, state, strict=True)}
+        self._owner_of = dict(zip(self._tensors, self.owners, strict=True))
         self._workers: dict[Computation, _Plan] = {}
         self._plans: dict[tuple, _Plan] = {}
         self._guarded: Guarded | None = None
@@ -177,7 +178,9 @@ class _Weights:
             results = picker([places[spec.path] for spec in pattern.outputs])
         except (KeyError, ValueError, IndexError, AttributeError):
             raise _Unverified("compiled", _ONLY_UNCOMPILED) from None
-        bound: Callable = computation.bind(weights, self._device, server.frozen)
+        bound: Any = computation.bind(weights, self._device, server.frozen)
+        if server.bundle.backward:  # gradients go to the weights themselves, which it must not keep alive
+            bound.weight_at = lambda path, owners=self._owner_of: owners[path]()
         if server.variants.uses_tf32:
             bound = with_tf32(bound)
         hit = server.tally.hit
@@ -200,7 +203,12 @@ class _Weights:
                 module = object.__new__(kind)
                 (server.variants.construct or kind.__init__)(module)
             for path, tensor in self._tensors.items():
-                setattr(module, path, torch.nn.Parameter(tensor, False) if path in module._parameters else tensor)
+                if path in module._parameters:
+                    own = self._owner_of[path]() if module._parameters[path].requires_grad else None
+                    if not isinstance(own, torch.nn.Parameter | None):
+                        raise _Unverified("gradients", "a weight is now computed from others; optimise it as it is")
+                    tensor = torch.nn.Parameter(tensor, False) if own is None else own
+                setattr(module, path, tensor)
             self._guarded = server.variants.guard(module, server.tally, server.frozen)
         guarded, given = self._guarded, picker([server.names.index(name) for name in given_sizes(server.pattern)])
         return lambda inputs, sizes: guarded((*inputs, *given(sizes)), {})

@@ -38,7 +38,10 @@ class Splice:
 
     @property
     def is_possible(self) -> bool:
-        return all(symbol in self._symbols for symbol in self.subgraph.symbols)
+        """The call takes the last step's place, where autograd must be on if any step needs it."""
+        subgraph = self.subgraph
+        has_gradients = subgraph.steps[-1].has_gradients or not subgraph.needs_gradients
+        return has_gradients and all(symbol in self._symbols for symbol in subgraph.symbols)
 
     def value(self, symbol: sympy.Symbol) -> Any:
         """Its SymInt or SymFloat."""

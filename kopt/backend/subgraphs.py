@@ -43,6 +43,7 @@ class Step:
     updates: list[fx.Node]  # the inputs or earlier results whose memory it changes
     autocast: torch.dtype | None
     needs_gradients: bool
+    has_gradients: bool  # whether autograd is on
 
 
 @dataclass(eq=False)
@@ -89,7 +90,14 @@ class Subgraph:
             return [(tensor.dtype, tensor.dim()) for tensor in tensors_in(value_of(node))]
 
         lines = [("".join(map(text, step.parts)), kinds(step.node), step.autocast) for step in self.steps]
-        return digest(repr([self.device.type, self.uses_tf32, list(map(kinds, self.inputs)), lines]))
+        training = [self.trained] if self.needs_gradients else []
+        return digest(repr([self.device.type, self.uses_tf32, list(map(kinds, self.inputs)), lines, *training]))
+
+    @cached_property
+    def trained(self) -> tuple[int, ...]:
+        """The places of the inputs whose gradients pass through it."""
+        places = (place for place, node in enumerate(self.inputs) if value_of(node).requires_grad)
+        return tuple(places) if self.needs_gradients else ()
 
     @cached_property
     def written(self) -> tuple[int, ...]:
@@ -134,7 +142,7 @@ class Subgraph:
         sizes += [*self.numbers, *(size for node in self.outputs for size in shape_of(node))]
         return list(dict.fromkeys(symbol for size in sizes for symbol in sorted(symbols_of(size), key=str)))
 
-    @property
+    @cached_property
     def needs_gradients(self) -> bool:
         return any(step.needs_gradients for step in self.steps)
 
@@ -167,6 +175,7 @@ def subgraphs_of(graph: fx.Graph, among: Container[fx.Node] | None = None) -> li
     device = min(devices, key=lambda each: (each.type != "cuda", str(each)), default=torch.device("cpu"))
     subgraphs = [Subgraph(device)]
     members: set[fx.Node] = set()
+    passes = stops = False  # whether the latest subgraph has a call that passes gradients on, and one that stops them
     for node, autocast, has_gradients in _calls(graph, device):
         operands = [each for each in node.all_input_nodes if not is_number(each)]
         read = [tensor for each in operands for tensor in tensors_in(value_of(each))]
@@ -180,9 +189,16 @@ def subgraphs_of(graph: fx.Graph, among: Container[fx.Node] | None = None) -> li
                 raise Unsupported
             if free_unbacked_symbols([each.shape for each in (*read, *made)]):
                 raise Unsupported
-            needs_gradients = has_gradients and any(tensor.requires_grad for tensor in (*read, *made))
+            meets_gradients = any(tensor.requires_grad for tensor in (*read, *made))
+            if members and (stops if has_gradients else passes and meets_gradients):  # each runs in one mode
+                subgraphs.append(Subgraph(device))
+                members.clear()
+            needs_gradients = has_gradients and meets_gradients
+            passes = needs_gradients or (passes and bool(members))
+            stops = (meets_gradients and not has_gradients) or (stops and bool(members))
             updates = [_viewed_by(each, members) for each in updated_by(node)]
-            subgraphs[-1].steps.append(Step(node, parts_of(node, device), updates, autocast, needs_gradients))
+            parts = parts_of(node, device)
+            subgraphs[-1].steps.append(Step(node, parts, updates, autocast, needs_gradients, has_gradients))
             members.add(node)
         except Unsupported:
             subgraphs.append(Subgraph(device))

@@ -27,7 +27,7 @@ class Variants:
 
     def __init__(self, bundle: Bundle, original: types.ModuleType) -> None:
         self.bundle, self.original = bundle, original
-        self._task = Task(bundle.name, "", "", precision=bundle.precision)
+        self._task = Task(bundle.name, "", "", precision=bundle.precision, backward=bundle.backward)
         self._loaded: dict[str, Any] = {}
 
     def load(self, variant: Variant) -> tuple | type | None:

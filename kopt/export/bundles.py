@@ -61,6 +61,7 @@ def make_bundle(task: Task, info: TaskInfo, variants: Iterable[Variant], audit: 
         operations=operations_of(task, info),
         variants=tuple(replace(each, source=each.source and winner_alone(each.source, task)) for each in variants),
         audit=audit,
+        backward=task.backward,
     )
 
 

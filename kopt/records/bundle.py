@@ -57,6 +57,7 @@ class Bundle:
     audit: Measurement | None = None  # of the file that holds all of them
     binding: Binding = field(default_factory=Binding)
     original: str | None = None  # the binding's pattern, written out as a `Model`
+    backward: bool = False  # whether it was verified with its gradients
 
     @property
     def winners(self) -> tuple[Variant, ...]:

@@ -50,7 +50,7 @@ def bundles_for(model, run, seed=plain_seed, max_length=None, **variant):
 
 
 def _bundle(path, graph, seed, variant):
-    task = Task(graph.name, str(path), graph.source)
+    task = Task(graph.name, str(path), graph.source, backward=graph.backward)
     device = Device("cpu", "Test processor")
     if graph.device.type == "cuda":
         device = Device("cuda", "Test GPU", arch="sm_{}{}".format(*torch.cuda.get_device_capability()))

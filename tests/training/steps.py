@@ -16,6 +16,7 @@ from kopt.synth.codegen.assemble import Draft
 from kopt.synth.inductor import Lifted
 from kopt.synth.training.planner import HALF_RECIPES, Choice, TrainingPlanner
 from kopt.synth.training.rules import RULES
+from tests.backend import quick
 from tests.synth.helpers import assert_close, input_sets, load
 
 IMPORTS = "import torch\nfrom torch import nn\nfrom torch.nn import functional as F\n"
@@ -53,6 +54,19 @@ def seed_of(source, rules=(), recipes=(), answers=None, device="cpu", precision=
     for error in (*made.faults.values(), *filter(None, [made.failure])):
         raise error
     return made.source, tuple(made.applied)
+
+
+def plain_seed(loaded):
+    """For `bundles_for`."""
+    if not loaded.task.backward:
+        return quick.plain_seed(loaded)
+    planner = TrainingPlanner(loaded, "compiler")
+    planner.trace()
+    with mock.patch("kopt.synth.training.planner._lift", _plain):
+        made = planner.make(Choice())
+    if made.failure:
+        raise made.failure
+    return made.source
 
 
 def _plain(graph, program):

@@ -45,7 +45,8 @@ TASKS = {
         with torch.no_grad():
             scale = h.abs().mean()
         h = checkpoint(torch.sin, h, use_reentrant=False) + checkpoint(self.a, h, use_reentrant=False)
-        return reverse(h, 0.5) / scale + (h.round() - h).detach() * x.data + torch.tensor([1.0, 2.0]).repeat(8)
+        constant = (h.round() - h).detach() * x.data * self.a.bias.detach()
+        return reverse(h, 0.5) / scale + constant + torch.tensor([1.0, 2.0]).repeat(8)
         """,
         before=REVERSAL,
     ),

@@ -36,7 +36,8 @@ class Recorded(SubgraphCall):
         return statistics.median_low(self._times) * len(self._times) if self._times else 0.0
 
     def __call__(self, tensors: Sequence[Tensor], symbols: tuple) -> Sequence[Tensor]:
-        own = {at: t for at, t in enumerate(tensors) if id(t) in self._held or isinstance(t, torch.nn.Parameter)}
+        held = {at for at, t in enumerate(tensors) if id(t) in self._held}.difference(self.subgraph.trained)
+        own = {at: t for at, t in enumerate(tensors) if at in held or isinstance(t, torch.nn.Parameter)}
         self.state = {at: tensor for at, tensor in self.state.items() if at in own} if self.calls else own
         size = sum(tensor.nbytes for place, tensor in enumerate(tensors) if place not in own)
         if symbols not in self.examples and (self._kept < _EXAMPLE_BYTES or size > 1.5 * self._largest):
@@ -62,13 +63,11 @@ class Recorder:
         self._kind = kind
         self.recorded: list[Recorded] = []
         self.skeletons: set[str] = set()  # of all that it met
-        self.met_gradients = False
 
     def __call__(self, module: fx.GraphModule, example_inputs: Any = None) -> Callable:
         for subgraph in reversed(subgraphs_of(module.graph)):
             self.skeletons.add(subgraph.skeleton)
-            self.met_gradients |= subgraph.needs_gradients
-            if len(subgraph.steps) >= LEAST_STEPS and not subgraph.needs_gradients and Splice(subgraph).is_possible:
+            if len(subgraph.steps) >= LEAST_STEPS and Splice(subgraph).is_possible:
                 self.recorded.append(self._kind(subgraph, self._held))
                 self.recorded[-1].install()
         module.recompile()

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from kopt.backend.hooks import Hook, hooks_in
+from kopt.backend.recording.training import gradients_set_aside, updates_undone
 from kopt.backend.tracer import Tracer
 from kopt.export.runtime.flatten import map_tensors
 from kopt.judge.task.values import synchronize
@@ -23,14 +24,18 @@ _MOST_RECURRENT_CALLS = 64  # distinct shapes that are kept of one layer
 
 
 @contextlib.contextmanager
-def left_as_it_was(model: nn.Module) -> Iterator[None]:
+def left_as_it_was(model: nn.Module, trains: bool = False) -> Iterator[None]:
     """Puts back its attributes, buffers and modes, and the random generators, so that every run starts alike."""
     tables = [table for module in model.modules() for table in (vars(module), module._buffers)]
     saved = [dict(table) for table in tables]
     buffers = [(buffer, buffer.detach().to("cpu", copy=True)) for buffer in model.buffers() if not buffer.is_meta]
     devices = {each.device.index for each in (*model.parameters(), *model.buffers()) if each.is_cuda}
     try:
-        with torch.random.fork_rng(sorted(devices)):
+        with (
+            torch.random.fork_rng(sorted(devices)),
+            gradients_set_aside(model),
+            updates_undone(model) if trains else contextlib.nullcontext(),
+        ):
             yield
     finally:
         for table, before in zip(tables, saved, strict=True):
@@ -126,17 +131,21 @@ def survey(model: nn.Module, run: Callable[[Any], Any]) -> Survey:
 
         return call
 
-    def note(field: str) -> Callable:
-        def noted(tensor: torch.Tensor) -> torch.Tensor:
-            setattr(found, field, True)
-            return tensor.detach()
+    def save(tensor: torch.Tensor) -> torch.Tensor:
+        found.saves_for_backward = True
+        return tensor.detach()
 
-        return noted
+    def restore(tensor: torch.Tensor) -> torch.Tensor:
+        if not found.runs_backward:  # the weights are about to be trained
+            found.runs_backward = True
+            exits.enter_context(updates_undone(model))
+        return tensor
 
     with (
         left_as_it_was(model),
+        contextlib.ExitStack() as exits,
         torch.compiler.set_stance("force_eager"),
-        torch.autograd.graph.saved_tensors_hooks(note("saves_for_backward"), note("runs_backward")),
+        torch.autograd.graph.saved_tensors_hooks(save, restore),
     ):
         for path, module in model.named_modules():  # hooks would take some of torch's layers off their usual path
             vars(module)["forward"] = watched(path, module)

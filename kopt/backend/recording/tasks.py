@@ -56,6 +56,7 @@ class GraphTask:
     uses_tf32: bool
     calls: int
     seconds: float
+    backward: bool
 
 
 def task_of(group: Group, max_length: int | None = None) -> GraphTask:
@@ -103,9 +104,8 @@ def task_of(group: Group, max_length: int | None = None) -> GraphTask:
     weights = {pattern.inputs[place].path: tensor for place, tensor in group.state.items()}
     name, pattern = f"graph_{digest(source)[:8]}", replace(pattern, ranges=ranges)
     calls, seconds = group.calls.total(), group.seconds
-    return GraphTask(
-        name, model, source, pattern, examples, weights, subgraph.device, subgraph.uses_tf32, calls, seconds
-    )
+    device, uses_tf32, backward = subgraph.device, subgraph.uses_tf32, subgraph.needs_gradients
+    return GraphTask(name, model, source, pattern, examples, weights, device, uses_tf32, calls, seconds, backward)
 
 
 def _points(workload: Workload, calls: list[tuple[Sizes, int]]) -> list[Point]:

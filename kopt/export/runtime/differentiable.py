@@ -9,6 +9,7 @@ import torch
 
 from kopt.export.runtime.calls import _Call
 from kopt.export.runtime.computation import Computation, _Bound
+from kopt.export.runtime.precision import with_tf32
 from kopt.export.runtime.support import _strided
 from kopt.export.runtime.training_guard import _FUNCTIONAL, _refuse_second_derivative, _TrainingGuard
 
@@ -54,11 +55,12 @@ class _BoundStep(_Bound):
                 each(device, {}) if each else {} for each in (computation.prepare, computation.prepare_backward)
             ]
         places = {path: place for place, path in enumerate(computation.tensor_paths)}
-        self.sources = [places[path] if path in places else weights[path] for path in computation.gradients]
+        self.sources = [places.get(path, path) for path in computation.gradients]
+        self.weight_at: Callable = weights.__getitem__  # what receives a weight's gradient
 
     def __call__(self, inputs: Sequence, sizes: tuple = (), check: Callable[[], None] = lambda: None) -> Sequence:
         check()
-        sources = [inputs[each] if type(each) is int else each for each in self.sources]
+        sources = [inputs[each] if type(each) is int else self.weight_at(each) for each in self.sources]
         return _Step.apply(self, [*inputs], sizes, *sources)
 
 
@@ -74,7 +76,7 @@ class _Step(torch.autograd.Function):
         others = [each for at, each in enumerate(outputs) if at not in computation.differentiable]
         ctx.mark_non_differentiable(*filter(torch.is_tensor, others))
         ctx.save_for_backward(*map(weights.__getitem__, computation.rereads), *results[computation.outputs :])
-        ctx.bound, ctx.sizes = bound, sizes
+        ctx.bound, ctx.sizes, ctx.precision = bound, sizes, torch.backends.cuda.matmul.fp32_precision
         return tuple(outputs)
 
     @staticmethod
@@ -86,5 +88,6 @@ class _Step(torch.autograd.Function):
         del given[: len(weights)]
         wanted = map(cotangents.__getitem__, computation.differentiable)
         given += [each.clone() if each.data_ptr() % 16 else each for each in wanted]
+        backward = with_tf32(computation.backward) if ctx.precision == "tf32" else computation.backward
         with torch._C._DisableAutocast():
-            return None, None, None, *computation.backward(bound.device, weights, bound.constants[1], given, *ctx.sizes)
+            return None, None, None, *backward(bound.device, weights, bound.constants[1], given, *ctx.sizes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -26,9 +27,13 @@ def symbol_of(range_name: str) -> sympy.Symbol:
     return sympy.Symbol(_PREFIX + range_name, integer=True, positive=True)
 
 
+class OnNumbers(PythonReferenceAnalysis):
+    int_truediv = staticmethod(operator.truediv)  # its own gives an expression
+
+
 def evaluate(expression: Any, sizes: Mapping[str, Any]) -> Any:
     """Its value where the ranges have these sizes."""
-    return sympy_interp(PythonReferenceAnalysis, {symbol_of(name): size for name, size in sizes.items()}, expression)
+    return sympy_interp(OnNumbers, {symbol_of(name): size for name, size in sizes.items()}, expression)
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,10 @@ import torch
 from sympy.logic.boolalg import BooleanAtom
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from kopt.records import Sizes, size_at
-from kopt.synth.graph.domain import Domain, Guard, evaluate, symbol_of
+from kopt.synth.graph.domain import Domain, Guard, OnNumbers, evaluate, symbol_of
 
 Size = Any  # an int or a `torch.SymInt`
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -223,7 +222,7 @@ class Formula:
 
     def __call__(self, *values: Any) -> Any:
         numbers = [torch.sym_ite(each, 1, 0) if isinstance(each, torch.SymBool) else each for each in values]
-        return sympy_interp(PythonReferenceAnalysis, dict(zip(self.symbols, numbers, strict=True)), self.expression)
+        return sympy_interp(OnNumbers, dict(zip(self.symbols, numbers, strict=True)), self.expression)
 
 
 def general_answer(condition: Any) -> Any:

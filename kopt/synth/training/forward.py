@@ -70,7 +70,10 @@ class _WithGradients(TorchDispatchMode):
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if func is aten.detach_.default and self._has_gradient(args[0]):
             raise NotCapturable("forward detaches a tensor in place")
-        if func.namespace != "prim" and (func is aten.detach.default or not torch.is_grad_enabled()):
+        if func is aten.detach.default and self._has_gradient(args[0]):
+            with torch.inference_mode(args[0].is_inference()), torch.no_grad():  # it is given its argument's version
+                return STOP(args[0])
+        if func.namespace != "prim" and not torch.is_grad_enabled():
             args, kwargs = fx.node.map_aggregate((args, kwargs), lambda x: STOP(x) if self._has_gradient(x) else x)
         return self._follow(() if _reads_only_sizes(func) else (args, kwargs), func(*args, **kwargs))
 
