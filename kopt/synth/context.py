@@ -28,6 +28,7 @@ class Context:
     rnn_tf32: bool = False  # and for its recurrent layers
     channels_last: bool = False  # whether this seed runs its convolutions channels-last
     result_strides: Sequence[tuple[int, ...]] = ()  # if so, those that the results had before
+    is_layout_free: bool = False  # and whether the module leaves it open, by addressing nothing through strides
     compiled: bool = False  # whether Inductor fuses the calls that recipes leave, or each runs by itself
     chosen: dict[str, str] = field(default_factory=dict)
     offered: dict[str, tuple[str, ...]] = field(default_factory=dict)

@@ -78,6 +78,15 @@ CASES = {
         Snippet("randn(2, 1280, 8, 8).bfloat16()", "self.a(x)", "nn.Conv2d(1280, 1280, 3, 2, 1).bfloat16()"),
         LAST,
     ),
+    "16-bit phases, groups and a gate": (
+        Snippet(
+            "randn(4, 64, 32, 32).half(), randn(4, 128, 1, 1).half()",
+            "self.c(self.b(self.a(x)) * y)",
+            "nn.ConvTranspose2d(64, 128, 4, 2, 1).half(); nn.Conv2d(128, 128, 3, 2, 1, groups=32).half(); "
+            "nn.Conv2d(128, 40, 1).half()",
+        ),
+        LAST,
+    ),
     "recurrent": (Snippet("randn(64, 10, 128)", "self.a(x)", "nn.LSTM(128, 256, 2)"), {}),
     "teams": (Snippet("randn(512, 400000)", "(x.softmax(1) @ x.T[:, :4] + 1).relu()"), {}),
     "two passes": (Snippet("randn(2000, 40000)", "x.var(0), x.logsumexp(0), (x + 1).cumprod(1)"), {}),

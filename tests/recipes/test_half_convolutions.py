@@ -10,7 +10,7 @@ import kopt.hw.cpu
 from kopt.engine.search.knobs import space_of
 from kopt.synth import overhead
 from kopt.synth.kernels.conv import recipe as packed
-from tests.recipes.snippets import H100, Snippet, assert_accurate, rewritten, seed_for
+from tests.recipes.snippets import H100, Snippet, assert_accurate, leftovers, rewritten, seed_for
 from tests.synth.helpers import assert_agrees, load, seed_of
 
 RECIPES = "folded_norms half_convolutions direct_convolutions depthwise reductions pools pointwise_runs concatenation"
@@ -62,6 +62,36 @@ CASES = {
         f"randn(2, 16, 8, 9){LAST}",
         "h = self.a(F.pad(x, (0, 1, 2, 1))); self.d(F.pad(h * self.c(self.b(h.mean((2, 3), True))).sigmoid(), (0, 2)))",
         "nn.Conv2d(16, 32, 3, 2); nn.Conv2d(32, 6, 1); nn.Conv2d(6, 32, 1); nn.Conv2d(32, 8, 1)",
+    ),
+    "upsampled": Snippet(
+        "randn(2, 32, 3, 5)",
+        "self.c(F.interpolate(self.b(self.a(F.interpolate(x, scale_factor=2.0))), (18, 20), mode='nearest-exact'))",
+        "nn.Conv2d(32, 16, 3, padding=1); nn.GroupNorm(2, 16); nn.Conv2d(16, 5, (5, 3), padding=(2, 0))",
+    ),
+    "skip connections from other sizes": Snippet(
+        f"randn(2, 8, 6, 10){LAST}, randn(2, 16, 3, 4){LAST}",
+        "h = self.a(x); z = F.interpolate(y, (6, 10), mode='bilinear'); "
+        "s = torch.cat([h, z, F.interpolate(y, (6, 10))], 1); "
+        "g = torch.cat([self.b(s) + s, h], 1).relu(); self.c(F.interpolate(g, None, 2, 'bilinear', True))",
+        "nn.Conv2d(8, 24, 1); nn.GroupNorm(4, 56); nn.Conv2d(80, 8, 1)",
+    ),
+    "a norm of flattened places, and one before a projection": Snippet(
+        "randn(3, 8, 5, 6)",
+        "h = self.a(x); t = self.b(h.flatten(2).transpose(1, 2).transpose(1, 2)).transpose(1, 2); "
+        "self.e(self.d(self.c(t).transpose(1, 2).reshape(h.shape) + h).sigmoid())",
+        "nn.Conv2d(8, 40, 1); nn.GroupNorm(4, 40); nn.Linear(40, 40); nn.GroupNorm(2, 40); nn.Conv2d(40, 24, 1)",
+    ),
+    "transposed": Snippet(
+        "randn(3, 32, 3, 5)",
+        "self.c(self.b(self.a(x).relu()))",
+        "nn.ConvTranspose2d(32, 8, (4, 3), 2, 1, (0, 1)); nn.ConvTranspose2d(8, 8, (1, 3), (3, 1), (0, 3), (2, 0)); "
+        "nn.ConvTranspose2d(8, 3, 3, 2)",
+    ),
+    "grouped": Snippet(
+        f"randn(2, 128, 6, 4){LAST}",
+        "self.d(self.c(self.b(self.a(x).relu())))",
+        "nn.Conv2d(128, 128, 3, 2, 1, groups=32); nn.Conv2d(128, 80, 1, groups=2); nn.GroupNorm(4, 80); "
+        "nn.Conv2d(80, 12, 3, padding=1, groups=2)",
     ),
     "3-D": Snippet(
         "randn(1, 4, 5, 6, 9)",
@@ -188,6 +218,31 @@ def test_padding_and_a_gate_need_no_pass_of_their_own():
     assert not {"pad", "packed_image", "conv2d"} & set(calls(CASES["padded on one side, and gated"]))
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("upsampled", {"fused_conv2d_group_norm": 1, "fused_mul_add": 1, "fused_conv2d": 1, "contiguous": 1}),
+        ("grouped", {"fused_conv2d_relu": 1, "fused_conv2d_group_norm": 1, "fused_mul_add": 1, "fused_conv2d": 1}),
+    ],
+)
+def test_groups_and_upsampling_leave_nothing_to_the_library(name, expected):
+    assert calls(CASES[name]) == expected
+
+
+def test_skip_connections_are_gathered_in_the_pass_that_reads_them():
+    made = calls(CASES["skip connections from other sizes"])
+    assert {"fused_group_norm_cat_statistics", "fused_cat_relu", "fused_upsample_bilinear2d"} <= set(made)
+    assert all(name.startswith("fused") for name in made)
+
+
+def test_a_view_that_another_recipe_adds_leaves_the_layout_free():
+    layers = "nn.Conv2d(8, 64, 3); nn.Linear(256, 64); nn.Linear(256, 64)"
+    forward = "self.a(x) * self.b(y)[..., None, None] + self.c(y)[..., None, None]"
+    snippet = narrowed(Snippet(f"randn(2, 8, 6, 6){LAST}, randn(2, 256)", forward, layers))
+    graph = rewritten(snippet, "decoding half_convolutions", **PLAN)
+    assert "conv2d" not in leftovers(graph)
+
+
 def test_the_search_takes_no_size_for_a_knob():
     names = {knob.name for knob in space_of(seed_for(narrowed(DIFFUSION), RECIPES, **PLAN)).knobs}
     assert {name for name in names if not name.startswith(("BLOCK", "num_"))} == {
@@ -196,6 +251,8 @@ def test_the_search_takes_no_size_for_a_knob():
         "TURNED",
         "TMA",
         "PDL",
+        "PREFETCH",
+        "EARLY",
         "LIBRARY",
     }
 

@@ -78,7 +78,11 @@ class Tile:
 def load(pointer: str, offsets: Iterable[str], mask: str, dtype: torch.dtype | None) -> str:
     """Zero where it is masked. With the tensor's `dtype`, the result has the type that formulas take."""
     address = " + ".join(filter(None, [pointer, *offsets]))
-    return f"tl.load({address}{mask and f', mask={mask}, other=0'}){_WIDENINGS.get(dtype, '')}"
+    return widen(f"tl.load({address}{mask and f', mask={mask}, other=0'})", dtype)
+
+
+def widen(expression: str, dtype: torch.dtype | None) -> str:
+    return expression + _WIDENINGS.get(dtype, "")
 
 
 def strides_over(operand: fx.Node, shape: Sequence[int]) -> tuple[int, ...]:

@@ -39,6 +39,11 @@ def layout_for(result: fx.Node) -> TensorSpec:
     )
 
 
+def is_assembled_in_place(node: fx.Node) -> bool:
+    """Whether it is a concatenation that will need no copy."""
+    return is_call(node, aten.cat) and all(_can_write_in_place(part, node) for part in node.args[0])
+
+
 def rewrite(graph: Graph, context: Context) -> None:
     for node in graph.find(aten.cat):
         direct = [part for part in node.args[0] if _can_write_in_place(part, node)]

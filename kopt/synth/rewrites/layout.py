@@ -31,6 +31,7 @@ def convolutions(graph: Graph) -> list[fx.Node]:
 def to_channels_last(graph: Graph, context: Context) -> None:
     """Converts each weight once. A convolution's result follows its weight's layout, and later calls follow that."""
     context.result_strides = result_strides(graph)
+    context.is_layout_free = not addresses_by_strides(graph)
     converted: dict[fx.Node, fx.Node] = {}
     for node in convolutions(graph):
         for position in (0, 1):

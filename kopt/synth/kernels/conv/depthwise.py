@@ -102,6 +102,7 @@ def _substitute(graph: Graph, convolution: Convolution, neighbours: Neighbours, 
         UNROLLED=rows <= _FEW_ROWS and (len(reads) + window.kernel[0]) * window.kernel[1] <= _MOST_LOADS,
         CHANNELS_LAST=is_channels_last,
         PLACES_AXIS=int(runs_along_last(context.target.is_gpu) != is_channels_last),
+        OVERLAPS=context.target.has_dependent_launch,
         INDEX=use.index_type(head.source, weight),
     )
     partials = use.call(
@@ -115,8 +116,9 @@ def _substitute(graph: Graph, convolution: Convolution, neighbours: Neighbours, 
         spans=1 if is_channels_last else batch,
         span=batch * places if is_channels_last else places,
         takes_moments=neighbours.norm is not None,
+        overlaps=context.target.has_dependent_launch,
     )
-    neighbours.substitute(graph, use, partials)
+    neighbours.substitute(graph, use, partials, context)
 
 
 def _rows(layout: TensorSpec, height: int, taps: int, is_channels_last: bool, context: Context) -> int:

@@ -11,6 +11,7 @@ import triton.language as tl
 from kopt.synth.codegen.activations import maximum
 from kopt.synth.codegen.grids import ceil_div
 from kopt.synth.kernels.conv.norm_kernels import new_partials, store_partials, tile_moments
+from kopt.synth.kernels.decode.overlap_kernels import overlap_options, take_turn
 
 
 @triton.jit
@@ -55,7 +56,7 @@ def depthwise_convolution(
     x, weight, out, partials, operands, batch, channels, multiplier, sample_stride, channel_stride, down, across,
     filter_strides, change: tl.constexpr, write: tl.constexpr, READS: tl.constexpr, USES: tl.constexpr,
     UNROLLED: tl.constexpr, CHANNELS_LAST: tl.constexpr, PLACES_AXIS: tl.constexpr, INDEX: tl.constexpr,
-    BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
+    OVERLAPS: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_P: tl.constexpr,
 ):  # fmt: skip
     """A place is a column of a band of rows, which share most of their inputs. `change` is the prologue, if any."""
     ROWS: tl.constexpr = len(USES)
@@ -85,6 +86,7 @@ def depthwise_convolution(
     sums = ()
     for _ in tl.static_range(ROWS):
         sums += (tl.zeros((BLOCK_C, BLOCK_P) if PLACES_AXIS else (BLOCK_P, BLOCK_C), tl.float32),)
+    take_turn(OVERLAPS)
     if UNROLLED:
         for tap in tl.static_range(across[6]):
             sums = add_taps(
@@ -111,19 +113,21 @@ def depthwise_convolution(
 
 def launch_depthwise(
     kernel: triton.JITFunction, knobs: dict, x: torch.Tensor, filters: torch.Tensor, out: torch.Tensor,
-    operands: tuple, spans: int, span: int, takes_moments: bool,
+    operands: tuple, spans: int, span: int, takes_moments: bool, overlaps: bool,
 ) -> torch.Tensor | None:  # fmt: skip
     """The places are `spans` runs of `span`, and no tile crosses from one to the next."""
     tiles, channels = spans * ceil_div(span, knobs["BLOCK_P"]), out.shape[1]
     partials = new_partials(out, channels, tiles) if takes_moments else None
-    kernel[(tiles * ceil_div(channels, knobs["BLOCK_C"]),)](x, filters, out, partials, *operands, **knobs)
+    kernel[(tiles * ceil_div(channels, knobs["BLOCK_C"]),)](
+        x, filters, out, partials, *operands, **knobs, **overlap_options(overlaps)
+    )
     return partials
 
 
 @triton.jit
 def window_pool(
     x, out, operands, places, channels, sample_stride, down, across, write: tl.constexpr, IS_MAX: tl.constexpr,
-    INDEX: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
+    INDEX: tl.constexpr, OVERLAPS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     """Of a channels-last tensor. An average counts the padding."""
     program = tl.program_id(0).to(INDEX)
@@ -134,6 +138,7 @@ def window_pool(
     x += place // (down[0] * across[0]) * sample_stride + top * down[2] + left * across[2] + c
     empty: tl.constexpr = float("-inf") if IS_MAX else 0.0
     y = tl.full((BLOCK_P, BLOCK_C), empty, tl.float32)
+    take_turn(OVERLAPS)
     for row in tl.static_range(0, down[6] * down[5], down[5]):
         for column in tl.static_range(0, across[6] * across[5], across[5]):
             inside = (top + row >= 0) & (top + row < down[1]) & (left + column >= 0) & (left + column < across[1])
@@ -144,7 +149,13 @@ def window_pool(
 
 
 def launch_window_pool(
-    kernel: triton.JITFunction, knobs: dict, x: torch.Tensor, out: torch.Tensor, operands: tuple, places: int
+    kernel: triton.JITFunction,
+    knobs: dict,
+    x: torch.Tensor,
+    out: torch.Tensor,
+    operands: tuple,
+    places: int,
+    overlaps: bool,
 ) -> None:
     programs = ceil_div(places, knobs["BLOCK_P"]) * ceil_div(out.shape[1], knobs["BLOCK_C"])
-    kernel[(programs,)](x, out, *operands, **knobs)
+    kernel[(programs,)](x, out, *operands, **knobs, **overlap_options(overlaps))

@@ -118,6 +118,7 @@ def substitute_direct(
         write=write,
         PLACES_AXIS=places_axis,
         PRECISION=dot.precision,
+        OVERLAPS=context.target.has_dependent_launch,
         INDEX=use.index_type(weight),
     )
     partials = use.call(
@@ -129,8 +130,9 @@ def substitute_direct(
         out=out,
         **sizes,
         takes_moments=neighbours.norm is not None,
+        overlaps=context.target.has_dependent_launch,
     )
-    neighbours.substitute(graph, use, partials)
+    neighbours.substitute(graph, use, partials, context)
 
 
 def _unconverted(graph: Graph, neighbours: Neighbours) -> Chain:

@@ -8,12 +8,13 @@ import triton.language as tl
 from kopt.synth.codegen.grids import ceil_div
 from kopt.synth.codegen.tf32 import nearest_tf32
 from kopt.synth.kernels.conv.norm_kernels import new_partials, store_partials, tile_moments
+from kopt.synth.kernels.decode.overlap_kernels import overlap_options, take_turn
 
 
 @triton.jit
 def direct_convolution(
     weight, out, partials, operands, places, outputs, groups, depth, read: tl.constexpr, write: tl.constexpr,
-    PLACES_AXIS: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
+    PLACES_AXIS: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr, OVERLAPS: tl.constexpr,
     BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """Each group has `outputs` channels. A tile's places run along `PLACES_AXIS`, and its channels along the other."""
@@ -26,6 +27,7 @@ def direct_convolution(
     has_c = c < outputs
     c += group * outputs
     y = tl.zeros((BLOCK_C, BLOCK_P) if PLACES_AXIS else (BLOCK_P, BLOCK_C), tl.float32)
+    take_turn(OVERLAPS)
     for start in range(0, depth, BLOCK_K):
         step = start + tl.arange(0, BLOCK_K).to(INDEX)
         x = read(place, tl.expand_dims(step, PLACES_AXIS), group, operands)
@@ -45,11 +47,13 @@ def direct_convolution(
 
 def launch_direct_convolution(
     kernel: triton.JITFunction, knobs: dict, filters: torch.Tensor, out: torch.Tensor, operands: tuple,
-    places: int, outputs: int, groups: int, takes_moments: bool,
+    places: int, outputs: int, groups: int, takes_moments: bool, overlaps: bool,
 ) -> torch.Tensor | None:  # fmt: skip
     tiles = ceil_div(places, knobs["BLOCK_P"])
     partials = new_partials(out, groups * outputs, tiles) if takes_moments else None
-    kernel[(tiles * groups * ceil_div(outputs, knobs["BLOCK_C"]),)](filters, out, partials, *operands, **knobs)
+    kernel[(tiles * groups * ceil_div(outputs, knobs["BLOCK_C"]),)](
+        filters, out, partials, *operands, **knobs, **overlap_options(overlaps)
+    )
     return partials
 
 

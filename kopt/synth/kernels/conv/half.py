@@ -7,24 +7,23 @@ it. The norm is then a scale and a shift, which one pass applies together with t
 from __future__ import annotations
 
 import math
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, replace
 from typing import Any
 
 import torch
 from torch import fx
 
-from kopt.records.target import Dot
-from kopt.synth.codegen.addresses import Tile
+from kopt.synth.codegen.addresses import Tile, strides_over, widen
 from kopt.synth.codegen.formulas import HALVES
-from kopt.synth.codegen.grids import ceil_div
 from kopt.synth.codegen.pointwise import Chain, epilogue, prologue
-from kopt.synth.codegen.uses import Use
+from kopt.synth.codegen.uses import Name, Use
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, only_user, storages, value
 from kopt.synth.graph.sizes import always, typical
 from kopt.synth.graph.specs import TensorSpec, dense_spec, spec_of
+from kopt.synth.kernels.conv import gathering, norms, passes
 from kopt.synth.kernels.conv import half_kernels as kernels
-from kopt.synth.kernels.conv import norms, packing, statistics
+from kopt.synth.kernels.conv.half_sources import VECTOR, Source, divides, source_of
 from kopt.synth.kernels.conv.half_tiling import HalfTiling
 from kopt.synth.kernels.conv.matching import FORWARD, TRANSPOSED, Convolution, Window, convolution_of
 from kopt.synth.kernels.conv.neighbours import Neighbours, norm_after
@@ -35,34 +34,44 @@ from kopt.synth.rewrites.concatenation import layout_for
 
 aten = torch.ops.aten
 
-_VECTOR = 8  # channels in the 16 bytes that one load moves
-
-
-@dataclass(frozen=True)
-class Source:
-    """What the kernel reads: a tensor with adjacent channels, in whole vectors."""
-
-    node: fx.Node
-    sizes: tuple[int, ...]  # along each spatial axis
-    strides: tuple[int, ...]  # of a sample, and along each spatial axis
-    window: Window
-    weight: fx.Node  # outputs by taps by channels
+_MOST_OUTPUTS_AFTER_PROLOGUE = 320
 
 
 def rewrite(graph: Graph, context: Context) -> None:
-    if not context.channels_last or not context.target.has_tensor_cores or layouts.addresses_by_strides(graph):
+    if not context.is_layout_free or not context.target.has_tensor_cores:
         return
+    for node in graph.find(*norms.NORMS):
+        _unflatten_norm(graph, node)
     # In order, as each step settles the layout that the next one reads.
     for node in graph.find(*FORWARD, *TRANSPOSED, *norms.NORMS):
         if value(node).dim() not in layouts.FORMATS:
             continue
         if is_call(node, *norms.NORMS):
-            statistics.take(graph, node)
+            passes.take_statistics(graph, node, context)
         elif value(node).dtype in HALVES:
             _drop_idle_copy(graph, node)
             if convolution := convolution_of(node):
                 _replace(graph, convolution, context)
         graph.refresh()
+    # Last first, so that a concatenation takes the upsamplings of its parts.
+    for node in reversed(list(graph.find(aten.cat, *gathering.UPSAMPLINGS))):
+        if not node._erased:
+            passes.gather(graph, node, context)
+
+
+def _unflatten_norm(graph: Graph, norm: fx.Node) -> None:
+    """Attention blocks normalise an image with its places on one axis. Its producer can take the statistics."""
+    flat = x = norm.args[0]
+    while value(x).dim() == 3 and is_call(x, aten.reshape, aten.flatten, aten.transpose, aten.permute):
+        x = x.args[0]
+    image = value(x)
+    if value(flat).dim() != 3 or image.dim() != 4 or image.dtype not in HALVES or not norms.takes_statistics(norm):
+        return
+    is_same = storages(x) == storages(flat) and spec_of(image.flatten(2)) == spec_of(value(flat))
+    if is_same and not norms.running_statistics(norm):
+        with graph.before(norm):
+            whole = graph.call(norm.target, x, *norm.args[1:], **norm.kwargs)
+            graph.replace(norm, graph.call(aten.flatten.using_ints, whole, 2))
 
 
 def _drop_idle_copy(graph: Graph, node: fx.Node) -> None:
@@ -76,14 +85,18 @@ def _replace(graph: Graph, convolution: Convolution, context: Context) -> None:
     node, method = convolution.node, half_method(context)
     if not convolution.is_matmul or not graph.is_weight(convolution.weight) or graph.is_weight(node):
         return
-    is_dense = convolution.groups == 1 and not convolution.transposed
     _, channels, *sizes = value(convolution.input).shape
-    if is_dense and channels % _VECTOR and math.prod(sizes) == 1:
+    if channels % VECTOR and math.prod(sizes) == 1 and convolution.groups == 1 and not convolution.transposed:
         return  # a gate's few values are not worth packing, and the direct kernel reads them as they are
     # The library pads a few odd channels in a pass of its own, and then spends most of its time on the zeros.
-    if is_dense and (method == "own" or channels < _VECTOR):
-        _substitute(graph, _with_own_padding(graph, convolution), context)
-    elif is_symmetric(convolution) and not (method == "cudnn" and _fuse_in_cudnn(graph, convolution)):
+    if method == "own" or channels < VECTOR:
+        padded = convolution if convolution.transposed else _with_own_padding(graph, convolution)
+        with graph.before(node):
+            source = source_of(graph, padded, context)
+        if source is not None:
+            _substitute(graph, padded, source, context)
+            return
+    if is_symmetric(convolution) and not (method == "cudnn" and _fuse_in_cudnn(graph, convolution)):
         _separate_bias(graph, convolution)
 
 
@@ -137,56 +150,75 @@ def _fuse_in_cudnn(graph: Graph, convolution: Convolution) -> bool:
     return True
 
 
-def _substitute(graph: Graph, convolution: Convolution, context: Context) -> None:
+def _substitute(graph: Graph, convolution: Convolution, source: Source, context: Context) -> None:
     node, dtype = convolution.node, value(convolution.node).dtype
-    tail, dot = epilogue(graph, node), context.dot(dtype, dtype)
+    tail = epilogue(graph, node)
     norm = norm_after(graph, tail.result, [node, *tail.nodes])
     stored, layout = _stored(graph, tail.result, context)
-    neighbours = Neighbours(convolution, Chain(convolution.input), tail, norm, layout)
+    head = _head(graph, convolution, source)
+    neighbours = Neighbours(convolution, head, tail, norm, layout)
+    if head.nodes:
+        source = replace(source, node=head.source)
+    rows, *taps, channels = value(source.weight).shape
+    batch, outputs, *sizes = layout.shape
+    depth, area = math.prod(taps) * channels, math.prod(sizes)
     with graph.before(node):
-        source = _source(graph, convolution, dot, context)
-        *_, channels = value(source.weight).shape
-        outputs, depth = layout.shape[1], math.prod(value(source.weight).shape[1:])
         packer = Use("aligned_filters", "")
-        packer.call(kernels.aligned_copy, weight=source.weight, shape=(outputs, depth))
-        filters = graph.once(packer.launch(graph, returns=dense_spec((outputs, depth), dtype)))
+        packer.call(kernels.aligned_copy, weight=source.weight, shape=(rows, depth))
+        filters = graph.once(packer.launch(graph, returns=dense_spec((rows, depth), dtype)))
 
-    shape = (layout.shape[0], *layout.shape[2:])
+    counts = [count for count, _ in source.phases] if source.phases else [1] * len(sizes)
+    shape = (batch, *(size // count for size, count in zip(sizes, counts, strict=True)))  # of one phase's places
     # Within one sample, a time embedding is a row of the tile, and a channels-first tensor has runs of places.
     is_even = typical(math.prod(shape[1:])) % 256 == 0
-    wants_sample = layout.stride[1] != 1 or any(value(each).shape != layout.shape for each in tail.operands)
+    wants_sample = layout.stride[1] != 1 or any(map(_is_per_sample, [*head.operands, *tail.operands]))
     per_sample = norms.is_per_sample(norm) or (is_even and wants_sample)
-    input_shape = (shape[0], *source.sizes, channels)
-    is_whole = source.strides == tuple(math.prod(input_shape[axis:]) for axis in range(1, len(input_shape)))
-    is_unstrided = is_whole and set(source.window.stride) == {1}
-    if is_unstrided and set(source.window.kernel) == {1} and source.sizes == shape[1:]:
+    if _only_mixes_channels(convolution, source):
         # Every place reads only itself, so they are one long row.
-        shape = (shape[0], 1, math.prod(shape[1:])) if per_sample else (1, 1, math.prod(shape))
-        input_shape, strides = (*shape, channels), (shape[2] * channels, 0, channels)
+        shape, step = (batch, 1, area) if per_sample else (1, 1, batch * area), channels * source.groups
+        strides = (shape[2] * step, shape[2] * step, step)
         source = replace(source, sizes=shape[1:], strides=strides, window=Window((1, 1), (1, 1), (0, 0), (1, 1)))
     axes = source.window.axes(shape[1:], source.sizes, source.strides[1:])
-    can_box = is_unstrided and len(axes) == 2
-    tiling = HalfTiling(tuple(map(typical, shape)), channels, depth, outputs, per_sample, can_box, dot, context)
+    boxed_input = _boxed_input(shape[0], source)
+    tiling = HalfTiling(
+        tuple(map(typical, shape)),
+        channels,
+        depth,
+        outputs // source.groups,
+        copies=source.groups * math.prod(counts),
+        per_sample=per_sample,
+        can_box=boxed_input is not None,
+        ends_in_zeros=source.window.stride[-1] == 1 and source.groups == 1,
+        dot=context.dot(dtype, dtype),
+        context=context,
+    )
 
-    has_library = source.node is convolution.input is node.args[0] and is_symmetric(convolution)
+    has_library = source.node is convolution.input is node.args[0] and is_symmetric(convolution) and not source.phases
     use = neighbours.use()
     spatial = range(2, len(layout.shape))
     indices = {"n": [0], "place": spatial} if per_sample else {"n": [], "place": [0, *spatial]}
-    tile = Tile(layout.shape, indices | {"c": [1]}, unmasked=["n"], passed=["place"])
-    out, write = use.output(layout), neighbours.writer(graph, use, tile)
-    most_box = tiling.most_box if can_box else (1, 1)
-    common: dict[str, Any] = {"batch": shape[0], "area": math.prod(shape[1:]), "outputs": outputs}
-    common |= {"write": write, "PER_SAMPLE": per_sample, "INDEX": use.index_type(source.node)}
+    tile = Tile(layout.shape, indices | {"c": [1]}, unmasked=["n"], passed=["place", "c"])
+    out, (fetch, write) = use.output(layout), _epilogue(graph, use, neighbours, tile)
+    change = None
+    if head.nodes:
+        read = Tile(value(head.source).shape, tile.indices, tile.unmasked, tile.passed)
+        change = use.epilogue("prologue", head.nodes, read, {head.source: "x"})
+    most_box = tiling.most_box if boxed_input else (1, 1)
+    common: dict[str, Any] = {"batch": shape[0], "area": math.prod([*shape[1:], *counts]), "outputs": outputs}
+    common |= {"fetch": fetch, "write": write, "PER_SAMPLE": per_sample, "INDEX": use.index_type(source.node)}
     kernel = use.kernel(
         kernels.half_convolution,
-        tiling.knobs(has_library),
+        tiling.knobs(has_library, has_prologue=bool(head.nodes)),
         **common,
         channels=channels,
         depth=depth,
+        groups=source.groups,
         sample_stride=source.strides[0],
         axes=axes,
+        change=change,
+        PHASES=source.phases,
         MOST_BOX=most_box,
-        BOUNDED=tuple(_can_leave(*each) for each in axes),
+        BOUNDED=tuple(bool(source.phases) or _can_leave(*each) for each in axes),
     )
     summary = "Applies the epilogue to the parts of a split sum, or to the library's result."
     partials = use.call(
@@ -199,15 +231,64 @@ def _substitute(graph: Graph, convolution: Convolution, context: Context) -> Non
         filters=filters,
         out=out,
         shape=shape,
-        input_shape=input_shape,
+        groups=source.groups,
+        boxed_input=boxed_input,
         most_box=most_box,
         window=astuple(convolution.window),
         per_sample=per_sample,
         takes_moments=norm is not None,
     )
-    neighbours.substitute(graph, use, partials)
+    neighbours.substitute(graph, use, partials, context)
     if stored is not tail.result:
         graph.replace(stored, stored.args[0])
+
+
+def _only_mixes_channels(convolution: Convolution, source: Source) -> bool:
+    is_pointwise = {*source.window.stride, *source.window.kernel} == {1} and not any(source.window.padding)
+    return is_pointwise and source.is_dense and not source.phases and source.sizes == value(convolution.node).shape[2:]
+
+
+def _is_per_sample(operand: fx.Node) -> bool:
+    tensor = value(operand)
+    return tensor.dim() in layouts.FORMATS and tensor.shape[0] != 1 and math.prod(tensor.shape[2:]) == 1
+
+
+def _head(graph: Graph, convolution: Convolution, source: Source) -> Chain:
+    """A gate or a norm before a 1x1 convolution, if few tiles read each input and so have to apply it again."""
+    x, node = convolution.input, convolution.node
+    is_read_once = _only_mixes_channels(convolution, source) and value(node).shape[1] <= _MOST_OUTPUTS_AFTER_PROLOGUE
+    if not is_read_once or source.groups > 1 or source.node is not x or x is not node.args[0]:
+        return Chain(x)
+    head = prologue(graph, x, node, lambda operand: not any(strides_over(operand, value(x).shape)[2:]))
+    is_alike = spec_of(value(head.source)) == spec_of(value(x))
+    return head if is_alike and graph.can_delay_all(head.nodes, graph.output) else Chain(x)
+
+
+def _epilogue(graph: Graph, use: Use, neighbours: Neighbours, tile: Tile) -> tuple[Name | None, Name]:
+    """In two functions, so that a kernel can load the bias and a residual long before it needs them."""
+    bias, tail = neighbours.bias(graph), neighbours.tail
+    tensors = [*filter(None, [bias]), *tail.operands]
+    loads = "".join(
+        f"{tile.load(use.operand(each, 'bias' * (each is bias)), each, widened=False)}, " for each in tensors
+    )
+
+    def fetched(tensor: fx.Node) -> str:
+        return widen(f"fetched[{tensors.index(tensor)}]", value(tensor).dtype)
+
+    lines = [f"y += {fetched(bias)}"] if bias else []
+    lines += [*tail.lines("y", fetched), tile.store("out", neighbours.layout.stride, "y")]
+    fetch = use.function("operands", tile.parameters, [f"return ({loads.rstrip()})"]) if tensors else None
+    return fetch, use.function("epilogue", ["out", "y", "fetched", *tile.parameters], lines)
+
+
+def _boxed_input(batch: int, source: Source) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """Its shape and strides as samples, steps down, the rows of one step, steps across, and the values of one step."""
+    steps = source.window.stride
+    if len(steps) != 2 or not source.is_dense or not divides(steps, source.sizes):
+        return None
+    (height, width), (down, across), (sample, row, column) = source.sizes, steps, source.strides
+    shape = (batch, height // down, down, width // across, (across - 1) * column + source.groups * source.channels)
+    return shape, (sample, down * row, row, across * column, 1)
 
 
 def _can_leave(outputs: int, inputs: int, stride: int, step: int, padding: int, dilation: int, taps: int) -> bool:
@@ -223,32 +304,3 @@ def _stored(graph: Graph, result: fx.Node, context: Context) -> tuple[fx.Node, T
     return result, layouts.returned(result, context) or (
         part if part != own and part.stride[1] == 1 else layouts.channels_last(value(result))
     )
-
-
-def _source(graph: Graph, convolution: Convolution, dot: Dot, context: Context) -> Source:
-    x, window = convolution.input, convolution.window
-    weight, channels = graph.call(aten.movedim.int, convolution.weight, 1, -1), value(x).shape[1]
-    if channels % _VECTOR == 0 and value(x).stride(1) == 1:
-        return Source(x, tuple(value(x).shape[2:]), (value(x).stride(0), *value(x).stride()[2:]), window, weight)
-
-    # Packed with its padding. An image's few channels fill half a vector, so two neighbouring taps share one.
-    is_paired = channels <= _VECTOR // 2 and window.stride[-1] % 2 == 0 and window.dilation[-1] == 1
-    padded = _VECTOR // 2 if is_paired else ceil_div(channels, _VECTOR) * _VECTOR
-    spare_taps = window.kernel[-1] % 2 if is_paired else 0
-    weight = graph.call(aten.constant_pad_nd.default, weight, [0, padded - channels, 0, spare_taps])
-    taps = value(weight).shape[1:-1]
-    reaches = zip(value(convolution.node).shape[2:], window.stride, window.dilation, taps, strict=True)
-    sizes = tuple((count - 1) * step + gap * (width - 1) + 1 for count, step, gap, width in reaches)
-    extents = tuple(range(-before, size - before) for before, size in zip(window.padding, sizes, strict=True))
-    reader = convolution.node
-    if is_call(x, aten.contiguous) and graph.can_delay(x, reader):
-        x, reader = x.args[0], x
-    chain = prologue(graph, x, reader)
-    head = packing.Head(chain if graph.can_delay_all(chain.nodes, convolution.node) else Chain(x), (1,) * len(sizes))
-    [image] = packing.pack_image(graph, head, padded, extents, dot, context).tensors
-    strides = tuple(math.prod(sizes[axis:]) * padded for axis in range(len(sizes) + 1))
-    window = replace(window, padding=(0,) * len(sizes))
-    if is_paired:  # the last axis's taps are then one run of channels
-        weight = graph.call(aten.unsqueeze.default, graph.call(aten.flatten.using_ints, weight, -2, -1), -2)
-        window = replace(window, kernel=(*window.kernel[:-1], 1))
-    return Source(image, sizes, strides, window, weight)

@@ -4,7 +4,8 @@ The summed axis counts channels within taps. Each of `axes` is the outputs, the 
 window's step, the padding, the dilation and the taps.
 
 With `TMA` 1 the copy engine loads the filters. With 2 it loads the input too: a tile's places are then a box of
-samples, rows and columns, each tap shifts that box, and the engine's zeros outside the tensor are the padding.
+samples, rows and columns, each tap shifts that box, and the engine's zeros outside the tensor are the padding. To the
+engine, a strided axis is two: whole steps of the window, and what is left over.
 """
 # mypy: allow-untyped-defs, disable-error-code="assignment,misc"
 
@@ -17,6 +18,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kopt.synth.codegen.grids import ceil_div
 from kopt.synth.kernels.conv.norm_kernels import new_partials, store_partials
+from kopt.synth.kernels.decode.overlap_kernels import prefetch_lines, take_turn
 
 
 @triton.constexpr_function
@@ -25,6 +27,39 @@ def box_of(rows, most_down, most_across):
     across = min(most_across, rows)
     down = min(most_down, rows // across)
     return rows // (down * across), down, across
+
+
+@triton.constexpr_function
+def count_of(phases):
+    count = 1
+    for each in phases or ():
+        count *= each[0]
+    return count
+
+
+@triton.jit
+def phase_shifts(phase, axes, PHASES: tl.constexpr):
+    """How many inputs later this phase's window starts along each axis."""
+    shifts = ()
+    for axis in tl.static_range(len(axes) - 1, -1, -1):
+        if PHASES is None:
+            shifts += (0,)
+        else:
+            shifts = ((phase % PHASES[axis][0] + PHASES[axis][1]) // PHASES[axis][0],) + shifts  # noqa: RUF005
+            phase //= PHASES[axis][0]
+    return shifts
+
+
+@triton.jit
+def among_phases(place, phase, axes, PHASES: tl.constexpr):
+    """Where one phase's place lies in the result."""
+    found, stride = tl.zeros_like(place), tl.full((), 1, place.dtype)
+    for axis in tl.static_range(len(axes) - 1, -1, -1):
+        found += (place % axes[axis][0] * PHASES[axis][0] + phase % PHASES[axis][0]) * stride
+        stride *= axes[axis][0] * PHASES[axis][0]
+        place //= axes[axis][0]
+        phase //= PHASES[axis][0]
+    return found + place * stride
 
 
 @triton.jit
@@ -60,11 +95,11 @@ def tile_places(tile, batch, area, axes, BOX: tl.constexpr, PER_SAMPLE: tl.const
 
 
 @triton.jit
-def first_taps(x, place, sample_stride, axes):
+def first_taps(x, place, shifts, sample_stride, axes):
     """Where each place's window starts: its address, and its coordinates in the input."""
     starts = ()
     for axis in tl.static_range(len(axes) - 1, -1, -1):
-        start = place % axes[axis][0] * axes[axis][3] - axes[axis][4]
+        start = place % axes[axis][0] * axes[axis][3] - axes[axis][4] + shifts[axis]
         x += start * axes[axis][2]
         starts = (start.to(tl.int32),) + starts  # noqa: RUF005 (Triton has no star here)
         place //= axes[axis][0]
@@ -92,11 +127,26 @@ def gather_inputs(windows, starts, step, channels, depth, axes, BOUNDED: tl.cons
 
 
 @triton.jit
-def filter_rows(filters, first, step, outputs, depth, TMA: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr):
+def box_shift(tap, axis):
+    """How far a tap moves the box, in whole steps of the window and then in inputs."""
+    shift = tap * axis[5] + axis[4] * (axis[3] - 1)  # not negative, so that the division rounds down
+    return shift // axis[3] - axis[4], shift % axis[3]
+
+
+@triton.jit
+def prefetch_filters(filters, size):
+    """Programs all need each step's filters at the same moment, and would wait for memory together at every step."""
+    program = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    for block in range(program, tl.cdiv(size, 8192), tl.num_programs(0) * tl.num_programs(1)):
+        prefetch_lines(filters + tl.minimum(block * 8192 + tl.arange(0, 128) * 64, size - 1))
+
+
+@triton.jit
+def filter_rows(filters, first, start, outputs, depth, TMA: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr):
     if TMA:
-        return filters.load([first, step * BLOCK_K])
+        return filters.load([first, start])
     else:
-        k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+        k = start + tl.arange(0, BLOCK_K)[None, :]
         row = tl.minimum(first + tl.arange(0, ROWS)[:, None], outputs - 1)
         return tl.load(filters + (row * depth + k), mask=(k < depth) | (depth % BLOCK_K == 0), other=0.0)
 
@@ -107,30 +157,30 @@ def add_dot(y, a, w, TURNED: tl.constexpr):
 
 
 @triton.jit
-def column_moments(out, partials, places, has_place, first, tile, tiles, outputs, COLUMNS: tl.constexpr):
+def column_moments(out, partials, places, has_place, c, has_c, tile, tiles, outputs):
     """Of what this program has stored. Read back, a thread has many places of few channels, and shares far less."""
-    c = first + tl.arange(0, COLUMNS)[None, :]
-    y = tl.load(out + (places * outputs + c), mask=has_place & (c < outputs), other=0.0).to(tl.float32)
+    y = tl.load(out + (places * outputs + c), mask=has_place & has_c, other=0.0).to(tl.float32)
     # One pass is enough. What cancels in fp32 is far less than what rounding to 16 bits has lost.
     total, squares = tl.sum(y, 0, keep_dims=True), tl.sum(y * y, 0, keep_dims=True)
     size = tl.sum(has_place.to(tl.float32))
     mean = total / size
-    store_partials(partials, mean, squares - total * mean, size, c, c < outputs, outputs, tile, tiles)
+    store_partials(partials, mean, squares - total * mean, size, c, has_c, outputs, tile, tiles)
 
 
 @triton.jit
-def store_part(parts, y, places, has_place, first, count, outputs):
-    c = first + tl.arange(0, y.shape[1])[None, :]
+def store_part(parts, y, places, c, mask, count, outputs):
     part = parts + tl.program_id(1).to(tl.int64) * count * outputs
-    tl.store(part + (places * outputs + c), y, mask=has_place & (c < outputs))
+    tl.store(part + (places * outputs + c), y, mask=mask)
 
 
 @triton.jit
 def half_convolution(
-    x, filters, extra_filters, out, partials, operands, batch, area, channels, depth, outputs, sample_stride, axes,
-    write: tl.constexpr, BOUNDED: tl.constexpr, MOST_BOX: tl.constexpr, PER_SAMPLE: tl.constexpr, INDEX: tl.constexpr,
+    x, filters, extra_filters, all_filters, out, partials, operands,
+    batch, area, channels, depth, outputs, groups, sample_stride, axes, PHASES: tl.constexpr,
+    change: tl.constexpr, fetch: tl.constexpr, write: tl.constexpr, EARLY: tl.constexpr,
+    BOUNDED: tl.constexpr, MOST_BOX: tl.constexpr, PER_SAMPLE: tl.constexpr, INDEX: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EXTRA_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    SPLIT: tl.constexpr, TURNED: tl.constexpr, TMA: tl.constexpr, PDL: tl.constexpr,
+    SPLIT: tl.constexpr, TURNED: tl.constexpr, TMA: tl.constexpr, PDL: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
     """`EXTRA_N` further columns make a width that is no power of two, such as 160 for 320 channels.
 
@@ -139,62 +189,86 @@ def half_convolution(
     """
     BOX: tl.constexpr = box_of(BLOCK_M, MOST_BOX[0], MOST_BOX[1]) if TMA == 2 else None
     # Programs that read the same places are neighbours, so all but the first find them in L2.
-    column_tiles = tl.cdiv(outputs, BLOCK_N + EXTRA_N)
-    tile, first = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles * (BLOCK_N + EXTRA_N)
-    n, place, has_place = tile_places(tile.to(INDEX), batch, area, axes, BOX, PER_SAMPLE, BLOCK_M)
+    phases: tl.constexpr = count_of(PHASES)
+    column_tiles = tl.cdiv(outputs // groups, BLOCK_N + EXTRA_N)
+    number, group = tl.program_id(0) // (column_tiles * groups), tl.program_id(0) // column_tiles % groups
+    first = group * (outputs // groups) + tl.program_id(0) % column_tiles * (BLOCK_N + EXTRA_N)
+    tile, phase = number // phases, number % phases
+    n, place, has_place = tile_places(tile.to(INDEX), batch, area // phases, axes, BOX, PER_SAMPLE, BLOCK_M)
+    shifts = phase_shifts(phase, axes, PHASES)
     if TMA == 2:
         sample, top, left = box_corner(tile, axes, BOX)
+        top, left = top + shifts[0], left + shifts[1]
     else:
-        windows, starts = first_taps(x, tl.minimum(n * area + place, batch * area - 1), sample_stride, axes)
-    steps = tl.cdiv(depth, BLOCK_K)
+        read = tl.minimum(n * (area // phases) + place, batch * (area // phases) - 1)
+        windows, starts = first_taps(x + group * channels, read, shifts, sample_stride, axes)
+    tap_steps = tl.cdiv(channels, BLOCK_K)  # a box stays within one tap, and ends in zeros if need be
+    steps = depth // channels * tap_steps if TMA == 2 else tl.cdiv(depth, BLOCK_K)
     first_step = tl.program_id(1) * tl.cdiv(steps, SPLIT) if SPLIT > 1 else 0
     y = tl.zeros((BLOCK_N, BLOCK_M) if TURNED else (BLOCK_M, BLOCK_N), tl.float32)
     if EXTRA_N:
         extra = tl.zeros((EXTRA_N, BLOCK_M) if TURNED else (BLOCK_M, EXTRA_N), tl.float32)
+    place = place if PHASES is None else among_phases(place, phase, axes, PHASES)
+    c, end = first.to(INDEX) + tl.arange(0, BLOCK_N)[None, :], (group + 1) * (outputs // groups)
+    if PREFETCH:
+        prefetch_filters(all_filters, phases * outputs * depth)
     if PDL:
         tl.extra.cuda.gdc_wait()
+    if PDL == 2:
+        tl.extra.cuda.gdc_launch_dependents()
+    if EARLY and SPLIT == 1:
+        fetched = () if fetch is None else fetch(n, place, c, has_place, c < end, operands)
     for step in range(first_step, tl.minimum(first_step + tl.cdiv(steps, SPLIT), steps)):
         if TMA == 2:
-            tap = step // (channels // BLOCK_K)
-            down, across = tap // axes[1][6] * axes[0][5] - axes[0][4], tap % axes[1][6] * axes[1][5] - axes[1][4]
-            a = x.load([sample, top + down, left + across, step % (channels // BLOCK_K) * BLOCK_K]).reshape(
-                BLOCK_M, BLOCK_K
-            )
+            tap, channel = step // tap_steps, step % tap_steps * BLOCK_K
+            down, row = box_shift(tap // axes[1][6], axes[0])
+            across, column = box_shift(tap % axes[1][6], axes[1])
+            a = x.load([sample, top + down, row, left + across, column * axes[1][2] + group * channels + channel])
+            a, start = a.reshape(BLOCK_M, BLOCK_K), tap * channels + channel
         else:
+            start = step * BLOCK_K
             a = gather_inputs(windows, starts, step, channels, depth, axes, BOUNDED, BLOCK_K)
-        w = filter_rows(filters, first, step, outputs, depth, TMA, BLOCK_N, BLOCK_K)
+        if change is not None:
+            k = start + tl.arange(0, BLOCK_K)[None, :]
+            changed = change(a.to(tl.float32), n, place, k, has_place, k < depth, operands)
+            a = tl.where((k < depth) | (depth % BLOCK_K == 0), changed, 0.0).to(a.dtype)
+        w = filter_rows(filters, phase * outputs + first, start, phases * outputs, depth, TMA, BLOCK_N, BLOCK_K)
         if EXTRA_N:
-            extra_w = filter_rows(extra_filters, first + BLOCK_N, step, outputs, depth, TMA, EXTRA_N, BLOCK_K)
+            extra_first = phase * outputs + first + BLOCK_N
+            extra_w = filter_rows(extra_filters, extra_first, start, phases * outputs, depth, TMA, EXTRA_N, BLOCK_K)
         y = add_dot(y, a, w, TURNED)
         if EXTRA_N:
             extra = add_dot(extra, a, extra_w, TURNED)
-    if PDL:
+    if PDL == 1:
         tl.extra.cuda.gdc_launch_dependents()
     places = n * area + place
     if EXTRA_N:
-        extra = extra.T if TURNED else extra
+        extra, extra_c = extra.T if TURNED else extra, first.to(INDEX) + BLOCK_N + tl.arange(0, EXTRA_N)[None, :]
         if SPLIT > 1:
-            store_part(out, extra, places, has_place, first + BLOCK_N, batch * area, outputs)
+            store_part(out, extra, places, extra_c, has_place & (extra_c < end), batch * area, outputs)
         else:
-            c = first.to(INDEX) + BLOCK_N + tl.arange(0, EXTRA_N)[None, :]
-            write(out, extra, n, place, c, has_place, operands)
+            more = () if fetch is None else fetch(n, place, extra_c, has_place, extra_c < end, operands)
+            write(out, extra, more, n, place, extra_c, has_place, extra_c < end, operands)
     y = y.T if TURNED else y
     if SPLIT > 1:
-        store_part(out, y, places, has_place, first, batch * area, outputs)
+        store_part(out, y, places, c, has_place & (c < end), batch * area, outputs)
     else:
-        write(out, y, n, place, first.to(INDEX) + tl.arange(0, BLOCK_N)[None, :], has_place, operands)
+        if not EARLY:
+            fetched = () if fetch is None else fetch(n, place, c, has_place, c < end, operands)
+        write(out, y, fetched, n, place, c, has_place, c < end, operands)
         if partials is not None:
             tl.debug_barrier()
-            tiles = tl.num_programs(0) // column_tiles
-            column_moments(out, partials, places, has_place, first, tile, tiles, outputs, BLOCK_N)
+            tiles = tl.num_programs(0) // (column_tiles * groups)
+            column_moments(out, partials, places, has_place, c, c < end, number, tiles, outputs)
             if EXTRA_N:
-                column_moments(out, partials, places, has_place, first + BLOCK_N, tile, tiles, outputs, EXTRA_N)
+                column_moments(out, partials, places, has_place, extra_c, extra_c < end, number, tiles, outputs)
 
 
 @triton.jit
 def finish_convolution(
     parts, out, partials, operands, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PARTS: tl.constexpr,
-    WAITS: tl.constexpr, batch, area, outputs, write: tl.constexpr, PER_SAMPLE: tl.constexpr, INDEX: tl.constexpr,
+    WAITS: tl.constexpr, batch, area, outputs, fetch: tl.constexpr, write: tl.constexpr,
+    PER_SAMPLE: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """Adds up the parts of the sums, which may be the library's whole result, and applies the epilogue."""
     column_tiles = tl.cdiv(outputs, COLUMNS)
@@ -203,41 +277,32 @@ def finish_convolution(
     c = first + tl.arange(0, COLUMNS)[None, :]
     part = parts + ((n * area + place) * outputs + c)
     y = tl.zeros((ROWS, COLUMNS), tl.float32)
-    if WAITS:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
+    take_turn(WAITS)
+    fetched = () if fetch is None else fetch(n, place, c.to(INDEX), has_place, c < outputs, operands)
     for _ in tl.static_range(PARTS):
         y += tl.load(part, mask=has_place & (c < outputs), other=0.0).to(tl.float32)
         part += tl.cast(batch, tl.int64) * area * outputs
-    write(out, y, n, place, c.to(INDEX), has_place, operands)
+    write(out, y, fetched, n, place, c.to(INDEX), has_place, c < outputs, operands)
     if partials is not None:
         tl.debug_barrier()
-        column_moments(
-            out,
-            partials,
-            n * area + place,
-            has_place,
-            first,
-            tile,
-            tl.num_programs(0) // column_tiles,
-            outputs,
-            COLUMNS,
-        )
+        tiles = tl.num_programs(0) // column_tiles
+        column_moments(out, partials, n * area + place, has_place, c, c < outputs, tile, tiles, outputs)
 
 
 def launch_half_convolution(
     kernel: triton.JITFunction, knobs: dict, finish: triton.JITFunction, x: torch.Tensor, filters: torch.Tensor,
-    out: torch.Tensor, operands: tuple, shape: tuple, input_shape: tuple, most_box: tuple, window: tuple,
+    out: torch.Tensor, operands: tuple, shape: tuple, groups: int, boxed_input: tuple, most_box: tuple, window: tuple,
     per_sample: bool, takes_moments: bool,
 ) -> torch.Tensor | None:  # fmt: skip
-    """`shape` is that of the places, with the batch first. `input_shape` is the same of `x`, and then its channels.
+    """`shape` is that of one phase's places, with the batch first. `boxed_input` is how the copy engine sees `x`.
 
     The knob `LIBRARY` leaves the sums to PyTorch, given the `window`'s taps, stride, padding and dilation.
     """
     rows, step, split, waits = knobs["BLOCK_M"], knobs["BLOCK_K"], knobs["SPLIT"], bool(knobs["PDL"])
-    outputs, places = len(filters), math.prod(shape)
+    outputs = out.shape[1]
+    phases, places = len(filters) // outputs, out.numel() // outputs
 
-    def runs_of(rows: int) -> int:
+    def runs_of(rows: int, places: int = places) -> int:
         return shape[0] * ceil_div(places // shape[0], rows) if per_sample else ceil_div(places, rows)
 
     def finished(parts: torch.Tensor, count: int, rows: int, columns: int) -> torch.Tensor | None:
@@ -249,28 +314,46 @@ def launch_half_convolution(
     if knobs["LIBRARY"]:
         taps, *slide = window
         weight = filters.view(outputs, *taps, -1).movedim(-1, 1)
-        sums = torch.convolution(x, weight, None, *slide, False, [0] * len(taps), 1)
+        sums = torch.convolution(x, weight, None, *slide, False, [0] * len(taps), groups)
         return finished(sums.movedim(1, -1).contiguous(), 1, 64, 64)
-    tiles = runs_of(rows)
+    tiles = phases * runs_of(rows, places // phases)
     if knobs["TMA"] == 2:
         box = box_of(rows, *most_box)
-        tiles = math.prod(map(ceil_div, shape, box))
-        strides = [math.prod(input_shape[axis:]) for axis in range(1, 5)]
-        x = TensorDescriptor(x.clone() if x.data_ptr() % 16 else x, list(input_shape), strides, [*box, step])
+        tiles = phases * math.prod(map(ceil_div, shape, box))
+        x = x.clone() if x.data_ptr() % 16 else x
+        x = TensorDescriptor(x, *map(list, boxed_input), [*box[:2], 1, box[2], step])
     both = [
         None if not block else TensorDescriptor.from_tensor(filters, [block, step]) if knobs["TMA"] else filters
         for block in (knobs["BLOCK_N"], knobs["EXTRA_N"])
     ]
     partials = new_partials(out, outputs, tiles) if takes_moments and split == 1 else None
     parts = out if split == 1 else out.new_empty((split, places, outputs), dtype=torch.float32)
-    grid = (tiles * ceil_div(outputs, knobs["BLOCK_N"] + knobs["EXTRA_N"]), split)
-    kernel[grid](x, *both, parts, partials, *operands, launch_pdl=waits, **knobs)
+    grid = (tiles * groups * ceil_div(outputs // groups, knobs["BLOCK_N"] + knobs["EXTRA_N"]), split)
+    kernel[grid](x, *both, filters, parts, partials, *operands, launch_pdl=waits, **knobs)
     return partials if split == 1 else finished(parts, split, 16, 64)
 
 
 def aligned_copy(weight: torch.Tensor, shape: tuple) -> torch.Tensor:
     """The copy engine needs memory that starts at a multiple of 16 bytes, and a loaded checkpoint's may not."""
     return weight.detach().reshape(shape).clone(memory_format=torch.contiguous_format)
+
+
+def merge_groups(weight: torch.Tensor, groups: int, merged: int) -> torch.Tensor:
+    """Outputs by taps by the channels of `merged` groups, of which each output meets only its own."""
+    blocks = weight.detach().movedim(1, -1).unflatten(0, (groups // merged, merged, -1))
+    wide = blocks.new_zeros((*blocks.shape[:-1], merged, blocks.shape[-1]))
+    wide.diagonal(dim1=1, dim2=-2).copy_(blocks.movedim(1, -1))
+    return wide.flatten(-2).flatten(0, 2)
+
+
+def phase_filters(weight: torch.Tensor, sums: tuple) -> torch.Tensor:
+    """Phases and outputs, by taps, by channels. `sums[axis][phase][tap]` lists the old taps that make a new one."""
+    filters = weight.detach().float().movedim(1, -1)[None]
+    for axis, phases in enumerate(sums, 2):
+        old, zeros = filters.unbind(axis), torch.zeros_like(filters.select(axis, 0))
+        new = [torch.stack([sum((old[each] for each in tap), zeros) for tap in taps], axis) for taps in phases]
+        filters = torch.stack(new, 1).flatten(0, 1)
+    return filters.flatten(0, 1).to(weight.dtype).contiguous()
 
 
 def cudnn_fused(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch import fx, ops
 
 from kopt.synth.graph.ir import arguments, is_call, value
+from kopt.synth.graph.sizes import always
 
 aten = ops.aten
 
@@ -16,6 +17,13 @@ TRANSPOSED = (aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3
 AVERAGE_POOLS = (aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d)
 _MAX_POOLS = (aten.max_pool1d, aten.max_pool2d, aten.max_pool3d)
 _ADAPTIVE_POOLS = (aten.adaptive_avg_pool1d, aten.adaptive_avg_pool2d, aten.adaptive_avg_pool3d)
+NEAREST = (
+    aten.upsample_nearest2d.vec,
+    aten.upsample_nearest3d.vec,
+    aten._upsample_nearest_exact2d.vec,
+    aten._upsample_nearest_exact3d.vec,
+)
+_REPEATS = (1, 2, 3, 4)  # the library multiplies by the inverse, which for some larger factors rounds to a neighbour
 _REDUCTIONS = {
     aten.sum.dim_IntList: "sum",
     aten.sum.default: "sum",
@@ -116,6 +124,15 @@ def window_of(pool: fx.Node) -> Window:
     named, rank = arguments(pool), int(pool.target.overloadpacket.__name__[-2])
     settings = named["kernel_size"], named["stride"] or named["kernel_size"], named["padding"], named.get("dilation", 1)
     return Window(*(_each_axis(each, rank) for each in settings))
+
+
+def repeats_of(node: fx.Node) -> tuple[int, ...] | None:
+    """How often an upsampling repeats each input along each axis. None unless that is all it does."""
+    if not is_call(node, *NEAREST):
+        return None
+    sizes = zip(value(node).shape[2:], value(node.args[0]).shape[2:], strict=True)
+    counts = tuple(next((each for each in _REPEATS if always(new == each * old)), 0) for new, old in sizes)
+    return counts if all(counts) and tuple(arguments(node)["scale_factors"] or counts) == counts else None
 
 
 def pool_of(node: fx.Node) -> Pool | None:

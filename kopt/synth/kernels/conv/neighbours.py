@@ -15,6 +15,7 @@ from kopt.synth.codegen.addresses import Tile, strides_over
 from kopt.synth.codegen.formulas import CASTS, is_pointwise
 from kopt.synth.codegen.pointwise import Chain, epilogue, prologue
 from kopt.synth.codegen.uses import Name, Use
+from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, is_call, only_user, storages, value
 from kopt.synth.graph.specs import TensorSpec
 from kopt.synth.kernels.conv import norms
@@ -47,21 +48,23 @@ class Neighbours:
         node = self.convolution.node
         return Use.fusing([*self.head.nodes, node, *self.tail.nodes, *filter(None, [self.norm])], node)
 
+    def bias(self, graph: Graph) -> fx.Node | None:
+        """In a shape that broadcasts to the result's."""
+        bias, rank = self.convolution.bias, self.convolution.rank
+        with graph.before(self.convolution.node):
+            return bias and graph.once(graph.call(aten.reshape.default, bias, [-1] + [1] * rank))
+
     def writer(self, graph: Graph, use: Use, tile: Tile) -> Name:
         """For the bias and the tail."""
-        bias = self.convolution.bias
-        if bias is not None:
-            with graph.before(self.convolution.node):
-                bias = graph.once(graph.call(aten.reshape.default, bias, [-1] + [1] * self.convolution.rank))
-        return use.writer("epilogue", self.tail, tile, self.layout.stride, bias)
+        return use.writer("epilogue", self.tail, tile, self.layout.stride, self.bias(graph))
 
-    def substitute(self, graph: Graph, use: Use, partials: Name) -> None:
+    def substitute(self, graph: Graph, use: Use, partials: Name, context: Context) -> None:
         """Replaces the convolution and these calls with the use, whose output so far is the tail's result."""
         if self.norm is None:
             with graph.before(self.position):
                 graph.replace(self.tail.result, use.launch(graph))
             return
-        norms.add_factors(use, self.norm, partials)
+        norms.add_factors(use, self.norm, partials, context)
         with graph.before(self.position):
             results = use.launch(graph, mutates=norms.running_statistics(self.norm))
             raw, scale, shift = (graph.item(results, position) for position in range(3))

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from kopt.synth.codegen.activations import maximum
 from kopt.synth.codegen.grids import ceil_div, power_of_two
+from kopt.synth.kernels.decode.overlap_kernels import overlap_options, take_turn
 
 
 def new_partials(like: torch.Tensor, channels: int, tiles: int) -> torch.Tensor:
@@ -42,11 +43,12 @@ def tile_moments(pieces, masks, size, AXIS: tl.constexpr):
 @triton.jit
 def norm_factors_kernel(
     partials, scales, shifts, weight, bias, running_mean, running_var, channels, tiles, own_tiles, count, momentum, eps,
-    MEMBERS: tl.constexpr, BLOCK_C: tl.constexpr, LANES: tl.constexpr,
+    MEMBERS: tl.constexpr, BLOCK_C: tl.constexpr, LANES: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Turns the tiles' moments into a norm's scale and shift. A group of `MEMBERS` channels shares its statistics."""
     group, sample = tl.program_id(0), tl.program_id(1)
     c, has_c = group * MEMBERS + tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_C) < MEMBERS
+    take_turn(OVERLAPS)
     # These loads go first, to be in flight together with the others.
     gain = 1.0 if weight is None else tl.load(weight + c, mask=has_c).to(tl.float32)
     offset = 0.0 if bias is None else tl.load(bias + c, mask=has_c).to(tl.float32)
@@ -80,7 +82,7 @@ def norm_factors_kernel(
 
 def launch_norm_factors(
     partials: torch.Tensor, scales: torch.Tensor, shifts: torch.Tensor, state: tuple,
-    members: int, count: int, momentum: float, eps: float,
+    members: int, count: int, momentum: float, eps: float, overlaps: bool,
 ) -> None:  # fmt: skip
     """`scales` has a row for each sample, or one for the whole batch. `count` values share their statistics."""
     (samples, channels), tiles = scales.shape[:2], partials.shape[1]
@@ -88,36 +90,40 @@ def launch_norm_factors(
     lanes = 64 if entries <= 64 else 256 if entries <= 256 else 1024
     norm_factors_kernel[channels // members, samples](
         partials, scales, shifts, *state, channels, tiles, tiles // samples, count, momentum, eps,
-        members, power_of_two(members), lanes, num_warps=max(1, lanes // 128),
+        members, power_of_two(members), lanes, overlaps, num_warps=max(1, lanes // 128), **overlap_options(overlaps),
     )  # fmt: skip
 
 
 @triton.jit
-def channel_moments(
+def channel_pass(
     out, partials, operands, area, channels, read: tl.constexpr, write: tl.constexpr, INDEX: tl.constexpr,
-    BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
+    OVERLAPS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
-    """The moments of what `read` gives, which is also stored if there is a `write`. A tile stays within one sample."""
+    """Stores what `read` gives, or takes its moments, or both. A tile stays within one sample."""
     channel_tiles, own_tiles = tl.cdiv(channels, BLOCK_C), tl.cdiv(area, BLOCK_P)
     tile = tl.program_id(0) // channel_tiles
     n = (tile // own_tiles).to(INDEX)
     c = (tl.program_id(0) % channel_tiles * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]).to(INDEX)
     place = (tile % own_tiles * BLOCK_P + tl.arange(0, BLOCK_P)[:, None]).to(INDEX)
+    take_turn(OVERLAPS)
     x = read(n, place, c, operands)
     if write is not None:
         write(out, x, n, place, c, operands)
-    size = tl.minimum(area - tile % own_tiles * BLOCK_P, BLOCK_P)
-    mean, squares = tile_moments((x,), (place < area,), size, 0)
-    store_partials(partials, mean, squares, size, c, c < channels, channels, tile, tl.num_programs(0) // channel_tiles)
+    if partials is not None:
+        size, tiles = tl.minimum(area - tile % own_tiles * BLOCK_P, BLOCK_P), tl.num_programs(0) // channel_tiles
+        mean, squares = tile_moments((x,), (place < area,), size, 0)
+        store_partials(partials, mean, squares, size, c, c < channels, channels, tile, tiles)
 
 
-def launch_channel_moments(
+def launch_channel_pass(
     kernel: triton.JITFunction, knobs: dict, out: torch.Tensor | None, operands: tuple,
-    batch: int, area: int, channels: int,
-) -> torch.Tensor:  # fmt: skip
+    batch: int, area: int, channels: int, takes_moments: bool, overlaps: bool,
+) -> torch.Tensor | None:  # fmt: skip
     tiles = batch * ceil_div(area, knobs["BLOCK_P"])
-    partials = new_partials(operands[0], channels, tiles)
-    kernel[(tiles * ceil_div(channels, knobs["BLOCK_C"]),)](out, partials, *operands, **knobs)
+    partials = new_partials(operands[0], channels, tiles) if takes_moments else None
+    kernel[(tiles * ceil_div(channels, knobs["BLOCK_C"]),)](
+        out, partials, *operands, **knobs, **overlap_options(overlaps)
+    )
     return partials
 
 

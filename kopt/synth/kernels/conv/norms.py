@@ -16,6 +16,7 @@ from kopt.synth.codegen.grids import launch_programs, power_of_two
 from kopt.synth.codegen.knobs import ONLY_WARPS, Knobs
 from kopt.synth.codegen.pointwise import operation_of
 from kopt.synth.codegen.uses import Name, Use
+from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, value
 from kopt.synth.graph.specs import dense_spec
 from kopt.synth.kernels.conv import norm_kernels as kernels
@@ -52,7 +53,7 @@ def is_per_sample(norm: fx.Node | None) -> bool:
     return norm is not None and not is_call(norm, aten.batch_norm)
 
 
-def add_factors(use: Use, norm: fx.Node, partials: Name) -> None:
+def add_factors(use: Use, norm: fx.Node, partials: Name, context: Context) -> None:
     """Gives the use two more outputs, the norm's scale and shift. Its tiles keep to one sample if the norm does."""
     named, (batch, channels, *sizes) = arguments(norm), value(norm).shape
     samples, members = (batch, _members(norm)) if is_per_sample(norm) else (1, 1)
@@ -67,6 +68,7 @@ def add_factors(use: Use, norm: fx.Node, partials: Name) -> None:
         count=_members(norm) * math.prod(sizes),
         momentum=float(named.get("momentum", 0.0)),
         eps=float(named["eps"]),
+        overlaps=context.target.has_dependent_launch,
     )
 
 

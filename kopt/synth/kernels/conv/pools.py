@@ -35,10 +35,10 @@ def rewrite(graph: Graph, context: Context) -> None:
         )
         is_channels_last = x.dim() == 4 and x.stride(1) == 1 and x.numel() > 0
         if is_plain and is_channels_last and x.dtype in FLOATS and math.prod(window.kernel) <= _MOST_TAPS:
-            _substitute(graph, node, window)
+            _substitute(graph, node, window, context)
 
 
-def _substitute(graph: Graph, node: fx.Node, window: Window) -> None:
+def _substitute(graph: Graph, node: fx.Node, window: Window, context: Context) -> None:
     tail, x = epilogue(graph, node), value(node.args[0])
     layout = layout_for(tail.result)
     batch, channels, *sizes = layout.shape
@@ -57,9 +57,18 @@ def _substitute(graph: Graph, node: fx.Node, window: Window) -> None:
         across=across,
         write=write,
         IS_MAX=is_call(node, aten.max_pool2d),
+        OVERLAPS=context.target.has_dependent_launch,
         INDEX=use.index_type(node.args[0]),
     )
     places = batch * math.prod(sizes)
-    use.call(kernels.launch_window_pool, kernel=kernel, knobs=kernel.knobs, x=node.args[0], out=out, places=places)
+    use.call(
+        kernels.launch_window_pool,
+        kernel=kernel,
+        knobs=kernel.knobs,
+        x=node.args[0],
+        out=out,
+        places=places,
+        overlaps=context.target.has_dependent_launch,
+    )
     with graph.before(tail.result):
         graph.replace(tail.result, use.launch(graph))

@@ -22,6 +22,13 @@ def wait_for_earlier(OVERLAPS: tl.constexpr):
 
 
 @triton.jit
+def take_turn(OVERLAPS: tl.constexpr):
+    """For a kernel with nothing to do while it waits. Only the next launch's delay is hidden."""
+    wait_for_earlier(OVERLAPS)
+    let_next_start(OVERLAPS)
+
+
+@triton.jit
 def prefetch_lines(pointers):
     """Brings the lines of 128 bytes that hold these addresses into L2."""
     tl.inline_asm_elementwise(

@@ -32,7 +32,12 @@ def fuse(graph: Graph, region: Region, anchor: fx.Node, context: Context) -> Non
 def _scheduled(region: Region, context: Context) -> tuple[list[Kernel], Limits]:
     stores = list(region.outputs.values())
     is_gpu = context.target.is_gpu
-    limits = Limits(is_gpu, context.units, teams=is_gpu and context.target.is_supported)
+    limits = Limits(
+        is_gpu,
+        context.units,
+        teams=is_gpu and context.target.is_supported,
+        overlaps=context.target.has_dependent_launch,
+    )
     kernels = schedule(stores, limits)
     if teams := [kernel for kernel in kernels if kernel.team]:
         # An exchange costs microseconds, which only the largest tiles repay, and only if another team fills the wait.

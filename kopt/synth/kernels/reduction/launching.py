@@ -15,6 +15,8 @@ from kopt.synth.kernels.reduction.expressions import Buffer
 from kopt.synth.kernels.reduction.schedule import Limits, warps_for
 from kopt.synth.kernels.reduction.tiling import Kernel
 
+_TAKE_TURN = ["    tl.extra.cuda.gdc_wait()", "    tl.extra.cuda.gdc_launch_dependents()"]
+
 
 def launcher_for(
     name: str,
@@ -35,19 +37,22 @@ def launcher_for(
             statements.append(f"{buffer.name} = torch.empty({buffer.scratch}, dtype=torch.float32, device={device})")
         pointers = [each.name for each in buffers] + (["mailboxes"] if kernel.team else [])
         comment = summary if len(kernels) == 1 else f"{summary} Pass {position} of {len(kernels)}."
-        definitions += [_knobs(title, body, limits), _definition(title, comment, body, pointers)]
-        statements += _team_launch(title, body, pointers, device) if kernel.team else _launch(title, body, pointers)
+        overlaps = limits.overlaps and not kernel.team
+        definitions += [_knobs(title, body, limits), _definition(title, comment, body, pointers, overlaps)]
+        statements += (
+            _team_launch(title, body, pointers, device) if kernel.team else _launch(title, body, pointers, overlaps)
+        )
     layouts = {buffer.name: layout for buffer, layout in outputs.items()}
     parameters = [each.name for each in inputs]
     host = Host(name, parameters, device, layouts, statements, definitions, len(kernels), [combiners.__name__])
     return host.launcher()
 
 
-def _definition(title: str, comment: str, body: Body, pointers: Sequence[str]) -> str:
+def _definition(title: str, comment: str, body: Body, pointers: Sequence[str], overlaps: bool) -> str:
     knobs = [f"{body.knob(dim)}: tl.constexpr" for dim in body.tiled if body.knob(dim)]
     knobs += ["THREADS: tl.constexpr"] if body.kernel.team else []
     header = ["@triton.jit", f"def {title}({', '.join([*pointers, *knobs])}):", f'    """{comment}"""']
-    return "\n".join([*header, *body.lines])
+    return "\n".join([*header, *_TAKE_TURN * overlaps, *body.lines])
 
 
 def _knobs(title: str, body: Body, limits: Limits) -> str:
@@ -70,11 +75,12 @@ def _arguments(body: Body, pointers: Sequence[str]) -> str:
     return ", ".join([*pointers, *["debug=True", "sanitize_overflow=False"] * has_check])
 
 
-def _launch(title: str, body: Body, pointers: Sequence[str]) -> list[str]:
+def _launch(title: str, body: Body, pointers: Sequence[str], overlaps: bool) -> list[str]:
     kernel = body.kernel
     programs = body.blocks(kernel.having("parallel"), f'{title.upper()}_KNOBS["{{}}"]')
     programs += f" * {kernel.parts.size}" if kernel.parts else ""
-    return [f"grid = ({programs},)", f"{title}[grid]({_arguments(body, pointers)}, **{title.upper()}_KNOBS)"]
+    arguments = _arguments(body, pointers) + ", launch_pdl=True" * overlaps
+    return [f"grid = ({programs},)", f"{title}[grid]({arguments}, **{title.upper()}_KNOBS)"]
 
 
 def _team_launch(title: str, body: Body, pointers: Sequence[str], device: str) -> list[str]:

@@ -23,6 +23,7 @@ class Limits:
     is_gpu: bool
     units: int
     teams: bool = False  # whether programs may wait for each other
+    overlaps: bool = False  # whether a launch may start while the one before it ends
     largest_tile: int = _LARGEST_TILE
 
     @property
