@@ -67,16 +67,20 @@ MODELS = {
         },
         8,
     ),
-    "first token": ({**ENCODER, "attention": written_out(KEYS), "result": "x[:, 0]", "mask": "at >= lengths"}, 8),
+    "first token": (
+        {**ENCODER, "attention": written_out(KEYS), "result": "x[:, 0]", "mask": "at >= lengths", "layers": 2},
+        15,
+    ),
     "padded decoder": ({**DECODER, "attention": sdpa(f"{CAUSAL} & {KEYS}"), "result": MEAN, "mask": HOLES}, 9),
 }
+USED = ("moved_picks", "real_rotations", "decoding", "layers")
 QUICK = ("decoder", "padded encoder")
 
 
 def planned(source, on="cpu", units=132, **fields):
     graph = graph_of(source, on, training=False)
     context = Context.of(graph.device) if on != "cpu" else context_for("sm_90", units, **fields)
-    done = rewrite(graph, [each for each in RECIPES if each.name == "layers"], context)
+    done = rewrite(graph, [each for each in RECIPES if each.name in USED], context)
     for _, error in done.faults:
         raise error
     return done.graph
@@ -127,7 +131,7 @@ def test_other_settings(knobs, norms):
 def test_free_batch_and_length(context):
     source = transformer(**ENCODER | {"turn": "halves(x, angles)", "shapes": [(4, 70), (2, 5), (3, 64)]})
     seed, applied = seed_of(source, ["layers"], training=False, **context)
-    assert applied == ("layers",) and "skip_padding" in seed
+    assert applied == ("layers",) and "skip_padding" in seed and "tl.cos" in seed
     assert_agrees(seed, training=False, tolerance=3e-3)
 
 
@@ -159,6 +163,24 @@ def test_repeated_layers_share_their_kernels():
 def test_padding_that_something_reads_is_computed(change):
     assert "skip_padding" in launches(planned(transformer(**ENCODER)))
     assert "skip_padding" not in launches(planned(transformer(**ENCODER | change)))
+
+
+@pytest.mark.parametrize(
+    ("change", "is_moved"),
+    [
+        ({}, True),
+        ({"activation": "math.prod(self.both(x).chunk(2, -1)) * torch.arange(x.shape[1])[:, None]"}, True),
+        ({"result": "x[:, 3:9:2]", "norm": "nn.LayerNorm"}, True),
+        ({"result": "x[:, -1], x"}, False),
+        ({"result": "x.cumsum(1)[:, -1]"}, False),
+        ({"result": "(x - x.mean(1, keepdim=True))[:, -1]"}, False),
+    ],
+)
+def test_only_picked_tokens_pass_the_last_feed_forward_layer(change, is_moved):
+    source = transformer(**DECODER | {"result": "x[:, -1]"} | change)
+    seed, applied = seed_of(source, ["moved_picks"], training=False)
+    assert bool(applied) == is_moved
+    assert_agrees(seed, training=False, tolerance=1e-2)
 
 
 def test_rows_with_no_tokens_and_bad_tokens_in_the_padding():
@@ -195,6 +217,11 @@ HALF = "nn.Linear(32, 32).half()"
         Snippet("randn(5, 7, 64).half()", "y = self.a(x[..., 1:33].transpose(0, 1)); y.where(y > 0, y * 0.1)", HALF),
         Snippet(
             "randn(40, 32).half()", "y = self.a(x); y = y + x.sin() @ self.b.weight; y @ y.T, y", f"{HALF}; {HALF}"
+        ),
+        Snippet(
+            "randn(3, 14, 32).half()",
+            "y = self.a(x.roll((1, -3), (0, 1))).view(3, 14, 2, 16); torch.cat([x.new_zeros(0), y.transpose(1, 2)], 2)",
+            HALF,
         ),
         Snippet(
             "randn(2, 2, 20, 16).half(), randn(2, 2, 150, 16).half(), randn(2, 1, 20, 150).half().clamp(max=0) * 1e5",

@@ -170,6 +170,14 @@ class Reader:
             return kept & inside if kept.type is Type.BOOL else where(inside, kept, values.ZERO.to(kept.type))
         if is_call(node, aten.cat, aten.stack):
             return self._joined(node, position, condition)
+        if is_call(node, aten.roll) and len(named["dims"]) == len(named["shifts"]):
+            for dim, shift in zip(named["dims"], named["shifts"], strict=True):
+                position[dim] = divmod(position[dim] + -shift % shape[dim], shape[dim])[1]
+            return self.element(source, position, condition)
+        if is_call(node, aten.outer):
+            return self._product(node, position[:1], position[1:], condition)
+        if is_call(node, aten.matmul, aten.bmm, aten.mm) and all(value(each).dim() > 1 for each in node.args[:2]):
+            return self._product(node, position, position, condition) if value(source).shape[-1] == 1 else None
         if is_call(node, aten.embedding):
             row = self._gathered(named["indices"], position[:-1], value(source).shape[0], condition)
             return self.element(source, [row, position[-1]], condition)
@@ -177,12 +185,19 @@ class Reader:
             return self._indexed(node, position, condition)
         return pointwise(node, lambda each: self.element(each, position, condition))
 
+    def _product(self, node: fx.Node, left: Position, right: Position, condition: Value) -> Value:
+        """An outer product, as of positions and frequencies."""
+        own = TYPES[value(node).dtype]
+        return self.element(node.args[0], left, condition).to(own) * self.element(node.args[1], right, condition).to(
+            own
+        )
+
     def _joined(self, node: fx.Node, position: list[Index], condition: Value) -> Value | None:
         dim, is_stacked = arguments(node)["dim"] % len(position), is_call(node, aten.stack)
         if any(TYPES.get(value(each).dtype) is not TYPES[value(node).dtype] for each in node.args[0]):
             return None
         start, branches = 0, []
-        for part in node.args[0]:
+        for part in (each for each in node.args[0] if value(each).numel() != 0):  # an empty one may have any shape
             size = 1 if is_stacked else count_of(value(part).shape[dim])
             own, start = position[dim] - start, start + size
             is_before_end = apply(Op.LT, integer(own), integer(Index((), size)))

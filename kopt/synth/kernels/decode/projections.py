@@ -9,16 +9,17 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from kopt.synth.codegen.formulas import FLOATS, is_pointwise
+from kopt.synth.codegen.formulas import FLOATS, HALVES, is_pointwise
 from kopt.synth.codegen.opcodes import Op
 from kopt.synth.elements import indices, values
 from kopt.synth.elements.indices import Index
-from kopt.synth.elements.reader import RESHAPES, Reader, Unreadable, is_widening, only_moves
+from kopt.synth.elements.reader import RESHAPES, Reader, Unreadable, is_widening
 from kopt.synth.elements.values import ZERO, Substitution, Value, apply, given, integer, loads_in, within
 from kopt.synth.graph.ir import Graph, is_call, is_view, storages, value
+from kopt.synth.graph.launcher import Launch
 from kopt.synth.graph.shapes import sizes_in
 from kopt.synth.graph.sizes import Size, depends_on_data, largest
-from kopt.synth.patterns.linears import Linear, sharing_input
+from kopt.synth.patterns.linears import Linear, linear_of, sharing_input
 
 SUMS = (given("y", "row", "column"), given("z", "row", "column"))
 
@@ -67,17 +68,19 @@ def is_decoding(graph: Graph, linear: Linear) -> bool:
     if any(map(depends_on_data, x.shape)) or weight.numel() == 0 or graph.is_weight(linear.node):
         return False
     most = _MOST_FP32_ROWS if x.dtype == torch.float32 else _MOST_ROWS
-    is_few = largest(rows_of(linear.input)) <= most and value(linear.node).is_contiguous()
-    return is_few and not _picks_tokens(graph, linear.input)
+    return largest(rows_of(linear.input)) <= most and value(linear.node).is_contiguous()
 
 
-def _picks_tokens(graph: Graph, node: fx.Node) -> bool:
-    """Whether it is a few rows of many, as a pooler's input is. Inlined, their calls would split the layers before."""
-    width, aten = value(node).shape[-1], torch.ops.aten
-    while is_call(node, aten.select, aten.slice, aten.index, aten.layer_norm, aten.rms_norm) or only_moves(node):
-        node = node.args[0]
-    is_computed = node.op == "call_function" and not graph.is_weight(node) and value(node).shape[-1:] == (width,)
-    return is_computed and largest(rows_of(node)) > _MOST_ROWS
+def after_many_tokens(graph: Graph) -> set[fx.Node]:
+    """The calls that follow 16-bit layers of many rows, as a pooler does. Inlining would pull those layers apart."""
+    found: set[fx.Node] = set()
+    for node in graph.fx.nodes:
+        linear = linear_of(node)
+        is_wide = linear and value(node).dtype in HALVES and largest(rows_of(linear.input)) > _MOST_ROWS
+        is_later = not isinstance(node.target, Launch) and not found.isdisjoint(node.all_input_nodes)
+        if is_later or (is_wide and not graph.is_weight(node)):
+            found.add(node)
+    return found
 
 
 def projection_at(graph: Graph, linear: Linear) -> Projection:

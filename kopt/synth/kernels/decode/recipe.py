@@ -17,8 +17,9 @@ def rewrite(graph: Graph, context: Context) -> None:
         advance_lengths_last(graph, context)
     for found in _cached_attentions(graph):
         attention.substitute(graph, found, context)
+    later = projections.after_many_tokens(graph)
     for node in graph.find(*LINEARS):
-        if (linear := linear_of(node)) and projections.is_decoding(graph, linear):
+        if node not in later and (linear := linear_of(node)) and projections.is_decoding(graph, linear):
             launches.substitute(graph, projections.projection_at(graph, linear), context)
 
 

@@ -17,7 +17,7 @@ from kopt.synth.codegen.opcodes import Op, Type
 from kopt.synth.elements import values
 from kopt.synth.elements.indices import Index
 from kopt.synth.elements.reader import root_of
-from kopt.synth.elements.values import Kind, Substitution, Value, load, loads_in
+from kopt.synth.elements.values import TRUE, Kind, Substitution, Value, load, loads_in
 from kopt.synth.graph.ir import Graph, value
 from kopt.synth.graph.ordering import move_before
 from kopt.synth.kernels.layers.planning import PlainNorm, readers_of
@@ -54,11 +54,17 @@ def _can_fold(graph: Graph, stage: Stage) -> bool:
             return False
         is_constant = all(graph.is_weight(each) for each in reader.factors[1:])
         loads = [each for each in loads_in(reader.values) if each.detail is output.node]
-        return (is_constant or not is_factor) and all(each.index == whole for each in loads)
+        return (is_constant or not is_factor) and all(_is_one_row(each, part) for each in loads)
 
     readers = [each.target for each in readers_of(output.node)]
     is_alike = value(source).dtype == value(output.node).dtype
     return is_alike and all(isinstance(each, Stage) and can_take(each) for each in readers)
+
+
+def _is_one_row(item: Value, part: Part) -> bool:
+    """Whether a tile's row loads one row of the norm's result, with its columns in their places."""
+    row, column = divmod(item.index or Index(), part.width)
+    return column == part.column and item.args == (TRUE,) and "column" not in values.integer(row).variables
 
 
 def fold(graph: Graph, stage: Stage) -> None:
@@ -86,8 +92,14 @@ def fold(graph: Graph, stage: Stage) -> None:
     normed = (found.source - mean) * scale if mean else found.source * scale
     normed = normed * found.gain if found.gain else normed
     normed = normed + found.bias if found.bias else normed
+
+    def recomputed(item: Value) -> Value | None:
+        if item.index is None or item.detail is not output.node:
+            return None
+        return Substitution({"row": divmod(item.index, part.width)[0]})(normed)
+
     for reader in dict.fromkeys(each.target for each in readers_of(output.node)):
-        reader.change_values(Substitution(rule=lambda item: normed if item.detail is output.node else None))
+        reader.change_values(Substitution(rule=recomputed))
         if reader.input.tensor is not output.node:
             continue
         reader.input = replace(reader.input, tensor=factor)

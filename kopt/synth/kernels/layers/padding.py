@@ -86,11 +86,15 @@ def pack(plan: Plan) -> Packing | None:
     with plan.graph.before(members[0].node):
         numbered = _number_tokens(plan, batch, length, wanted, own_score)
     packing = Packing(members, matrices, masks[0] if len(masks) == 1 else None, **numbered)
+    for stage in stages:
+        if stage.input and stage not in members and stage.input.tensor in matrices:
+            _copy_input(plan, stage, stage.input, "pick")
     for node in exits:
         _unpack(plan, packing, node)
     for stage in members.copy():
         if stage.input and stage.input.tensor not in matrices:
-            _pack_input(plan, packing, stage, stage.input)
+            members.append(_copy_input(plan, stage, stage.input, "pack"))
+            matrices.add(stage.input.tensor)
     return packing
 
 
@@ -244,6 +248,9 @@ def _unpack(plan: Plan, packing: Packing, matrix: fx.Node) -> None:
     if _scatters(matrix, packing.stages):
         packing.matrices.remove(matrix)
         return
+    others = [user.target for user in matrix.users if user.target not in packing.stages]
+    if all(isinstance(each, Stage) and matrix not in each.factors and not each.attention for each in others):
+        return  # these look each token's row up
     # The members go on reading a packed twin, and a copy of that takes the matrix's place for the others.
     maker, tensor = producer_of(matrix), value(matrix)
     assert maker is not None
@@ -261,16 +268,16 @@ def _unpack(plan: Plan, packing: Packing, matrix: fx.Node) -> None:
     packing.matrices ^= {matrix, twin}
 
 
-def _pack_input(plan: Plan, packing: Packing, stage: Stage, rows: Rows) -> None:
+def _copy_input(plan: Plan, stage: Stage, rows: Rows, name: str) -> Stage:
+    """A matmul loads whole tiles, so its rows must be put in order first."""
     part = Part(rows.rows, rows.width)
-    copy = add_stage(plan.graph, Stage(["pack"], [part]), stage.node)
+    copy = add_stage(plan.graph, Stage([name], [part]), stage.node)
     content, dtype = _element_of(rows, part.row), value(rows.tensor).dtype
     matrix = copy.add_output(plan.graph, part, content, plan.size(rows.rows), rows.width, dtype)
     stage.input = Rows(matrix, 0, rows.width, rows.rows, rows.width)
     for each in (copy, stage):
         each.declare_reads()
-    packing.stages.append(copy)
-    packing.matrices.add(matrix)
+    return copy
 
 
 def _number_tokens(plan: Plan, batch: Count, length: Count, wanted: Value, own_score: Value) -> dict[str, fx.Node]:

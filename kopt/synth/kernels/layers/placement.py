@@ -78,7 +78,7 @@ class Placement:
     def addressing(
         self, variables: dict[str, Index], packed_row: Index | None = None, is_kept: Value = TRUE
     ) -> Substitution:
-        """Packed matrices are read at `packed_row`, and all else with these indices for the variables."""
+        """Packed matrices are read at `packed_row`, or else where each token is, and all with these variables."""
 
         def rule(item: Value) -> Value | None:
             if self.context.target.is_gpu and (activation := activations.cheaper(item)):
@@ -91,6 +91,10 @@ class Placement:
             row, column = divmod(item.index, width)
             if is_packed and packed_row is not None:
                 return load(tensor, packed_row * pitch + column, condition & is_kept)
+            if is_packed and self.packing:
+                slot = load(self.packing.slots, substitution.index(row), condition)
+                start = Index.counting(slot, value(tensor).shape[0]) * pitch
+                return load(tensor, start + substitution.index(column), condition)
             return load(tensor, substitution.index(item.index if pitch == width else row * pitch + column), condition)
 
         substitution = Substitution(variables, rule)

@@ -86,6 +86,8 @@ def _rows_of(graph: Graph, node: fx.Node) -> tuple[Rows, Position] | None:
         if element.op is not Kind.LOAD or element.args != (TRUE,) or element.index is None:
             continue
         steps = sorted((element.index - k).steps, key=lambda each: indices.magnitude(each[1]))
+        if len(steps) > 2 and reader.inlined:
+            continue  # rows in such an order, as of an image's windows, would leave attention no strides to read by
         stride, inner, own_row = steps[0][1] if steps else depth, 1, Index()
         for digit, step in steps:
             if digit.counter.source != "row" or step != indices.product([stride, inner]):

@@ -10,6 +10,7 @@ from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, is_call
 from kopt.synth.kernels.attention.flash import launch_attention
 from kopt.synth.kernels.layers import folding, padding
+from kopt.synth.kernels.layers.leftovers import add_leftovers
 from kopt.synth.kernels.layers.placement import Placement
 from kopt.synth.kernels.layers.planning import Plan, flash_attention_at
 from kopt.synth.kernels.layers.projections import add_projections, half_linear_of
@@ -40,7 +41,16 @@ def rewrite(graph: Graph, context: Context) -> None:
     if foldable and context.choose("norms", ("folded", "separate")) == "folded":
         for stage in foldable:
             folding.fold(graph, stage)
-    placement = Placement(plan, context, padding.pack(plan))
+    earlier = set(graph.launches())
+    _launch(Placement(plan, context, padding.pack(plan)))
+    graph.refresh()
+    plan = Plan(graph)
+    add_leftovers(plan, set(graph.launches()) - earlier)
+    _launch(Placement(plan, context, None))
+
+
+def _launch(placement: Placement) -> None:
+    graph = placement.graph
     for stage in stages_of(graph):
         with graph.before(stage.node):
             if stage.attention:

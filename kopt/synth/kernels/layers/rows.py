@@ -7,12 +7,12 @@ from kopt.synth.codegen.knobs import Knobs
 from kopt.synth.codegen.opcodes import Op
 from kopt.synth.codegen.uses import Name, Parameter, Use, fused_name, fusion_summary
 from kopt.synth.elements.indices import Index
-from kopt.synth.elements.values import TRUE, Kind, Value, apply, integer, load, walk
+from kopt.synth.elements.values import TRUE, Kind, Value, apply, integer, load, loads_in, walk
 from kopt.synth.graph.sizes import typical
 from kopt.synth.kernels.layers import tile_kernels
 from kopt.synth.kernels.layers.padding import without_padding
 from kopt.synth.kernels.layers.placement import Placement, code_for
-from kopt.synth.kernels.layers.stages import Part, Stage, tensors_in
+from kopt.synth.kernels.layers.stages import Part, Stage, is_read_across, tensors_in
 
 _WIDEST_TILE = 1024  # where nothing needs the whole row
 _ELEMENTS_A_THREAD = 16
@@ -86,6 +86,8 @@ def _knobs(placement: Placement, stage: Stage) -> Knobs:
         return Knobs([{"BLOCK": max(widest, 4096)}], {"BLOCK": (1024, 16384)})
     elements = sum(typical(placement.plan.size(part.rows)) * _tile_width(part) for part in stage.parts)
     block = max(widest, 2048 if elements >= 2048 * 2 * placement.context.units else 1024)
+    if any(is_read_across(each) and "row" in each.variables for each in loads_in(stage.values)):
+        block = max(block, min(16 * widest, 16384))  # so that adjacent rows share their sectors
     setting = {"BLOCK": block, "num_warps": min(16, max(4, block // 32 // _ELEMENTS_A_THREAD))}
     setting |= {"RELEASE": 1} if placement.is_dependent else {}
     choices = {"BLOCK": (max(widest, block // 2), block * 2, block * 4), "num_warps": (2, 4, 8, 16), "RELEASE": (0, 1)}

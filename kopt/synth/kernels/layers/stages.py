@@ -151,5 +151,11 @@ def producer_of(node: fx.Node) -> Stage | None:
     return node.args[0].target if isinstance(node.target, Matrix) else None
 
 
+def is_read_across(load: Value) -> bool:
+    """Whether adjacent columns lie far apart in memory."""
+    steps = load.index.steps if load.index else ()
+    return any((digit.counter.source, digit.unit) == ("column", 1) and step not in (1, 2) for digit, step in steps)
+
+
 def tensors_in(values: Iterable[Value]) -> list[fx.Node]:
     return list(dict.fromkeys(each.detail for each in loads_in(values)))
