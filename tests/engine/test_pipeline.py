@@ -41,7 +41,7 @@ def test_random_campaigns_end_with_every_bound_kept(tmp_path, seed):
         fault_rate=rng.choice([0, 0.05]),
         seed=seed,
         judge=lambda task, source: Failure(Reason.CRASH, "") if rng.random() < 0.2 else stated_latency(task, source),
-        audit=stated_latency,
+        audit=lambda task, source: stated_latency(task, source) or 1.0,  # a baseline states none
     )
     replies = ["Sorry, no.", f"```python\n{kernel()}```", *(f"```\n{kernel(variant=n)}```" for n in range(1, 9))]
     proposer = FakeProposer(lambda: rng.lognormvariate(1, 1), lambda request, name: rng.choice(replies))
