@@ -1,4 +1,4 @@
-"""The example of docs/seeds.md."""
+"""The example of docs/extending.md."""
 
 import torch
 import triton

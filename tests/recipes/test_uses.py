@@ -33,7 +33,7 @@ def test_an_epilogue_takes_several_tiles_and_its_other_operands(dtype):
 
 
 def test_that_is_the_manuals_example():
-    manual = Path(__file__).parents[2].joinpath("docs", "seeds.md").read_text().partition("## Adding a recipe")[2]
+    manual = Path(__file__).parents[2].joinpath("docs", "extending.md").read_text().split("\n## ")[1]
     blocks = [each.partition("```")[0] for each in manual.split("```python\n")[1:]]
     assert blocks and all(block in Path(manual_example.__file__).read_text() for block in blocks)
 

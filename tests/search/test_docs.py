@@ -8,7 +8,8 @@ from kopt.config.search import DEFAULT_RULES, SearchSettings
 from kopt.engine.search import strategies
 from tests.search.harness import Script, scripted
 
-PAGE = (Path(__file__).parents[2] / "docs" / "strategies.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "strategies.md").read_text()
 
 
 def test_every_setting_is_listed_with_its_default():
@@ -25,6 +26,6 @@ def test_the_example_settings_load():
 
 def test_the_example_strategy_runs(tmp_path, monkeypatch):
     names = {}
-    exec(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[-1], names)
+    exec(re.findall(r"```python\n(.*?)```", (DOCS / "extending.md").read_text(), re.DOTALL)[-1], names)
     monkeypatch.setattr(strategies, "get", names.get)
     assert scripted(tmp_path, "twice", Script()).keys == ["rescue/1", "rescue/2", "seed/1"]
