@@ -6,6 +6,7 @@ from kopt.export.runtime.computation import Computation
 from kopt.export.runtime.differentiable import Differentiable
 from kopt.export.runtime.gpu_weight_cache import GpuWeightCache
 from kopt.export.runtime.launch import launch_directly
+from kopt.export.runtime.managed import managed
 from kopt.export.runtime.precision import with_attention, with_autocast, with_cudnn_benchmark
 from kopt.export.runtime.ranges import Ranges
 from kopt.export.runtime.replay import Replay
@@ -27,6 +28,7 @@ __all__ = [
     "WeightCache",
     "guarded",
     "launch_directly",
+    "managed",
     "replayed",
     "with_attention",
     "with_autocast",

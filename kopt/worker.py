@@ -27,6 +27,7 @@ from kopt.judge.recording.job import record_calls
 from kopt.judge.reference.referee import Referee
 from kopt.judge.task import loading, preloading, setup
 from kopt.judge.task.values import synchronize
+from kopt.synth.briefing import brief
 from kopt.synth.planner import PLANS, Planner
 from kopt.synth.training.planner import TrainingPlanner
 
@@ -63,8 +64,8 @@ def play(spawn: Spawn, engine: Channel) -> None:
             job = engine.receive(messages.Compile)
             engine.send(dry_run.compile_kernels(spawn, job, engine))
         case "seeder":
-            job = engine.receive(messages.MakeSeeds)
-            engine.send(_answer(lambda: _seed(spawn, job.plan, engine)))
+            job = engine.receive(messages.MakeSeeds | messages.Describe)
+            engine.send(_answer(lambda: (_seed if isinstance(job, messages.MakeSeeds) else _brief)(spawn, job, engine)))
         case "doctor":
             engine.send(_answer(lambda: doctor.diagnose(spawn, containment)))
 
@@ -136,7 +137,11 @@ def _runner(spawn: Spawn, engine: Channel) -> None:
         runners[0].serve(connection)
 
 
-def _seed(spawn: Spawn, plan: str, engine: Channel) -> Message:
+def _brief(spawn: Spawn, job: messages.Describe, engine: Channel) -> Message:
+    return messages.Described(brief(setup.load_on_device(spawn), job, Lease(engine)))
+
+
+def _seed(spawn: Spawn, job: messages.MakeSeeds, engine: Channel) -> Message:
     loaded = setup.load_on_device(spawn)
     lease = Lease(engine)
 
@@ -147,7 +152,9 @@ def _seed(spawn: Spawn, plan: str, engine: Channel) -> Message:
     shared_turn = partial(device_turn, "shared")
     is_training = loaded.task.backward
     planner = (
-        TrainingPlanner(loaded, plan, shared_turn) if is_training else Planner(loaded, plan, device_turn, shared_turn)
+        TrainingPlanner(loaded, job.plan, shared_turn)
+        if is_training
+        else Planner(loaded, job.plan, device_turn, shared_turn)
     )
     for seed in planner.seeds():
         torch.cuda.empty_cache()

@@ -29,7 +29,10 @@ def run(
     max_cost: Annotated[Number, flag("--max-cost", "USD", "The campaign's cap on cost.")] = None,
     proposer: Annotated[Text, flag("--proposer", "P", "builtin, llm or both. Default: both with a model.")] = None,
     strategy: Annotated[
-        Text, flag("--strategy", "S", "auto (the default), hill, ga, de, search, analysis, hybrid, adaptive or route.")
+        Text,
+        flag(
+            "--strategy", "S", "auto (the default), regions, hill, ga, de, search, analysis, hybrid, adaptive or route."
+        ),
     ] = None,
     population: Annotated[Whole, flag("--population", "N", "Trials in a generation. Default: 50.")] = None,
     generations: Annotated[Whole, flag("--generations", "N", "The limit of hill, ga and de. Default: 10.")] = None,

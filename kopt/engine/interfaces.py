@@ -11,6 +11,7 @@ from typing import Any, Protocol, runtime_checkable
 from kopt.config.settings import Settings
 from kopt.errors import Stopped
 from kopt.records import (
+    Briefing,
     Candidate,
     Device,
     Failure,
@@ -66,6 +67,17 @@ class Evaluator(Protocol):
         """
 
     async def profile(self, candidate: Candidate) -> Profile: ...
+
+
+@runtime_checkable
+class Describing(Protocol):
+    """An evaluator whose workers can look into the task for an LLM. Each call starts a process."""
+
+    async def briefing(self) -> Briefing:
+        """Its kernels are those of the strongest baseline so far."""
+
+    async def region_seed(self) -> Seed:
+        """The briefing's frame, with recipes and the compiler in every region."""
 
 
 class Workers(Protocol):
@@ -157,6 +169,10 @@ class Study(Protocol):
     def info(self) -> TaskInfo: ...
 
     @property
+    def briefing(self) -> Briefing:
+        """Empty without an LLM."""
+
+    @property
     def settings(self) -> Settings: ...
 
     @property
@@ -175,6 +191,9 @@ class Study(Protocol):
 
     def seeds(self) -> AsyncIterator[Seed]:
         """Stored seeds, then new ones as they are made. Their origins are unique."""
+
+    async def region_seed(self) -> Seed:
+        """As `Describing.region_seed`. Raises `SearchOver`."""
 
     async def attempt(self, key: str, operator: Operator, shard: Any = None) -> Trial | None:
         """Run one trial, or return the stored one, or go on from its last step. None if nothing was bred.

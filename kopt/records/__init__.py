@@ -1,5 +1,6 @@
 """The records that every layer shares. They are frozen, and cross process borders as JSON."""
 
+from kopt.records.briefing import Briefing, HotRegion
 from kopt.records.bundle import Bundle, Key, Variant
 from kopt.records.device import Device
 from kopt.records.digests import digest
@@ -21,10 +22,12 @@ from kopt.records.trial import (
 from kopt.records.workload import Point, Range, Region, Sizes, Workload, geometric_mean
 
 __all__ = [
+    "Briefing",
     "Bundle",
     "Candidate",
     "Device",
     "Failure",
+    "HotRegion",
     "KernelUse",
     "Key",
     "Measurement",

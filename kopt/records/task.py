@@ -15,6 +15,9 @@ Mode = Literal["train", "eval"]
 Precision = Literal["reference", "tf32", "fp16", "bf16"]
 TaskKind = Literal["module", "operator"]
 
+# The worst of many elements lies far out in the tail of the errors whose norm the tolerance bounds.
+WORST_ELEMENT_FACTOR = 20
+
 
 @dataclass(frozen=True)
 class Task:

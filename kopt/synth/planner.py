@@ -2,6 +2,7 @@
 
 recipes   recipes, with the rest of a small graph as plain torch calls, and then with the rest through Inductor
 compiler  Inductor alone: as it comes, in each layout, and with other schedules
+regions   recipes and Inductor in each region of a frame, for an LLM to rewrite; it runs only when that is asked for
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ from kopt.synth.graph.sizes import NeedsFixedSize
 from kopt.synth.inductor import Lifted, NotLiftable, lift
 from kopt.synth.kernels.conv.rounding import exact_in_library
 from kopt.synth.recipes import RECIPES, Recipe
+from kopt.synth.regions.frame import Frame
 from kopt.synth.rewrites import layout
 from kopt.synth.rewriting import Rewritten, Variant, rewrite, variants
 from kopt.synth.tracing import trace_module, trace_task
@@ -83,6 +85,10 @@ class Planner:
         has_convolutions = bool(layout.convolutions(graphs[0]))
         if self.plan == "compiler":
             yield from self._compiler_alone(has_convolutions)
+            return
+        if self.plan == "regions":
+            source, applied = Frame(graphs, self.loaded.task.source, self.context).compiled_source()
+            yield Seed(f"recipe:{','.join(applied)}+" * bool(applied) + "compiler+regions", source)
             return
         if self.context.cudnn_tf32 and torch.cuda.is_available():
             self._probe_rounding()

@@ -62,7 +62,7 @@ GPU = Device("cuda", "NVIDIA H100", 0, "sm_90", 132, 80 * 2**30, 50 * 2**20, "cu
 CPU = Device("cpu", "Xeon", 0, "avx512", 2, 2**34, 2**25, "kopt-cpu", "2.13.0", "3.7.1")
 INFO = TaskInfo(
     GPU,
-    {"eager": 2.0, "compile": 1.5},
+    {"eager": 2.0, "compile": 1.5, "graph": 1.8},
     inputs=(TensorSpec("args[0]", "float32", (64, 100), (100, 1)),),
     outputs=(TensorSpec("output", "float32", (64, 100), (1, 64)),),
 )

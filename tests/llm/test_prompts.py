@@ -32,7 +32,7 @@ def test_every_prompt_holds_the_whole_reference_and_starts_alike(make):
     assert "Returns: output: float32[64, 100]" in stable
     assert request.prompt.startswith(stable)
     assert (request.system, request.model) == (first.system, "openai/a")
-    assert len(request.system + request.prompt) - len(REFERENCE + CANDIDATE) < 4 * 1600
+    assert len(request.system + request.prompt) - len(REFERENCE + CANDIDATE) < 4 * 2000
 
 
 def test_each_kind_of_request_asks_for_something_else():

@@ -18,6 +18,7 @@ from kopt.export.kernels_file import as_candidate
 from kopt.records import Bundle, Seed, Task, TaskInfo, Trial, Variant
 from kopt.records.bundle import ORIGINAL
 from kopt.source.outline import join, needed_for, outline
+from kopt.source.regions import written_code
 from kopt.store.library import Library, code_digest
 from kopt.store.writer import TaskStore
 
@@ -88,14 +89,16 @@ def _may_serve(bundle: Bundle, task: Task, info: TaskInfo) -> bool:
         return [{spec.path for spec in specs} for specs in (of.inputs, of.state)]
 
     same_shapes = [spec.shape for spec in bundle.info.inputs] == [spec.shape for spec in info.inputs]
-    is_general = bundle.winners[-1].llm or task.kind == "operator" or bundle.info.workload.ranges
+    is_free_form = bundle.winners[-1].llm and "Computation(" not in (bundle.winners[-1].source or "")
+    is_general = is_free_form or task.kind == "operator" or bundle.info.workload.ranges
     return (
         bool(is_general or same_shapes) and bundle.entry == entry_of(task) and interface(bundle.info) == interface(info)
     )
 
 
 def _example(bundle: Bundle, variant: Variant) -> str:
-    statements = [each for each in outline(variant.source or "") if not (each.is_import and ORIGINAL in each.text)]
+    source = written_code(variant.source or "") or variant.source or ""
+    statements = [each for each in outline(source) if not (each.is_import and ORIGINAL in each.text)]
     if len(join(statements)) > LONGEST_EXAMPLE:
         statements = needed_for([each.name for each in statements if each.is_kernel], statements)
     result = f" It was {wording.claim(bundle.audit)}." if bundle.audit else ""

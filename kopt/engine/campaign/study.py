@@ -11,14 +11,14 @@ from anyio.abc import TaskGroup
 
 from kopt.config.settings import Settings
 from kopt.engine.campaign.recall import with_recalled_knobs
-from kopt.engine.interfaces import Operator, Proposal, SearchOver
+from kopt.engine.interfaces import Describing, Operator, Proposal, SearchOver
 from kopt.engine.log import log
 from kopt.engine.pipeline.flow import Pipeline
 from kopt.engine.retry import retrying
 from kopt.engine.state.job import Job
 from kopt.engine.state.search import Search
 from kopt.errors import WorkerFault
-from kopt.records import Profile, Reply, Request, Seed, Task, TaskInfo, Trial, digest
+from kopt.records import Briefing, Profile, Reply, Request, Seed, Task, TaskInfo, Trial, digest
 from kopt.store import StageRecord
 
 # Advice shares the table of replies with trials, and a strategy may give both the same key.
@@ -43,6 +43,10 @@ class TaskStudy:
     @property
     def info(self) -> TaskInfo:
         return self._search.info
+
+    @property
+    def briefing(self) -> Briefing:
+        return self._search.briefing
 
     @property
     def settings(self) -> Settings:
@@ -113,6 +117,18 @@ class TaskStudy:
                     self._store.add_seed(each)
                     self._seed_origins.append(each.origin)
             self._search.changes.announce()
+
+    async def region_seed(self) -> Seed:
+        evaluator = self._search.evaluator
+        assert isinstance(evaluator, Describing)
+        self._search.require_open()
+        try:
+            seed = await retrying(evaluator.region_seed, self.task.name, "seeds")
+        except WorkerFault as fault:
+            seed = Seed("regions", None, str(fault))
+        if seed.source is None:
+            self.note(f"The regions that no LLM rewrites stay plain PyTorch: {seed.note}")
+        return seed
 
     async def attempt(self, key: str, operator: Operator, shard: Any = None) -> Trial | None:
         return await self._attempt(Job(self._search, key, operator.uses_llm, operator, shard))

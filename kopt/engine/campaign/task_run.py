@@ -10,6 +10,7 @@ import anyio
 
 from kopt.engine.campaign import originals
 from kopt.engine.campaign.auditor import Auditor
+from kopt.engine.campaign.briefing import brief
 from kopt.engine.campaign.housekeeping import keep_tidy
 from kopt.engine.campaign.progress import INTERRUPTED, TaskProgress
 from kopt.engine.campaign.recall import recall
@@ -188,12 +189,15 @@ class TaskRun:
         await anyio.lowlevel.checkpoint_if_cancelled()
         self.task = as_learnt(self.task, evaluator.info)
         check_computation(self.task, evaluator.info, self.store)
+        with self._phases.listening():
+            briefing = await brief(evaluator, self.store, self._shared)
         log.info("baselines", task=self.task.name, baselines_ms=evaluator.info.baselines_ms)
         self._search = search = Search(self.task, evaluator, self.store, self._shared)
+        search.briefing = briefing
         self.store.set_info(search.info)
         with writing(search.folder.path):
             search.folder.make()
-        for warning in evaluator.info.warnings:
+        for warning in (*evaluator.info.warnings, *briefing.notes):
             search.note(warning)
         self._has_all_baselines = evaluator.has_all_baselines
         self._auditor = auditor = Auditor(search)

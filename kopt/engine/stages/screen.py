@@ -2,7 +2,8 @@
 
 import re
 
-from kopt.engine.llm.replies import read_candidate
+from kopt.engine.llm.prompts import region_of
+from kopt.engine.llm.replies import read_candidate, with_weight_cache
 from kopt.engine.search.knobs import structure_of
 from kopt.engine.state.job import Job
 from kopt.parsing import parse_module
@@ -34,7 +35,11 @@ def _screen(job: Job) -> None:
     source: str | Failure
     if job.reply is not None:
         edited = proposal.parents[0].candidate if proposal.parents else None
-        source = read_candidate(job.reply, search.task, edited.source if edited else None)
+        region = region_of(job.key, search.briefing)
+        base = edited.source if edited else search.briefing.frame if region else None
+        source = read_candidate(job.reply, search.task, base, region)
+        if isinstance(source, str):
+            source = with_weight_cache(source, search.task, search.info)
     else:
         assert proposal.source is not None
         source = proposal.source

@@ -17,7 +17,7 @@ from kopt.engine.state.job import Job
 from kopt.engine.state.shared import Shared
 from kopt.engine.waiting import Changes
 from kopt.errors import KoptError, WorkerFault
-from kopt.records import Task, Trial, digest
+from kopt.records import Briefing, Task, Trial, digest
 from kopt.store.writer import TaskStore
 
 # How long a knob move that is being timed may run past the end of the search.
@@ -38,6 +38,7 @@ class Search:
         record = store.record()
         # Every run keeps the first run's baselines as its scale, so that old and new trials compare.
         self.info = replace(evaluator.info, baselines_ms=(record.info or evaluator.info).baselines_ms)
+        self.briefing = Briefing()
         self.counts = record.trials
         self.spend = record.spend
         self.replies = 0  # in this run

@@ -26,3 +26,13 @@ def _folded(x_blocks: int, y_blocks: int) -> tuple:
     """A grid's second axis ends at 65535, so the rest goes into the third."""
     layers = (y_blocks + 65534) // 65535
     return x_blocks, (y_blocks + layers - 1) // layers, layers
+
+
+class _Renamed:
+    """Weights under the names that a region's first use gives them. Only those that are read count as read."""
+
+    def __init__(self, weights: dict, paths: dict) -> None:
+        self.weights, self.paths = weights, paths
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.weights[self.paths[name]]

@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from kopt.hw.checks import Check
-from kopt.records import Device, Failure, Measurement, Region, Seed, Task, TaskInfo, TensorSpec
+from kopt.records import Briefing, Device, Failure, Measurement, Region, Seed, Task, TaskInfo, TensorSpec
 from kopt.records.calls import ChosenCalls
 
 HEADER = struct.Struct("!I")
@@ -127,6 +127,14 @@ class MakeSeeds(Message, frozen=True):
     plan: str
 
 
+class Describe(Message, frozen=True):
+    """Find out what prompts say about the task. The rest is how to run the baseline whose kernels are timed."""
+
+    baseline: str
+    cudnn_benchmark: bool = False
+    attention: str | None = None
+
+
 class Exercise(Message, frozen=True):
     """Run a candidate for a profiler. This job is a file, read by a process that the profiler starts."""
 
@@ -193,6 +201,10 @@ class Surveyed(Message, frozen=True):
     plans: tuple[str, ...]  # of seeds
 
 
+class Described(Message, frozen=True):
+    briefing: Briefing
+
+
 class KernelFault(Struct, frozen=True):
     kernel: str
     failure: Failure
@@ -238,5 +250,5 @@ class Refused(Message, frozen=True):
     reason: str = ""
 
 
-Result = Recorded | Surveyed | Compiled | Prepared | Verdict | Diagnosis | Refused
+Result = Recorded | Surveyed | Described | Compiled | Prepared | Verdict | Diagnosis | Refused
 Report = Started | WantDevice | Compiling | Phase | Risking | Seeded | Result

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from kopt.judge.task.values import flat, spec_of
 from kopt.records import Failure, Precision, Reason, TensorSpec
+from kopt.records.task import WORST_ELEMENT_FACTOR
 
 OWN_ERROR_FACTOR = 5
-# The worst of many elements lies far out in the tail of the errors whose norm the tolerance bounds.
-WORST_ELEMENT_FACTOR = 20
 # A result that is off by this much at the reference's own precision holds not one digit of the true value.
 NOISE = 0.1
 _NOISE_FACTOR = 10

@@ -12,7 +12,7 @@ from kopt.synth.graph.attention import tidy_attention
 from kopt.synth.graph.hoisting import hoist
 from kopt.synth.graph.ir import Graph, is_call, storages, value
 from kopt.synth.graph.shapes import RECURRENT, infer
-from kopt.synth.graph.simplify import simplify
+from kopt.synth.graph.simplify import fold_scalars, simplify
 
 aten = torch.ops.aten
 
@@ -43,6 +43,7 @@ def normalise(graph: Graph) -> None:
         elif is_call(node, aten.detach, aten.alias):
             graph.replace(node, node.args[0])
     simplify(graph)
+    fold_scalars(graph)
     tidy_attention(graph)
     graph.prune()
     graph.refresh()

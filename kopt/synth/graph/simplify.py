@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._python_dispatch import _disable_current_modes
 
 from kopt.synth.graph.ir import Graph, arguments, is_call, is_random, is_view, reads_data, storages, value
 from kopt.synth.graph.launcher import Launch
+from kopt.synth.graph.running import HOST, run, steps_to
 from kopt.synth.graph.shapes import layout_key
 from kopt.synth.graph.sizes import expression_of
 
@@ -45,6 +47,27 @@ def simplify(graph: Graph) -> None:
             node.replace_all_uses_with(same)
     graph.prune()
     graph.refresh()
+
+
+def fold_scalars(graph: Graph) -> None:
+    """Works out constants such as `torch.sqrt(torch.tensor(64.0))`, which would be host code that no graph replays."""
+    written, folded = graph.written_storages(), set[fx.Node]()
+    for node in graph.nodes[:-1]:
+        tensor = value(node)
+        is_scalar = torch.is_tensor(tensor) and tensor.dim() == 0 and tensor.is_cpu and node.op == "call_function"
+        is_known = is_scalar and not is_call(node, *_UNSET) and not graph.varies_by_itself(node, written)
+        if is_known and folded.issuperset(node.all_input_nodes):
+            folded.add(node)
+    for node in sorted(folded):
+        users = [user for user in node.users if user not in folded]
+        results: list[Any] = [value(user) if user.op != "output" else None for user in users]
+        is_on_device = all(torch.is_tensor(each) and each.device.type == graph.device.type for each in results)
+        if users and is_on_device and (node.all_input_nodes or graph.device.type != "cpu"):
+            with _disable_current_modes():
+                number = run(graph, steps_to(node), {}, {}, HOST).item()
+            with graph.before(node):
+                constant = graph.call(aten.full.default, [], number, dtype=value(node).dtype, device=graph.device)
+            node.replace_all_uses_with(constant, delete_user_cb=users.__contains__)
 
 
 def _skip_steps(node: fx.Node) -> None:

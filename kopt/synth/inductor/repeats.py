@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -62,16 +62,16 @@ def find_repeats(graph: Graph) -> list[Run]:
     if len(calls) < _FEWEST_SPARED or any(map(reads_data, calls)):
         return []
     numbers: dict[str, int] = {}
-    kinds = {node: numbers.setdefault(_kind_of(node), len(numbers)) for node in calls}
+    kinds = {node: numbers.setdefault(kind_of(node), len(numbers)) for node in calls}
     written = graph.written_storages()
     choices = []
     for ends in _ways_to_cut(calls, kinds):
         alike: dict[Hashable, list[Run]] = defaultdict(list)
         for start, end in itertools.pairwise(ends):
             run = _run_of(calls[start:end])
-            alike[_form_of(run, kinds)].append(run)
+            alike[form_of(run, kinds)].append(run)
         choices += [runs for runs in alike.values() if _spared(runs) >= _FEWEST_SPARED]
-    choices.sort(key=lambda runs: (-_spared(runs), sum(map(_bytes, runs[0].outputs))))
+    choices.sort(key=lambda runs: (-_spared(runs), sum(map(bytes_of, runs[0].outputs))))
     return next((runs for runs in choices if all(_stands_alone(run, written) for run in runs)), [])
 
 
@@ -94,7 +94,7 @@ def _run_of(calls: Sequence[fx.Node]) -> Run:
     return Run(list(calls), list(inputs), [node for node in calls if not inside.issuperset(node.users)])
 
 
-def _kind_of(node: fx.Node) -> str:
+def kind_of(node: fx.Node) -> str:
     """All of a call but where its tensors come from."""
 
     def layout(each: fx.Node) -> list[Hashable]:
@@ -104,7 +104,7 @@ def _kind_of(node: fx.Node) -> str:
     return repr((target, fx.node.map_arg((node.args, node.kwargs), layout), layout(node)))
 
 
-def _form_of(run: Run, kinds: dict[fx.Node, int]) -> Hashable:
+def form_of(run: Run, kinds: Mapping[fx.Node, Hashable]) -> Hashable:
     places = {node: place for place, node in enumerate([*run.inputs, *run.calls])}
     sources: list[int] = []
     fx.node.map_arg([(node.args, node.kwargs) for node in run.calls], lambda each: sources.append(places[each]))
@@ -127,7 +127,7 @@ def _spared(runs: Sequence[Run]) -> int:
     return (len(runs) - 1) * len(runs[0].calls)
 
 
-def _bytes(node: fx.Node) -> int:
+def bytes_of(node: fx.Node) -> int:
     return sum(typical(each.numel()) * each.itemsize for each in leaves_of(value(node)) if torch.is_tensor(each))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from kopt.records import Profile, TaskInfo, TensorSpec, Trial, Workload
 
@@ -90,6 +91,14 @@ def hot_kernels(trial: Trial, profile: Profile | None) -> list[str]:
     return sorted(times, key=times.__getitem__, reverse=True)
 
 
+def kernels_in(trial: Trial, code: str) -> list[str]:
+    """A line for each of the trial's hot kernels that this part of it defines."""
+    if trial.measurement is None:
+        return []
+    own = tuple(use for use in trial.measurement.kernels if f"def {use.name}(" in code)
+    return counters(replace(trial, measurement=replace(trial.measurement, kernels=own, latency_ms=0.0)), None)
+
+
 def counters(trial: Trial, profile: Profile | None) -> list[str]:
     """A line for each hot kernel, then the totals and whatever could not be measured."""
     rows: dict[str, dict[str, float | str]] = {}
@@ -166,5 +175,7 @@ def slower(history: Sequence[Trial], parents: Sequence[Trial]) -> list[str]:
 
 
 def _idea(trial: Trial) -> str:
-    found = re.search(r"^# Idea: (.+)", trial.candidate.source, re.MULTILINE) if trial.candidate else None
+    region = re.match(r"region/(\w+)/", trial.key)
+    subject = f" for {region[1]}" if region else ""
+    found = re.search(rf"^# Idea{subject}: (.+)", trial.candidate.source, re.MULTILINE) if trial.candidate else None
     return clip(found[1], 160) if found else ""

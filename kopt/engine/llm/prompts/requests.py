@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from kopt.engine.llm.prompts import digests
+from kopt.engine.llm.prompts import digests, reference
 from kopt.engine.llm.prompts.excerpts import Excerpt, differences, excerpt
 from kopt.engine.llm.prompts.findings import Analysis
 from kopt.engine.llm.prompts.roles import Role
 from kopt.engine.llm.replies.reader import entry_names
-from kopt.records import Failure, Profile, Request, Task, TaskInfo, Trial
+from kopt.records import Briefing, Failure, HotRegion, Profile, Request, Task, TaskInfo, Trial
+from kopt.records.target import target_of
+from kopt.records.task import WORST_ELEMENT_FACTOR
+from kopt.source.regions import code_of, is_frame, is_written
 
 if TYPE_CHECKING:
     import jinja2
@@ -24,6 +27,9 @@ STAGES = ("grid_and_parallel", "block_tiling", "memory_and_tuning", "memory_acce
 _CODE_CHARS = 24_000
 _SHORT_CODE_CHARS = 4_000
 _EXAMPLE_CHARS = 12_000
+# The same for the traced graph and the layers' source together.
+_MODEL_CHARS = 24_000
+_SHORT_MODEL_CHARS = 6_000
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class Context:
     advice: str = ""
     examples: Sequence[str] = ()
     history: Sequence[Trial] = ()
+    briefing: Briefing = field(default_factory=Briefing)
 
 
 def seed(context: Context, number: int = 1) -> Request:
@@ -44,11 +51,39 @@ def seed(context: Context, number: int = 1) -> Request:
 
 def repair(context: Context, failed: Trial, parent: Trial | None = None) -> Request:
     """`parent` is what `failed` was made from. Of a large file, it lets the prompt show what was changed."""
+    if (part := region_of(failed.key, context.briefing)) and is_frame(_source(failed), [part]):
+        return region(context, part, failed)
     parent = parent or next((each for each in context.history if failed.parents[:1] == (each.number,)), None)
     suspects = re.findall(r"\w+", failed.failure.detail) if failed.failure else []
     if parent and parent.candidate and len(_source(failed)) > _SHORT_CODE_CHARS:
         suspects = differences(_source(failed), parent.candidate.source) + suspects
     return _request("repair", context, [failed], suspects=suspects)
+
+
+def region(context: Context, part: HotRegion, parent: Trial | None, number: int = 1) -> Request:
+    """`parent` is a frame, which may have failed. Without one, the answer goes into the briefing's."""
+    code = code_of(_source(parent), part.functions) if parent else ""
+    written = code if parent and is_written(_source(parent), part) else ""
+    history = [each for each in context.history if region_of(each.key, context.briefing) == part]
+    return _request(
+        "region",
+        replace(context, history=history),
+        [parent] if parent else [],
+        with_examples=not written,
+        region=part,
+        number=number,
+        written=written,
+        counters=digests.kernels_in(parent, code) if parent else [],
+    )
+
+
+def region_key(part: HotRegion, number: int) -> str:
+    return f"region/{part.name}/{number}"
+
+
+def region_of(key: str, briefing: Briefing) -> HotRegion | None:
+    """The one that the trial with this key was asked for, also if it is a repair."""
+    return next((each for each in briefing.regions if key.startswith(f"region/{each.name}/")), None)
 
 
 def retry(request: Request, failure: Failure) -> Request:
@@ -105,7 +140,12 @@ def _request(
     **particulars: Any,
 ) -> Request:
     task, info = context.task, context.info
+    times_title, times = reference.baseline_times(info, context.briefing)
     facts = {
+        "briefing": context.briefing,
+        "target": target_of(info.device.arch),
+        "worst_element_factor": WORST_ELEMENT_FACTOR,
+        "times_title": times_title,
         "task": task,
         "info": info,
         "device": info.device,
@@ -122,13 +162,21 @@ def _request(
     page = _templates().get_template(f"{template}.md")
     prompt = page.render(
         facts,
-        excerpts=_excerpts(parents, wanted, _CODE_CHARS),
+        reference=reference.reference(task, context.briefing, _MODEL_CHARS),
+        times=times,
+        excerpts=_excerpts(task, parents, wanted, _CODE_CHARS),
         examples=_examples(context.examples, parents) if with_examples else [],
         failures=digests.failures(context.history, parents),
         slower=digests.slower(context.history, parents),
     )
     short = page.render(
-        facts, excerpts=_excerpts(parents, wanted, _SHORT_CODE_CHARS), examples=[], failures=[], slower=[]
+        facts,
+        reference=reference.reference(task, context.briefing, _SHORT_MODEL_CHARS),
+        times=[],
+        excerpts=_excerpts(task, parents, wanted, _SHORT_CODE_CHARS),
+        examples=[],
+        failures=[],
+        slower=[],
     )
     system = _templates().get_template("system.md").render(facts)
     return Request(_tidy(system), _tidy(prompt), context.llm, _tidy(short) if len(short) < len(prompt) else None)
@@ -140,11 +188,11 @@ def _source(trial: Trial) -> str:
     return trial.candidate.source
 
 
-def _excerpts(parents: Sequence[Trial], wanted: Sequence[str], budget: int) -> list[Excerpt]:
+def _excerpts(task: Task, parents: Sequence[Trial], wanted: Sequence[str], budget: int) -> list[Excerpt]:
     """The first parent's hot kernels, and of the others the hot ones in which they differ from it."""
     shown: list[Excerpt] = []
     for parent in parents:
-        source = _source(parent)
+        source = reference.without_reference(_source(parent), task)
         if shown and len(source) > budget:
             hot = digests.hot_kernels(parent, None)
             changed = differences(source, _source(parents[0]))
@@ -159,7 +207,7 @@ def _examples(examples: Sequence[str], parents: Sequence[Trial]) -> list[str]:
     chosen: list[str] = []
     for example in dict.fromkeys(each.strip() for each in examples):
         known = bool(parents) and example in _source(parents[0])
-        if example and not known and (not chosen or sum(map(len, chosen)) + len(example) <= _EXAMPLE_CHARS):
+        if example and not known and sum(map(len, chosen)) + len(example) <= _EXAMPLE_CHARS * (1 if chosen else 2):
             chosen.append(example)
     return chosen
 
@@ -187,6 +235,7 @@ def _templates() -> jinja2.Environment:
     )
     environment.filters.update(
         ranges=digests.ranges,
+        weights=reference.weights,
         fenced=_fenced,
         number=digests.number,
         clip=digests.clip,

@@ -7,8 +7,9 @@ import re
 
 from kopt.engine.llm.replies.edits import EditMisfit, apply_edits, find_edits, without_edits
 from kopt.engine.llm.replies.fences import Block, answer_of, code_blocks
+from kopt.engine.llm.replies.regions import with_region
 from kopt.engine.llm.replies.splice import borrow, is_placeholder, splice
-from kopt.records import Failure, Reason, Reply, Task
+from kopt.records import Failure, HotRegion, Reason, Reply, Task
 from kopt.source.outline import (
     Function,
     bound_by,
@@ -18,6 +19,7 @@ from kopt.source.outline import (
     same_code,
     undefined_names,
 )
+from kopt.source.regions import is_frame
 from kopt.source.tasks import MAX_SOURCE_BYTES
 
 _DEFINES = re.compile(r"^(?:def|class) +(\w+)", re.MULTILINE)
@@ -26,8 +28,13 @@ _NO_CODE = Failure(Reason.NO_CODE, "The reply holds no Python code that defines 
 _TOO_LARGE = Failure(Reason.TOO_LARGE, f"The answer is longer than the limit of {MAX_SOURCE_BYTES:,} bytes.")
 
 
-def read_candidate(reply: Reply, task: Task, parent_source: str | None = None) -> str | Failure:
-    """An answer that is only part of a file is spliced into the parent, or else into an operator's original."""
+def read_candidate(
+    reply: Reply, task: Task, parent_source: str | None = None, region: HotRegion | None = None
+) -> str | Failure:
+    """An answer that is only part of a file is spliced into the parent, or else into an operator's original.
+
+    If a `region` was asked for, the parent is a frame.
+    """
     if reply.finish == "error":
         return Failure(Reason.LLM_ERROR, reply.error or "The request failed.")
     if reply.finish == "refusal":
@@ -39,7 +46,7 @@ def read_candidate(reply: Reply, task: Task, parent_source: str | None = None) -
         return _CUT_OFF
     base = parent_source or (task.source if task.kind == "operator" else None)
     try:
-        source = _whole_file(text, task, base)
+        source = _whole_file(text, task, base, region)
         if isinstance(source, Failure):
             return source
         outline(source)  # raises for a file that does not compile
@@ -66,21 +73,27 @@ def entry_names(task: Task) -> frozenset[str]:
     return bound_by([each for each in functions if each.uses & kernels] or functions)
 
 
-def _whole_file(text: str, task: Task, base: str | None) -> str | Failure:
+def _whole_file(text: str, task: Task, base: str | None, region: HotRegion | None) -> str | Failure:
     entries = entry_names(task)
     if text.count("<<<<<<< SEARCH") > text.count(">>>>>>> REPLACE"):
         return _CUT_OFF
     edits = find_edits(text) if base else []
     blocks = code_blocks(without_edits(text) if edits else text)
-    if blocks and not blocks[-1].closed and not _ends_properly(blocks[-1], entries):
+    if (
+        blocks
+        and not blocks[-1].closed
+        and not _ends_properly(blocks[-1], entries | ({region.name} if region else set()))
+    ):
         return _CUT_OFF
     # LLMs quote the file that they were given, before or after their own.
     fresh = [block.code for block in blocks if not parses(block.code) or not _was_given(block.code, task, base)]
     if whole := _last_whole_file(fresh, entries, base):
         return whole
+    parts = [code for code in fresh if _is_part(code)]
+    if base and region and is_frame(base, [region]) and (parts or edits):
+        return with_region(base, region, _combine(parts) if parts else "", text, task.source)
     if base and edits:
         base = apply_edits(base, edits)
-    parts = [code for code in fresh if _is_part(code)]
     if not parts:
         return (base or task.source) if edits or len(fresh) < len(blocks) else _NO_CODE
     answer = _combine(parts)

@@ -12,7 +12,7 @@ import anyio
 
 from kopt.engine.log import log
 from kopt.engine.phases import enter_phase
-from kopt.engine.pools.local.device_judge import DeviceJudge, Order
+from kopt.engine.pools.local.device_judge import DeviceJudge, Order, answer_of
 from kopt.engine.pools.local.processes import Placement
 from kopt.engine.pools.local.seeding import Seeding
 from kopt.engine.pools.local.spawner import Spawner
@@ -20,7 +20,7 @@ from kopt.engine.retry import retrying
 from kopt.engine.search.knobs.original import operator_seeds
 from kopt.errors import KoptError
 from kopt.hw.worker import messages
-from kopt.records import Candidate, Failure, Measurement, Profile, Region, Seed, Task, TaskInfo
+from kopt.records import Briefing, Candidate, Failure, Measurement, Profile, Region, Seed, Task, TaskInfo
 
 if TYPE_CHECKING:
     from kopt.engine.pools.local.pool import LocalWorkers
@@ -29,6 +29,7 @@ _MEASUREMENTS_KEPT = 64  # for profiles, which only leaders get
 # A candidate's deadline: time to build it and to load libraries, and so many calls of the reference.
 _BASE_DEADLINE_S = 30.0
 _DEADLINE_CALLS = 300
+_BRIEFING_LIMIT_S = 600.0
 # The contexts of a referee, two runners and a seeder, with their libraries and buffers.
 _PROCESS_BYTES = {"cuda": 7 * 2**29, "cpu": 2**29}
 
@@ -177,6 +178,25 @@ class LocalEvaluator:
 
     def seeds(self) -> AsyncIterator[Seed]:
         return self._seeding.seeds()
+
+    async def briefing(self) -> Briefing:
+        info, judge = self.info, self._judges[0]
+        job = messages.Describe(info.strongest, info.cudnn_benchmark, info.attention.get(info.strongest))
+        worker = await self._spawner.spawn("seeder", judge.placement, self._spawner.cores)
+        try:
+            described = answer_of(await worker.ask(job, _BRIEFING_LIMIT_S, memory=judge.footprint.judging))
+        except TimeoutError:
+            return Briefing(notes=("Prompts lack the traced graph and the kernels' times, which took too long.",))
+        finally:
+            worker.end()
+        briefing: Briefing = described.briefing
+        return briefing
+
+    async def region_seed(self) -> Seed:
+        seeding = Seeding()
+        seeding.plans_left = 1
+        await seeding.follow("regions", self._spawner, self._judges[0].placement, anyio.Semaphore(1), anyio.Event())
+        return await anext(seeding.seeds(), Seed("regions", None, "The forward pass cannot be traced whole."))
 
     async def compile(self, candidate: Candidate) -> Failure | None:
         await self._is_prepared.wait()

@@ -14,7 +14,7 @@ from kopt.engine.log import log
 from kopt.engine.pools.ray.node import Node
 from kopt.engine.state import scale
 from kopt.errors import KoptError, WorkerFault
-from kopt.records import Candidate, Failure, Measurement, Profile, Region, Seed, Task, TaskInfo
+from kopt.records import Briefing, Candidate, Failure, Measurement, Profile, Region, Seed, Task, TaskInfo
 from kopt.source.neighbours import neighbours
 
 if TYPE_CHECKING:
@@ -77,6 +77,14 @@ class ClusterEvaluator:
             if seed is None:
                 return
             yield seed
+
+    async def briefing(self) -> Briefing:
+        briefing: Briefing = await (await self._least_busy()).work("briefing")
+        return briefing
+
+    async def region_seed(self) -> Seed:
+        seed: Seed = await (await self._least_busy()).work("region_seed")
+        return seed
 
     async def compile(self, candidate: Candidate) -> Failure | None:
         branch = await self._place(candidate)

@@ -10,6 +10,7 @@ from kopt.errors import InputError
 # The module of each. They load on demand, since they bring numpy and the prompts with them.
 _MODULES = {
     "auto": "automatic",
+    "regions": "automatic",
     "hill": "evolve",
     "ga": "evolve",
     "de": "evolve",

@@ -13,6 +13,7 @@ from kopt.engine.search.population import Shard, structure
 from kopt.engine.search.strategies import loops
 from kopt.engine.search.strategies.early_exit import reason_to_skip
 from kopt.engine.search.strategies.evolution import LLMEvolution, Offspring
+from kopt.engine.search.strategies.hot_regions import RegionSearch
 from kopt.engine.search.strategies.knob_search import KnobSearch, first_tuning
 from kopt.engine.search.strategies.payoff import Payoff
 from kopt.engine.search.strategies.repair import rescue, write_seed
@@ -30,6 +31,15 @@ async def auto(study: Study) -> None:
     await loops.run(session, with_llm=lambda: _Mixture(session).run(), with_knobs=knobs.run)
 
 
+async def regions(study: Study) -> None:
+    """Only the part of `auto` that asks for a large model's regions. Any other task gets all of `auto`."""
+    if study.briefing.regions:
+        session = Session(study)
+        await loops.run(session, with_llm=RegionSearch(session).run, with_knobs=KnobSearch(session).run)
+    else:
+        await auto(study)
+
+
 class _Mixture(LLMEvolution):
     def __init__(self, session: Session) -> None:
         super().__init__(session, "de")
@@ -41,6 +51,7 @@ class _Mixture(LLMEvolution):
 
     async def run(self) -> None:
         async with anyio.create_task_group() as group:
+            RegionSearch(self.session).start(group)
             for number in range(1, self._openings + 1):
                 group.start_soon(self._open_with_seed, number)
             await anyio.lowlevel.checkpoint()  # the seeds go first

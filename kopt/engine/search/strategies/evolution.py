@@ -17,7 +17,7 @@ from kopt.engine.search.population import Population, Shard
 from kopt.engine.search.strategies import knob_search
 from kopt.engine.search.strategies.advisor import advise
 from kopt.engine.search.strategies.loops import finish_unfinished, keep_busy
-from kopt.engine.search.strategies.repair import attempt_with_repairs
+from kopt.engine.search.strategies.repair import attempt_with_repairs, replayed_if_faster
 from kopt.engine.search.strategies.session import Numbering, Session
 from kopt.records import Trial
 
@@ -193,7 +193,7 @@ class LLMEvolution(Evolution):
     async def _resume(self) -> None:
         for child in await finish_unfinished(self.session, "child", uses_llm=True):
             if child.status == "accepted":
-                self.population.admit(child)
+                self.population.admit(await replayed_if_faster(self.session, child))
 
     def _wants_advice(self) -> bool:
         return self._breeding and not self.is_finished()

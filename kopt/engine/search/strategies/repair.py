@@ -7,6 +7,7 @@ from typing import Any
 
 from kopt.engine.interfaces import Proposal
 from kopt.engine.llm import prompts
+from kopt.engine.llm.replies import with_replay
 from kopt.engine.search.operators import Breeding, numeric
 from kopt.engine.search.strategies.session import Session
 from kopt.engine.search.tuning import is_too_large
@@ -18,6 +19,23 @@ _BEYOND_REPAIR = (Reason.LLM_ERROR, Reason.REFUSED)  # the client has retried al
 
 async def attempt_with_repairs(session: Session, key: str, breeding: Breeding, shard: Any = None) -> Trial | None:
     """The last trial of the chain, which may still have failed."""
+    trial = await _repaired(session, key, breeding, shard)
+    return trial and await replayed_if_faster(session, trial)
+
+
+async def replayed_if_faster(session: Session, trial: Trial) -> Trial:
+    """An LLM's class gets graph replay in a further trial, since the copies can cost more than it saves."""
+    study = session.study
+    if trial.status != "accepted" or trial.candidate is None:
+        return trial
+    if (source := with_replay(trial.candidate.source, study.task, study.info)) is None:
+        return trial
+    proposal = Proposal(f"{trial.origin}+graph", (trial,), source)
+    replayed = await session.attempt(f"{trial.key}/graph", Breeding(False, lambda *_: proposal, trial.generation))
+    return replayed if replayed is not None and replayed.score > trial.score else trial
+
+
+async def _repaired(session: Session, key: str, breeding: Breeding, shard: Any) -> Trial | None:
     trial = await session.attempt(key, breeding, shard)
     for number in range(session.config.repairs):
         if trial is None or trial.status != "rejected" or (trial.failure and trial.failure.reason in _BEYOND_REPAIR):

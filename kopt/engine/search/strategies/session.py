@@ -60,7 +60,7 @@ class Session:
         self.seeding = study.builtin  # more built-in seeds may come
         self.asking = bool(study.llms)  # more LLM-written candidates may come
         self.llms_gone = not study.llms
-        self.seeds: list[Trial] = []  # the built-in ones that ran
+        self.seeds: list[Trial] = []  # the built-in ones that ran, and the frames made of regions
         self.examples: list[str] = study.recall("examples") or []  # the library's, and then the seeds'
         self.advice: str = study.recall("advice") or ""
         self.profiles: dict[str, Profile] = {}  # by structure
@@ -123,9 +123,8 @@ class Session:
 
     def context(self, llm: str | None, role: str = "") -> prompts.Context:
         history, examples = tuple(self._history), tuple(self.examples)
-        return prompts.Context(
-            self.study.task, self.study.info, llm, self.roles.get(role), self.advice, examples, history
-        )
+        study, chosen = self.study, self.roles.get(role)
+        return prompts.Context(study.task, study.info, llm, chosen, self.advice, examples, history, study.briefing)
 
     def llm(self, number: int) -> str | None:
         """The configured LLMs in turn."""

@@ -1,0 +1,146 @@
+"""Asks for one region of a large model at a time, and splices each winner into the fastest frame."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from functools import partial
+
+import anyio
+from anyio.abc import TaskGroup
+
+from kopt.engine.interfaces import Proposal, SearchOver
+from kopt.engine.llm import prompts
+from kopt.engine.search.operators import Breeding
+from kopt.engine.search.population import structure
+from kopt.engine.search.strategies.knob_search import first_tuning
+from kopt.engine.search.strategies.repair import attempt_with_repairs, shrunk
+from kopt.engine.search.strategies.session import Session
+from kopt.records import HotRegion, Trial
+from kopt.source.outline import same_code
+from kopt.source.regions import code_of, graft, is_frame, is_written
+
+_LEAST_SHARE = 0.05
+_MOST_REGIONS = 4
+_SEED = "seed/regions"
+
+
+class RegionSearch:
+    """Regions are asked for side by side. Each gets its next request once its last answer has been spliced."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._briefing = session, session.study.briefing
+        self._frames: dict[str, Trial] = {}  # the best of each structure
+        self._splicing = anyio.Lock()
+        self._has_base = anyio.Event()
+        for trial in session.restored:
+            self._note(trial)
+        session.listeners.append(self._note)
+
+    async def run(self) -> None:
+        async with anyio.create_task_group() as group:
+            self.start(group)
+
+    def start(self, group: TaskGroup) -> None:
+        hot = [each for each in self._briefing.regions[:_MOST_REGIONS] if each.share >= _LEAST_SHARE]
+        for region in hot:
+            group.start_soon(self._improve, region)
+        if hot:
+            group.start_soon(self._add_generated_code)
+
+    def _note(self, trial: Trial) -> None:
+        if trial.status == "accepted" and is_frame(_source(trial), self._briefing.regions):
+            known = self._frames.get(structure(trial), trial)
+            self._frames[structure(trial)] = max(trial, known, key=lambda each: each.score)
+
+    def _leader(self, apart_from: Trial | None = None) -> Trial | None:
+        best = self._session.study.best  # a faster one has failed its audit
+        frames = [each for each in self._frames.values() if best and each.score <= best.score * (1 + 1e-9)]
+        rivals = [each for each in frames if apart_from is None or structure(each) != structure(apart_from)]
+        return max(rivals, key=lambda each: each.score, default=None)
+
+    async def _add_generated_code(self) -> None:
+        """The frame with recipes and Inductor in every region. It serves wherever an LLM's code is no faster."""
+        session = self._session
+        try:
+            seed = await self._seed() if session.study.builtin else None
+        finally:
+            self._has_base.set()
+        if seed is None or seed.status != "accepted":
+            return
+        session.seeds.append(seed)
+        session.wake()
+        async with self._splicing:
+            if (rival := self._leader(apart_from=seed)) is None:
+                return
+            best = seed
+            for region in self._briefing.regions:
+                if is_written(_source(rival), region):
+                    spliced = await self._splice(f"{_SEED}/{region.name}", best, rival, region)
+                    best = spliced if spliced and spliced.score > best.score else best
+
+    async def _seed(self) -> Trial | None:
+        session = self._session
+        trial = await session.attempt(_SEED, Breeding(False, lambda shard, rng: None))  # an earlier run's
+        if trial is None and not session.over:
+            try:
+                seed = await session.study.region_seed()
+            except SearchOver:
+                return None
+            trial = await session.attempt_seed(_SEED, seed) if seed.source else None
+        return trial and await shrunk(session, _SEED, trial)
+
+    async def _improve(self, region: HotRegion) -> None:
+        session, stalls = self._session, 0
+        if not self._briefing.frame:
+            await self._has_base.wait()
+        for number in itertools.count(1):
+            if stalls >= session.config.patience:
+                return
+            key = prompts.region_key(region, number)
+            breeding = Breeding(True, partial(self._ask, region, number), session.generation)
+            if (trial := await attempt_with_repairs(session, key, breeding)) is None:
+                return
+            if (has_gained := session.study.recall(f"{key}/gained")) is None:
+                has_gained = trial.status == "accepted" and await self._adopt(key, trial, region)
+                if session.over:
+                    return
+                session.study.remember(f"{key}/gained", has_gained)
+            stalls = 0 if has_gained else stalls + 1
+
+    def _ask(self, region: HotRegion, number: int, _: None, rng: random.Random) -> Proposal | None:
+        leader, context = self._leader(), self._session.context(self._session.llm(number))
+        if leader is None and not self._briefing.frame:
+            return None
+        request = prompts.region(context, region, leader, number)
+        return Proposal("llm:region", (leader,) if leader else (), request=request)
+
+    async def _adopt(self, key: str, trial: Trial, region: HotRegion) -> bool:
+        """Whether its code for the region beats the fastest other frame, which may have changed since it was asked."""
+        session = self._session
+        trial = await first_tuning(session, trial)
+        session.seeds.append(trial)  # other operators may breed from it
+        if not is_frame(_source(trial), self._briefing.regions):  # the answer was a whole file
+            return False
+        async with self._splicing:
+            if (rival := self._leader(apart_from=trial)) is None:
+                return True
+            spliced = await self._splice(f"{key}/splice", rival, trial, region)
+        return max(trial.score, spliced.score if spliced else 0.0) > rival.score * (1 + session.config.min_gain)
+
+    async def _splice(self, key: str, base: Trial, donor: Trial, region: HotRegion) -> Trial | None:
+        def build(_: None, rng: random.Random) -> Proposal | None:
+            others = [name for each in self._briefing.regions if each != region for name in each.functions]
+            if same_code(code_of(_source(base), others), code_of(_source(donor), others)):
+                return None  # the donor is that very frame already
+            source = graft(_source(base), _source(donor), region)
+            return Proposal("splice", (donor, base), source)
+
+        spliced = await self._session.attempt(key, Breeding(False, build, self._session.generation))
+        if spliced is not None and spliced.status == "accepted":
+            self._session.seeds.append(spliced)
+        return spliced
+
+
+def _source(trial: Trial) -> str:
+    return trial.candidate.source if trial.candidate else ""

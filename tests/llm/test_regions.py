@@ -1,0 +1,232 @@
+"""A large model is cut into regions, an LLM is asked for each, and the answers are spliced together."""
+
+import json
+from contextlib import asynccontextmanager
+
+import pytest
+import torch
+
+from kopt.cli import execute
+from kopt.engine.llm import prompts
+from kopt.engine.llm.replies import read_candidate
+from kopt.engine.search.knobs import space_of
+from kopt.records import Briefing, Failure, HotRegion, Reason, Reply, Seed, Task
+from kopt.records.briefing import GENERATED
+from kopt.source.regions import graft, is_written, written_code
+from kopt.synth.context import Context
+from kopt.synth.regions.frame import Frame
+from tests.engine.fakes import FakeProposer, make_task
+from tests.llm.layered import GATE, MIXER, SOURCE, fenced
+from tests.llm.samples import CANDIDATE, INFO, trial
+from tests.search import harness
+from tests.synth.helpers import build, graphs_of, load
+
+TASK = Task("layered", "layered.py", SOURCE)
+RANGES = f"{SOURCE}\n\ndef get_input_sets():\n    return [[torch.randn(n, 16), torch.rand(n) < 0.8] for n in (9, 70)]\n"
+CACHED = """\
+import torch
+import torch.nn as nn
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.key, self.out = nn.Linear(8, 8), nn.Linear(8, 8)
+        self.register_buffer("keys", torch.zeros(6, 8))
+
+    def forward(self, x, place):
+        self.keys.index_copy_(0, place, self.key(x))
+        scores = (x @ self.keys.T + torch.arange(6) * 0.1).softmax(-1)
+        for _ in range(6):
+            scores = torch.tanh(scores) + 0.1
+        return x + self.out(scores @ self.keys), scores
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(Layer() for _ in range(4))
+
+    def forward(self, x, place):
+        kept = []
+        for layer in self.layers:
+            x, scores = layer(x, place)
+            kept.append(scores.T)
+        return x, kept, place
+
+
+def get_inputs():
+    return [torch.randn(1, 8), torch.randint(6, (1,))]
+
+
+def get_init_inputs():
+    return []
+"""
+
+
+def frame_of(source):
+    graphs = graphs_of(source, training=False)
+    return Frame(graphs, source, Context.of(graphs[0].device))
+
+
+@pytest.fixture(scope="module")
+def briefing():
+    frame = frame_of(SOURCE)
+    shares = {"region_mixer": 0.6, "region_gate": 0.39, "region": 0.01}
+    kinds = {kind.name: kind for kind in frame.kinds}
+    regions = [HotRegion(name, kinds[name].code, len(kinds[name].pieces), share) for name, share in shares.items()]
+    return Briefing(graph=frame.listing(), regions=tuple(regions), frame=frame.plain_source())
+
+
+def answered(frame, region, code):
+    return read_candidate(Reply(fenced(code), "m"), TASK, frame, region)
+
+
+@torch.no_grad()
+def assert_same(source, candidate, *calls):
+    model, fast = build(source, training=False), build(candidate, "ModelNew", training=False)
+    for inputs in calls:
+        weights = {name: torch.randn_like(each) / 8 for name, each in model.state_dict().items()}
+        for each in (model, fast):
+            each.load_state_dict(weights)
+        torch.testing.assert_close(fast(*inputs), model(*inputs), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(fast.state_dict(), model.state_dict())
+    assert fast._kopt_guard.fast_calls == len(calls)
+
+
+def test_layers_are_cut_at_their_halves_and_the_shared_mask_comes_apart(briefing):
+    assert {each.name: each.uses for each in briefing.regions} == {"region_mixer": 3, "region_gate": 3, "region": 1}
+    assert briefing.graph.count("def region_mixer(") == 1 and briefing.graph.count("= region_mixer(") == 3
+    assert "# float32[2048, 32]" in briefing.graph
+    assert "sqrt" not in briefing.graph and "full([], 2.0" in briefing.graph
+
+
+def test_a_small_model_is_one_piece():
+    assert not frame_of(SOURCE.replace("for _ in range(3))", "for _ in range(1))")).is_large
+
+
+def test_a_frame_updates_caches_and_returns_what_every_layer_adds():
+    frame = frame_of(CACHED)
+    assert max(len(kind.pieces) for kind in frame.kinds) >= 3
+    assert_same(CACHED, frame.plain_source(), *(load(CACHED).get_inputs() for _ in range(2)))
+
+
+def test_answers_that_use_the_same_names_are_spliced_over_a_range_of_sizes():
+    frame = frame_of(RANGES)
+    mixer, gate = (HotRegion(kind.name, kind.code) for kind in frame.kinds[1:])
+    one, other = answered(frame.plain_source(), mixer, MIXER), answered(frame.plain_source(), gate, GATE)
+    both = graft(one, other, gate)
+    assert is_written(both, mixer) and is_written(both, gate) and not is_written(one, gate)
+    assert {knob.id for knob in space_of(both).knobs} >= {"FUSED.ROWS", "FUSED_2.BLOCK"}
+    assert_same(RANGES, both, *([torch.randn(n, 16), torch.rand(n) < 0.8] for n in (9, 41)))
+
+
+def test_a_later_answer_may_be_one_kernel_and_what_it_replaces_is_dropped(briefing):
+    mixer, gate, _ = briefing.regions
+    both = answered(answered(briefing.frame, gate, GATE), mixer, MIXER)
+    assert "def fused_2(both" in prompts.region(prompts.Context(TASK, INFO), mixer, trial(both)).prompt
+    kernel = MIXER[MIXER.index("@triton") : MIXER.index("def prepare")].replace("def fused(", "def fused_2(")
+    edited = answered(both, mixer, kernel.replace("+ 0.5", "+ 0.50001"))
+    assert "0.50001" in edited and edited.count("@triton.jit") == 2 and "FUSED_2_CHOICES" in edited
+    undone = graft(edited, briefing.frame, mixer)
+    assert undone.count("@triton.jit") == 1 and "FUSED_2" not in undone
+    assert "def fused(hidden" in written_code(undone) and "region_mixer" not in written_code(undone)
+
+
+def test_an_answer_for_something_else_is_refused_and_a_whole_file_stands(briefing):
+    mixer = briefing.regions[0]
+    assert answered(briefing.frame, mixer, GATE).reason == Reason.INTERFACE
+    assert answered(briefing.frame, mixer, CANDIDATE).strip() == CANDIDATE.strip()
+
+
+class Describing(harness.Workers):
+    """Each region's code saves what its `SAVES` says."""
+
+    def __init__(self, briefing):
+        super().__init__(judge=self.latency)
+        self.briefing, self.briefings = briefing, 0
+
+    @staticmethod
+    def latency(task, source):
+        if "BROKEN" in source:
+            return Failure(Reason.WRONG_VALUES, "off by a mile")
+        saved = [float(line.partition("SAVES = ")[2]) for line in source.splitlines() if "SAVES = " in line]
+        return 1.0 - sum(saved)
+
+    @asynccontextmanager
+    async def open(self, task, *, seeds=True):
+        async def briefing():
+            self.briefings += 1
+            return self.briefing
+
+        async def region_seed():
+            line = "def region(device, weights, prepared, present):\n"
+            return Seed(
+                "compiler+regions", self.briefing.frame.replace(line, f'{line}    """{GENERATED}"""\n    SAVES = 0.1\n')
+            )
+
+        async with super().open(task, seeds=seeds) as evaluator:
+            evaluator.briefing, evaluator.region_seed = briefing, region_seed
+            yield evaluator
+
+
+def saving(code, ms):
+    return fenced(code.replace("*sizes):\n", f"*sizes):\n    SAVES = {ms}\n"))
+
+
+def test_winners_are_spliced_with_each_other_and_with_generated_code_until_no_region_gains(briefing, tmp_path):
+    replies = {
+        "region_mixer/1": saving(MIXER, 0.2),
+        "region_mixer/2": saving(MIXER, 0.3),
+        "region_gate/1": saving(GATE, "BROKEN"),
+        "region_gate/1/repair/0": saving(GATE, 0.15),
+    }
+    asked = {}
+
+    def respond(request, name):
+        asked[key := name.removeprefix("double/region/")] = request.prompt
+        return replies.get(key) or saving(MIXER if "mixer" in key else GATE, len(asked) / 1000)
+
+    pool, options = Describing(briefing), {"tasks": [make_task(source=SOURCE)], "model": ("fake/model",)}
+    outcome = harness.run(
+        tmp_path, "regions", pool, FakeProposer(respond=respond), {"tune_trials": 0, "stall_trials": 1}, **options
+    )
+    assert outcome.best.measurement.latency_ms == pytest.approx(1 - 0.3 - 0.15 - 0.1)
+    assert "off by a mile" in asked["region_gate/1/repair/0"] and "BROKEN" in asked["region_gate/1/repair/0"]
+    assert "SAVES = 0.2" in asked["region_mixer/2"] and "def fused" not in asked["region_mixer/1"]
+    assert len(asked) == len(replies) + 2 * 3  # after three answers that gain nothing, a region is left alone
+
+    again = FakeProposer(respond=respond)
+    harness.run(tmp_path, "regions", pool, again, {"tune_trials": 0, "stall_trials": 1}, **options)
+    assert (again.asked, pool.briefings) == ([], 1)
+
+
+def test_auto_asks_for_the_regions_before_it_fills_its_window(briefing, tmp_path):
+    proposer = FakeProposer()
+    options = {"tasks": [make_task(source=SOURCE)], "model": ("fake/model",), "kind": "llm"}
+    harness.run(tmp_path, "auto", Describing(briefing), proposer, trials=6, concurrency=3, **options)
+    assert proposer.asked[:2] == ["double/region/region_mixer/1", "double/region/region_gate/1"]
+
+
+@pytest.mark.slow
+def test_real_workers_describe_cut_and_splice(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "layered.py").write_text(SOURCE)
+    (box := tmp_path / "box").mkdir()
+    for name, code in {"mixer": MIXER, "gate": GATE}.items():
+        (box / f"layered.region.region_{name}.1.reply.md").write_text(fenced(code))
+        (box / f"layered.region.region_{name}.2.reply.md").write_text("{}")
+    asking = ["--model=mailbox/box", "--proposer=llm", "--strategy=regions", "--time-limit=0", "--concurrency=2"]
+    once = ["--set=search.patience=1", "--set=search.repairs=0"]
+    assert execute(["run", "layered.py", "--out=out", "--json", "--device=cpu", *asking, *once]) == 0
+    capsys.readouterr()
+    report = json.loads((tmp_path / "out/layered/optimization_report.json").read_text())
+    assert report["trials"]["accepted"] == 3  # both answers, and their splice
+    assert "args[1]: " in (box / "layered.region.region_gate.1.prompt.md").read_text().partition("example's values")[2]
+
+
+@pytest.mark.slow
+def test_recipes_and_the_compiler_fill_every_region():
+    source, _ = frame_of(RANGES).compiled_source()
+    assert source.count(GENERATED) == 3
+    assert_same(RANGES, source, *([torch.randn(n, 16), torch.rand(n) < 0.8] for n in (9, 41)))
