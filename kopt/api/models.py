@@ -54,8 +54,8 @@ class ModelResult:
 
 def optimize_model(
     model: torch.nn.Module,
-    run: Callable[[Any], Any],
     /,
+    run: Callable[[Any], Any],
     *,
     max_length: int | None = None,
     compare: bool = True,

@@ -29,7 +29,10 @@ def save(bundles: Iterable[Bundle], folder: Folder) -> Path:
 def _read(folder: Folder) -> list[Bundle]:
     if not isinstance(folder, (str, os.PathLike)):
         raise InputError(f"saved kernels are given as the folder of `result.save`, not as a {type(folder).__name__}")
-    return list(load_bundles(Path(folder).expanduser()).values())
+    bundles = [each for each in load_bundles(Path(folder).expanduser()).values() if each.kind == "module"]
+    if not bundles:
+        raise InputError(f"{folder} holds the winner of a Triton operator; use its best_operator.py or change.patch")
+    return bundles
 
 
 def apply(model: Applied, kernels: Folder, *, strict: bool = False, frozen_weights: bool = False) -> Applied:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ import torch
 from kopt.backend.flat_model import module_from
 from kopt.backend.hooks import Hook, hook_of
 from kopt.backend.tally import Tally
-from kopt.backend.variants import Variants
+from kopt.backend.variants import Guarded, Variants
 from kopt.errors import InputError
 from kopt.judge.task.copies import copy_module
 from kopt.records import Bundle
@@ -52,26 +53,39 @@ def skeleton_of(module: torch.nn.Module) -> torch.nn.Module:
 
 
 class GuardedModule:
+    """A folder may hold the results of several searches. The fastest that covers a call serves it."""
+
     def __init__(self, hook: Hook, bundles: Sequence[Bundle], tally: Tally, frozen: bool) -> None:
         self.kind, self._hook, self._tally = type(hook.module), hook, tally
-        # Of several searches on one module, the fastest result serves.
-        bundle = max(bundles, key=lambda each: each.audit.speedup["strongest"] if each.audit else 0)
-        variants = Variants(bundle, _as_task(hook.module, bundle))
-        view = object.__new__(variants.original.Model)
-        if variants.construct:
-            if bundle.binding.subject == "file":
-                raise InputError(f"The winner of {bundle.name} is built from get_init_inputs(); use best_operator.py.")
-            variants.construct(built := object.__new__(variants.original.Model))
-            variants.original.Model._kopt_built = built._kopt_built
-        object.__setattr__(view, "__dict__", vars(hook.module))
-        self._guarded = variants.guard(view, tally, frozen)
-        self.release, self.refusal = self._guarded.release, self._guarded.refusal
+        ranked = sorted(bundles, key=lambda each: -each.audit.speedup["strongest"] if each.audit else 0)
+        guards = [_guarded(hook.module, bundle, tally, frozen) for bundle in ranked]
+        if len(guards) > 1:  # some may be of other modules, or of this one before an edit
+            guards = [each for each in guards if each.refusal()[:1] != ("settings",)] or guards
+        for earlier, later in itertools.pairwise(guards):
+            earlier.falls_back_on(later)
+        self._guards, self.refusal = guards, guards[0].refusal
+
+    def release(self) -> None:
+        for each in self._guards:
+            each.release()
 
     def __call__(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         if self._hook.earlier is None:
-            return self._guarded(args, kwargs)
+            return self._guards[0](args, kwargs)
         self._tally.miss("settings", "its forward is not its class's own; undo that")
         return self._hook.original(args, kwargs)
+
+
+def _guarded(module: torch.nn.Module, bundle: Bundle, tally: Tally, frozen: bool) -> Guarded:
+    variants = Variants(bundle, _as_task(module, bundle))
+    view = object.__new__(variants.original.Model)
+    if variants.construct:
+        if bundle.binding.subject == "file":
+            raise InputError(f"The winner of {bundle.name} is built from get_init_inputs(); use best_operator.py.")
+        variants.construct(built := object.__new__(variants.original.Model))
+        variants.original.Model._kopt_built = built._kopt_built
+    object.__setattr__(view, "__dict__", vars(module))
+    return variants.guard(view, tally, frozen)
 
 
 def _as_task(module: torch.nn.Module, bundle: Bundle) -> types.ModuleType:

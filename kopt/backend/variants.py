@@ -101,6 +101,15 @@ class Guarded:
             self._tally.hit()
         return result
 
+    def falls_back_on(self, other: Guarded) -> None:
+        """Only the last of such a chain counts a miss."""
+        own = self._guard.fall_back
+
+        def fall_back(reason: str, advice: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+            return other(args, kwargs) if advice else own(reason, advice, args, kwargs)
+
+        self._guard.fall_back = fall_back
+
     def refusal(self) -> tuple:
         """A reason and advice, if the module is not as it was verified."""
         return self._guard.inspect()  # type: ignore[no-any-return]
