@@ -9,8 +9,8 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 from triton.runtime.cache import triton_key
@@ -23,6 +23,7 @@ from kopt.hw.worker.messages import Message, Preload, Refused, Spawn, Surveyed, 
 from kopt.judge import doctor
 from kopt.judge.candidate import dry_run
 from kopt.judge.candidate.runner import Runner
+from kopt.judge.candidate.sweeper import Sweeper
 from kopt.judge.recording.job import record_calls
 from kopt.judge.reference.referee import Referee
 from kopt.judge.task import loading, preloading, setup
@@ -63,6 +64,8 @@ def play(spawn: Spawn, engine: Channel) -> None:
         case "compiler":
             job = engine.receive(messages.Compile)
             engine.send(dry_run.compile_kernels(spawn, job, engine))
+        case "sweeper":
+            engine.send(_answer(lambda: _sweeper(spawn, engine)))
         case "seeder":
             job = engine.receive(messages.MakeSeeds | messages.Describe)
             engine.send(_answer(lambda: (_seed if isinstance(job, messages.MakeSeeds) else _brief)(spawn, job, engine)))
@@ -137,6 +140,14 @@ def _runner(spawn: Spawn, engine: Channel) -> None:
         runners[0].serve(connection)
 
 
+def _sweeper(spawn: Spawn, engine: Channel) -> NoReturn:
+    loaded = setup.load_on_device(spawn)
+    setup.load_libraries(loaded.device, spawn.ops)
+    sweeper = Sweeper(loaded, spawn.timing_cores, engine)
+    while True:
+        engine.send(sweeper.sweep(engine.receive(messages.Sweep)))
+
+
 def _brief(spawn: Spawn, job: messages.Describe, engine: Channel) -> Message:
     return messages.Described(brief(setup.load_on_device(spawn), job, Lease(engine)))
 
@@ -145,18 +156,12 @@ def _seed(spawn: Spawn, job: messages.MakeSeeds, engine: Channel) -> Message:
     loaded = setup.load_on_device(spawn)
     lease = Lease(engine)
 
-    def device_turn(hold: messages.Hold = "exclusive") -> AbstractContextManager[None]:
+    def shared_turn() -> AbstractContextManager[None]:
         synchronize(loaded.device)
-        return lease.holding(hold)
+        return lease.holding("shared")
 
-    shared_turn = partial(device_turn, "shared")
-    is_training = loaded.task.backward
-    planner = (
-        TrainingPlanner(loaded, job.plan, shared_turn)
-        if is_training
-        else Planner(loaded, job.plan, device_turn, shared_turn)
-    )
-    for seed in planner.seeds():
+    planner = TrainingPlanner if loaded.task.backward else Planner
+    for seed in planner(loaded, job.plan, shared_turn).seeds():
         torch.cuda.empty_cache()
         engine.send(messages.Seeded(seed))
     return Verdict()

@@ -20,6 +20,8 @@ def describe_run(result: CampaignResult) -> str:
     lines = [describe_tasks(result.tasks, result.out, result.spend)]
     if result.loads.trials:
         lines.append(f"Pools:  {describe_loads(result.loads)}; {result.loads.trials_per_s:.2f} trials a second")
+    if settings := result.loads.settings_timed:
+        lines.append(f"Sweeps: {settings:,} settings of single kernels were timed as well; those are no trials")
     if (result.out / "report.html").exists():
         lines.append(f"Report: {result.out / 'report.html'}")
     return "\n".join(lines)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
@@ -26,6 +26,7 @@ from kopt.records import (
     Trial,
     Usage,
 )
+from kopt.records.sweep import Reading
 
 
 class Evaluator(Protocol):
@@ -53,6 +54,15 @@ class Evaluator(Protocol):
 
     async def compile(self, candidate: Candidate) -> Failure | None:
         """Build its kernels, holding no device."""
+
+    async def compile_settings(self, source: str) -> dict[str, Failure]:
+        """The same for new knob settings, behind all other work. Gives the kernels that do not compile or fit."""
+
+    async def sweep(self, sources: Sequence[str], launchers: tuple[str, ...]) -> list[Reading | Failure]:
+        """Time each kernel of these variants of an accepted source, in turns. The first is known to be sound.
+
+        Torch calls are timed too inside the `launchers`, which are names of functions.
+        """
 
     async def measure(self, candidate: Candidate, best_ms: float | None = None) -> Measurement | Failure:
         """Judge and time it. Timing stops early if it is clearly slower than `best_ms`."""
@@ -137,6 +147,9 @@ class Proposal:
     request: Request | None = None
     structure: str | None = None  # of `source`, where the operator knows it; saves parsing it again
     generation: int = 0
+    is_compiled: bool = False  # a sweep has built its kernels
+    # For new knob settings: it hears which kernels do not compile or fit, and the attempt then ends with no trial.
+    withdraw: Callable[[Mapping[str, Failure]], None] | None = None
 
 
 class Operator(Protocol):
@@ -188,6 +201,16 @@ class Study(Protocol):
 
     def window(self, uses_llm: bool) -> int:
         """How many concurrent attempts of this kind keep the pipeline full."""
+
+    @property
+    def compile_cores(self) -> float:
+        """This task's share of them."""
+
+    async def compile_settings(self, source: str) -> dict[str, Failure]:
+        """As the evaluator's. Raises `SearchOver`."""
+
+    async def sweep(self, sources: Sequence[str], launchers: tuple[str, ...], settings: int) -> list[Reading | Failure]:
+        """As the evaluator's. Its new `settings` are counted apart from trials. Raises `SearchOver`."""
 
     def seeds(self) -> AsyncIterator[Seed]:
         """Stored seeds, then new ones as they are made. Their origins are unique."""

@@ -189,6 +189,7 @@ class Loads:
     requests_in_flight: int = 0  # at this moment
     mean_requests_in_flight: float = 0.0
     max_requests_in_flight: int = 0
+    settings_timed: int = 0  # of single kernels, by sweeps; they are no trials
 
     @property
     def trials_per_s(self) -> float:

@@ -58,10 +58,10 @@ _SCHEDULES: dict[str, dict[str, Any]] = {
 class Planner:
     """What little it runs on the device, it runs inside `shared_turn`. Most tasks need none."""
 
-    def __init__(self, loaded: Any, plan: str, device_turn: DeviceTurn, shared_turn: DeviceTurn | None = None) -> None:
+    def __init__(self, loaded: Any, plan: str, shared_turn: DeviceTurn) -> None:
         self.loaded = loaded
         self.plan = plan
-        self.shared_turn = shared_turn or device_turn
+        self.shared_turn = shared_turn
         self.context = Context.of(loaded.device, loaded.task.precision)
         self.started = time.monotonic()
         self.graphs: Sequence[Graph] = ()

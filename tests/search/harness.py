@@ -51,6 +51,7 @@ class Outcome:
     trials: list
     stages: list
     record: object
+    loads: object = None
 
     @property
     def keys(self):
@@ -81,7 +82,7 @@ def run(out, name, pool, proposer=None, search=None, **settings):
     strategy = strategies.get(name)
     result = campaign(out, strategy, pool=pool, proposer=proposer, search=SearchSettings(**search or {}), **settings)
     assert result.exit_code == 0, result.message
-    return outcome_of(out)
+    return replace(outcome_of(out), loads=result.loads)
 
 
 def tune(out, landscape, sources, name="auto", seed_gap_s=0.0, compile_slots=4, **settings):
@@ -90,6 +91,8 @@ def tune(out, landscape, sources, name="auto", seed_gap_s=0.0, compile_slots=4, 
     pool = Workers(
         seeds=seeds,
         judge=lambda task, source: landscape.measure(source),
+        kernel_faults=lambda task, source: landscape.faults(source),
+        kernel_times=lambda task, source: landscape.kernel_times(source),
         seed_gap_s=seed_gap_s,
         compile_slots=compile_slots,
     )

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 from kopt.records import Failure, KernelUse, Measurement, Reason
+from kopt.records.sweep import KernelTime
 
 KERNEL = """
 @triton.jit
@@ -30,7 +31,7 @@ def source_of(kernels, tag=""):
         body = "tl.store(x, tl.dot(x, x))" if name.startswith("mm") else "tl.store(x, n)"
         text += KERNEL.format(name=name, upper=name.upper(), parameters=parameters, body=body, knobs=knobs)
         launches += f"        {name}[(1,)](x, 1, **{name.upper()}_KNOBS)\n"
-    return f"{text}\n\nclass ModelNew:\n    def forward(self, x):\n{launches}        return x\n"
+    return f"{text}\n\nclass ModelNew:\n    tag = TAG\n    def forward(self, x):\n{launches}        return x\n"
 
 
 def tables_in(source):
@@ -48,6 +49,7 @@ class Landscape:
     timed: bool = True
 
     def __post_init__(self):
+        self.swept = []
         self.rng = random.Random(self.seed)
         choose = random.Random(self.seed + 1000).choice
         self.optima = {
@@ -83,11 +85,19 @@ class Landscape:
     def true_ms(self, source):
         return sum(self.times(source).values()) + self.overhead(source)
 
+    def faults(self, source):
+        too_large = [name for name, time in self.times(source).items() if math.isinf(time)]
+        return {name: Failure(Reason.COMPILE_ERROR, f"{name}: out of resource: shared memory") for name in too_large}
+
+    def kernel_times(self, source):
+        self.swept.append(tables_in(source))
+        times = self.times(source).items() if self.timed else ()
+        return (tuple(KernelTime(name, "", time * self.rng.gauss(1, self.noise)) for name, time in times),)
+
     def measure(self, source):
         times = self.times(source)
-        for name, time in times.items():
-            if math.isinf(time):
-                return Failure(Reason.COMPILE_ERROR, f"{name}: out of resource: shared memory")
+        if faults := self.faults(source):
+            return next(iter(faults.values()))
         noisy = [KernelUse(name, time_ms=time * self.rng.gauss(1, 2 * self.noise)) for name, time in times.items()]
         latency = self.true_ms(source) * self.rng.gauss(1, self.noise)
         return Measurement(latency, kernels=tuple(noisy) if self.timed else ())

@@ -1,15 +1,16 @@
 import statistics
+from dataclasses import replace
 
 import pytest
 
-from kopt.config.search import SearchSettings
 from kopt.engine.search import strategies
-from kopt.engine.search.tuning import Portfolio, unit
-from kopt.records import Candidate, Failure, KernelUse, Measurement, Reason, Seed, Trial
+from kopt.records import Failure, Measurement, PointTiming, Reason, Seed, geometric_mean
+from kopt.records.sweep import KernelTime
 from tests.search.harness import Workers, run, tune
 from tests.search.landscape import Landscape, source_of, tables_in
 
 NETWORK = {"mm1": 5.0, "mm2": 2.0, "add1": 1.0, "add2": 0.5, "add3": 0.001}
+FEW = 'ADD_CHOICES = {"BLOCK": (64, 128, 256), "num_warps": (2, 4)}\n'
 
 
 def distance(landscape, outcome):
@@ -17,27 +18,35 @@ def distance(landscape, outcome):
     return landscape.true_ms(outcome.best.candidate.source) / sum(landscape.weights.values())
 
 
-def settings_of(outcome, kernel):
-    return {str(tables_in(trial.candidate.source)[kernel]) for trial in outcome.trials}
+def swept(landscape, kernel):
+    return list(dict.fromkeys(tuple(tables[kernel].values()) for tables in landscape.swept))
 
 
 @pytest.mark.parametrize("weights", [{"mm": 1.0}, NETWORK], ids=["one kernel", "five kernels"])
-def test_twenty_five_noisy_measurements_come_close_to_the_best(tmp_path, weights):
+def test_twelve_trials_and_their_sweeps_come_close_to_the_best(tmp_path, weights):
     distances = []
     for seed in range(3):
         landscape = Landscape(weights, seed)
         assert landscape.true_ms(source_of(weights)) > 2 * sum(weights.values())
-        outcome = tune(tmp_path / str(seed), landscape, [source_of(weights)], trials=25, seed=seed)
-        assert [trial.status for trial in outcome.trials].count("duplicate") == 0
+        outcome = tune(tmp_path / str(seed), landscape, [source_of(weights)], trials=12, seed=seed)
+        assert {trial.status for trial in outcome.trials} == {"accepted"} and len(outcome.trials) == 12
         distances.append(distance(landscape, outcome))
-    assert statistics.mean(distances) < 1.25
+    assert statistics.mean(distances) < 1.2
 
 
-def test_a_trial_varies_several_hot_kernels_and_leaves_a_cold_one(tmp_path):
-    outcome = tune(tmp_path, Landscape(NETWORK), [source_of(NETWORK)], trials=12)
-    assert min(len(settings_of(outcome, kernel)) for kernel in ("mm1", "mm2", "add1")) >= 5
-    assert len(settings_of(outcome, "add3")) == 1
+def test_sweeps_go_to_the_hot_kernels_and_are_counted_apart_from_trials(tmp_path):
+    landscape = Landscape(NETWORK)
+    outcome = tune(tmp_path, landscape, [source_of(NETWORK)], trials=6)
+    counts = {kernel: len(swept(landscape, kernel)) - 1 for kernel in NETWORK}
+    assert counts["mm1"] > counts["add1"] > counts["add3"] == 0
     assert outcome.made_by("knobs:assemble")
+    assert (outcome.loads.trials, outcome.loads.settings_timed) == (6, sum(counts.values()))
+
+
+def test_on_a_gpu_runners_up_are_judged_together_while_sweeps_compile(tmp_path):
+    outcome = tune(tmp_path, Landscape(NETWORK), [source_of(NETWORK)], time_limit=5)
+    assert len(outcome.made_by("knobs:combine")) > 10
+    assert {trial.status for trial in outcome.trials} == {"accepted"}
 
 
 def test_without_kernel_times_the_latency_guides(tmp_path):
@@ -48,8 +57,74 @@ def test_without_kernel_times_the_latency_guides(tmp_path):
 
 def test_presets_come_first(tmp_path):
     source = source_of(["add"]) + 'ADD_PRESETS = [{"BLOCK": 64, "num_warps": 1}, {"BLOCK": 8192}]\n'
-    outcome = tune(tmp_path, Landscape({"add": 1.0}), [source], trials=3)
-    assert [tables_in(trial.candidate.source)["add"]["BLOCK"] for trial in outcome.trials] == [128, 64, 8192]
+    tune(tmp_path, landscape := Landscape({"add": 1.0}), [source], trials=2)
+    assert swept(landscape, "add")[:3] == [(128, 4), (64, 1), (8192, 4)]
+
+
+def test_a_setting_that_is_fast_and_wrong_is_found_among_several_changes(tmp_path):
+    class Careless(Landscape):
+        def slowdown(self, name, knobs):
+            return 0.1 if (name, knobs.get("BLOCK")) == ("add1", 512) else super().slowdown(name, knobs)
+
+        def measure(self, source):
+            is_wrong = tables_in(source)["add1"]["BLOCK"] == 512
+            return Failure(Reason.WRONG_VALUES, "It skips some.") if is_wrong else super().measure(source)
+
+    outcome = tune(tmp_path, landscape := Careless(NETWORK), [source_of(NETWORK)], trials=30)
+    assert 1 <= sum(trial.status == "rejected" for trial in outcome.trials) <= 10
+    assert distance(landscape, outcome) < 1.3
+
+
+def test_a_variant_that_fails_in_a_sweep_costs_its_other_settings_nothing(tmp_path):
+    class Fragile(Landscape):
+        def kernel_times(self, source):
+            is_bad = tables_in(source)["mm2"]["BLOCK_M"] == 128
+            return Failure(Reason.CRASH, "It crashes.") if is_bad else super().kernel_times(source)
+
+    outcome = tune(tmp_path, landscape := Fragile(NETWORK), [source_of(NETWORK)], trials=8)
+    assert (128, 128, 32, 8, 3) in swept(landscape, "mm1")  # the first of both kernels' opening moves
+    assert all(tables_in(trial.candidate.source)["mm2"]["BLOCK_M"] != 128 for trial in outcome.trials)
+
+
+def test_a_launcher_is_charged_for_the_library_call_that_its_table_chooses(tmp_path):
+    source = source_of(["add"]).replace("'BLOCK': 128,", "'LIBRARY': 0,") + (
+        'ADD_CHOICES = {"LIBRARY": (0, 1), "num_warps": (4,)}\ndef launch(x):\n    return either(x, add, ADD_KNOBS)\n'
+    )
+
+    def kernel_times(library_ms, source):
+        if tables_in(source)["add"]["LIBRARY"]:
+            return ((KernelTime("", "launch", library_ms), KernelTime("finish", "launch", 0.3)),)
+        return ((KernelTime("add", "launch", 1.0),),)
+
+    for library_ms, trials in ((0.5, 2), (0.9, 1)):
+        pool = Workers(seeds=[Seed("recipe", source)], judge=lambda *_: 1.0)
+        pool.kernel_times = lambda task, source, library_ms=library_ms: kernel_times(library_ms, source)
+        assert len(run(tmp_path / str(library_ms), "auto", pool).trials) == trials
+
+
+def test_over_ranges_each_point_gets_a_trial_of_its_own_best(tmp_path):
+    def times(source):
+        block = tables_in(source)["add"]["BLOCK"]
+        return [{64: 1.0, 128: 1.1, 256: 2.0}[block], {64: 200.0, 128: 110.0, 256: 100.0}[block]]
+
+    def judge(task, source):
+        points = tuple(PointTiming({}, (), ms, {"eager": ms}) for ms in times(source))
+        return replace(Measurement(geometric_mean(times(source), [1, 1])), points=points, baselines_ms={"eager": 1.0})
+
+    source = source_of(["add"]).replace("128", "256") + FEW.replace("(2, 4)", "(4,)")
+    pool = Workers(seeds=[Seed("recipe", source)], judge=judge)
+    pool.kernel_times = lambda task, source: tuple((KernelTime("add", "", ms),) for ms in times(source))
+    outcome = run(tmp_path, "auto", pool)
+    assert [tables_in(trial.candidate.source)["add"]["BLOCK"] for trial in outcome.trials] == [256, 128, 64]
+
+
+def test_tuning_that_has_stopped_paying_waits_while_seeds_may_still_come(tmp_path):
+    class Flat(Landscape):
+        def slowdown(self, name, knobs):
+            return 1.0
+
+    tune(tmp_path, landscape := Flat({"mm": 1.0}, noise=0), [source_of(["mm"])], seed_gap_s=100, time_limit=60)
+    assert 15 < len(swept(landscape, "mm")) < 40
 
 
 def test_late_seeds_are_left_their_part_of_the_budget(tmp_path):
@@ -79,26 +154,26 @@ def test_a_structure_that_cannot_win_gets_next_to_nothing(tmp_path):
 def test_tuned_values_carry_over_to_a_sibling(tmp_path):
     landscape = Landscape(NETWORK, overheads={"plain": 5.0})
     sources = [source_of(NETWORK, "plain"), source_of(NETWORK, "graph")]
-    outcome = tune(tmp_path, landscape, sources, seed_gap_s=5, time_limit=7)
+    outcome = tune(tmp_path, landscape, sources, seed_gap_s=3, time_limit=7)
     first_variant = next(trial for trial in outcome.made_by("knobs:") if "'graph'" in trial.candidate.source)
-    assert first_variant.origin == "knobs:carry"
     assert landscape.true_ms(first_variant.candidate.source) < landscape.true_ms(sources[1]) / 2
 
 
-def test_tiles_larger_than_one_that_did_not_fit_are_not_tried(tmp_path):
-    def sizes(trial):
-        return [value for name, value in tables_in(trial.candidate.source)["mm"].items() if name != "num_warps"]
+@pytest.mark.parametrize("name", ["auto", "ga", "de"])
+@pytest.mark.parametrize("timed", [True, False])
+def test_a_setting_that_does_not_fit_costs_no_trial(tmp_path, name, timed):
+    refused = []
 
     class Cramped(Landscape):
         def slowdown(self, name, knobs):
             return super().slowdown(name, knobs) * (1 if knobs["BLOCK_M"] * knobs["BLOCK_K"] <= 2048 else float("inf"))
 
-    outcome = tune(tmp_path, Cramped({"mm": 1.0}), [source_of(["mm"])], trials=23)
-    failed = [trial for trial in outcome.trials if trial.failure]
-    assert failed
-    for failure in failed:
-        for later in outcome.trials[failure.number + 1 :]:  # the next one was in flight already
-            assert any(new < old for new, old in zip(sizes(later), sizes(failure), strict=True))
+        def faults(self, source):
+            refused.extend(faults := super().faults(source))
+            return faults
+
+    outcome = tune(tmp_path, Cramped({"mm": 1.0}, timed=timed), [source_of(["mm"])], name, trials=15)
+    assert refused and [trial.status for trial in outcome.trials] == ["accepted"] * 15
 
 
 def test_a_seed_that_does_not_fit_is_shrunk(tmp_path):
@@ -110,9 +185,10 @@ def test_a_seed_that_does_not_fit_is_shrunk(tmp_path):
 
 @pytest.mark.parametrize("name", strategies.NAMES)
 def test_with_no_budget_the_search_ends_when_every_setting_is_tried(tmp_path, name):
-    source = source_of(["add"]) + 'ADD_CHOICES = {"BLOCK": (64, 128, 256), "num_warps": (2, 4)}\n'
-    outcome = tune(tmp_path, Landscape({"add": 1.0}), [source], name)
-    assert len(outcome.trials) == len(settings_of(outcome, "add")) == 6
+    landscape = Landscape({"add": 1.0})
+    outcome = tune(tmp_path, landscape, [source_of(["add"]) + FEW], name)
+    judged = {tuple(tables_in(trial.candidate.source)["add"].values()) for trial in outcome.trials}
+    assert len(judged) == len(outcome.trials) and len({*judged, *swept(landscape, "add")}) == 6
 
 
 @pytest.mark.parametrize("name", ["auto", "de", "hybrid"])
@@ -124,24 +200,12 @@ def test_nothing_to_tune_ends_at_once(tmp_path, name, seeds):
     assert len(outcome.trials) == sum(seed.source is not None for seed in seeds)
 
 
-@pytest.mark.slow
-def test_fast_trials_are_chosen_without_the_surrogate(tmp_path, monkeypatch):
-    choices = []
-    monkeypatch.setattr(unit, "most_promising", lambda *points: choices.append(points) or 0)
-    landscape = Landscape({"mm1": 1.0, "mm2": 1.0})
-    seeds = [Seed("compiler", source_of(landscape.weights))]
-    pool = Workers(seeds=seeds, judge=lambda task, source: landscape.measure(source), device_s=0.001, compile_s=0)
-    outcome = run(tmp_path, "auto", pool, trials=120)
-    assert len({trial.candidate.source for trial in outcome.trials}) == 120
-    assert len(choices) < 80
-
-
 def test_a_structure_that_fails_its_audits_stops_leading_the_search(tmp_path):
     landscape = Landscape({"mm": 1.0}, overheads={"right": 20.0})
     pool = Workers(
-        seeds=[Seed(tag, source_of(["mm"], tag)) for tag in ("right", "wrong")],
+        seeds=[Seed(tag, source_of(["mm"], tag)) for tag in ("right", "wrong_one")],
         judge=lambda task, source: landscape.measure(source),
-        audit=lambda task, source: Failure(Reason.WRONG_VALUES, "on new inputs") if "'wrong'" in source else 0.5,
+        audit=lambda task, source: Failure(Reason.WRONG_VALUES, "on new inputs") if "wrong_one" in source else 0.5,
         baselines_ms={"eager": 100.0},
         device_s=6,
     )
@@ -149,23 +213,24 @@ def test_a_structure_that_fails_its_audits_stops_leading_the_search(tmp_path):
     assert all("'right'" in trial.candidate.source for trial in outcome.trials[-5:])
 
 
-def test_a_busy_cpu_does_not_make_a_better_setting_look_worse():
-    def measured(number, block, kernel_ms, baseline_ms):
-        source = source_of(["add"]).replace("128", str(block))
-        figures = Measurement(10, baselines_ms={"eager": baseline_ms}, kernels=(KernelUse("add", time_ms=kernel_ms),))
-        return Trial(number, "", "accepted", "", candidate=Candidate(source, "s"), measurement=figures, score=1)
+def test_a_machine_that_slows_down_does_not_make_later_settings_look_worse(tmp_path):
+    class Tiring(Landscape):
+        def kernel_times(self, source):
+            self.slowness = getattr(self, "slowness", 1.0) * 1.01
+            return (
+                tuple(replace(each, time_ms=each.time_ms * self.slowness) for each in super().kernel_times(source)[0]),
+            )
 
-    portfolio = Portfolio(SearchSettings(), gpu=False)
-    portfolio.observe(measured(1, 128, 1.0, 10))
-    portfolio.observe(measured(2, 512, 1.5, 20))
-    (kernel,) = portfolio.by_prospect()[0].units
-    assert kernel.best[0] == 512
+    landscape = Tiring({"mm": 1.0})
+    assert distance(landscape, tune(tmp_path, landscape, [source_of(["mm"])], trials=14)) < 1.25
 
 
 def test_a_resume_goes_on_from_the_best_and_repeats_nothing(tmp_path):
     landscape = Landscape(NETWORK)
     first = tune(tmp_path, landscape, [source_of(NETWORK)], trials=4)
+    before, landscape.swept = swept(landscape, "mm1"), []
     second = tune(tmp_path, landscape, [source_of(NETWORK)], trials=20)
     assert second.trials[:4] == first.trials
     assert len({trial.candidate.source for trial in second.trials}) == 20
     assert second.best.score > first.best.score
+    assert len(set(before) & set(swept(landscape, "mm1"))) <= 4 < len(before)  # the leaders, and the first trial's

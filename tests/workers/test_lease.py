@@ -62,6 +62,26 @@ async def test_a_waiting_timing_is_not_passed_by_later_checks():
     assert order == ["timing", "check"]
 
 
+async def test_checks_may_join_for_longer_while_they_outnumber_the_waiting_timings(monkeypatch):
+    lease, order, began = DeviceLease(latecomers_s=100), [], anyio.current_time()
+
+    async def take(name, hold):
+        await lease.change(name, hold)
+        order.append(name)
+        lease.release(name)
+
+    await lease.change("first", "shared")
+    await lease.change("second", "shared")
+    monkeypatch.setattr("kopt.engine.pools.local.lease.anyio.current_time", lambda: began + 200)
+    async with anyio.create_task_group() as group:
+        for name, hold in (("timing", "exclusive"), ("early", "shared"), ("another", "exclusive"), ("late", "shared")):
+            group.start_soon(take, name, hold)
+            await anyio.wait_all_tasks_blocked()
+        lease.release("first")
+        lease.release("second")
+    assert order == ["early", "timing", "another", "late"]
+
+
 async def test_tasks_are_admitted_by_memory_and_one_that_is_alone_always_is():
     memory, entered = DeviceMemory(100), []
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import anyio
@@ -18,7 +18,8 @@ from kopt.engine.retry import retrying
 from kopt.engine.state.job import Job
 from kopt.engine.state.search import Search
 from kopt.errors import WorkerFault
-from kopt.records import Briefing, Profile, Reply, Request, Seed, Task, TaskInfo, Trial, digest
+from kopt.records import Briefing, Failure, Profile, Reason, Reply, Request, Seed, Task, TaskInfo, Trial, digest
+from kopt.records.sweep import Reading
 from kopt.store import StageRecord
 
 # Advice shares the table of replies with trials, and a strategy may give both the same key.
@@ -66,6 +67,30 @@ class TaskStudy:
 
     def window(self, uses_llm: bool) -> int:
         return self._pipeline.window(uses_llm)
+
+    @property
+    def compile_cores(self) -> float:
+        return self._pipeline.slots.cores_a_search
+
+    async def compile_settings(self, source: str) -> dict[str, Failure]:
+        self._search.require_open()
+        try:
+            return await retrying(lambda: self._search.evaluator.compile_settings(source), self.task.name, "compile")
+        except WorkerFault:
+            return {}
+
+    async def sweep(self, sources: Sequence[str], launchers: tuple[str, ...], settings: int) -> list[Reading | Failure]:
+        search = self._search
+        search.require_open()
+        try:
+            outcomes = await retrying(lambda: search.evaluator.sweep(sources, launchers), self.task.name, "sweep")
+        except WorkerFault as fault:
+            outcomes = [Failure(Reason.CRASH, str(fault))] * len(sources)
+        failures = [outcome.detail[:300] for outcome in outcomes if isinstance(outcome, Failure)]
+        timed = 0 if isinstance(outcomes[0], Failure) else settings
+        search.shared.settings_timed += timed
+        log.info("sweep", task=self.task.name, variants=len(sources) - 1, settings=timed, failures=failures)
+        return outcomes
 
     def start(self, tasks: TaskGroup) -> None:
         """Take up what an earlier run left, ahead of anything new, and begin to make seeds."""

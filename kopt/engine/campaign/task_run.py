@@ -216,7 +216,7 @@ class TaskRun:
                 audits.cancel_scope.cancel()  # there is nothing to wait for them for
         if self._has_all_baselines:
             originals.review(search)
-        await auditor.settle(is_final=True)
+            await auditor.settle(is_final=True)
 
     async def _audit_when_possible(self, search: Search, auditor: Auditor) -> None:
         evaluator = search.evaluator

@@ -47,6 +47,7 @@ class Pipeline:
         self._new_code = judging(buffer=requests.width // 2)
         self._requests = start(propose, requests, self._new_code)
         self._knob_moves = start(breed, breeding, judging(buffer=0))
+        self.slots = slots
         self._worker_slots = compilers.width + 2 * devices.width
 
     def window(self, uses_llm: bool) -> int:

@@ -36,6 +36,10 @@ class StageSlots:
         finally:
             self._count_searches(-1)
 
+    @property
+    def cores_a_search(self) -> float:
+        return self.compile.count / max(1, self._searches)
+
     def loads(self) -> Loads:
         self._count_searches(0)
         seconds = self._totals["seconds"]
@@ -46,6 +50,7 @@ class StageSlots:
         return Loads(
             elapsed_s=seconds,
             trials=self.select.jobs,
+            settings_timed=self._shared.settings_timed,
             stages={name: getattr(self, name).load(seconds) for name in _STAGES},
             pools={name: min(1.0, share) for name, share in pools.items()},
             requests_in_flight=requests.value,

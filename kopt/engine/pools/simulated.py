@@ -14,6 +14,7 @@ from kopt.engine.phases import QUEUED, enter_phase
 from kopt.engine.state.gauges import Gauge
 from kopt.errors import WorkerFault
 from kopt.records import Candidate, Device, Failure, Measurement, Profile, Region, Seed, Task, TaskInfo, digest
+from kopt.records.sweep import Reading
 
 Seconds = float | Callable[[Task], float]
 Judge = Callable[[Task, str], float | Measurement | Failure]
@@ -52,6 +53,8 @@ class SimulatedWorkers:
         seeds: Sequence[Seed] = (),
         judge: Judge = arbitrary_latency,
         audit: Judge | None = None,
+        kernel_faults: Callable[[Task, str], dict[str, Failure]] = lambda task, source: {},
+        kernel_times: Callable[[Task, str], Reading | Failure] = lambda task, source: (),
         profile: Callable[[Task, str], Profile] = lambda task, source: Profile("estimate"),
         fault_rate: float = 0.0,
         seed: int = 0,
@@ -70,6 +73,8 @@ class SimulatedWorkers:
         self.seeds = seeds
         self.judge = judge
         self.audit = audit
+        self.kernel_faults = kernel_faults
+        self.kernel_times = kernel_times
         self.profile = profile
         self.timings: deque[Timing] = deque(maxlen=_KEPT_TIMINGS)  # the latest
         self.compiling = Gauge()
@@ -146,6 +151,14 @@ class SimulatedEvaluator:
     async def compile(self, candidate: Candidate) -> Failure | None:
         await self._workers.hold_compiler(self._task)
         return None
+
+    async def compile_settings(self, source: str) -> dict[str, Failure]:
+        await self._workers.hold_compiler(self._task)
+        return self._workers.kernel_faults(self._task, source)
+
+    async def sweep(self, sources: Sequence[str], launchers: tuple[str, ...]) -> list[Reading | Failure]:
+        await self._workers.hold_device(self._task)
+        return [self._workers.kernel_times(self._task, source) for source in sources]
 
     async def measure(self, candidate: Candidate, best_ms: float | None = None) -> Measurement | Failure:
         await self._workers.hold_device(self._task)

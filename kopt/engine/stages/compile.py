@@ -5,6 +5,13 @@ from kopt.engine.state.job import Job
 
 
 async def compile_kernels(job: Job) -> None:
-    search, candidate = job.search, job.candidate
+    search, candidate, proposal = job.search, job.candidate, job.proposal
     assert candidate is not None
-    job.outcome = await retrying(lambda: search.evaluator.compile(candidate), search.task.name, "compile")
+    assert proposal is not None
+    evaluator, name = search.evaluator, search.task.name
+    if proposal.withdraw is not None:
+        if faults := await retrying(lambda: evaluator.compile_settings(candidate.source), name, "compile"):
+            proposal.withdraw(faults)
+            job.end()
+    elif not proposal.is_compiled:
+        job.outcome = await retrying(lambda: evaluator.compile(candidate), name, "compile")

@@ -50,6 +50,7 @@ class Shared:
         self.spend_budget = SpendBudget(settings, sum(spends, Spend()), sum(spend.cost_usd or 0.0 for spend in spends))
         self.requests = Gauge()
         self.first_search_began = math.inf
+        self.settings_timed = 0
         self.prompts_in_flight: set[str] = set()  # their digests
         self.llms_gone = "" if proposer else "No LLM is configured."
         self.unanswered = ""  # why tasks have stopped at a quiet mailbox, if any has

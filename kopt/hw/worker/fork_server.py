@@ -32,6 +32,8 @@ from kopt.hw.worker.messages import EXIT, Message, Preload, Spawn, Started
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _REAP_EVERY_S = 0.2
+# Linux may schedule each session as one group, and nice values then count only within it.
+_SHARE_A_SESSION = ("fork_server", "referee", "seeder", "compiler")
 
 
 @dataclass
@@ -72,13 +74,16 @@ class ForkServer:
 
     def _become_worker(self, connection: socket.socket, *private: socket.socket) -> None:
         try:
-            os.setsid()
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             for each in private:
                 each.close()
             engine = Channel(connection)
+            if (spawn := engine.receive(Spawn)).role in _SHARE_A_SESSION:
+                os.setpgid(0, 0)
+            else:
+                os.setsid()  # so that it cannot leave the group that is stopped between its turns
             engine.send(Started(os.getpid()))
-            if (spawn := engine.receive(Spawn)).role == "fork_server":
+            if spawn.role == "fork_server":
                 self._serve_task(spawn, engine)
             with Path(os.devnull).open() as nothing:
                 os.dup2(nothing.fileno(), 0)

@@ -10,6 +10,7 @@ from msgspec import Struct
 from kopt.hw.checks import Check
 from kopt.records import Briefing, Device, Failure, Measurement, Region, Seed, Task, TaskInfo, TensorSpec
 from kopt.records.calls import ChosenCalls
+from kopt.records.sweep import Reading
 
 HEADER = struct.Struct("!I")
 EXIT = struct.Struct("!ii")  # from the fork server: a worker's pid and its wait status
@@ -19,7 +20,9 @@ COMPILE_LIMIT_S = 300.0
 OWN_INPUTS = "its own inputs"  # the one risk that cannot be left out
 
 Hold = Literal["none", "shared", "exclusive"]
-Role = Literal["fork_server", "referee", "runner", "baseline_runner", "compiler", "seeder", "profiled", "doctor"]
+Role = Literal[
+    "fork_server", "referee", "runner", "baseline_runner", "compiler", "sweeper", "seeder", "profiled", "doctor"
+]
 
 
 class Message(Struct, tag=True, frozen=True):
@@ -120,7 +123,13 @@ class Compile(Message, frozen=True):
     calls: tuple[CallShape, ...]  # one for each point, the main one first
     width: int = 1  # how many kernels to compile at once
     limit_s: float = COMPILE_LIMIT_S  # for each
-    can_wait: bool = False  # whether all other work comes first
+    for_sweep: bool = False
+
+
+class Sweep(Message, frozen=True):
+    sources: tuple[str, ...]
+    launchers: tuple[str, ...]
+    changed_state: tuple[str, ...]  # the module's tensors that a call changes
 
 
 class MakeSeeds(Message, frozen=True):
@@ -193,6 +202,7 @@ class Footprint(Message, frozen=True):
     resident: int = 2**28
     preparing: int = 2**30
     judging: int = 2**29
+    weights: int = 2**26  # one set
 
 
 class Surveyed(Message, frozen=True):
@@ -223,6 +233,10 @@ class Recorded(Message, frozen=True):
     chosen: ChosenCalls
 
 
+class Swept(Message, frozen=True):
+    outcomes: tuple[Reading | Failure, ...]
+
+
 class Prepared(Message, frozen=True):
     info: TaskInfo
     calls: tuple[CallShape, ...]
@@ -250,5 +264,5 @@ class Refused(Message, frozen=True):
     reason: str = ""
 
 
-Result = Recorded | Surveyed | Described | Compiled | Prepared | Verdict | Diagnosis | Refused
+Result = Recorded | Surveyed | Described | Compiled | Swept | Prepared | Verdict | Diagnosis | Refused
 Report = Started | WantDevice | Compiling | Phase | Risking | Seeded | Result

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -29,14 +28,10 @@ from kopt.judge.task import loading, tasks
 from kopt.judge.task.step import COTANGENTS, as_judged
 from kopt.judge.task.values import Inputs, dtype_of
 
-_BEHIND_THE_REST = 10  # a nice value
-
 
 def compile_kernels(spawn: Spawn, job: Compile, engine: Channel) -> Compiled:
     assert spawn.task is not None
     began, note = time.monotonic(), ""
-    if job.can_wait:
-        os.nice(_BEHIND_THE_REST)
     device = torch.device("cpu")
     if spawn.device.kind == "cuda":
         device = torch.device("cuda", 0)

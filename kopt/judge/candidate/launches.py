@@ -22,13 +22,13 @@ from kopt.records import KernelUse
 
 _FIRST_KERNEL_ARGUMENT = 9  # after the grid, the stream, the function, two kinds of metadata and two hooks
 _LOOKS_AT_A_KERNEL = 4
-_RUNTIME_KERNEL = "_kopt_sample_weights"  # part of the guard, and no work of the candidate's
+RUNTIME_KERNEL = "_kopt_sample_weights"  # part of the guard, and no work of the candidate's
 # Work that its caller does not wait for is held up, so that it is sure to be late.
 _THREAD_DELAY_S = 0.1
 _STREAM_DELAY_CYCLES = 20_000_000
 _STREAM_DELAYS = 4
 # Keeps the GPU busy while a launch is queued, so that the events around it time the kernel alone.
-_LAUNCH_COVER_CYCLES = 120_000
+LAUNCH_COVER_CYCLES = 120_000
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Watch:
     _timed: list[tuple[Any, int, Callable[[], float]]] = field(default_factory=list)
 
     def launch(self, kernel: Any, launcher: Callable[..., Any], args: Sequence[Any]) -> Any:
-        if kernel.name == _RUNTIME_KERNEL:
+        if kernel.name == RUNTIME_KERNEL:
             return launcher(*args)
         self.launches += 1
         if self.mute and kernel.name in self.computing:
@@ -88,7 +88,7 @@ class Watch:
         programs = math.prod(args[:3])
         if torch.cuda.is_initialized():
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            torch.cuda._sleep(_LAUNCH_COVER_CYCLES)
+            torch.cuda._sleep(LAUNCH_COVER_CYCLES)
             start.record()
             result = launcher(*args)
             end.record()

@@ -15,7 +15,7 @@ from kopt.judge.task.values import extent, span
 from kopt.records import Reason
 
 aten = torch.ops.aten
-_UNSET = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided}
+UNSET = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided}
 _FILLED = {aten.zeros, aten.zeros_like, aten.new_zeros, aten.ones, aten.ones_like, aten.new_ones, aten.clone}
 _FILLED |= {aten.full, aten.full_like, aten.new_full}
 
@@ -65,7 +65,7 @@ class RedZones(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind = func.overloadpacket
-        if (kind not in _UNSET and kind not in _FILLED) or func._schema.is_mutable or is_capturing():
+        if (kind not in UNSET and kind not in _FILLED) or func._schema.is_mutable or is_capturing():
             return func(*args, **(kwargs or {}))
         self._retire(everything=False)
         kwargs = kwargs or {}
@@ -73,7 +73,7 @@ class RedZones(TorchDispatchMode):
         if device.type != self._device.type or kwargs.get("pin_memory"):
             return func(*args, **kwargs)
         # Of an empty buffer only the layout is wanted, and it may be gigabytes.
-        made = func(*args, **(kwargs | {"device": torch.device("meta")} if kind in _UNSET else kwargs))
+        made = func(*args, **(kwargs | {"device": torch.device("meta")} if kind in UNSET else kwargs))
         if type(made) is not Tensor or made.layout != torch.strided or made.numel() == 0:
             return made if kind in _FILLED else func(*args, **kwargs)
         shape, stride, dtype = tuple(made.shape), made.stride(), made.dtype

@@ -103,6 +103,7 @@ def footprint(task: Task) -> Footprint:
         resident=cases * case + weights + min(weights, 2**29),
         preparing=min(4 * given + 2 * weights + 2 * working, 3 * given + 2 * weights + working + 8 * LARGE_BYTES),
         judging=4 * given + 3 * weights + 2 * working + (1 if large else 4) * returned,
+        weights=weights,
     )
 
 

@@ -22,9 +22,9 @@ def ignore_layout() -> None:
             if function.hash is not None:
                 return str(function.hash)
             text, line = function._src, function.starting_line_number
-            tree = _without_docstring(function.parse())
+            bare_text, names = _outline(text)
             # Triton hashes both as text. It overlooks some globals, such as a dtype, so they take the line's place.
-            function._src, function.starting_line_number = ast.unparse(tree), _globals_in(function, tree)
+            function._src, function.starting_line_number = bare_text, _globals_in(function, names)
             try:
                 return str(usual_key(function))
             finally:
@@ -33,15 +33,18 @@ def ignore_layout() -> None:
     JITCallable.cache_key = property(cache_key)
 
 
-def _without_docstring(tree: Any) -> Any:
-    if ast.get_docstring(function := tree.body[0]) is not None:
+@functools.lru_cache(1024)  # every knob variant defines the same functions again
+def _outline(text: str) -> tuple[str, frozenset[str]]:
+    """A function in a standard layout, without its docstring, and the names in it."""
+    function: Any = ast.parse(text).body[0]
+    if ast.get_docstring(function) is not None:
         function.body = function.body[1:] or [ast.Pass()]
-    return tree
+    return ast.unparse(function), frozenset(node.id for node in ast.walk(function) if isinstance(node, ast.Name))
 
 
-def _globals_in(function: Any, tree: ast.Module) -> str:
+def _globals_in(function: Any, used: frozenset[str]) -> str:
     closure = inspect.getclosurevars(function.fn).nonlocals if function.fn.__closure__ else {}
-    names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - {*function.fn.__code__.co_varnames}
+    names = used - {*function.fn.__code__.co_varnames}
     values = {name: scope[name] for scope in (function.__globals__, closure) for name in sorted(names & scope.keys())}
     # Of a function that is named outright, Triton follows the key itself, and copes with recursion.
     plain = {name: value for name, value in values.items() if not isinstance(value, JITCallable)}

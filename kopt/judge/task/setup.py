@@ -21,7 +21,7 @@ from kopt.judge.task.tasks import LoadedTask
 from kopt.judge.task.values import checksum
 
 # A `baseline_runner` runs only the task's own code, and so may use the baselines' compile cache.
-_RUNS_CANDIDATES = ("runner", "compiler", "profiled", "doctor")
+_RUNS_CANDIDATES = ("runner", "compiler", "sweeper", "profiled", "doctor")
 
 
 def become(spawn: Spawn) -> sandbox.Containment:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import anyio
+import msgspec
 
 from kopt.engine.log import log
 from kopt.engine.pools.local.processes import Placement, WorkerGone
 from kopt.engine.pools.local.spawner import Spawner
+from kopt.engine.pools.local.urgency import Urgency
 from kopt.hw.worker.messages import COMPILE_LIMIT_S, Compile, Compiled, KernelFault
 from kopt.records import Failure, Reason
 
@@ -18,27 +20,32 @@ class Compilers:
         self.slots = slots
         self.busy_s = 0.0
         self._running = 0
-        # By whether the job can wait. Those that can run at a low priority, and must not keep the others from a slot.
-        self._turns = {False: anyio.Semaphore(slots), True: anyio.Semaphore(slots)}
+        # Jobs at a low priority must not keep the others from a slot.
+        self._turns = {urgency: anyio.Semaphore(slots) for urgency in Urgency}
 
-    async def run(self, spawner: Spawner, placement: Placement, job: Compile) -> tuple[KernelFault, ...]:
-        async with self._turns[job.can_wait]:
+    async def run(
+        self, spawner: Spawner, placement: Placement, job: Compile, urgency: Urgency
+    ) -> tuple[KernelFault, ...]:
+        async with self._turns[urgency]:
             start = anyio.current_time()
             self._running += 1
             try:
-                return await self._run(spawner, placement, job)
+                return await self._run(spawner, placement, job, urgency)
             finally:
                 self._running -= 1
                 self.busy_s += anyio.current_time() - start
 
-    async def _run(self, spawner: Spawner, placement: Placement, job: Compile) -> tuple[KernelFault, ...]:
+    async def _run(
+        self, spawner: Spawner, placement: Placement, job: Compile, urgency: Urgency
+    ) -> tuple[KernelFault, ...]:
         task = spawner.task
         worker = await spawner.spawn("compiler", placement, spawner.cores)
+        worker.give_way(urgency)
         # Kernels differ so in their compile times that twice a fair share keeps the cores full.
-        width = min(self.slots, -(-2 * self.slots // self._running)) if job.can_wait else self.slots
+        width = min(self.slots, -(-2 * self.slots // self._running)) if urgency else self.slots
         try:
-            job = Compile(job.source, job.calls, width, job.limit_s, job.can_wait)
-            answer = await worker.ask(job, min(_DRY_RUN_LIMIT_S, task.timeout_s or _DRY_RUN_LIMIT_S))
+            limit_s = min(_DRY_RUN_LIMIT_S, task.timeout_s or _DRY_RUN_LIMIT_S)
+            answer = await worker.ask(msgspec.structs.replace(job, width=width), limit_s)
         except TimeoutError:
             slow = Failure(Reason.TIMEOUT, f"Compiling took more than {COMPILE_LIMIT_S:g} s; use smaller blocks.")
             return (KernelFault("", slow, is_certain=True),) if worker.compiling else ()

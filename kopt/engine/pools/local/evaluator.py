@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine, Sequence
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,21 +16,26 @@ from kopt.engine.pools.local.device_judge import DeviceJudge, Order, answer_of
 from kopt.engine.pools.local.processes import Placement
 from kopt.engine.pools.local.seeding import Seeding
 from kopt.engine.pools.local.spawner import Spawner
+from kopt.engine.pools.local.sweeping import Sweeping
+from kopt.engine.pools.local.urgency import Urgency
 from kopt.engine.retry import retrying
 from kopt.engine.search.knobs.original import operator_seeds
 from kopt.errors import KoptError
 from kopt.hw.worker import messages
 from kopt.records import Briefing, Candidate, Failure, Measurement, Profile, Region, Seed, Task, TaskInfo
+from kopt.records.sweep import Reading
 
 if TYPE_CHECKING:
     from kopt.engine.pools.local.pool import LocalWorkers
 
+# A setting that compiles far more slowly than its task's candidates has spilled, and would be slow to run too.
+_LEAST_SETTING_LIMIT_S = 20.0
 _MEASUREMENTS_KEPT = 64  # for profiles, which only leaders get
 # A candidate's deadline: time to build it and to load libraries, and so many calls of the reference.
 _BASE_DEADLINE_S = 30.0
 _DEADLINE_CALLS = 300
 _BRIEFING_LIMIT_S = 600.0
-# The contexts of a referee, two runners and a seeder, with their libraries and buffers.
+# The contexts of a referee, two runners and a seeder or a sweeper, with their libraries and buffers.
 _PROCESS_BYTES = {"cuda": 7 * 2**29, "cpu": 2**29}
 
 
@@ -47,6 +52,7 @@ class LocalEvaluator:
         self._seeding = Seeding(self._compile_ahead)
         self._is_prepared = anyio.Event()
         self._completion: asyncio.Future[None] | None = None  # of the baselines, where the search goes ahead of it
+        self._longest_compile_s = 0.0
         self.has_all_baselines = False
         self._passed: dict[str, bool] = {}  # structures that passed the thorough check, and whether by --allow-torch
         self._last: dict[str, Measurement] = {}  # by structure
@@ -66,6 +72,8 @@ class LocalEvaluator:
         self._is_prepared.set()
         for seed in operator_seeds(self._task, prepared.info) if seeds and self._task.kind == "operator" else ():
             self._seeding.add(seed)
+        self._sweeping = Sweeping(self._spawner, placement, judge.footprint, prepared.info)
+        self._exits.callback(self._sweeping.close)
         judge.fill_spares()
         is_lazy = self._pool.lazy_baselines
         resident, peak = self._needs(judge)
@@ -200,9 +208,25 @@ class LocalEvaluator:
 
     async def compile(self, candidate: Candidate) -> Failure | None:
         await self._is_prepared.wait()
-        job = messages.Compile(candidate.source, self._calls)
-        faults = await self._pool.compilers.run(self._spawner, self._compile_placement, job)
+        began, job = anyio.current_time(), messages.Compile(candidate.source, self._calls)
+        with self._ahead_of_tuning(candidate):
+            urgency = self._seeding.urgency_of(candidate.source)
+            faults = await self._pool.compilers.run(self._spawner, self._compile_placement, job, urgency)
+        self._longest_compile_s = max(self._longest_compile_s, anyio.current_time() - began)
         return next((fault.failure for fault in faults if fault.is_certain), None)
+
+    def _ahead_of_tuning(self, candidate: Candidate) -> AbstractContextManager[None]:
+        return self._pool.best_seeds.in_hand() if self._seeding.is_best_of_its_plan(candidate.source) else nullcontext()
+
+    async def compile_settings(self, source: str) -> dict[str, Failure]:
+        limit_s = min(max(_LEAST_SETTING_LIMIT_S, 2 * self._longest_compile_s), messages.COMPILE_LIMIT_S)
+        job = messages.Compile(source, self._calls, limit_s=limit_s, for_sweep=True)
+        await self._pool.best_seeds.until_judged()
+        faults = await self._pool.compilers.run(self._spawner, self._compile_placement, job, Urgency.TUNING)
+        return {fault.kernel: fault.failure for fault in faults}
+
+    async def sweep(self, sources: Sequence[str], launchers: tuple[str, ...]) -> list[Reading | Failure]:
+        return await self._sweeping.sweep(sources, launchers, self._deadline_s)
 
     @property
     def _deadline_s(self) -> float:
@@ -213,9 +237,9 @@ class LocalEvaluator:
         anchor, is_provisional = self.info.strongest, not self.has_all_baselines
         best_ratio = None if best_ms is None else best_ms / self.info.baselines_ms[anchor]
         thorough = candidate.structure not in self._passed
-        verdict = await self._free_judge().judge(
-            Order(candidate.source, self._deadline_s, anchor, best_ratio, thorough)
-        )
+        with self._ahead_of_tuning(candidate):
+            order = Order(candidate.source, self._deadline_s, anchor, best_ratio, thorough)
+            verdict = await self._free_judge().judge(order)
         if (found := verdict.measurement) is None:
             assert verdict.failure is not None
             return verdict.failure
@@ -242,7 +266,8 @@ class LocalEvaluator:
         late = tuple(family for family, ready in self._late.items() if ready.is_set())
         timeout_s = self._deadline_s * (1 if self._task.timeout_s else 2)
         order = Order(source, timeout_s, audit=True, is_baseline=is_baseline, ceded=ceded, late_baselines=late)
-        verdict = await self._judges[0].judge(order)
+        async with self._sweeping.suspended():
+            verdict = await self._judges[0].judge(order)
         for warning in dict.fromkeys(each for each in verdict.warnings if each not in self.info.warnings):
             log.warning("baseline", task=self._task.name, warning=warning)
             self.info = replace(self.info, warnings=(*self.info.warnings, warning))

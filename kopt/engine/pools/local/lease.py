@@ -11,13 +11,15 @@ import anyio
 from kopt.engine.waiting import Changes
 from kopt.hw.worker.messages import Hold
 
+_PATIENCE_OF_A_MINORITY = 4
+
 
 class DeviceLease:
     """One timing at a time has the device to itself; checks share it with each other.
 
     The two kinds take turns in batches, so that neither starves and the device seldom waits for a last straggler.
-    Checks may join a batch for `latecomers_s` even while timings wait: most of a check is the host's work. A long
-    check asks again now and then, and so waits for those timings.
+    Checks may join a batch for `latecomers_s` even while timings wait, and for longer while they outnumber them: most
+    of a check is the host's work. A long check asks again now and then, and so waits for those timings.
     `on_exclusive` hears of each timing's owner as it starts, and of None as it ends.
     """
 
@@ -61,7 +63,8 @@ class DeviceLease:
     def _hand_on(self) -> None:
         checks = [owner for owner, hold in self._waiting.items() if hold == "shared"]
         timings = [owner for owner, hold in self._waiting.items() if hold == "exclusive"]
-        batch_is_young = anyio.current_time() - self._checks_began < self._latecomers_s
+        patience = _PATIENCE_OF_A_MINORITY if len(timings) < len(self._holders) else 1
+        batch_is_young = anyio.current_time() - self._checks_began < patience * self._latecomers_s
         if not self._holders:
             if not self._batch and (self._checks_went_last or not checks):
                 self._batch.extend(timings)

@@ -16,6 +16,7 @@ from kopt.engine.pools.local.lease import DeviceLease, DeviceMemory
 from kopt.engine.pools.local.processes import ForkServer, Placement
 from kopt.engine.pools.local.profiling import Profiler
 from kopt.engine.pools.local.recording import with_calls
+from kopt.engine.pools.local.urgency import BestSeeds
 from kopt.hw import devices as hardware
 from kopt.records import Device, Task
 
@@ -75,6 +76,7 @@ class LocalWorkers:
         self.goes_ahead = goes_ahead
         self._open_tasks = anyio.Semaphore(self.measure_slots)
         self.compilers = Compilers(self.compile_slots)
+        self.best_seeds = BestSeeds()
         self._tenants: Counter[int] = Counter()  # tasks by device index
 
     def _placement(self, device: Device, timing_cores: tuple[int, ...]) -> Placement:

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import anyio
 import msgspec
+import psutil
 
 from kopt.engine.log import log
 from kopt.engine.phases import enter_phase
@@ -24,10 +25,11 @@ from kopt.engine.pools.local.environment import hidden_paths
 from kopt.engine.pools.local.lease import DeviceLease, DeviceMemory
 from kopt.engine.pools.local.parent import Parent, is_dying
 from kopt.engine.pools.local.scratch import Scratch
+from kopt.engine.pools.local.urgency import Urgency
 from kopt.errors import WorkerFault
 from kopt.hw.worker import messages
 from kopt.hw.worker.messages import HEADER, Message, Role, RunnerAddress, Spawn
-from kopt.records import Device, Seed, Task
+from kopt.records import Device, Failure, Seed, Task
 
 T = TypeVar("T")
 
@@ -89,8 +91,7 @@ class Worker:
         return RunnerAddress(self.pid, str(self.scratch / "socket"), str(self.scratch / "output.log"))
 
     def send(self, message: Message) -> None:
-        body = msgspec.json.encode(message)
-        self._writer.write(HEADER.pack(len(body)) + body)
+        _write_message(self._writer, message)
 
     @property
     def is_alive(self) -> bool:
@@ -126,6 +127,7 @@ class Worker:
         if phase := _PHASES.get(type(job)):
             enter_phase(phase)
         began, hold, seconds = anyio.current_time(), "none", defaultdict[str, float](float)
+        cpu_before_s = self._cpu_s()
         async with AsyncExitStack() as borrowed:
             while True:
                 start = anyio.current_time()
@@ -157,9 +159,23 @@ class Worker:
             self.partner.was_killed = True
         total_s = anyio.current_time() - began
         seconds |= {"queued_s": total_s - sum(seconds.values()), "total_s": total_s}
+        seconds["cpu_s"] = max(0.0, self._cpu_s() - cpu_before_s)
         spent = {name: round(length, 3) for name, length in seconds.items()}
         log.info("job", task=self.task_name, kind=type(job).__name__, **spent, **_details_of(job, message))
         return message
+
+    def give_way(self, urgency: Urgency) -> None:
+        """From now on, it and its children leave the cores to more urgent workers."""
+        with suppress(OSError):  # it has ended
+            os.setpriority(os.PRIO_PGRP, self.pid, os.nice(0) + urgency)
+
+    def _cpu_s(self) -> float:
+        """Its own, its children's and its partner's."""
+        total_s = 0.0
+        for worker in filter(None, (self, self.partner)):
+            with suppress(psutil.Error):
+                total_s += sum(psutil.Process(worker.pid).cpu_times()[:4])
+        return total_s
 
     def signal(self, number: int) -> None:
         if not self._ended:
@@ -181,8 +197,10 @@ class Worker:
 def _details_of(job: Message, answer: Any) -> dict[str, Any]:
     """For the log, from which `kopt bench --real` tells where time goes."""
     match job, answer:
-        case messages.Compile(can_wait=can_wait), messages.Compiled(kernels=kernels, new_kernels=new):
-            return {"for_sweep": can_wait, "kernels": kernels, "new": new, "dry_run_s": round(answer.dry_run_s, 3)}
+        case messages.Compile(for_sweep=for_sweep), messages.Compiled(kernels=kernels, new_kernels=new):
+            return {"for_sweep": for_sweep, "kernels": kernels, "new": new, "dry_run_s": round(answer.dry_run_s, 3)}
+        case messages.MakeSeeds(plan=plan), _:
+            return {"plan": plan}
         case messages.Judge(audit=audit, thorough=thorough), messages.Verdict():
             commands = {name: round(seconds, 3) for name, seconds in answer.spent_s.items() if seconds >= 5e-4}
             return {"subject": "audit" if audit else "source" if thorough else "variant", "commands": commands}
@@ -195,6 +213,8 @@ def _complaint_in(message: Any) -> str:
             return message.detail
         case messages.Verdict(failure=failure) if failure:
             return failure.detail
+        case messages.Swept():
+            return " ".join(outcome.detail for outcome in message.outcomes if isinstance(outcome, Failure))
         case messages.Compiled():
             return " ".join(fault.failure.detail for fault in message.faults)
         case messages.Prepared():
@@ -255,13 +275,12 @@ class ForkServer:
         """From a task's own fork `server`, if it has one that is still there."""
         spawn = self.describe(role, placement, cores, task, ops)
         socket = Path(server.address.socket) if server and server.is_alive else self.scratch.socket
-        worker = await _fork(self._parent, socket, Path(spawn.scratch), placement)
+        worker = await _fork(self._parent, socket, spawn, placement)
         worker.task_name = task.name if task else ""
         worker.on_end = self.workers.discard
         self.workers.add(worker)
         if self._spared is not None:
             worker.signal(signal.SIGSTOP)
-        worker.send(spawn)
         return worker
 
     def pause_others(self, timing: object | None) -> None:
@@ -272,6 +291,10 @@ class ForkServer:
                 worker.signal(signal.SIGCONT)
             elif worker not in self._spared:
                 worker.signal(signal.SIGSTOP)
+
+    @property
+    def is_pausing(self) -> bool:
+        return self._spared is not None
 
     def in_background(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
         """Work that outlives its caller's cancellation, but not the pool. Its error goes to whoever awaits it."""
@@ -295,17 +318,24 @@ class ForkServer:
         self.scratch.remove()  # what the dying workers wrote meanwhile
 
 
-async def _fork(parent: Parent, socket: Path, scratch: Path, placement: Placement) -> Worker:
+async def _fork(parent: Parent, socket: Path, spawn: Spawn, placement: Placement) -> Worker:
+    scratch = Path(spawn.scratch)
     with ExitStack() as undo:
         undo.callback(shutil.rmtree, scratch, ignore_errors=True)
         try:
             reader, writer = await asyncio.open_unix_connection(socket)
             undo.callback(writer.close)
+            _write_message(writer, spawn)
             started = await _read_message(reader)
         except (OSError, EOFError):
             raise WorkerFault(f"workers cannot start: {tail_of(parent.scratch.log)}") from None
         undo.pop_all()
     return Worker(started.pid, (reader, writer), scratch, placement, parent)
+
+
+def _write_message(writer: asyncio.StreamWriter, message: Message) -> None:
+    body = msgspec.json.encode(message)
+    writer.write(HEADER.pack(len(body)) + body)
 
 
 async def _read_message(reader: asyncio.StreamReader) -> Any:

@@ -12,6 +12,7 @@ from kopt.engine.pools.local.device_judge import answer_of
 from kopt.engine.pools.local.processes import Placement, WorkerKilled
 from kopt.engine.pools.local.scratch import ScratchFault
 from kopt.engine.pools.local.spawner import Spawner
+from kopt.engine.pools.local.urgency import Urgency
 from kopt.engine.retry import retrying
 from kopt.engine.waiting import Changes
 from kopt.errors import KoptError
@@ -26,6 +27,7 @@ class Seeding:
         self.plans_left = 0
         self._on_seed = on_seed
         self._seeds: list[Seed] = []
+        self._best: dict[str, str] = {}  # by plan, the source of its first seed of the first rank
         self._given = 0
         self._news = Changes()
 
@@ -34,6 +36,13 @@ class Seeding:
         self._on_seed(seed)
         self._news.announce()
 
+    def is_best_of_its_plan(self, source: str) -> bool:
+        return source in self._best.values()
+
+    def urgency_of(self, source: str) -> Urgency:
+        is_later = any(seed.source == source for seed in self._seeds) and not self.is_best_of_its_plan(source)
+        return Urgency.LATER_SEEDS if is_later and self._best else Urgency.FIRST
+
     async def follow(
         self, plan: str, spawner: Spawner, placement: Placement, turns: anyio.Semaphore, began: anyio.Event
     ) -> None:
@@ -41,8 +50,15 @@ class Seeding:
 
         async def run_seeder() -> None:
             worker = await spawner.spawn("seeder", placement, spawner.cores)
+
+            def take(seed: Seed) -> None:
+                if seed.source and seed.rank == 0 and plan not in self._best:
+                    self._best[plan] = seed.source
+                    worker.give_way(Urgency.LATER_SEEDS)
+                self.add(seed)
+
             try:
-                answer_of(await worker.ask(messages.MakeSeeds(plan), _SEED_LIMIT_S, self.add))
+                answer_of(await worker.ask(messages.MakeSeeds(plan), _SEED_LIMIT_S, take))
             finally:
                 worker.end()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from kopt.engine.pools.ray.node import Node
 from kopt.engine.state import scale
 from kopt.errors import KoptError, WorkerFault
 from kopt.records import Briefing, Candidate, Failure, Measurement, Profile, Region, Seed, Task, TaskInfo
+from kopt.records.sweep import Reading
 from kopt.source.neighbours import neighbours
 
 if TYPE_CHECKING:
@@ -97,6 +98,14 @@ class ClusterEvaluator:
             branch.candidates.discard(candidate)
         return failure
 
+    async def compile_settings(self, source: str) -> dict[str, Failure]:
+        faults: dict[str, Failure] = await (await self._sweeping_branch()).work("compile_settings", source)
+        return faults
+
+    async def sweep(self, sources: Sequence[str], launchers: tuple[str, ...]) -> list[Reading | Failure]:
+        outcomes: list[Reading | Failure] = await (await self._sweeping_branch()).work("sweep", sources, launchers)
+        return outcomes
+
     async def measure(self, candidate: Candidate, best_ms: float | None = None) -> Measurement | Failure:
         branch = await self._place(candidate)
         best_there = None if best_ms is None else best_ms / scale.factor(branch.info, self.info)
@@ -134,6 +143,10 @@ class ClusterEvaluator:
                 if not self._live():
                     await self._open_on(await self._cluster.claim(), seeds=False)
         return min(self._live(), key=lambda branch: len(branch.candidates) / len(branch.node.capacity.devices))
+
+    async def _sweeping_branch(self) -> Branch:
+        """Always the same one, as its node has the kernels."""
+        return self._live()[0] if self._live() else await self._least_busy()
 
     async def _branch_with_seeds(self) -> Branch:
         """Seeds are made as a branch opens. If their node is lost, another branch is opened afresh."""

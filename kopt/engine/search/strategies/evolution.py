@@ -19,6 +19,7 @@ from kopt.engine.search.strategies.advisor import advise
 from kopt.engine.search.strategies.loops import finish_unfinished, keep_busy
 from kopt.engine.search.strategies.repair import attempt_with_repairs, replayed_if_faster
 from kopt.engine.search.strategies.session import Numbering, Session
+from kopt.engine.search.strategies.sweeps import sweep
 from kopt.records import Trial
 
 _FOUNDERS = 4  # a shard's first members come from guided moves: random ones would take a small budget whole
@@ -125,6 +126,8 @@ class NumericEvolution(Evolution):
         offspring = self.offspring(self.session.knob_keys.take())
         breeding = Breeding(False, partial(self._breed, offspring), self.next_generation())
         self.running += 1
+        for newcomer in self.session.portfolio.newcomers()[:1]:
+            await sweep(self.session, newcomer)
         child = await knob_search.attempt_knobs(self.session, offspring.number, breeding, offspring.shard)
         self.running -= 1
         if child is not None:
@@ -135,14 +138,16 @@ class NumericEvolution(Evolution):
     def _breed(self, offspring: Offspring, shard: Shard, rng: random.Random) -> Proposal | None:
         session = self.session
         self.admit_seeds()
-        if proposal := knob_search.guided(session, rng, session.portfolio.newcomers()):
+        tuners = session.portfolio.by_prospect()
+        swept = [tuner for tuner in tuners if not tuner.is_blind and session.portfolio.can_win(tuner)]
+        if proposal := knob_search.guided(session, rng, [*swept, *session.portfolio.newcomers()]):
             return proposal
         if shard.stalls or len(shard.members) >= min(_FOUNDERS, shard.capacity):
             mating, weight = self.mate(offspring, shard, rng), session.config.de_weight
             if proposal := numeric.breed(self.method, mating, session.portfolio, weight, session.study.seen, rng):
                 return proposal
         offspring.mating = None
-        return knob_search.guided(session, rng, session.portfolio.by_prospect())
+        return knob_search.guided(session, rng, tuners, explores=True)
 
 
 class LLMEvolution(Evolution):

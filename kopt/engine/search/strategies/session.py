@@ -21,8 +21,6 @@ from kopt.records import Profile, Reply, Request, Seed, Trial
 
 _RESTORED = 200  # the trials that a resume reads back, however many there were
 _HISTORY = 24
-_HURRIED_RATE = 20  # trials a second
-_MOST_TIME_THINKING = 0.8
 
 
 class Numbering:
@@ -53,7 +51,9 @@ class Session:
     def __init__(self, study: Study) -> None:
         self.study = study
         self.config = study.settings.search
-        self.portfolio = Portfolio(self.config, gpu=study.info.device.kind == "cuda")
+        self.portfolio = Portfolio(
+            self.config, study.info.device.kind == "cuda", lambda key: study.recall(f"sweeps/{key}")
+        )
         self.roles = roles_with(self.config.roles) if self.config.maco is not False else {}
         self.knob_keys = Numbering(study, "knobs")
         self.over = False
@@ -70,8 +70,8 @@ class Session:
         self.listeners: list[Callable[[Trial], None]] = []
         self.seed_scope = anyio.CancelScope()
         self._history: deque[Trial] = deque(maxlen=_HISTORY)
-        self.thinking_s = 0.0  # spent choosing knob moves with care
-        self._finishes: deque[tuple[float, float]] = deque(maxlen=32)  # the time, and `thinking_s` then
+        self.sweeping = 0  # sweeps in flight
+        self.trials_owed = 0  # to combinations of the settings that sweeps have timed
         self._wakeup = anyio.Event()
         self.restored = self._leaders()
         self._known = {trial.number for trial in self.restored}
@@ -81,16 +81,6 @@ class Session:
     @property
     def may_ask(self) -> bool:
         return not (self.over or self.llms_gone)
-
-    @property
-    def hurried(self) -> bool:
-        """Whether trials come so fast that choosing each with care would hold them up."""
-        if len(self._finishes) != self._finishes.maxlen:
-            return False
-        (start, thought_before), (end, thought) = self._finishes[0], self._finishes[-1]
-        # The care itself may be all that keeps the rate down.
-        is_held_up = thought - thought_before > _MOST_TIME_THINKING * (end - start)
-        return is_held_up or end - start < len(self._finishes) / _HURRIED_RATE
 
     async def attempt(self, key: str, breeding: Breeding, shard: Any = None) -> Trial | None:
         """None if nothing was bred, or nothing more is admitted."""
@@ -103,19 +93,19 @@ class Session:
 
     async def _observed(self, attempt: Awaitable[Trial | None]) -> Trial | None:
         trial = None
-        with self._refusals():
+        with self.refusals():
             trial = await attempt
         if trial is not None:
             self._observe(trial)
         return trial
 
     async def consult(self, key: str, request: Request) -> Reply | None:
-        with self._refusals():
+        with self.refusals():
             return await self.study.consult(key, request)
         return None
 
     async def profile(self, trial: Trial) -> Profile | None:
-        with self._refusals():
+        with self.refusals():
             # The picture is for people, and too large to keep for every leader of a long search.
             self.profiles[structure(trial)] = replace(await self.study.profile(trial), flame_graph="")
             return self.profiles[structure(trial)]
@@ -146,7 +136,6 @@ class Session:
 
     def _observe(self, trial: Trial) -> None:
         self.trials = max(self.trials, trial.number)
-        self._finishes.append((anyio.current_time(), self.thinking_s))
         if trial.number not in self._known:
             self.portfolio.observe(trial)
         self._forget_discredited()
@@ -162,7 +151,7 @@ class Session:
         self.portfolio.forget_above(best.score * (1 + 1e-9) if best else 0.0, self._leaders)
 
     @contextmanager
-    def _refusals(self) -> Iterator[None]:
+    def refusals(self) -> Iterator[None]:
         try:
             yield
         except LLMsGone:

@@ -1,31 +1,32 @@
-"""Shares knob trials among a task's structures, in favour of those that can win."""
+"""Shares tuning among a task's structures, in favour of those that can win."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from kopt.config.search import SearchSettings
-from kopt.engine.interfaces import Proposal
 from kopt.engine.search.knobs import space_of
 from kopt.engine.search.population import structure
-from kopt.engine.search.tuning.tuner import Changes, Seen, Tuner
+from kopt.engine.search.tuning.tuner import Tuner
 from kopt.engine.search.tuning.unit import Unit
 from kopt.records import Trial
 
 _MOST_STRUCTURES = 64
-_WORTH_CARRYING = 0.03  # of the latency, for a trial that does nothing else
 _BOUNDLESS = 2.5  # optimism that allows an untouched kernel twelve times its speed
+_HOPEFUL = 0.7  # and twice its speed
 
 
 class Portfolio:
-    def __init__(self, config: SearchSettings, gpu: bool) -> None:
+    def __init__(self, config: SearchSettings, gpu: bool, recall: Callable[[str], Any] = lambda _: None) -> None:
+        """`recall` gives what an earlier run noted of a structure's tuning."""
+        self._recall = recall
         self._config = config
         self._gpu = gpu
         self._banned: set[str] = set()
         self._tuners: dict[str, Tuner] = {}
         self._twins: dict[tuple[str, ...], list[Unit]] = {}  # one kernel, in each structure that has it
-        self._leading_twins: dict[tuple[str, ...], Unit] = {}
 
     def observe(self, trial: Trial) -> None:
         if trial.candidate is None or structure(trial) in self._banned:
@@ -61,45 +62,37 @@ class Portfolio:
     def newcomers(self) -> list[Tuner]:
         return sorted(filter(self.needs_first_tuning, self._tuners.values()), key=lambda tuner: tuner.latency_ms)
 
+    def can_win(self, tuner: Tuner) -> bool:
+        leading_ms = min((each.latency_ms for each in self._tuners.values()), default=0)
+        return tuner.hope_ms(_BOUNDLESS if not tuner.started else _HOPEFUL) <= leading_ms
+
+    def by_latency(self) -> list[Tuner]:
+        return sorted(self._tuners.values(), key=lambda tuner: tuner.latency_ms)
+
     def by_prospect(self) -> list[Tuner]:
         """Lowest reachable latency first. Optimism grows slowly, so that a long search returns to the runners-up."""
-        trials = sum(tuner.started for tuner in self._tuners.values())
-        optimism = 0.8 * math.sqrt(math.log(8 + trials))
-        self._leading_twins = {key: max(twins, key=lambda twin: twin.gain) for key, twins in self._twins.items()}
-        return sorted(self._tuners.values(), key=lambda tuner: tuner.hope_ms(optimism) - self._carry_saving_ms(tuner))
+        variants = sum(tuner.started for tuner in self._tuners.values())
+        optimism = 0.4 * math.sqrt(math.log(8 + variants))
+        return sorted(self._tuners.values(), key=lambda tuner: tuner.hope_ms(optimism))
 
-    def carry_over(self, tuner: Tuner, seen: Seen) -> Proposal | None:
-        """Settings that paid off for the same kernels in other structures."""
-        donors = self._donors(tuner)
-        for unit, donor in donors.items():
-            unit.borrowed = max(unit.borrowed, len(donor.tried))
-            unit.hint = donor.best
-        if self._carry_saving_ms(tuner) < _WORTH_CARRYING * tuner.latency_ms:
-            return None  # each kernel tries its hint when its turn comes
-        changes: Changes = {unit: donor.best for unit, donor in donors.items()}
-        return tuner.propose("carry", changes, seen)
-
-    def _donors(self, tuner: Tuner) -> dict[Unit, Unit]:
-        donors = {}
+    def share(self, tuner: Tuner) -> None:
+        """Tell the structures that hold the same kernels what its sweeps have found."""
         for unit in tuner.units:
-            donor = self._leading_twins.get(tuner.identities[unit], unit)
-            if donor.gain > 1.02 * unit.gain and donor.best not in unit.tried and None not in donor.best:
-                donors[unit] = donor
-        return donors
-
-    def _carry_saving_ms(self, tuner: Tuner) -> float:
-        saved = sum(unit.cost * (1 - unit.gain / donor.gain) for unit, donor in self._donors(tuner).items())
-        return min(saved, tuner.latency_ms) / 2
+            for twin in self._twins.get(unit.identity, ()):
+                twin.learn_from(unit)
 
     def _drop(self, key: str) -> None:
-        for unit, identity in self._tuners.pop(key).identities.items():
-            self._twins[identity].remove(unit)
-        self._twins = {identity: twins for identity, twins in self._twins.items() if twins}
-        self._leading_twins = {}
+        del self._tuners[key]
+        kept = {unit for tuner in self._tuners.values() for unit in tuner.units}
+        twins = {identity: [unit for unit in units if unit in kept] for identity, units in self._twins.items()}
+        self._twins = {identity: units for identity, units in twins.items() if units}
 
     def _add(self, source: str, trial: Trial) -> None:
         if len(self._tuners) >= _MOST_STRUCTURES:
             self._drop(max(self._tuners, key=lambda key: self._tuners[key].latency_ms))
         tuner = self._tuners[structure(trial)] = Tuner(space_of(source), trial, self._config, self._gpu)
-        for unit, identity in tuner.identities.items():
-            self._twins.setdefault(identity, []).append(unit)
+        tuner.take_notes(self._recall(tuner.space.structure) or {})
+        for unit in tuner.units:
+            for twin in (twins := self._twins.setdefault(unit.identity, [])):
+                unit.learn_from(twin)
+            twins.append(unit)

@@ -1,40 +1,41 @@
-"""Tunes one structure. A measurement times every kernel, so one trial tries a new setting for several of them."""
+"""Tunes one structure: sweeps time new settings kernel by kernel, and trials judge the best of them together."""
 
 from __future__ import annotations
 
 import math
 import random
 import re
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 from kopt.config.search import SearchSettings
 from kopt.engine.interfaces import Proposal
 from kopt.engine.search.knobs import Space, Values, space_of
 from kopt.engine.search.population import Shard
+from kopt.engine.search.tuning.division import divide
 from kopt.engine.search.tuning.unit import Unit
-from kopt.records import Failure, Measurement, Reason, Trial
+from kopt.records import Failure, Measurement, Reason, Trial, geometric_mean
+from kopt.records.sweep import Reading
 
 Seen = Callable[[str], bool]
 Changes = Mapping[Unit, Values]
 
 _TOO_LARGE = re.compile(r"out ?of ?resource|shared memory|too many resources|exceeds triton maximum", re.IGNORECASE)
-_DOMINANT = 0.7  # of the latency; such a kernel is judged by the latency, which is measured far more carefully
-_MISSES_BEFORE_GUESSING = 2
-_REBREEDS = 64
-_GUESSES = 8
+_MOST_VARIANTS = 6  # of one sweep
+_PLAIN_COMPILE = 1 / 3  # what a kernel with no dot costs to compile, against one that has
+_WORTH_A_TRIAL = 0.003  # of the latency
+_WORTH_A_VARIANT = 0.05  # of the time at one point of the workload
+_WORTH_TUNING = 0.01  # of the latency
+_FAILED_SWEEPS = 2  # in a row, after which trials take their place
+_CAREFUL_TRIALS = 64  # then, with no sweeps, settings are guessed
+_TRIES = 24
 
 
 def is_too_large(failure: Failure | None) -> bool:
     """Whether smaller tiles are the likely cure."""
     return failure is not None and bool(_TOO_LARGE.search(failure.detail))
-
-
-def _kernel_times(measurement: Measurement) -> dict[str, float]:
-    times: dict[str, float] = {}
-    for kernel in measurement.kernels:
-        if kernel.time_ms > 0:
-            times[kernel.name] = times.get(kernel.name, 0.0) + kernel.time_ms
-    return times
 
 
 class Tuner:
@@ -44,35 +45,150 @@ class Tuner:
         self.space = space
         self.best = first
         self.shard = Shard(max(4, config.population // config.shards), config.elite_share)
-        self.started = 0
-        self.finished = -1  # variants; the first trial is not one
+        self.started = 0  # variants, in sweeps and in trials
+        self._gpu = gpu
         self._start = self._best_values = space.read(first.candidate.source) or ()
-        self._most_changes = self._changes = config.kernels_per_trial
+        self._most_changes = config.kernels_per_trial
         self._in_flight: dict[str, Values] = {}  # by source
-        self._first_baselines_ms = {} if gpu else first.measurement.baselines_ms
-        self._retry: Changes = {}
-        self._assembling: Values | None = None
-        self._since_assembly = 0
-        times = _kernel_times(first.measurement)
-        self.units = self._split(times, gpu)
-        self.identities = {unit: self._identity(unit) for unit in self.units}
-        hottest = max(self.units, key=lambda unit: self._own_time(unit, times), default=None)
-        share = self._own_time(hottest, times) / first.measurement.latency_ms if hottest else 0.0
-        self._dominant = hottest if share == 0 or share >= _DOMINANT else None
+        self._retries: deque[Changes] = deque()  # halves of variants that failed for no one kernel's fault
+        self._unexplained: deque[Values] = deque(maxlen=16)  # likewise, of trials
+        self._failed_sweeps = 0
+        self._point_weights = _point_weights(first.measurement)
+        self.units = divide(space, first.candidate.source, self._start, first.measurement, gpu)
+        self.launchers = tuple(sorted({name for unit in self.units for name in unit.launchers}))
 
     @property
     def latency_ms(self) -> float:
         return self.best.measurement.latency_ms if self.best.measurement else math.inf
 
     @property
+    def is_blind(self) -> bool:
+        """Whether its kernels cannot be timed. Then all its knobs are one unit, which trials' latencies guide."""
+        return self._failed_sweeps >= _FAILED_SWEEPS
+
+    @property
     def has_moves(self) -> bool:
-        return any(not unit.exhausted for unit in self.units)
+        return bool(self._retries) or any(unit.hints or not unit.exhausted for unit in self.units)
+
+    @property
+    def is_paying(self) -> bool:
+        """Whether a kernel that matters has gained lately, or has yet to be tried enough."""
+        return any(not unit.is_settled and unit.cost >= _WORTH_TUNING * self.latency_ms for unit in self.units)
 
     def hope_ms(self, optimism: float) -> float:
         """A latency that further tuning might reach."""
         total = sum(unit.cost for unit in self.units)
-        saved = sum(unit.cost * (1 - math.exp(-optimism * unit.promise)) for unit in self.units)
-        return self.latency_ms - saved * min(1.0, self.latency_ms / total) if total else self.latency_ms
+        left = sum(unit.cost * unit.hinted_share * math.exp(-optimism * unit.promise) for unit in self.units)
+        found = sum(map(self._saved_ms, self.units))
+        return self.latency_ms - (total + found - left) * min(1.0, self.latency_ms / (total + found or 1))
+
+    def _saved_ms(self, unit: Unit) -> float:
+        """By its best setting, over the one that the best trial has."""
+        return unit.costs.get(unit.within(self._best_values), unit.cost) - unit.cost
+
+    def render(self, changes: Changes) -> str:
+        """Each kernel's best setting, apart from `changes`."""
+        return self.space.render(self._with({unit: unit.best for unit in self.units} | dict(changes)))
+
+    # Sweeps
+
+    def plan(self, rng: random.Random, compiles: float) -> list[dict[Unit, Values]]:
+        """Variants with new settings for the kernels that have the most time to gain, at about this many compiles."""
+        retries = [dict(self._retries.popleft()) for _ in range(min(len(self._retries), _MOST_VARIANTS // 2))]
+        variants: list[dict[Unit, Values]] = [{} for _ in range(_MOST_VARIANTS - len(retries))]
+        units, floor = [] if self.is_blind else list(self.units), 0.0
+        while units and compiles > 0:
+            unit = max(units, key=_worth)
+            room = next((each for each in variants if unit not in each and len(each) < self._most_changes), None)
+            is_compiled = bool(unit.hints)
+            if room is None or _worth(unit) < floor or (setting := unit.suggest(rng)) is None:
+                units.remove(unit)
+                continue
+            floor = floor or _worth(unit) / 20
+            unit.claim(setting)
+            room[unit] = setting
+            compiles -= 0 if is_compiled else 1 if unit.knobs[0].feeds_dot else _PLAIN_COMPILE
+        variants = [*retries, *filter(None, variants)]
+        self.started += len(variants)
+        return variants
+
+    def second_looks(self, changes: Changes) -> Changes:
+        """The kernels that a variant leaves alone run their runners-up, in case the best was only lucky."""
+        return {unit: near[0] for unit in self.units if unit not in changes and (near := unit.near_best())}
+
+    def rule_out(self, changes: Changes, faults: Mapping[str, Failure]) -> dict[Unit, Values]:
+        """The changes that are left, without those of the kernels that do not compile or fit."""
+        left = dict(changes)
+        for kernel, failure in faults.items():
+            for unit in [unit for unit in left if kernel in unit.kernels]:
+                unit.blame(left.pop(unit), too_large=is_too_large(failure) or failure.reason is Reason.TIMEOUT)
+        if faults and len(left) == len(changes):  # a kernel that some other kernel's knobs govern
+            self._divide_blame(changes, next(iter(faults.values())))
+            return {}
+        return left
+
+    def credit(self, base: Changes, variants: Sequence[Changes], outcomes: Sequence[Reading | Failure]) -> None:
+        """`outcomes` are those of `base`, which holds a setting for every unit, and then of the variants."""
+        if self.is_blind:
+            return
+        first, *others = outcomes
+        usual = {} if isinstance(first, Failure) else self._costs(first)
+        self._failed_sweeps = 0 if usual else self._failed_sweeps + 1
+        if not usual:
+            self._retries.extend(variants)
+            if self.is_blind:
+                self._go_blind()
+            return
+        for unit in self.units:
+            if unit not in usual:  # it runs only while the weights are prepared
+                unit.retire()
+            elif base[unit] not in unit.costs:
+                unit.credit(base[unit], sum(usual[unit]), usual[unit])
+        for changes, outcome in zip(variants, others, strict=True):
+            if isinstance(outcome, Failure):
+                self._divide_blame({unit: new for unit, new in changes.items() if new not in unit.costs}, outcome)
+                continue
+            costs = self._costs(outcome)
+            for unit, setting in changes.items():
+                if unit in costs and unit in usual and base[unit] in unit.costs:
+                    # Only ratios carry over from one hold of the device to another.
+                    drift = unit.costs[base[unit]] / sum(usual[unit])
+                    unit.credit(setting, drift * sum(costs[unit]), tuple(drift * each for each in costs[unit]))
+                unit.release(setting)
+
+    def _costs(self, reading: Reading) -> dict[Unit, tuple[float, ...]]:
+        """Each unit's time at each point, weighted so that their sum moves as the latency does."""
+        tuned = {kernel for unit in self.units for kernel in unit.kernels}
+        weights = self._point_weights if len(self._point_weights) == len(reading) else [1.0] * len(reading)
+
+        def time_ms(unit: Unit, point: int) -> float:
+            return sum(
+                each.time_ms
+                for each in reading[point]
+                if each.kernel in unit.kernels or (each.launcher in unit.launchers and each.kernel not in tuned)
+            )
+
+        costs = {unit: tuple(w * time_ms(unit, point) for point, w in enumerate(weights)) for unit in self.units}
+        return {unit: each for unit, each in costs.items() if 0 < sum(each) < math.inf}
+
+    def _divide_blame(self, changes: Changes, failure: Failure) -> None:
+        words = set(re.findall(r"\w+", failure.detail))
+        suspects = [unit for unit in changes if (unit.kernels | unit.launchers) & words] or list(changes)
+        if len(suspects) == 1:
+            suspects[0].blame(changes[suspects[0]], too_large=is_too_large(failure))
+            halves = [[unit for unit in changes if unit not in suspects]]
+        else:
+            halves = [[unit for unit in changes if unit not in suspects[::2]], suspects[::2]]
+        self._retries.extend({unit: changes[unit] for unit in half} for half in halves if half)
+
+    def _go_blind(self) -> None:
+        knobs = self.space.knobs
+        whole = Unit(knobs, range(len(knobs)), self._best_values, self.space.presets, self._gpu)
+        whole.credit(self._best_values, self.latency_ms)
+        self.units, self.started = [whole], 0
+        self._retries.clear()
+
+    # Trials
 
     def values_of(self, trial: Trial) -> Values | None:
         if trial.candidate is None:
@@ -87,146 +203,134 @@ class Tuner:
         values = self._in_flight.pop(trial.candidate.source, None) if trial.candidate else None
         if values is None and (values := self.values_of(trial)) is None:
             return
-        self.finished += 1
-        self.started = max(self.started, self.finished)
-        if values == self._assembling:
-            self._assembling = None
+        is_best = trial.score > self.best.score
+        if is_best:
+            self.best, self._best_values = trial, values
         for unit in self.units:
-            unit.release(unit.within(values))
+            setting = unit.within(values)
+            unit.release(setting)
+            if trial.measurement is not None:
+                unit.accept(setting, leads=is_best)
+            if trial.measurement is not None and self.is_blind:
+                unit.credit(setting, trial.measurement.latency_ms)
         if trial.measurement is not None:
-            self._credit(values, trial.measurement)
-            self._changes = min(self._changes + 1, self._most_changes)
             self.shard.keep_best(trial)
-            if trial.score > self.best.score:
-                self.best, self._best_values = trial, values
         elif trial.failure is not None:
-            self._blame(values, trial.failure)
+            self._unexplained.append(values)
+        self._explain_failures(trial.failure)
+
+    def _suspects(self, values: Values) -> list[Unit]:
+        return [unit for unit in self.units if unit.within(values) not in unit.accepted]
+
+    def _explain_failures(self, latest: Failure | None) -> None:
+        """A trial's failure lies with the one setting of it that no accepted trial has had."""
+        for values in list(self._unexplained):
+            if len(suspects := self._suspects(values)) <= 1:
+                too_large = values is self._unexplained[-1] and is_too_large(latest)
+                self._unexplained.remove(values)
+                for unit in suspects:
+                    unit.blame(unit.within(values), too_large=too_large)
 
     def propose(self, origin: str, changes: Changes, seen: Seen, parents: tuple[Trial, ...] = ()) -> Proposal | None:
-        """Each kernel's best setting, apart from `changes`. None if that file is known already."""
-        values = self._assembled(changes)
+        """The best trial's settings, apart from `changes`. None if that file is known, or is sure to fail."""
+        values = self._with(changes)
         source = self.space.render(values)
-        if seen(source):
-            for unit, setting in changes.items():
+        new = {unit: setting for unit, setting in changes.items() if setting not in unit.costs}
+        if seen(source) or any(self._repeats(values, failed) for failed in self._unexplained):
+            for unit, setting in new.items():
                 unit.tried.add(setting)
             return None
-        for unit, setting in changes.items():
+        for unit, setting in new.items():
             unit.claim(setting)
         self._in_flight[source] = values
-        self.started += 1
-        self._since_assembly += 1
-        return Proposal(f"knobs:{origin}", parents or (self.best,), source, structure=self.space.structure)
+        self.started += bool(new)
+        withdraw = partial(self._withdraw, source, new) if new else None
+        parents, structure = parents or (self.best,), self.space.structure
+        return Proposal(f"knobs:{origin}", parents, source, None, structure, is_compiled=not new, withdraw=withdraw)
 
-    def assemble(self, seen: Seen, *, urgent: bool = False) -> Proposal | None:
-        """Every kernel's best setting together, once that promises enough to be worth a trial."""
-        saved = sum(unit.costs.get(unit.within(self._best_values), unit.cost) - unit.cost for unit in self.units)
-        share = saved / self.latency_ms
-        due = share > 0.1 or (share > 0.01 and self._since_assembly >= 3)
-        if not ((urgent and share > 0) or (due and self._assembling is None)):
-            return None
-        if proposal := self.propose("assemble", {}, seen):
-            self._assembling, self._since_assembly = self._assembled({}), 0
-        return proposal
+    def _repeats(self, values: Values, failed: Values) -> bool:
+        return all(unit.within(values) == unit.within(failed) for unit in self._suspects(failed))
+
+    def _withdraw(self, source: str, new: Changes, faults: Mapping[str, Failure]) -> None:
+        del self._in_flight[source]
+        self.rule_out(new, faults)
+        for unit, setting in new.items():
+            unit.release(setting)
+        if self.is_blind:
+            self._retries.clear()
+
+    def assemble(self, seen: Seen) -> Proposal | None:
+        """Every kernel's best setting together, overall or at one point, where that promises enough."""
+        return next(filter(None, (self.propose("assemble", changes, seen) for changes in self._assemblies())), None)
+
+    def _assemblies(self) -> Iterator[Changes]:
+        saved_ms = self._saved_ms
+        gaining = sorted((unit for unit in self.units if saved_ms(unit) > 0), key=saved_ms, reverse=True)
+        # After a failure, fewer kernels change, until it is clear whose it was.
+        while sum(map(saved_ms, gaining)) > _WORTH_A_TRIAL * self.latency_ms:
+            yield {unit: unit.best for unit in gaining}
+            gaining = gaining[: len(gaining) // 2 if self._unexplained else 0]
+        timed = [unit for unit in self.units if unit.best in unit.at_points]
+        for point in range(len(self._point_weights) if len(self._point_weights) > 1 else 0):
+            there = {unit: unit.best_at(point) for unit in timed}
+            gain = sum(unit.at_points[unit.best][point] - unit.at_points[there[unit]][point] for unit in timed)
+            if gain > _WORTH_A_VARIANT * self.latency_ms / len(self._point_weights):
+                yield there
+
+    def combine(self, rng: random.Random, seen: Seen, *, is_choosy: bool) -> Proposal | None:
+        """The best trial with runners-up for a kernel or two, as kernels that overlap may rank otherwise together."""
+        for nearness in (None,) if is_choosy else (None, math.inf):
+            options = {unit: [unit.best, *unit.near_best(nearness)] for unit in self.units if unit.best in unit.costs}
+            units = [unit for unit, settings in options.items() if len(settings) > 1]
+            for attempt in range(_TRIES if units else 0):
+                changed = rng.choices(units, [unit.cost for unit in units], k=1 + attempt // 6)
+                changes = {unit: _leaning_to_first(rng, options[unit], attempt) for unit in changed}
+                if proposal := self.propose("combine", changes, seen):
+                    return proposal
+        return None
 
     def explore(self, rng: random.Random, seen: Seen) -> Proposal | None:
-        """New settings for the kernels with the most time to gain."""
-        retry, self._retry = self._retry, {}
-        if retry and (proposal := self.propose("tune", retry, seen)):
-            return proposal
-        for misses in range(_REBREEDS):
-            # A resumed or very long search has forgotten what it tried, and relearning that by suggestions is slow.
-            if misses == _MISSES_BEFORE_GUESSING and (proposal := self.guess(rng, seen)):
-                return proposal
-            changes: dict[Unit, Values] = {}
-            floor = 0.0
-            for unit in sorted(self.units, key=lambda unit: -unit.cost * unit.promise):
-                worth = unit.cost * unit.promise
-                if len(changes) >= self._changes or worth < floor:
-                    break
-                if (setting := unit.suggest(rng)) is not None:
-                    changes[unit] = setting
-                    floor = floor or worth / 20  # each change costs a compile, and may fail the whole trial
-            if not changes:
+        """A setting that no sweep has timed, for the kernel with the most time to gain."""
+        for attempt in range(_TRIES * 3):
+            if (unit := max((each for each in self.units if not each.exhausted), key=_worth, default=None)) is None:
                 break
-            if proposal := self.propose("tune", changes, seen):
-                return proposal
-        return self.assemble(seen, urgent=True)
-
-    def guess(self, rng: random.Random, seen: Seen) -> Proposal | None:
-        """A random step for a kernel or two, for when trials cost less than thinking about them."""
-        units = [unit for unit in self.units if not unit.exhausted]
-        heat = [unit.cost or 1e-9 for unit in units]
-        for attempt in range(_GUESSES if units else 0):
-            # Each miss goes further afield: a long search uses up the neighbourhood of its best settings.
-            changes = {unit: unit.guess(rng, 1 + attempt) for unit in rng.choices(units, heat, k=2 + attempt // 2)}
-            if proposal := self.propose("tune", changes, seen):
+            is_guess = self.started > _CAREFUL_TRIALS and attempt < _TRIES
+            setting = unit.guess(rng, 1 + attempt // 2) if is_guess else unit.suggest(rng)
+            if setting is not None and (proposal := self.propose("tune", {unit: setting}, seen)):
                 return proposal
         return None
 
-    def _identity(self, unit: Unit) -> tuple[str, ...]:
-        """The same for the same kernel in another structure."""
-        kernels = sorted(self.space.fingerprints[kernel] for kernel in unit.kernels)
-        return (*kernels, *(knob.name for knob in unit.knobs), repr(unit.ladders))
-
-    def _split(self, times: Mapping[str, float], gpu: bool) -> list[Unit]:
-        """A unit for each set of kernels that share knobs; with no kernel times, one unit for all."""
-        knobs = self.space.knobs
-        timed = any(kernel in times for knob in knobs for kernel in knob.kernels)
-        groups: list[tuple[set[str], list[int]]] = []
-        for position, knob in enumerate(knobs):
-            if timed and times.keys().isdisjoint(knob.kernels):
-                continue  # on these inputs it never runs
-            kernels, positions = set(knob.kernels), [position]
-            for group in [group for group in groups if not timed or group[0] & kernels]:
-                groups.remove(group)
-                kernels, positions = kernels | group[0], sorted(positions + group[1])
-            groups.append((kernels, positions))
-        return [
-            Unit(
-                [knobs[at] for at in positions],
-                positions,
-                tuple(self._start[at] for at in positions),
-                self.space.presets,
-                gpu,
-            )
-            for _, positions in groups
-        ]
-
-    def _assembled(self, changes: Changes) -> Values:
-        values = list(self._start)
-        for unit in self.units:
-            for position, value in zip(unit.positions, changes.get(unit, unit.best), strict=True):
+    def _with(self, changes: Changes) -> Values:
+        values = list(self._best_values)
+        for unit, setting in changes.items():
+            for position, value in zip(unit.positions, setting, strict=True):
                 values[position] = value
         return tuple(values)
 
-    @staticmethod
-    def _own_time(unit: Unit, times: Mapping[str, float]) -> float:
-        return sum(times.get(kernel, 0.0) for kernel in unit.kernels)
+    # Across runs
 
-    def _drift(self, measurement: Measurement) -> float:
-        """How much slower the machine was than at first. Kernel times are raw, and a CPU is shared with others."""
-        then, now = self._first_baselines_ms, measurement.baselines_ms
-        return next((now[name] / then[name] for name in now if then.get(name) and now[name]), 1.0)
+    def notes(self) -> dict[str, Any]:
+        return {unit.knobs[0].id: unit.notes() for unit in self.units}
 
-    def _credit(self, values: Values, measurement: Measurement) -> None:
-        times, drift = _kernel_times(measurement), self._drift(measurement)
-        own = {unit: self._own_time(unit, times) / drift for unit in self.units}
-        if self._dominant is not None:
-            others = sum(own.values()) - own[self._dominant]
-            own[self._dominant] = max(measurement.latency_ms - others, measurement.latency_ms / 20)
-        for unit, cost in own.items():
-            if cost > 0:
-                unit.credit(unit.within(values), cost)
+    def take_notes(self, notes: Mapping[str, Any]) -> None:
+        for unit in self.units:
+            if (own := notes.get(unit.knobs[0].id)) is not None:
+                leaders, tried = ([tuple(each) for each in many if len(each) == len(unit.knobs)] for many in own[:2])
+                unit.learn(leaders, tried, own[2])
 
-    def _blame(self, values: Values, failure: Failure) -> None:
-        changed = [unit for unit in self.units if unit.within(values) not in unit.costs]
-        words = set(re.findall(r"\w+", failure.detail))
-        suspects = [unit for unit in changed if unit.kernels & words] or changed
-        if len(suspects) == 1:
-            too_large = is_too_large(failure) or failure.reason is Reason.TIMEOUT
-            suspects[0].blame(suspects[0].within(values), too_large=too_large)
-            self._retry = {unit: unit.within(values) for unit in changed if unit is not suspects[0]}
-        elif suspects:
-            hottest = max(suspects, key=lambda unit: unit.cost)
-            self._retry = {hottest: hottest.within(values)}
-            self._changes = max(1, len(suspects) // 2)
+
+def _worth(unit: Unit) -> float:
+    return unit.cost * (1.0 if unit.hints else unit.promise)
+
+
+def _leaning_to_first(rng: random.Random, settings: Sequence[Values], attempt: int) -> Values:
+    return rng.choices(settings, [1 / (1 + attempt + rank) ** 2 for rank in range(len(settings))])[0]
+
+
+def _point_weights(measurement: Measurement) -> list[float]:
+    """The latency is a geometric mean, so a millisecond counts for more at a point that takes few."""
+    times, weights = [point.latency_ms for point in measurement.points], [point.weight for point in measurement.points]
+    if not times:
+        return [1.0]
+    mean_ms = geometric_mean(times, weights)
+    return [weight / sum(weights) * mean_ms / ms for weight, ms in zip(weights, times, strict=True)]

@@ -6,7 +6,7 @@ import math
 import random
 import statistics
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import islice, product, zip_longest
 
 from kopt.engine.search.knobs import Knob, Value, Values
@@ -14,10 +14,14 @@ from kopt.engine.search.tuning import ranges
 from kopt.engine.search.tuning.ranges import Change, size
 from kopt.engine.search.tuning.surrogate import most_promising
 
-_FIRST_PRESETS = 4  # are tried in a row; later ones take turns with the surrogate's choices
+_FIRST_PRESETS = 8  # are tried in a row; later ones take turns with the surrogate's choices
+_NEAR = 1.15  # of the best time
+_HINTS = 3
+_NOTED = 64  # the settings that a later run is told of
 _MODELLED = 48  # the settings that the surrogate sees, so that a choice costs the same however long the search
 _OPTIONS = 96
 _ENUMERABLE = 20_000
+_REMEMBERED = 2 * _ENUMERABLE
 _REACH = {"block": 4.0, "warps": 4.0, "stages": 6.0, "count": 6.0}  # the distance over which times stay alike
 
 
@@ -35,18 +39,24 @@ class Unit:
         self.kernels = frozenset(kernel for knob in knobs for kernel in knob.kernels)
         self.ladders = [ranges.ladder(knob, gpu, value) for knob, value in zip(knobs, start, strict=True)]
         self.free = [index for index, values in enumerate(self.ladders) if len(values) > 1]
-        self.first = self.best = start
+        self.launchers: frozenset[str] = frozenset()  # host functions whose whole work its knobs govern
+        self.identity: tuple[str, ...] = ()  # the same for the same kernel in another structure
+        self.first_guess = 0.0  # its cost until a sweep has timed it
+        self.best = start
         self.costs: dict[Values, float] = {}
+        self.at_points: dict[Values, tuple[float, ...]] = {}  # the parts of a cost
         self.tried = {start}
+        self.accepted = {start}  # the settings that a trial has passed with
         self.pending: set[Values] = set()
         self.stale = 0  # settings since the last gain
-        self.borrowed = 0  # settings that the same kernel has had in another structure
-        self.hint = start  # the best of those
+        self.hints: list[Values] = []  # to be timed first: good settings from trials, other structures and earlier runs
+        self.hinted_share = 1.0  # of its cost, what the best of those is known to leave
         self.exhausted = not self.free
         self._gpu = gpu
         self._readings: dict[Values, tuple[float, ...]] = {}
         self._leaders: list[Values] = []
         self._recent: deque[Values] = deque(maxlen=_MODELLED // 2)
+        self._failed: set[Values] = set()
         self._too_large: list[Values] = []
         self._strikes: Counter[tuple[int, Value]] = Counter()
         self._proven: set[tuple[int, Value]] = set()
@@ -60,20 +70,27 @@ class Unit:
 
     @property
     def cost(self) -> float:
-        return self.costs.get(self.best, 0.0)
-
-    @property
-    def gain(self) -> float:
-        """Its cost at the start over its best."""
-        return self.costs[self.first] / self.cost if self.first in self.costs else 1.0
+        return self.costs.get(self.best, self.first_guess)
 
     @property
     def promise(self) -> float:
         """From 1 for an untouched kernel towards 0: how much may still be gained."""
         if self.exhausted:
             return 0.0
-        effort = (len(self.tried) - 1 + self.borrowed) / 4 + self.stale + len(self.pending)
+        effort = (len(self.tried) - 1) / 4 + self.stale + len(self.pending)
         return 1 / math.sqrt(1 + effort * 3 / min(len(self.free) + 1, 6))
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether so many settings in a row have gained nothing that more are unlikely to."""
+        return not self.hints and (self.exhausted or self.stale >= 4 + 3 * len(self.free))
+
+    def near_best(self, within: float | None = None) -> list[Values]:
+        """The runners-up, fastest first."""
+        return [each for each in self._leaders[1:] if self.costs[each] <= (within or _NEAR) * self.cost]
+
+    def best_at(self, point: int) -> Values:
+        return min(self.at_points, key=lambda setting: self.at_points[setting][point])
 
     def within(self, values: Values) -> Values:
         return tuple(values[position] for position in self.positions)
@@ -83,27 +100,37 @@ class Unit:
         return tuple(knob.initial if value is None else value for knob, value in zip(self.knobs, setting, strict=True))
 
     def claim(self, setting: Values) -> None:
-        if setting not in self.tried:
-            self.tried.add(setting)
-            self.pending.add(setting)
+        self.tried.add(setting)
+        self.pending.add(setting)
 
     def release(self, setting: Values) -> None:
         self.tried.add(setting)
         self.pending.discard(setting)
-        if len(self.tried) > 2 * _ENUMERABLE:  # the study still knows them all
-            self.tried = {self.first, setting, *self._leaders, *self.pending}
-            self.costs = {each: cost for each, cost in self.costs.items() if each in self.tried}
-            self._readings = {each: self._readings[each] for each in self.costs}
+        if len(self.tried) > _REMEMBERED:  # the study still knows every trial
+            self.tried = {setting, *self._leaders, *self.pending}
+            self.accepted &= self.tried
+            self._failed.clear()
+            self._keep_only(self.tried)
 
-    def credit(self, setting: Values, cost: float) -> None:
-        is_new, before = setting not in self.costs, self.cost
+    def accept(self, setting: Values, *, leads: bool) -> None:
+        """A trial with this setting has passed."""
+        self.accepted.add(setting)
+        if leads and not self.costs:
+            self.best = setting
+        elif leads and setting not in self.costs:
+            self.hints = [setting, *(each for each in self.hints if each != setting)][:_HINTS]
+
+    def credit(self, setting: Values, cost: float, at_points: tuple[float, ...] = ()) -> None:
+        if setting in self._failed:
+            return
+        is_new, before = setting not in self.costs, self.costs.get(self.best)
         readings = self._readings[setting] = (*self._readings.get(setting, ())[-4:], cost)
         self.costs[setting] = statistics.median(readings)
-        if setting not in self._leaders:
-            self._leaders.append(setting)
-        self._leaders.sort(key=self.costs.__getitem__)
-        del self._leaders[_MODELLED // 2 :]
-        self.best = self._leaders[0]
+        if len(at_points) > 1:
+            self.at_points[setting] = at_points
+        self._rank({*self._leaders, setting})
+        self.hints = [each for each in self.hints if each != setting]
+        self.hinted_share = self.hinted_share if self.hints else 1.0
         if is_new and before:
             self.stale = 0 if cost < 0.98 * before else self.stale + 1
         if is_new:
@@ -111,13 +138,46 @@ class Unit:
             self._proven.update(enumerate(setting))
 
     def blame(self, setting: Values, *, too_large: bool) -> None:
+        self.release(setting)
         self.stale += 1
         self._recent.append(setting)
+        self._failed.add(setting)
+        if setting in self.costs:  # it was fast, and the judge has found it wrong
+            self._keep_only(self.costs.keys() - {setting})
         if too_large:
             failed = self.filled(setting)
             self._too_large = [failed, *(other for other in self._too_large if not self._covers(other, failed))]
         else:
             self._strikes.update(enumerate(setting))
+
+    def retire(self) -> None:
+        self.first_guess, self.exhausted, self.hints = 0.0, True, []
+
+    def learn(self, leaders: Sequence[Values], tried: Iterable[Values], stale: int) -> None:
+        """From the same kernel's tuning elsewhere. Only the leaders are timed again here."""
+        known = (self.costs, self._failed, self.pending, [self.best])
+        self.hints = [each for each in leaders[:_HINTS] if not any(each in settings for settings in known)]
+        self.tried.update(tried)
+        self.stale = stale
+
+    def learn_from(self, twin: Unit) -> None:
+        if twin.costs and len(twin.tried) > len(self.tried):
+            self.learn(twin._leaders, twin.tried, twin.stale)
+            self.hinted_share = twin.cost / twin.costs.get(self.best, twin.cost) if self.hints else 1.0
+
+    def notes(self) -> tuple[list[Values], list[Values], int]:
+        """The arguments of `learn`, for a later run."""
+        return self._leaders[:_HINTS], [*dict.fromkeys([*self._leaders, *self._recent])][:_NOTED], self.stale
+
+    def _rank(self, settings: Iterable[Values]) -> None:
+        self._leaders = sorted(settings, key=lambda each: (self.costs[each], repr(each)))[: _MODELLED // 2]
+        self.best = self._leaders[0] if self._leaders else next(iter(self.accepted), self.best)
+
+    def _keep_only(self, settings: Collection[Values]) -> None:
+        self.costs = {each: cost for each, cost in self.costs.items() if each in settings}
+        self.at_points = {each: parts for each, parts in self.at_points.items() if each in self.costs}
+        self._readings = {each: self._readings[each] for each in self.costs}
+        self._rank(self.costs)
 
     def admits(self, setting: Values) -> bool:
         """Whether nothing known so far rules it out."""
@@ -126,10 +186,10 @@ class Unit:
 
     def suggest(self, rng: random.Random) -> Values | None:
         """The untried setting most worth a measurement, or None when there is none left."""
+        if self.hints:
+            return self.hints.pop(0)
         if self.exhausted:
             return None
-        if self.hint not in self.tried and not self._outgrows_failure(self.filled(self.hint)):
-            return self.hint
         centre = self.filled(next((each for each in self._leaders if None not in each), self.best))
         while self._openers and (len(self.tried) <= _FIRST_PRESETS or len(self.tried) % 2):
             change = self._openers.popleft()
@@ -142,7 +202,7 @@ class Unit:
         if not options or not any(setting in self.costs for setting in known):
             return options[0] if options else None
         costs = [self.costs.get(setting, math.inf) for setting in known]
-        pending = sorted(self.pending, key=repr)
+        pending = sorted((each for each in self.pending if None not in each), key=repr)
         return options[most_promising(self._points(known), costs, self._points(pending), self._points(options))]
 
     def guess(self, rng: random.Random, steps: int) -> Values:
