@@ -47,8 +47,10 @@ def as_operator(task: Task, wanted: str | None) -> Task:
         entry = choices[0].name
     assert entry is not None
     if not has_inputs and not parts.called:
+        parameters = next(each.parameters for each in parts.launchers if each.name == entry)
+        takes = f" It takes ({ast.unparse(parameters)})." if parameters else ""
         raise InputError(
-            f"{path} does not say what to call `{entry}` with. Add `get_inputs()` or a test that calls it, "
+            f"{path} does not say what to call `{entry}` with.{takes} Add `get_inputs()` or a test that calls it, "
             'or pass --inputs, as in --inputs "f32[512,512],f32[512,512]"'
         )
     return _with_entry(replace(task, calls=None if has_inputs else ""), parts, entry)

@@ -79,6 +79,8 @@ class _Library:
 
         roots = {each.owner for each in launching.launchers} | launching.kernels | INPUT_FUNCTIONS
         self.kept = set(needed_for(roots, self._providers))
+        tests = [each for each in statements if each in runs or launching.is_test(each) or each not in self._all]
+        self._test_data = frozenset().union(*map(launching.reached_by, tests)) - bound_by([*self.kept, *self._imports])
         while more := [each for each in self._all if each not in self.kept | runs and self._belongs(each)]:
             self.kept |= {*more, *needed_for(frozenset().union(*(each.uses for each in more)), self._providers)}
         for_tests = frozenset().union(*(each.uses for each in statements if each not in self.kept))
@@ -105,13 +107,18 @@ class _Library:
         if statement.is_import or self._launching.is_test(statement):
             return False
         known = bound_by([*self.kept, *self._imports])
-        if not statement.is_definition and self._sets_up(node, known, set()):
-            return True
+        if not statement.is_definition and self._sets_up(node, known - self._test_data, set()):
+            return not _is_seeding(node) or self._draws_after(statement)
         if not statement.uses & self._names <= known:
             return False
         if isinstance(node, ast.Assert):  # it is a check, however little it calls
             return False
         return statement.is_definition or self._launching.is_alias(statement) or not _calls_at_import(node)
+
+    def _draws_after(self, seeding: Statement) -> bool:
+        """Whether the library may need that seed. If not, importing it must leave its user's generators alone."""
+        later = [each for each in self.kept if each.node.lineno > seeding.node.lineno and not each.is_definition]
+        return any(_calls_at_import(each.node) and not self._launching.is_alias(each) for each in later)
 
     def _sets_up(self, node: ast.AST, known: frozenset[str], followed: set[str]) -> bool:
         """Whether it changes something that the library may depend on, such as torch's settings or a table."""
@@ -130,7 +137,7 @@ class _Library:
                 case ast.Call(func, args) if _SETS_SOMETHING.fullmatch(last_word(func)):
                     subject = args[0] if last_word(func) == "setattr" and args else func
                     is_arithmetic = ast.unparse(func) in ("torch.add", "torch.load", "np.load", "json.load")
-                    if _root(subject) in known and not is_arithmetic and not _seeds_a_test(part, node):
+                    if _root(subject) in known and not is_arithmetic and ("seed" not in last_word(part) or _is_seeding(node)):
                         return True
         return False
 
@@ -140,8 +147,8 @@ class _Library:
         return is_basic or not statement.binds or not statement.binds <= for_tests
 
 
-def _seeds_a_test(call: ast.Call, within: ast.AST) -> bool:
-    return "seed" in last_word(call) and not (isinstance(within, ast.Expr) and within.value is call)
+def _is_seeding(node: ast.AST) -> bool:
+    return isinstance(node, ast.Expr) and "seed" in last_word(node.value)
 
 
 def _calls_at_import(node: ast.AST) -> list[ast.Call]:

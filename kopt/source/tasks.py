@@ -87,7 +87,8 @@ def _parse(source: str, path: str | Path) -> ast.Module:
     try:
         return parse_module(source, str(path))
     except SyntaxError as error:
-        raise InputError(f"{path}, line {error.lineno or 1}: syntax error: {error.msg}") from None
+        line = error.lineno or source.count("\n", 0, max(source.find("\0"), 0)) + 1  # Python names none for a NUL
+        raise InputError(f"{path}, line {line}: syntax error: {error.msg}") from None
     except (ValueError, RecursionError, MemoryError) as error:
         raise InputError(f"{path} is not Python source: {error}") from None
 

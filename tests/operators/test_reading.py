@@ -16,6 +16,7 @@ TESTS = {
     "a test that is called": "def test():\n    return twice(torch.randn(4096))\nresult = test()",
     "a main block": "if __name__ == '__main__':\n    print(twice(torch.ones(3)))",
     "a test with its own import": "import pytest\n@pytest.mark.parametrize('n', [1])\ndef test_it(n):\n    twice(n)",
+    "a seed for a test": "torch.manual_seed(0)\nprint(twice(torch.randn(3)))",
     "a loop": "for n in (1, 2):\n    x = torch.ones(n)\n    assert twice(x).sum() == 2 * n",
 }
 SETTING_UP = [
@@ -23,6 +24,7 @@ SETTING_UP = [
     "torch.set_default_dtype(torch.float16)",
     "SIZES = {}\nSIZES['block'] = 256",
     "fast = torch.compile(twice)",
+    "torch.manual_seed(0)\nNOISE = torch.randn(3)\ndef noisy(x):\n    return twice(x) + NOISE",
 ]
 
 
@@ -36,6 +38,11 @@ def test_a_files_tests_are_no_part_of_the_task(tmp_path, name):
 def test_what_sets_the_operator_up_stays(tmp_path, code):
     task = task_of(tmp_path, operator(INPUTS, code, TESTS["a loop"]), entry="twice")
     assert task.source.rstrip() == operator(INPUTS, code)
+
+
+def test_data_that_is_gathered_for_a_test_is_not_made_by_the_task(tmp_path):
+    tests = "group = []\nfor n in (1, 2):\n    group.append(torch.rand(n))\nprint([twice(x) for x in group])"
+    assert "torch.rand" not in task_of(tmp_path, operator(tests)).source
 
 
 def test_lines_keep_their_numbers(tmp_path):
@@ -64,10 +71,11 @@ def test_the_count_of_inputs_tells_launchers_apart(tmp_path):
     [
         (operator(INPUTS), "twice_kernel", "is a kernel of .*; name the function that launches it"),
         (operator(INPUTS), "thrice", "has no function `thrice` for --entry; these launch a kernel: twice"),
+        (operator(), None, r"does not say what to call `twice` with\. It takes \(x\)"),
         (operator(launcher=""), None, "never launches its kernels"),
         (operator(launcher="twice_kernel[(1,)](x, y, 4, 4)"), None, "launches its kernels only in its tests"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_a_file_with_no_entry_is_told_why(tmp_path, text, entry, cause):
     with pytest.raises(InputError, match=cause):

@@ -47,11 +47,12 @@ def test_a_coding_line_is_obeyed_and_lines_keep_their_numbers(tmp_path):
         (b"x = 1\n" + MODULE.encode("gbk"), "line 2: the text is not utf-8"),
         ("#" * (MAX_SOURCE_BYTES + 1), "limit of 4 MB"),
         ("class Model: pass", "no `get_inputs"),
+        ("x = 1\ny = 2\0\n", "line 2: syntax error"),
         ("", "not a task"),
         (OPERATOR, "does not say what to call `first` with"),
         (OPERATOR + "def second(x):\n    kernel[(2,)](x)\n", r"\(first, second\); pass --entry"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_file_names_the_cause(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):
