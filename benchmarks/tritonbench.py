@@ -13,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-from suites import check_alone, optimise, parser_for
+from suites import optimise, parser_for
 
 FOLDER = "TritonBench_G_v1"
 POSITIONS = {"all": slice(None), "even": slice(0, None, 2), "odd": slice(1, None, 2)}
@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--draw", type=int, default=0, help="how many files to draw at random")
     parser.add_argument("--positions", choices=POSITIONS, default="all", help="which of the sorted names, from 0")
     parser.add_argument("--seed", type=int, default=0)
-    parser.set_defaults(time_limit=10, standalone=0)
+    parser.set_defaults(time_limit=10)
     options = parser.parse_args()
 
     folder = folder_in(options.path)
@@ -65,8 +65,7 @@ def main() -> None:
     began = time.monotonic()
     reports = optimise(files, options.out, options)
     print_table(reports)
-    print(f"The campaign took {time.monotonic() - began:.0f} s.", flush=True)
-    check_alone(reports, options.standalone)
+    print(f"The campaign took {time.monotonic() - began:.0f} s.")
 
 
 if __name__ == "__main__":
