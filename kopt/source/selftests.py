@@ -137,7 +137,11 @@ class _Library:
                 case ast.Call(func, args) if _SETS_SOMETHING.fullmatch(last_word(func)):
                     subject = args[0] if last_word(func) == "setattr" and args else func
                     is_arithmetic = ast.unparse(func) in ("torch.add", "torch.load", "np.load", "json.load")
-                    if _root(subject) in known and not is_arithmetic and ("seed" not in last_word(part) or _is_seeding(node)):
+                    if (
+                        _root(subject) in known
+                        and not is_arithmetic
+                        and ("seed" not in last_word(part) or _is_seeding(node))
+                    ):
                         return True
         return False
 

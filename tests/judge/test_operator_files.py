@@ -75,6 +75,18 @@ def test_a_real_choice_of_launchers_is_listed(record):
         record(operator(AGAIN, "x = torch.randn(64)\ntwice(x)\nagain(x)"))
 
 
+def test_launchers_that_are_only_timed_or_never_sound_leave_no_choice(record):
+    stuck = LAUNCHER.replace("twice(x)", "stuck(x)").replace("return y", "return y * 0")
+    tests = "x = torch.randn(64)\nstuck(x)\ntwice(x)\ntriton.testing.do_bench(lambda: again(x))"
+    assert record(operator(AGAIN, stuck, tests))[0] == "twice"
+
+
+def test_a_call_with_useless_values_gives_way_to_the_next_of_its_shape(record):
+    tests = "for sign in (-1, 1, 1):\n    twice(sign * torch.rand(64))"
+    _, _, chosen = record(operator(tests, launcher=LAUNCHER.replace("return y", "return y.relu()")))
+    assert (chosen.examples, chosen.others) == ((1,), ())
+
+
 def test_a_call_that_the_kernel_is_wrong_for_is_left_out(record):
     unmasked = operator("twice(torch.randn(512))\ntwice(torch.randn(1000))").replace(", i < n", "")
     _, shapes, chosen = record(unmasked)

@@ -30,15 +30,18 @@ _CALL_LIMIT_S = 120.0
 
 def choose(task: Task, recording: Recording, device: torch.device, risks: Risks) -> ChosenCalls:
     """Raises `InputError` for a real choice of entries, and what the largest call does if no call is sound."""
-    entry, passed_over = _entry(task, recording)
-    calls = sorted((call for call in recording.calls if call.launcher == entry), key=lambda call: -call.size)
-    trial = _Trial(with_entry(task, entry) if task.kind == "operator" else task, device, risks)
-    largest = next(filter(trial.is_sound, calls), None)
-    if largest is None:
-        raise trial.errors[0]
-    examples, others = [largest], list[Call]()
-    for call in calls[calls.index(largest) + 1 :]:
-        if not all(spec.numel for spec in call.specs if spec.dtype):  # an edge case, and no work
+    entries, rivals = _entries(recording)
+    trials = [_Trial(task, entry, recording, device, risks) for entry in entries]
+    usable = [(trial, largest) for trial in trials if (largest := next(filter(trial.is_sound, trial.calls), None))]
+    if not usable:
+        raise trials[0].errors[0]
+    if len(usable) > 1:
+        raise real_choice(task.path, [trial.entry for trial, _ in usable])
+    trial, largest = usable[0]
+    entry, examples, others = trial.entry, [largest], list[Call]()
+    for call in trial.calls[trial.calls.index(largest) + 1 :]:
+        is_empty = not all(spec.numel for spec in call.specs if spec.dtype)  # an edge case, and no work
+        if is_empty or call.specs in [each.specs for each in (*examples, *others)]:
             continue
         if _differ_only_in_sizes([*examples, call]):
             examples += [call] * trial.is_sound(call)
@@ -46,7 +49,7 @@ def choose(task: Task, recording: Recording, device: torch.device, risks: Risks)
             others += [call] * trial.is_sound(call)
 
     notes = []
-    if passed_over:
+    if passed_over := [f"`{name}`" for name in rivals if name != entry]:
         notes.append(f"The entry is `{entry}`. The file also calls {', '.join(passed_over)}; --entry chooses another.")
     if others:
         kinds = wording.count(len(others), "other kind")
@@ -59,8 +62,8 @@ def choose(task: Task, recording: Recording, device: torch.device, risks: Risks)
     return ChosenCalls(entry, timed, checked, tuple(notes))
 
 
-def _entry(task: Task, recording: Recording) -> tuple[str, list[str]]:
-    """The outermost launcher that was called, and those as far out that gave way to it."""
+def _entries(recording: Recording) -> tuple[list[str], list[str]]:
+    """The launchers that the file's calls leave to choose from, and all the outermost ones."""
     left = list(dict.fromkeys(call.launcher for call in recording.calls))
 
     def narrow(kept: Iterable[str]) -> None:
@@ -82,10 +85,9 @@ def _entry(task: Task, recording: Recording) -> tuple[str, list[str]]:
     narrow(outermost(left))
     rivals = list(left)
     narrow(name for name in left if not is_backward(name))
+    narrow(name for name in left if name in recording.in_tests)
     narrow([name for name in left if recording.feeds.get(name, set()).isdisjoint(left)])  # it prepares another's input
-    if len(left) > 1:
-        raise real_choice(task.path, left)
-    return left[0], [f"`{name}`" for name in rivals if name != left[0]]
+    return left, rivals
 
 
 def _flags(call: Call) -> list[tuple]:
@@ -107,9 +109,13 @@ def _differ_only_in_sizes(calls: Sequence[Call]) -> bool:
 class _Trial:
     """Tests often pass sizes and indices that their kernel was never right for, and do not look at the result."""
 
-    def __init__(self, task: Task, device: torch.device, risks: Risks) -> None:
-        self._loaded, self._risks = tasks.load(task, device), risks
-        self._oracle, self._is_plain_function = OperatorOracle(self._loaded), task.kind == "module"
+    def __init__(self, task: Task, entry: str, recording: Recording, device: torch.device, risks: Risks) -> None:
+        self.entry = entry
+        own = (call for call in recording.calls if call.launcher == entry)
+        self.calls = sorted(own, key=lambda call: (call.is_repeat, -call.size))
+        self._is_plain_function = task.kind == "module"
+        self._loaded = tasks.load(task if self._is_plain_function else with_entry(task, entry), device)
+        self._oracle, self._risks = OperatorOracle(self._loaded), risks
         self.errors: list[KoptError] = []
 
     def is_sound(self, call: Call) -> bool:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import pickle
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -29,6 +30,9 @@ from kopt.records import TensorSpec
 _INDEX_FILE = "index.json"
 _KEPT_BYTES = 2**30
 _CALLS_A_KIND = 24
+# A first call may have useless values, such as only negative ones for a ReLU. So a few with the same layouts are kept.
+_CALLS_A_LAYOUT = 3
+_REPEATED_BELOW = 2**26  # bytes
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Call:
     specs: tuple[TensorSpec, ...]
     size: int  # in bytes
     takes_module: bool
+    is_repeat: bool  # it differs from an earlier one in its tensors' values at most
 
     @property
     def kind(self) -> tuple:
@@ -50,6 +55,7 @@ class Recording:
     beneath: dict[str, set[str]] = field(default_factory=dict)  # by launcher: those whose calls led to it
     feeds: dict[str, set[str]] = field(default_factory=dict)  # by launcher: those that were given its results
     in_backward: set[str] = field(default_factory=set)
+    in_tests: set[str] = field(default_factory=set)  # those called other than to be timed
     failure: str = ""  # the first, of the file's tests
     remark: str = ""  # why some call could not be used
 
@@ -66,10 +72,11 @@ class Recorder:
     ) -> None:
         self.recording = Recording()
         self.log, self._must_launch = LaunchLog(), must_launch
-        self.called: set[str] = set()
+        self.is_timing = False
         self._folder, self._launchers, self._on_first_call = folder, launchers, on_first_call
         self._stack: list[str] = []
-        self._known: set[tuple] = set()
+        self._counts: Counter[tuple] = Counter()
+        self._numbers = itertools.count()
         self._unsaved: dict[int, Inputs] = {}
         self._makers: defaultdict[StorageWeakRef, set[str]] = defaultdict(set)
 
@@ -98,7 +105,8 @@ class Recorder:
 
     def _call(self, name: str, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         recording, given = self.recording, _tensors_in((args, kwargs))
-        self.called.add(name)
+        if not self.is_timing:
+            recording.in_tests.add(name)
         recording.beneath.setdefault(name, set()).update(self._stack)
         if torch._C._current_graph_task_id() != -1:
             recording.in_backward.add(name)
@@ -106,7 +114,7 @@ class Recorder:
         for maker in set().union(*(self._makers.get(storage, ()) for storage in storages)) - {name}:
             recording.feeds.setdefault(maker, set()).add(name)
 
-        before, launches = self._copy_if_new(name, args, kwargs), self.log.launches
+        before, launches = self._copy_if_wanted(name, args, kwargs), self.log.launches
         sums = [int(checksum(tensor.detach())) for tensor in given] if before else []
         self._stack.append(name)
         try:
@@ -126,18 +134,20 @@ class Recorder:
             self._keep(name, before, any(isinstance(each, nn.Module) for each in (*args, *kwargs.values())))
         return result
 
-    def _copy_if_new(self, name: str, args: tuple, kwargs: dict[str, Any]) -> Inputs | None:
+    def _copy_if_wanted(self, name: str, args: tuple, kwargs: dict[str, Any]) -> Inputs | None:
         try:
             inputs = Inputs.of((args, kwargs))
-            return None if (name, inputs.specs()) in self._known else recorded.on_device(inputs, "cpu")
+            wanted = _CALLS_A_LAYOUT if size_of(inputs.tensors) < _REPEATED_BELOW else 1
+            return recorded.on_device(inputs, "cpu") if self._counts[name, inputs.specs()] < wanted else None
         except (TypeError, AttributeError, NotImplementedError, pickle.PickleError) as error:
             self.recording.remark = f"the arguments of `{name}` cannot be copied ({error})"
             return None
 
     def _keep(self, name: str, inputs: Inputs, takes_module: bool) -> None:
-        calls = self.recording.calls
-        call = Call(len(self._known), name, inputs.specs(), size_of(inputs.tensors), takes_module)
-        self._known.add((name, call.specs))
+        calls, specs = self.recording.calls, inputs.specs()
+        self._counts[name, specs] += 1
+        is_repeat = self._counts[name, specs] > 1
+        call = Call(next(self._numbers), name, specs, size_of(inputs.tensors), takes_module, is_repeat)
         if not calls:
             self._on_first_call()
         alike = sorted([call, *(each for each in calls if each.kind == call.kind)], key=lambda each: each.size)
@@ -148,7 +158,7 @@ class Recorder:
         # A sweep over many large shapes must fit in memory. Its ends stay, and the rest is thinned out evenly.
         while len(alike) > 2 and (len(alike) > _CALLS_A_KIND or sum(each.size for each in alike[:-1]) > _KEPT_BYTES):
             closest = min(range(1, len(alike) - 1), key=lambda at: (alike[at + 1].size + 1) / (alike[at - 1].size + 1))
-            calls.remove(dropped := alike.pop(closest))
+            calls.remove(dropped := alike.pop(next((at for at, each in enumerate(alike) if each.is_repeat), closest)))
             self._unsaved.pop(dropped.number, None)
 
     def save(self) -> None:

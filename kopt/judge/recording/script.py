@@ -60,7 +60,7 @@ def record(task: Task, device: torch.device) -> Recording:
         stack.enter_context(mock.patch.object(sys, "argv", [task.path]))
         stack.enter_context(mock.patch.dict(os.environ, MPLBACKEND="Agg"))
         for name in ("do_bench", "do_bench_cudagraph"):
-            stack.enter_context(mock.patch.object(triton.testing, name, _call_once))
+            stack.enter_context(mock.patch.object(triton.testing, name, script.call_once))
         stack.callback(signal.setitimer, signal.ITIMER_REAL, 0)
         seed_everything(0)
         with loading.blamed(task, device, "cannot be imported"), suppress(_SeenEnough):
@@ -72,11 +72,6 @@ def record(task: Task, device: torch.device) -> Recording:
     wanted = f"`{task.entry}`" if task.entry else "a function that launches a kernel"
     advice = "Add `get_inputs()` or a test that calls it, or pass --inputs"
     raise InputError(recording.failure or f"{task.path}: {recording.remark or f'it never calls {wanted}'}. {advice}")
-
-
-def _call_once(function: Callable[[], Any], *_: Any, quantiles: Any = None, return_mode: str = "", **__: Any) -> Any:
-    function()
-    return [1.0] * len(quantiles) if quantiles and len(quantiles) > 1 else [1.0] if return_mode == "all" else 1.0
 
 
 class _Script:
@@ -95,6 +90,12 @@ class _Script:
 
         signal.signal(signal.SIGALRM, expire)
         signal.setitimer(signal.ITIMER_REAL, _WATCH_SECONDS)
+
+    def call_once(self, fn: Callable[[], Any], *_: Any, quantiles: Any = None, return_mode: str = "", **__: Any) -> Any:
+        """Stands in for `do_bench`."""
+        with mock.patch.object(self.recorder, "is_timing", True):
+            fn()
+        return [1.0] * len(quantiles) if quantiles and len(quantiles) > 1 else [1.0] if return_mode == "all" else 1.0
 
     def run(self) -> None:
         loading.open_neighbours(self._task)
