@@ -98,6 +98,24 @@ def test_an_original_that_is_wrong_for_every_call_is_rejected_with_the_cause(rec
         record(operator("twice(torch.randn(1000))").replace(", i < n", ""))
 
 
+def test_a_table_that_is_too_short_for_its_tests_indices_is_lengthened(record):
+    gathering = """
+        @triton.jit
+        def gather_kernel(table, rows, y, WIDTH: tl.constexpr):
+            i, j = tl.program_id(0), tl.arange(0, WIDTH)
+            tl.store(y + i * WIDTH + j, 2 * tl.load(table + tl.load(rows + i) * WIDTH + j))
+
+        def gather(table, rows):
+            y = table.new_empty(len(rows), table.shape[1])
+            gather_kernel[(len(rows),)](table, rows, y, table.shape[1])
+            return y
+
+        gather(torch.randn(4, 1024), torch.tensor([3, 15, 0]))
+    """
+    _, shapes, chosen = record(operator(launcher=gathering))
+    assert shapes == [(16, 1024)] and "with longer ones: args[0] from [4, 1024] to [16, 1024]. " in chosen.notes[0]
+
+
 def test_a_crash_names_its_signal_and_the_users_line(bench, record):
     text = operator("if __name__ == '__main__':\n    twice(torch.randn(4096))")
     cause = "illegal memory access" if bench.on_gpu else r"Segmentation fault \(SIGSEGV\)"

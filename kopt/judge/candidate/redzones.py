@@ -20,6 +20,8 @@ _FILLED = {aten.zeros, aten.zeros_like, aten.new_zeros, aten.ones, aten.ones_lik
 _FILLED |= {aten.full, aten.full_like, aten.new_full}
 
 _EDGE_BYTES = 16 * 1024
+# A wrong index into an operator's input lands whole rows away, far beyond a narrow edge.
+_WIDE_EDGE_IN_SIZES, _WIDEST_EDGE_BYTES = 256, 2**23
 NAN_BYTE = 0xFF  # NaN in every floating-point type, and -1 in integers
 _SMALL_FLOAT_BYTE = 0x3C
 
@@ -31,7 +33,7 @@ def is_capturing() -> bool:
 
 @dataclass
 class _Guarded:
-    whole: Tensor
+    edges: Tensor
     inner: StorageWeakRef
     edge_byte: int
     label: str
@@ -44,23 +46,27 @@ class RedZones(TorchDispatchMode):
     real value, and they are safe as indices.
     """
 
-    def __init__(self, device: torch.device, *, finite: bool = False) -> None:
+    def __init__(self, device: torch.device, *, finite: bool = False, wide_inputs: bool = False) -> None:
         super().__init__()
         self._device = device
         self._finite = finite
+        self._wide_inputs = wide_inputs
         self._live: list[_Guarded] = []
         self._verdicts: list[tuple[Tensor, str]] = []
 
     def allocate(self, shape: Any, stride: Any, dtype: torch.dtype, label: str, edge_byte: int | None = None) -> Tensor:
-        size = extent(shape, stride) * dtype.itemsize
+        """An input comes with its `edge_byte`."""
+        size, width = extent(shape, stride) * dtype.itemsize, _EDGE_BYTES
         if edge_byte is None:
             # Each buffer has its own, or a copy from one edge to another would go unseen.
             edge_byte = 0x81 + (len(self._live) + len(self._verdicts)) % 0x3F
-        whole = torch.empty(size + 2 * _EDGE_BYTES, dtype=torch.uint8, device=self._device)
-        _edges(whole).fill_(edge_byte)
+        elif self._wide_inputs:
+            width += min(_WIDE_EDGE_IN_SIZES * size, _WIDEST_EDGE_BYTES) // _EDGE_BYTES * _EDGE_BYTES
+        whole = torch.empty(size + 2 * width, dtype=torch.uint8, device=self._device)
+        edges = torch.as_strided(whole, (2, width), (size + width, 1)).fill_(edge_byte)
         # A storage of its own, so that the tensor starts at offset zero as any new one does.
-        storage = whole.untyped_storage()[_EDGE_BYTES : _EDGE_BYTES + size]
-        self._live.append(_Guarded(whole, StorageWeakRef(storage), edge_byte, label))
+        storage = whole.untyped_storage()[width : width + size]
+        self._live.append(_Guarded(edges, StorageWeakRef(storage), edge_byte, label))
         return torch.empty(0, dtype=dtype, device=self._device).set_(storage, 0, shape, stride)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -90,7 +96,7 @@ class RedZones(TorchDispatchMode):
         kept = []
         for guarded in self._live:
             if everything or guarded.inner.expired():
-                self._verdicts.append(((_edges(guarded.whole) != guarded.edge_byte).any(dim=1), guarded.label))
+                self._verdicts.append(((guarded.edges != guarded.edge_byte).any(dim=1), guarded.label))
             else:
                 kept.append(guarded)
         self._live = kept
@@ -104,7 +110,3 @@ class RedZones(TorchDispatchMode):
             if before or after:
                 where = "past the end" if after else "before the start"
                 raise Rejection(Reason.OUT_OF_BOUNDS, f"A kernel wrote {where} of {label}. Mask every store.")
-
-
-def _edges(whole: Tensor) -> Tensor:
-    return torch.as_strided(whole, (2, _EDGE_BYTES), (len(whole) - _EDGE_BYTES, 1))

@@ -171,7 +171,7 @@ class Runner:
 
     def take_inputs(self, frame: bytes, specs: Sequence[TensorSpec], same_addresses: bool) -> None:
         self._results = {}
-        self._redzones = RedZones(self._device)
+        self._redzones = RedZones(self._device, wide_inputs=self._loaded.task.kind == "operator")
         layouts = [spec_of(spec.path, tensor) for spec, tensor in zip(specs, self._inputs.tensors, strict=False)]
         if same_addresses and layouts == list(specs):
             tensors = self._inputs.tensors

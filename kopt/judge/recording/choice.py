@@ -6,14 +6,16 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from kopt import wording
 from kopt.errors import InputError, KoptError, UnfitTask
+from kopt.judge.recording.lengthening import lengthened
 from kopt.judge.recording.recorder import Call, Recording
 from kopt.judge.reference import fitness
-from kopt.judge.reference.operator_oracle import OperatorOracle
+from kopt.judge.reference.operator_oracle import OperatorOracle, StraysOutside
 from kopt.judge.reference.risks import Overran, Risks, processor_limit
 from kopt.judge.task import ranges, recorded, tasks
 from kopt.judge.task.values import Inputs
@@ -25,6 +27,7 @@ from kopt.source.operators import real_choice, with_entry
 
 _MOST_OTHER_KINDS = 3
 _MOST_FAILURES = 8
+_MOST_MENDED = 4
 _CALL_LIMIT_S = 120.0
 
 
@@ -33,6 +36,7 @@ def choose(task: Task, recording: Recording, device: torch.device, risks: Risks)
     entries, rivals = _entries(recording)
     trials = [_Trial(task, entry, recording, device, risks) for entry in entries]
     usable = [(trial, largest) for trial in trials if (largest := next(filter(trial.is_sound, trial.calls), None))]
+    usable = usable or [(trial, call) for trial in trials if (call := trial.mended())]
     if not usable:
         raise trials[0].errors[0]
     if len(usable) > 1:
@@ -48,7 +52,7 @@ def choose(task: Task, recording: Recording, device: torch.device, risks: Risks)
         elif len(others) < _MOST_OTHER_KINDS and _flags(call) not in map(_flags, [largest, *others]):
             others += [call] * trial.is_sound(call)
 
-    notes = []
+    notes = [trial.remark] if trial.remark else []
     if passed_over := [f"`{name}`" for name in rivals if name != entry]:
         notes.append(f"The entry is `{entry}`. The file also calls {', '.join(passed_over)}; --entry chooses another.")
     if others:
@@ -117,25 +121,51 @@ class _Trial:
         self._loaded = tasks.load(task if self._is_plain_function else with_entry(task, entry), device)
         self._oracle, self._risks = OperatorOracle(self._loaded), risks
         self.errors: list[KoptError] = []
+        self.remark = ""
+        self._straying: list[Call] = []
 
     def is_sound(self, call: Call) -> bool:
         if self._is_plain_function:  # it has no kernel to be wrong, and is judged as a module
             return True
-        name = f"call {call.number}"
         if len(self.errors) >= _MOST_FAILURES:
             return False
-        try:
-            if name in self._risks.left_out:
-                raise InputError(f"{self._loaded.task.path} crashes when one of its calls is made again")
-            with self._loaded.blamed("fails on its own inputs"), self._risks.taking(name):
-                self._check(recorded.load(str(self._loaded.task.calls), call.number, self._loaded.device))
-        except Overran:
-            self.errors.append(InputError(f"{self._loaded.task.path} does not finish on its own inputs"))
-        except (InputError, UnfitTask) as error:
+        if error := self._fault_of(self._inputs_of(call), f"call {call.number}"):
             self.errors.append(error)
-        else:
-            return True
-        return False
+            if isinstance(error, StraysOutside):
+                self._straying.append(call)
+        return not error
+
+    def mended(self) -> Call | None:
+        """A call on which the original strays outside its tensors, with those made long enough."""
+        for call in self._straying[:_MOST_MENDED]:
+            inputs, fault_of = self._inputs_of(call), partial(self._fault_of, risk=f"lengthening call {call.number}")
+            if longer := lengthened(self._oracle, inputs, fault_of):
+                recorded.save(str(self._loaded.task.calls), call.number, recorded.on_device(longer, "cpu"))
+                pairs = zip(inputs.labels(), inputs.tensors, longer.tensors, strict=True)
+                changes = [f"{label} from {list(a.shape)} to {list(b.shape)}" for label, a, b in pairs if a is not b]
+                self.errors.clear()
+                self.calls = [call]
+                self.remark = (
+                    f"In its tests, the kernels of `{self.entry}` reach outside the tensors that they are given. "
+                    f"One call is used, with longer ones: {', '.join(changes)}. Pass --inputs for real ones."
+                )
+                return call
+        return None
+
+    def _inputs_of(self, call: Call) -> Inputs:
+        return recorded.load(str(self._loaded.task.calls), call.number, self._loaded.device)
+
+    def _fault_of(self, inputs: Inputs, risk: str) -> KoptError | None:
+        if risk in self._risks.left_out:
+            return InputError(f"{self._loaded.task.path} crashes when one of its calls is made again")
+        try:
+            with self._loaded.blamed("fails on its own inputs"), self._risks.taking(risk):
+                self._check(inputs)
+        except Overran:
+            return InputError(f"{self._loaded.task.path} does not finish on its own inputs")
+        except (InputError, UnfitTask) as error:
+            return error.with_traceback(None)  # its frames hold tensors
+        return None
 
     def _check(self, inputs: Inputs) -> None:
         oracle, examples = self._oracle, self._loaded.examples

@@ -20,9 +20,10 @@ def record_calls(spawn: Spawn, job: Record, engine: Channel, lease: Lease) -> Re
     assert task is not None
     give_way_while_compiling(lease)
     lease.change("shared")
-    if (recording := Recording.read(str(task.calls))) is None:
-        if _TESTS in job.left_out:
-            raise InputError("its tests crashed before they had made a call")
+    recording: Recording | None
+    if not job.left_out:
         with risks.taking(_TESTS):
             recording = record(task, device)
+    elif (recording := Recording.read(str(task.calls))) is None:
+        raise InputError("its tests crashed before they had made a call")
     return Recorded(choose(task, recording, device, risks))

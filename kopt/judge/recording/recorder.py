@@ -9,7 +9,7 @@ import pickle
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -28,6 +28,7 @@ from kopt.judge.task.values import Inputs, checksum, size_of
 from kopt.records import TensorSpec
 
 _INDEX_FILE = "index.json"
+_UNFINISHED = -1  # the number of the first call while it runs
 _KEPT_BYTES = 2**30
 _CALLS_A_KIND = 24
 # A first call may have useless values, such as only negative ones for a ReLU. So a few with the same layouts are kept.
@@ -64,6 +65,11 @@ class Recording:
         with suppress(OSError, msgspec.MsgspecError):
             return msgspec.json.decode(Path(folder, _INDEX_FILE).read_bytes(), type=cls)
         return None
+
+    def write(self, folder: str) -> None:
+        partial = Path(folder, f"{_INDEX_FILE}.partial")
+        partial.write_bytes(msgspec.json.encode(self))
+        partial.replace(Path(folder, _INDEX_FILE))
 
 
 class Recorder:
@@ -115,6 +121,11 @@ class Recorder:
             recording.feeds.setdefault(maker, set()).add(name)
 
         before, launches = self._copy_if_wanted(name, args, kwargs), self.log.launches
+        takes_module = any(isinstance(each, nn.Module) for each in (*args, *kwargs.values()))
+        if before and not recording.calls:  # if it crashes, there is still a call to mend
+            first = Call(_UNFINISHED, name, before.specs(), size_of(before.tensors), takes_module, is_repeat=False)
+            recorded.save(self._folder, first.number, before)
+            replace(recording, calls=[first]).write(self._folder)
         sums = [int(checksum(tensor.detach())) for tensor in given] if before else []
         self._stack.append(name)
         try:
@@ -131,7 +142,7 @@ class Recorder:
         elif not results and sums == [int(checksum(tensor.detach())) for tensor in given]:
             recording.remark = f"its calls of `{name}` return no tensor and change none"
         else:
-            self._keep(name, before, any(isinstance(each, nn.Module) for each in (*args, *kwargs.values())))
+            self._keep(name, before, takes_module)
         return result
 
     def _copy_if_wanted(self, name: str, args: tuple, kwargs: dict[str, Any]) -> Inputs | None:
@@ -164,9 +175,7 @@ class Recorder:
     def save(self) -> None:
         for number in list(self._unsaved):
             recorded.save(self._folder, number, self._unsaved.pop(number))
-        partial = Path(self._folder, f"{_INDEX_FILE}.partial")
-        partial.write_bytes(msgspec.json.encode(self.recording))
-        partial.replace(Path(self._folder, _INDEX_FILE))
+        self.recording.write(self._folder)
 
 
 def _tensors_in(value: Any) -> list[Tensor]:

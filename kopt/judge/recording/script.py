@@ -54,6 +54,8 @@ def record(task: Task, device: torch.device) -> Recording:
     with ExitStack() as stack:
         for setting in (torch.enable_grad(), untuned(), _ZeroedBuffers(), Watcher().watching(script.recorder.log)):
             stack.enter_context(setting)
+        # A GPU's backward pass would run on another thread, which can set no alarm and hears none.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(RedZones(device))  # a stray write must spoil neither the heap nor a later call's inputs
         if device.type != "cuda" or not any(word in task.text for word in ("cuda", "get_active_torch_device")):
             stack.enter_context(on_device(device))

@@ -29,6 +29,10 @@ from kopt.records import Mode
 from kopt.records.calls import SeenLaunch
 
 
+class StraysOutside(UnfitTask):
+    """The original reads or writes outside a tensor."""
+
+
 @dataclass
 class LaunchLog(Watch):
     """Waits for each kernel, so that a fault is raised at the line that launched it."""
@@ -92,7 +96,7 @@ class OperatorOracle(Oracle):
         return self._run_guarded(inputs)
 
     def _run_guarded(self, inputs: Inputs, *, nan_buffers: bool = False, nan_edges: bool = False) -> Outcome:
-        zones = RedZones(self.loaded.device, finite=not nan_buffers)
+        zones = RedZones(self.loaded.device, finite=not nan_buffers, wide_inputs=True)
         guarded = _Guarded(inputs.frame, inputs.tensors, zones, NAN_BYTE if nan_edges else 0)
         with untuned():
             outcome = super().run(guarded, self.weights, None, lambda _: zones)
@@ -100,7 +104,7 @@ class OperatorOracle(Oracle):
         try:
             zones.check()
         except Rejection as rejection:
-            raise self._rejected(rejection.failure.detail) from None
+            raise self._rejected(rejection.failure.detail, StraysOutside) from None
         return outcome
 
     def _precise(self, inputs: Inputs, own: Outcome, case: Case) -> dict[Any, Tensor]:
@@ -112,7 +116,8 @@ class OperatorOracle(Oracle):
                 name = key[1] if key[0] == "output" else f"what it writes to {inputs.labels()[key[1]]}"
                 raise self._rejected(
                     f"A kernel reads outside its inputs, and {name} depends on what lies there. "
-                    "Mask its loads, or check the sizes and indices that it is given."
+                    "Mask its loads, or check the sizes and indices that it is given.",
+                    StraysOutside,
                 )
         return again
 
@@ -146,9 +151,9 @@ class OperatorOracle(Oracle):
             self.warnings.append(f"The original leaves elements of {path} unwritten, and those are not compared.")
         return expectations
 
-    def _rejected(self, cause: str) -> UnfitTask:
+    def _rejected(self, cause: str, kind: type[UnfitTask] = UnfitTask) -> UnfitTask:
         task = self.loaded.task
-        return UnfitTask("original_rejected", f"The original `{task.entry}` of {task.path} is itself rejected. {cause}")
+        return kind("original_rejected", f"The original `{task.entry}` of {task.path} is itself rejected. {cause}")
 
 
 def _described(kernel: Any, line: int) -> SeenLaunch:

@@ -14,7 +14,7 @@ from kopt.engine.phases import enter_phase
 from kopt.engine.pools.local.device_judge import answer_of
 from kopt.engine.pools.local.processes import ForkServer, Placement, WorkerGone, WorkerKilled
 from kopt.engine.pools.local.spawner import Spawner
-from kopt.errors import InputError
+from kopt.errors import InputError, UnfitTask
 from kopt.hw.worker import messages
 from kopt.records import Task, digest
 from kopt.records.calls import CHOICE_FILE, ChosenCalls
@@ -63,7 +63,7 @@ async def _choose(spawner: Spawner, placement: Placement) -> ChosenCalls:
             if worker.risking in crashes:
                 break
             crashes[worker.risking] = f"{path} crashes on its own inputs: {error}"
-        except InputError:
+        except (InputError, UnfitTask):
             if not crashes:
                 raise
             break
