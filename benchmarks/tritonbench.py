@@ -4,7 +4,8 @@
     python benchmarks/tritonbench.py PATH add_value flash_attn
 
 A draw is seeded, and no file leaves it. kopt is developed on the files at even positions of the sorted names, so
-those at odd positions are the fair test. A file has reached a search if the judge has accepted a trial of it.
+those at odd positions are the fair test. A file has reached a search if the judge has accepted a trial of it,
+and it has something to tune.
 """
 
 import random
@@ -24,8 +25,12 @@ def folder_in(root: Path) -> Path:
     return next((each for each in folders if each.is_dir()), None) or sys.exit(f"{root} has no folder {FOLDER}")
 
 
+def reached_a_search(report: dict) -> bool:
+    return report["trials"]["accepted"] > 0 and not any("nothing to tune" in note for note in report["notes"])
+
+
 def print_table(reports: list[dict]) -> None:
-    searched = [report for report in reports if report["trials"]["accepted"]]
+    searched = list(filter(reached_a_search, reports))
     timed = [report for report in searched if report["status"] == "done"]
     print("| File | Original, ms | Over the original | Standing | Trials | Accepted |")
     print("|---|--:|--:|---|--:|--:|")

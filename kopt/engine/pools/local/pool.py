@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 
 import anyio
 
@@ -40,6 +40,12 @@ def share_cores(cores: list[int], devices: list[Device]) -> tuple[tuple[int, ...
     return rest or tuple(cores), timing
 
 
+def _overlapping(devices: list[Device], with_cores: int) -> int:
+    """How many tasks are open at once. They share the device and the cores, but each has only its own time limit."""
+    on_gpus = min(_TASKS_A_GPU * len(devices), with_cores) if devices[0].kind == "cuda" else 0
+    return max(2, on_gpus, len(devices))
+
+
 def _autotune_delay_s(settings: Settings, lazy_baselines: bool) -> float | None:
     """When max-autotune starts to compile, if ever. A search with a number of trials shows its length as it goes."""
     if settings.max_autotune is not None:
@@ -68,13 +74,13 @@ class LocalWorkers:
         self.placements = [self._placement(device, cores) for device, cores in zip(devices, timing_cores, strict=True)]
         self.compile_slots = len(self.compile_cores)
         self.seeding = anyio.Semaphore(max(2, self.compile_slots))
-        # Overlapping tasks share the device and the cores, but each has only its own time limit.
-        overlapping = min(_TASKS_A_GPU * len(devices), self.compile_slots // 2) if devices[0].kind == "cuda" else 0
-        self.measure_slots = max(2, overlapping, len(devices))
+        self.measure_slots = _overlapping(devices, self.compile_slots // 2)
         self.autotune_delay_s = _autotune_delay_s(settings, lazy_baselines)
         self.lazy_baselines = lazy_baselines
         self.goes_ahead = goes_ahead
-        self._open_tasks = anyio.Semaphore(self.measure_slots)
+        # An operator has no seeders and no compiled baselines, so one core keeps it going, where a module needs two.
+        self._open_tasks = anyio.Semaphore(_overlapping(devices, self.compile_slots))
+        self._open_modules = anyio.Semaphore(self.measure_slots)
         self.compilers = Compilers(self.compile_slots)
         self.best_seeds = BestSeeds()
         self._tenants: Counter[int] = Counter()  # tasks by device index
@@ -89,7 +95,8 @@ class LocalWorkers:
     @asynccontextmanager
     async def open(self, task: Task, *, seeds: bool = True) -> AsyncIterator[LocalEvaluator]:
         enter_phase(QUEUED)
-        async with self._open_tasks, AsyncExitStack() as exits:
+        turn = self._open_modules if task.kind == "module" else nullcontext()
+        async with turn, self._open_tasks, AsyncExitStack() as exits:
             enter_phase("starting the workers")
             placement = min(self.placements, key=lambda placement: self._tenants[placement.device.index])
             self._claim(placement, exits)
