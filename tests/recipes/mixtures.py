@@ -158,6 +158,48 @@ return out
         inputs="torch.randn(37, 24), torch.randint(-1, 6, (37, 3)), torch.randn(37, 3)",
         signature="x, chosen, weights",
     ),
+    "counts that NumPy reads": mixture(
+        """
+order, start, parts = chosen.flatten().argsort(), 0, []
+rows = x[order // 2]
+for number, end in enumerate(chosen.flatten().bincount(minlength=5).numpy().cumsum()):
+    parts.append(self.experts[number](rows[start:end]))
+    start = end
+parts = torch.cat(parts)
+y = torch.empty_like(parts)
+y[order] = parts
+return (y.view(37, 2, -1) * weights[..., None]).sum(1)
+"""
+    ),
+    "a weight before the last projection": mixture(
+        """
+out = torch.zeros_like(x)
+for number in range(5):
+    rows, slots = torch.where(chosen == number)
+    y = F.glu(F.linear(x[rows], self.first[number])) * weights[rows, slots, None]
+    out.index_add_(0, rows, F.linear(y, self.last[number]))
+return out
+""",
+        STACKED,
+    ),
+    "any gate over a threshold": mixture(
+        """
+gates, out = scores.sigmoid().to(x.dtype), torch.zeros_like(x)
+for number, expert in enumerate(self.experts):
+    mask = gates[:, number] > 0.6
+    out[mask] += expert(x[mask]) * gates[mask, number, None]
+return out
+""",
+        routing="",
+    ),
+    "gathered weights": mixture(
+        """
+gate, up = torch.einsum("tw,tsow->tso", x, self.first[chosen - 5]).chunk(2, -1)
+y = torch.bmm((F.silu(gate) * up).view(-1, 1, 40), self.last[chosen.flatten()].mT)
+return (y.view(37, 2, 24) * weights[..., None]).sum(1)
+""",
+        STACKED,
+    ),
     "two layers": mixture(
         """
 for experts in (self.experts, self.more):

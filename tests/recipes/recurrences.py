@@ -171,6 +171,35 @@ SCANS = {
         """,
         "self.decay = nn.Parameter(torch.rand(20))",
     ),
+    "a factor for each step, and lengths": on_channels(
+        """
+        lengths, h, out = (g[:, :, 0] > -1).sum(1), x.new_zeros(2, 20), []
+        for t in range(11):
+            h = torch.where((t < lengths)[:, None], torch.lerp(h, x[:, t], g[:, t].sigmoid()), h)
+            out.append(h * self.decay**t / (1 - 0.9 ** (t + 1)))
+        return torch.stack(out, 1)
+        """,
+        "self.decay = nn.Parameter(torch.rand(20) + 0.5)",
+    ),
+    "matmuls that add, and a state of unit length": on_heads(
+        """
+        q, k, v = (each.flatten(0, 1) for each in (q, k, v))
+        state, out = q.new_zeros(6, 12, 8), []
+        for t in range(9):
+            state = F.normalize(torch.baddbmm(state, v[:, t, :, None], k[:, t, None], beta=0.8), dim=-1)
+            out.append(torch.linalg.vecdot(state, q[:, t, None]))
+        return torch.stack(out, 1)
+        """
+    ),
+    "a result that grows": on_channels(
+        """
+        h = out = x[:, :1]
+        for t in range(1, 11):
+            h = torch.logaddexp(h - g[:, t : t + 1].abs(), x[:, t : t + 1])
+            out = torch.cat([out, h], 1)
+        return out
+        """
+    ),
     "two layers": on_channels(
         """
         for _ in range(2):
@@ -194,6 +223,23 @@ PARTIAL = {
             out[:, t] = g[:, t].sigmoid() * out[:, t - 1] + x[:, t] - 0.5 * x[:, t - 1]
         return out
         """
+    ),
+    "a sum in place": on_channels(
+        """
+        for t in range(1, 11):
+            x[:, t] += g[:, t].sigmoid() * x[:, t - 1]
+        return x * 2
+        """
+    ),
+    "a buffer that is updated in place": on_channels(
+        """
+        out = []
+        for t in range(11):
+            self.state.mul_(g[:, t].sigmoid()).add_(x[:, t])
+            out.append(torch.cat([self.state.tanh(), x[:, t]], -1))
+        return torch.stack(out, 1)
+        """,
+        "self.state = nn.Buffer(torch.randn(2, 20))",
     ),
     "projections in each step": on_channels(
         """
@@ -221,6 +267,15 @@ NOT_SCANS = {
     "a state that is transposed": task(
         "h = x[0]\nfor t in range(1, 9):\n    h = h.T * 0.5 + x[t]\nreturn h", "torch.randn(9, 6, 6)"
     ),
-    "a factor for each step": on_channels("h = 0\nfor t in range(11):\n    h = h / (t + 1) + x[:, t]\nreturn h"),
+    "a view that sees a later write": on_channels(
+        """
+        h = x.clone()
+        for t in range(1, 11):
+            seen = h[:, t].unsqueeze(-1)
+            h[:, t] += h[:, t - 1]
+            h[:, t] *= seen[..., 0].sigmoid()
+        return h
+        """
+    ),
     "no state": on_channels("return torch.stack([(x[:, t] * g[:, t]).exp() for t in range(11)])"),
 }

@@ -17,6 +17,7 @@ def test_a_loop_over_experts_waits_for_nothing(name):
     graph = rewritten(Whole(LOOPS[name]), "experts", **H100)
     assert not any(map(reads_data, graph.nodes))
     assert leftovers(graph).count("linear") == 3 * ("shared" in name)
+    assert not {"index", "bmm"} & set(leftovers(graph))
     assert_accurate(seed_for(Whole(LOOPS[name]), "experts", **H100), calls=1)
 
 

@@ -52,6 +52,17 @@ MORE = {
         "F.cross_entropy((x @ self.a).to(self.b.dtype), y)",
         f"nn.Parameter(randn(37, 515).half()); {WEIGHTS}",
     ),
+    "chunks of logits": head(
+        "sum(F.cross_entropy(a.transpose(1, 2), b) for a, b in zip(s.chunk(2, 1), y.chunk(2, 1)))",
+        INPUTS.replace("11", "13"),
+    ),
+    "a sequence at a time": head(
+        "torch.stack([a.log_softmax(1).gather(1, b[:, None]) for a, b in zip(s / 2, y)])", INPUTS.replace("11", "17")
+    ),
+    "the rows that have labels": head("kept = y >= 0; F.cross_entropy(s[kept] / 2, y[kept])", IGNORING),
+    "factors cast to fp32": head(
+        "F.cross_entropy(x[0].to(s.dtype) @ self.a.weight.to(s.dtype).T, y[0])", INPUTS.replace("11", "17")
+    ),
     "similarities": Snippet(
         "randn(300, 24).half(), randn(300, 24).half()",
         "F.cross_entropy(x @ y.T / 0.7, torch.arange(300, device=x.device))",

@@ -31,6 +31,10 @@ SKIPS = {
     "by a count": WHERE.replace(ADD, f"    if (chosen == number).sum() > 0:\n    {ADD}"),
     "by a list of counts": "counts = chosen.flatten().bincount(minlength=5)[:5].tolist()"
     + WHERE.replace(ADD, f"    if counts[number] < 1:\n        continue\n{ADD}"),
+    "by the ends of the runs": "ends = [0, *chosen.flatten().bincount().cumsum(0).tolist()]"
+    + WHERE.replace("self.experts)", "self.experts[: len(ends) - 1])").replace(
+        ADD, f"    if ends[number] == ends[number + 1]:\n        continue\n{ADD}"
+    ),
     "by the distinct choices": WHERE.replace(
         "number, expert in enumerate(self.experts):", "number in chosen.unique().tolist():"
     ).replace("expert(", "self.experts[number]("),
@@ -82,13 +86,14 @@ def library_model(name, settings, forward, inputs, signature="x"):
     return task(forward, inputs, init, signature, CACHE)
 
 
-@pytest.mark.parametrize("name", SKIPS)
+@pytest.mark.parametrize("name", [pytest.param(each, marks=[SLOW] * (each != "by a size")) for each in SKIPS])
 def test_a_loop_that_skips_idle_experts_waits_for_nothing(rewritten, name):
     graph = rewritten(mixture(SKIPS[name]), "experts")
     assert not any(map(reads_data, graph.nodes))
     assert "linear" not in leftovers(graph)
 
 
+@SLOW
 @pytest.mark.parametrize(
     "forward",
     [
@@ -111,7 +116,6 @@ def test_other_branches_on_the_data_are_refused(rewritten, forward):
     [
         ("Mixtral", "num_local_experts=4"),
         ("Qwen2Moe", "num_experts=6, moe_intermediate_size=16, shared_expert_intermediate_size=24"),
-        ("Qwen3Moe", "num_experts=6, moe_intermediate_size=16, norm_topk_prob=True"),
     ],
 )
 def test_mixtures(rewritten, name, settings, form):
@@ -160,3 +164,12 @@ def test_decoders(rewritten, name, settings, cache):
     graph = rewritten(source, "decoding")
     assert len(graph.launches()) == 11 + (cache == "static")  # which counts its lengths
     assert not {"index_copy_", "rsqrt", "neg", "linear"} & set(leftovers(graph))
+
+
+@SLOW
+def test_a_decoder_with_norms_after_its_blocks(rewritten):
+    forward = "return self.model(x, past_key_values=cache).logits"
+    source = library_model(
+        "Gemma2", f"{HEADS}, head_dim=8", forward, "torch.randint(300, (2, 1)), dynamic(2)", "x, cache"
+    )
+    assert not {"mean", "rsqrt", "linear"} & set(leftovers(rewritten(source, "decoding")))

@@ -17,6 +17,8 @@ FORMULAS = [
     "F.hardshrink(x)", "F.threshold(x, 0.1, 2)", "x.clamp(max=-1)", "torch.min(x, torch.tensor(0.5))", "1 - x**3",
     "torch.sub(x, x.abs().sqrt(), alpha=-2) * x", "x / 0", "x / -3", "torch.addcmul(x, x, x.relu(), value=2)",
     "x.sin()", "x.cos()", "x.abs() ** -0.5", "torch.where((x > 1) | ~(x > -2), x, 3)", "x.masked_fill(x < 0, -1e9)",
+    "x.abs() ** 0.125", "0.9**x", "x.exp2()", "x.lerp(2 * x, x.sigmoid())", "x.lerp(x.relu(), 0.75)",
+    "torch.logaddexp(x.abs(), x)", "torch.addcdiv(x, x, 1 + x.abs(), value=2)",
 ]  # fmt: skip
 
 KERNEL = """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -127,9 +128,33 @@ def _divide(call: _Call) -> Formula:
 def _power(call: _Call) -> Formula:
     x, root = call.x, Op.SQRT(call.x)
     powers = {1: x, 2: x * x, 3: x * x * x, 0.5: root, -0.5: 1.0 / root, -1: 1.0 / x}
-    if call.named["exponent"] not in powers:
+    exponent = call.named["exponent"]
+    if isinstance(exponent, float) and math.isfinite(exponent) and exponent % 1 and exponent not in powers:
+        return Op.EXP(Op.LOG(x) * exponent)
+    if exponent not in powers:
         raise _Declined
-    return powers[call.named["exponent"]]
+    return powers[exponent]
+
+
+def _power_of_number(call: _Call) -> Formula:
+    base = call.named["self"]
+    if not isinstance(base, int | float) or not 0 < base < math.inf or base == 1:
+        raise _Declined
+    return Op.EXP2(call["exponent"] * math.log2(base))
+
+
+def _interpolate(call: _Call) -> Formula:
+    """From the nearer end, so that both are exact."""
+    start, end, weight = call.x, call["end"], call["weight"].to(Type.FLOAT)
+    ahead, back = start + weight * (end - start), end - (end - start) * (1.0 - weight)
+    if weight.op is Op.CONSTANT:
+        return ahead if abs(weight.number) < 0.5 else back
+    return where(abs(weight) < 0.5, ahead, back)
+
+
+def _log_add_exp(call: _Call) -> Formula:
+    x, y = call.x, call["other"]
+    return Op.MAX(x, y) + Op.LOG1P(Op.EXP(where(Op.EQ(x, y), 0.0, -abs(x - y))))  # both may be infinite
 
 
 def _compare(call: _Call) -> Formula:
@@ -175,6 +200,7 @@ _RULES: dict[Any, Callable[[_Call], Formula]] = {
     ),
     aten.abs: _unary(Op.ABS),
     aten.add: lambda c: c.x + c.times("alpha", c["other"]),
+    aten.addcdiv: lambda c: c.x + c.times("value", c["tensor1"] / c["tensor2"]),
     aten.addcmul: lambda c: c.x + c.times("value", c["tensor1"] * c["tensor2"]),
     aten.celu: lambda c: where(c.x > 0, c.x, c["alpha"] * Op.EXPM1(c.x / c["alpha"])),
     aten.clamp: lambda c: _clamped(c.x, *(None if c.named[end] is None else c[end] for end in ("min", "max"))),
@@ -186,6 +212,7 @@ _RULES: dict[Any, Callable[[_Call], Formula]] = {
     aten.elu: lambda c: c.times("scale", where(c.x > 0, c.x, c["alpha"] * Op.EXPM1(c.times("input_scale", c.x)))),
     aten.erf: _unary(Op.ERF),
     aten.exp: _unary(Op.EXP),
+    aten.exp2: _unary(Op.EXP2),
     aten.expm1: _unary(Op.EXPM1),
     aten.gelu: lambda c: Op.GELU_TANH(c.x) if c.named["approximate"] == "tanh" else Op.GELU(c.x),
     aten.hardshrink: lambda c: where(abs(c.x) <= c["lambd"], 0.0, c.x),
@@ -193,13 +220,16 @@ _RULES: dict[Any, Callable[[_Call], Formula]] = {
     aten.hardswish: lambda c: c.x * Op.HARDSIGMOID(c.x),
     aten.hardtanh: lambda c: _clamped(c.x, c["min_val"], c["max_val"]),
     aten.leaky_relu: lambda c: where(c.x > 0, c.x, c.x * c["negative_slope"]),
+    aten.lerp: _interpolate,
     aten.log: _unary(Op.LOG),
     aten.log1p: _unary(Op.LOG1P),
     aten.log_sigmoid: lambda c: -Op.SOFTPLUS(-c.x, 20.0),
+    aten.logaddexp: _log_add_exp,
     aten.masked_fill: lambda c: where(c["mask"], c["value"], c.x),
     aten.mish: _unary(Op.MISH),
     aten.mul: _binary(Op.MUL),
     aten.neg: _unary(Op.NEG),
+    aten.pow.Scalar: _power_of_number,
     aten.pow.Tensor_Scalar: _power,
     aten.reciprocal: lambda c: 1.0 / c.x,
     aten.relu: lambda c: Op.MAX(c.x, 0.0),

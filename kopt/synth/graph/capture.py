@@ -164,6 +164,7 @@ def _tracing(module: nn.Module, recorder: Recorder) -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(False)  # or a transformer layer in eval mode is one opaque call
         stack.callback(torch.backends.mha.set_fastpath_enabled, was_enabled)
         stack.enter_context(mock.patch.object(FakeTensor, "tolist", lambda tensor: recorder.to_list(tensor)))
+        stack.enter_context(mock.patch.object(FakeTensor, "numpy", lambda tensor: recorder.to_numpy(tensor)))
         stack.enter_context(mock.patch.object(FakeTensor, "__iter__", lambda tensor: recorder.rows_of(tensor)))
         stack.enter_context(mock.patch.object(torch.SymBool, "__bool__", lambda question: recorder.answer(question)))
         # It compares a mask with the causal one only to give a hint.

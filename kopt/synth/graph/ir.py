@@ -313,6 +313,10 @@ class Graph:
         given = {path: copies[each] if isinstance(each, fx.Node) else each for path, each in self.arguments.items()}
         return replace(self, fx=twin, arguments=given)
 
+    def adopt(self, trial: Graph) -> None:
+        """Becomes a copy of itself, on which edits have turned out well. Its former nodes are no longer its own."""
+        vars(self).update(vars(trial))
+
 
 def _is_own(result: Any, given: Sequence[Any]) -> bool:
     """Whether it is one tensor, in memory of its own."""

@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
@@ -23,7 +24,7 @@ from kopt.synth.graph.running import values_of_constant
 from kopt.synth.graph.shapes import infer, inner_operators, leaves_of
 from kopt.synth.graph.shortcuts import answer_without_data
 from kopt.synth.graph.sizes import SYMBOLIC, Formula, depends_on_data, is_fixed
-from kopt.synth.graph.skips import answer_for_busy_expert, count_of_listed
+from kopt.synth.graph.skips import answer_for_busy_expert, count_of_bins, count_of_listed
 from kopt.synth.graph.state import fake
 
 aten = torch.ops.aten
@@ -79,6 +80,8 @@ class Recorder(TorchDispatchMode):
                 numbers = values_of_constant(self.graph, self._node_of(args[0]), self.graph.written_storages())
                 if len(numbers) == 1:  # such as the number of an expert, taken from a range
                     return int(numbers[0])
+        if func is aten.bincount.default and (counts := self._count_choices(*args, **kwargs)) is not None:
+            return counts
         if autocast := _autocast_within(func, args, kwargs):
             with autocast, self:
                 return func.decompose(*args, **kwargs)
@@ -103,6 +106,12 @@ class Recorder(TorchDispatchMode):
         self._record(torch.Tensor.tolist, (tensor,), {}, numbers, self.graph.sizes.take_drawn())
         return numbers
 
+    def to_numpy(self, tensor: torch.Tensor) -> np.ndarray:
+        """Counts that the host reads, as Python's numbers."""
+        if tensor.dtype != torch.int64 or tensor.dim() != 1:
+            raise NotCapturable("forward computes with NumPy")
+        return np.fromiter(self.to_list(tensor), object)
+
     def rows_of(self, tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         if (count := self._count_of_listed(tensor)) is not None:
             tensor = torch.arange(count, dtype=tensor.dtype, device=tensor.device).view(count, *tensor.shape[1:])
@@ -118,6 +127,15 @@ class Recorder(TorchDispatchMode):
                 if (answer := answer_for_busy_expert(self.graph, question.node.expr, self._drawn)) is not None:
                     return answer
         return question.node.bool_()
+
+    def _count_choices(self, ids: torch.Tensor, weights: Any = None, minlength: int = 0) -> torch.Tensor | None:
+        """`bincount` waits for the device to learn its length, which is known for a router's choices."""
+        if weights is not None or ids.dtype != torch.int64 or ids.dim() != 1 or id(ids) not in self._known:
+            return None
+        with _disable_current_modes():
+            count = count_of_bins(self.graph, self._node_of(ids), minlength)
+        with self:
+            return None if count is None else ids.new_zeros(count).scatter_add(0, ids, torch.ones_like(ids))
 
     def _count_of_listed(self, tensor: torch.Tensor) -> int | None:
         is_list = tensor.dim() in (1, 2) and depends_on_data(tensor.shape[0]) and id(tensor) in self._known

@@ -18,10 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kopt.export.runtime.flatten import map_tensors
 from kopt.records import Sizes
 from kopt.synth.graph.effects import NotCapturable
-from kopt.synth.graph.ir import Graph, is_call, is_view, value
+from kopt.synth.graph.ir import Graph, arguments, is_call, is_view, value
 from kopt.synth.graph.running import steps_to
 from kopt.synth.graph.shortcuts import agrees_with_module
-from kopt.synth.graph.sizes import is_fixed
+from kopt.synth.graph.sizes import Size, is_fixed
 
 aten = torch.ops.aten
 
@@ -46,11 +46,11 @@ def answer_for_busy_expert(graph: Graph, condition: Any, drawn: Mapping[Any, fx.
 
     `drawn` gives the node behind each symbol that depends on the data.
     """
-    symbols = list(condition.free_symbols & drawn.keys())
-    if graph.shortcuts is None or len(symbols) != 1 or not _follows_routing(drawn[symbols[0]]):
+    symbols = condition.free_symbols & drawn.keys()
+    if graph.shortcuts is None or not symbols or not all(_follows_routing(drawn[each]) for each in symbols):
         return None
-    amounts = _amounts(drawn[symbols[0]])
-    answers = [condition.subs(symbols[0], int(each)) for each in amounts or ()]
+    amounts = [_amounts(drawn[each]) or () for each in symbols]
+    answers = [condition.subs(zip(symbols, map(int, each), strict=True)) for each in zip(*amounts, strict=False)]
     if not answers or {*answers} != {sympy.true, sympy.false} or len({*answers[1:]}) > 1:
         return None
     graph.visits_idle_experts = True
@@ -67,16 +67,33 @@ def count_of_listed(graph: Graph, listing: fx.Node) -> int | None:
         amounts = _amounts(listing.args[0]) if value(listing.args[0]).dim() == 1 else None
         count = value(listing.args[0]).shape[0] if amounts and not amounts[0] and all(amounts[1:]) else None
     elif is_call(listing, aten._unique2) and not value(listing.args[0]).is_floating_point():
-        ranking = listing.args[0]
-        while is_call(ranking, operator.getitem, aten.reshape, aten.flatten):
-            ranking = ranking.args[0]
-        count = value(ranking.args[0]).shape[-1] if is_call(ranking, *_RANKINGS) else None
+        count = _count_of_choices(listing.args[0])
     else:
         return None
     if count is None or not is_fixed(count) or count > _MOST_EXPERTS:
         return None
     graph.visits_idle_experts = True
     return count
+
+
+def count_of_bins(graph: Graph, ids: fx.Node, least: int) -> int | None:
+    """The length of their `bincount`, if they are a router's choices."""
+    count = _count_of_choices(ids)
+    if count is None or not is_fixed(count) or not is_fixed(least) or count > _MOST_EXPERTS:
+        return None
+    if count > least and graph.shortcuts is None:
+        return None
+    graph.visits_idle_experts |= count > least  # the module's own ends with the last expert that is busy
+    return max(count, least)
+
+
+def _count_of_choices(ids: fx.Node) -> Size | None:
+    while is_call(ids, operator.getitem, aten.reshape, aten.flatten, aten.contiguous) or _is_plain_view(ids):
+        ids = ids.args[0]
+    if not is_call(ids, aten.topk, aten.argmax, aten.max.dim) or arguments(ids)["dim"] is None:
+        return None
+    scores = value(ids.args[0])
+    return scores.shape[arguments(ids)["dim"]] if scores.is_floating_point() else None
 
 
 def _is_plain_view(node: fx.Node) -> bool:
@@ -95,6 +112,8 @@ def _amounts(node: fx.Node) -> list[float] | None:
     """Its value at each of `_AMOUNTS`, if it follows from a count of tokens."""
     if is_call(node, aten.sym_size, *_COUNTS):
         return [bool(each) for each in _AMOUNTS] if is_call(node, aten.any) else list(_AMOUNTS)
+    if (ends := _place_among_ends(node)) is not None:
+        return [each * (ends + 1) for each in _AMOUNTS]
     carriers = (operator.getitem, torch.Tensor.tolist, aten.item, aten.to, aten.unbind, aten.slice)
     if is_call(node, *carriers) or _is_plain_view(node):
         return _amounts(node.args[0])
@@ -103,6 +122,17 @@ def _amounts(node: fx.Node) -> list[float] | None:
         return [not each for each in amounts]
     compare = _COMPARISONS.get(getattr(node.target, "overloadpacket", None))
     return [compare(each, node.args[1]) for each in amounts] if amounts and compare else None
+
+
+def _place_among_ends(node: fx.Node) -> int | None:
+    """If it is one of the running totals of the experts' counts."""
+    if not is_call(node, operator.getitem, aten.select.int):
+        return None
+    ends = node.args[0]
+    while is_call(ends, torch.Tensor.tolist, aten.to, aten.unbind):
+        ends = ends.args[0]
+    is_total = is_call(ends, aten.cumsum) and value(ends).dim() == 1 and _amounts(ends.args[0]) == list(_AMOUNTS)
+    return node.args[-1] % value(ends).shape[0] if is_total else None
 
 
 def confirm_skips(graph: Graph, build: Callable[[], nn.Module], inputs: Callable[[Sizes], Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from kopt.synth.codegen.formulas import is_pointwise
+from kopt.synth.codegen.formulas import FLOATS, is_pointwise
 from kopt.synth.codegen.grids import ceil_div, power_of_two
 from kopt.synth.codegen.knobs import Footprint, Knobs, Setting
 from kopt.synth.codegen.uses import Name, Use
@@ -16,8 +16,8 @@ from kopt.synth.context import Context
 from kopt.synth.elements import indices
 from kopt.synth.elements.indices import Index
 from kopt.synth.elements.reader import root_of
-from kopt.synth.elements.values import Kind, Value
-from kopt.synth.graph.ir import Graph, value
+from kopt.synth.elements.values import Kind, Value, loads_in
+from kopt.synth.graph.ir import Graph, only_user, storages, value
 from kopt.synth.graph.ordering import move_before
 from kopt.synth.graph.sizes import is_fixed
 from kopt.synth.graph.specs import dense_spec
@@ -32,6 +32,7 @@ from kopt.synth.kernels.decode.inlining import (
 )
 from kopt.synth.kernels.decode.projections import Columns, Projection, row_stride, rows_of
 from kopt.synth.patterns.linears import sharing_input
+from kopt.synth.patterns.norms import Norm
 
 aten = torch.ops.aten
 
@@ -54,18 +55,39 @@ def substitute(graph: Graph, projection: Projection, context: Context) -> None:
         graph.replace(old, new)
 
 
+def substitute_norm(graph: Graph, norm: Norm, context: Context) -> None:
+    """One that no projection took, as after a block, with the residual that is added to it."""
+    end = norm.result
+    while (user := only_user(end)) and is_pointwise(user) and value(user).shape == value(end).shape:
+        end = user
+    tensor = value(end)
+    if not tensor.is_contiguous() or tensor.dtype not in FLOATS or tensor.shape[-1] > _LONGEST_VECTOR:
+        return
+    if storages(end) & graph.written_storages() or graph.is_weight(end):
+        return
+    element, calls = _row_of(graph, end, set(end.users), end)
+    if not any(each.detail in (end, norm.result) for each in loads_in([element])):
+        with graph.before(end):
+            rows = _prepared(graph, end, element, calls, context)
+            graph.replace(end, graph.call(aten.view.default, rows, list(tensor.shape)))
+
+
+def _row_of(graph: Graph, x: fx.Node, readers: set[fx.Node], place: fx.Node) -> tuple[Value, list[fx.Node]]:
+    """Its element at a "row" and a "column", through the calls that only these readers need; and those calls."""
+    calls = {each for each in serving([x], readers) if graph.can_delay(each, place) or each is place}
+    *rows, depth = value(x).shape
+    reader = NormReader(graph, calls, depth, place)
+    position = [*indices.unflatten(Index.counting("row", rows_of(x)), rows), Index.counting("column", depth)]
+    return reader.element(x, position), operations_in([reader])
+
+
 def _launch(graph: Graph, projection: Projection, place: fx.Node, context: Context) -> fx.Node:
     x, linear = projection.input, projection.parts[0].linear
     rows, depth, dtype = rows_of(x), value(x).shape[-1], value(x).dtype
     most = 2 * _MOST_VECTORS if dtype == torch.float32 else _MOST_VECTORS
     is_vector = is_fixed(rows) and rows <= most and depth <= _LONGEST_VECTOR
     # Its siblings compute the same calls for themselves, which is cheaper than a kernel between.
-    readers = {each.node for each in sharing_input(linear)}
-    calls = {each for each in serving([x], readers) if graph.can_delay(each, place)}
-    reader = NormReader(graph, calls, depth, place)
-    position = [*indices.unflatten(Index.counting("row", rows), value(x).shape[:-1]), Index.counting("column", depth)]
-    element = reader.element(x, position)
-    before = operations_in([reader])
+    element, before = _row_of(graph, x, {each.node for each in sharing_input(linear)}, place)
     if not is_vector:
         x, before = _prepared(graph, x, element, before, context), []
 

@@ -65,10 +65,14 @@ def is_decoding(graph: Graph, linear: Linear) -> bool:
     x, weight = value([linear.input, linear.weight])
     if x.dtype not in FLOATS or x.dtype != weight.dtype or sizes_in([*weight.shape, *weight.stride()]):
         return False
-    if any(map(depends_on_data, x.shape)) or weight.numel() == 0 or graph.is_weight(linear.node):
+    if weight.numel() == 0 or not has_few_rows(linear.input):
         return False
-    most = _MOST_FP32_ROWS if x.dtype == torch.float32 else _MOST_ROWS
-    return largest(rows_of(linear.input)) <= most and value(linear.node).is_contiguous()
+    return value(linear.node).is_contiguous() and not graph.is_weight(linear.node)
+
+
+def has_few_rows(node: fx.Node) -> bool:
+    most = _MOST_FP32_ROWS if value(node).dtype == torch.float32 else _MOST_ROWS
+    return not any(map(depends_on_data, value(node).shape)) and largest(rows_of(node)) <= most
 
 
 def after_many_tokens(graph: Graph) -> set[fx.Node]:

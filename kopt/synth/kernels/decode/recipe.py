@@ -10,9 +10,11 @@ from kopt.synth.kernels.decode import attention, launches, projections
 from kopt.synth.kernels.decode.lengths import advance_lengths_last
 from kopt.synth.patterns.attention import ANCHORS, Attention, attention_at
 from kopt.synth.patterns.linears import LINEARS, linear_of
+from kopt.synth.patterns.norms import find_norms
 
 
 def rewrite(graph: Graph, context: Context) -> None:
+    edits = graph.edits
     if any(_cached_attentions(graph)):
         advance_lengths_last(graph, context)
     for found in _cached_attentions(graph):
@@ -21,6 +23,9 @@ def rewrite(graph: Graph, context: Context) -> None:
     for node in graph.find(*LINEARS):
         if node not in later and (linear := linear_of(node)) and projections.is_decoding(graph, linear):
             launches.substitute(graph, projections.projection_at(graph, linear), context)
+    for norm in find_norms(graph).values() if graph.edits > edits else ():
+        if not norm.result._erased and projections.has_few_rows(norm.result):
+            launches.substitute_norm(graph, norm, context)
 
 
 def _cached_attentions(graph: Graph) -> Iterator[Attention]:

@@ -120,14 +120,14 @@ def mix_expert_results(
     token = tl.program_id(0).to(INDEX) + tl.zeros((1,), INDEX)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     y = tl.zeros((BLOCK,), tl.float32)
-    for slot in tl.static_range(slots):
+    for slot in tl.range(slots, loop_unroll_factor=min(slots, 8)):
         pair = token * slots + slot
         expert = tl.load(ids + pair * stride)
         is_served = (expert >= 0) & (expert < count)
         result = tl.load(results + pair * width + column, mask=is_served & (column < width), other=0.0).to(tl.float32)
         if read_scale is not None:
             result *= read_scale(token, tl.where(is_served, expert if BY_EXPERT else slot, 0), operands)
-        y += result
+        y += tl.where(is_served, result, 0.0)
     write(out, y, token, column, operands)
 
 

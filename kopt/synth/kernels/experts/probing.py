@@ -52,6 +52,8 @@ def probe(graph: Graph, region: Region) -> Mixture | None:
     count = value(experts[0].last.weight).shape[0] if experts[0].is_grouped else len(experts)
     if count < 2 or region.slots > count or (experts[0].is_grouped and len(experts) > 1):
         return None
+    if region.is_masked and region.slots != count:
+        return None
     ranges, choices = graph.sizes.domain.ranges, ranked_among(region.ids)
     if choices is not None and not is_fixed(choices):
         return None
@@ -67,7 +69,7 @@ def probe(graph: Graph, region: Region) -> Mixture | None:
             fitting = [each for each in fitting if largest.holds(each, values)]
     except _FAILURES:
         return None
-    if not fitting or choices is not None:
+    if not fitting or choices is not None or region.is_masked:
         return next(iter(fitting), None)
 
     def ignores(*strays: int) -> bool:
@@ -93,6 +95,8 @@ class _Probe:
 
     def routing(self, choices: int, is_distinct: bool, stray: int | None = None) -> Tensor:
         slots = self.region.slots
+        if self.region.is_masked:
+            return torch.rand(self.tokens, slots, generator=self.random, device="cpu") < 0.5
         if is_distinct:
             return torch.rand(self.tokens, choices, generator=self.random, device="cpu").topk(slots).indices
         ids = torch.randint(choices, (self.tokens, slots), generator=self.random, device="cpu")
@@ -103,6 +107,10 @@ class _Probe:
     def lopsided_routings(self, choices: int) -> Iterator[Tensor]:
         """Every token goes to the same experts. With few tokens, only these routings reach them all."""
         slots = self.region.slots
+        if self.region.is_masked:
+            slot = torch.arange(slots, device="cpu").repeat(self.tokens, 1)
+            yield from (slot >= 0, slot == 0, slot == slots - 1)
+            return
         firsts = range(0, choices, slots) if self.tokens * slots < 8 * choices else (0, choices - slots)
         for first in firsts:
             yield ((first + torch.arange(slots, device="cpu")) % choices).repeat(self.tokens, 1)
@@ -139,10 +147,13 @@ class _Probe:
             return values[node].reshape(self.tokens, -1)
 
         ids = rows(self.region.ids).long()
-        scale = ((ids >= 0) & (ids < self.count)).double()
+        ids = torch.arange(self.count, device="cpu").where(ids > 0, -1) if self.region.is_masked else ids
+        is_served = (ids >= 0) & (ids < self.count)
+        scale = is_served.double()
         if mixture.scale is not None:
             given = rows(mixture.scale)
-            scale = scale * (given.gather(1, ids.clamp(0, self.count - 1)) if mixture.is_scaled_by_expert else given)
+            given = given.gather(1, ids.clamp(0, self.count - 1)) if mixture.is_scaled_by_expert else given
+            scale = given.where(is_served, 0.0)
         wanted = (_stand_in(rows(mixture.x)[:, None], ids[..., None]) * scale[..., None]).sum(1)
         wanted = wanted if mixture.base is None else wanted + rows(mixture.base)
         got = rows(self.region.result)

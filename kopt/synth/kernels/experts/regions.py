@@ -14,9 +14,9 @@ import torch
 from torch import fx
 
 from kopt.synth.codegen.formulas import CASTS
-from kopt.synth.graph.ir import Graph, is_call, is_random, is_view, storages, value, written_by
+from kopt.synth.graph.ir import Graph, is_call, is_random, is_view, reads_data, storages, value, written_by
 from kopt.synth.graph.shapes import sizes_in
-from kopt.synth.graph.sizes import Size, depends_on_data
+from kopt.synth.graph.sizes import Size, depends_on_data, is_fixed
 from kopt.synth.kernels.experts.networks import Network
 
 aten = torch.ops.aten
@@ -30,9 +30,9 @@ _REPEATS = (aten.repeat, aten.repeat_interleave, aten.stack)
 _WEIGHINGS = (aten.mul, aten.where, aten.einsum, aten.matmul, aten.bmm, aten.index, aten.gather, aten.masked_fill)
 _LINEAR = (
     *(*_COPIES, *_REPEATS, *_WEIGHINGS, aten.cat, aten.add, aten.add_, aten.mul_, aten.sum, aten.copy_, aten.copy),
-    *(aten.index_select, aten.take_along_dim, aten.masked_select, aten.masked_fill_),
-    *(aten.index_add, aten.index_put, aten.index_copy, aten.scatter, aten.scatter_add),
-    *(aten.index_add_, aten.index_put_, aten.index_copy_, aten.scatter_, aten.scatter_add_),
+    *(aten.index_select, aten.take_along_dim, aten.masked_select, aten.masked_fill_, aten.slice, aten.narrow),
+    *(aten.index_add, aten.index_put, aten.index_copy, aten.scatter, aten.scatter_add, aten.scatter_reduce),
+    *(aten.index_add_, aten.index_put_, aten.index_copy_, aten.scatter_, aten.scatter_add_, aten.scatter_reduce_),
 )
 _NORMALISATIONS = (aten.div, aten.div_, aten.softmax)
 _MOST_ENDS = 6  # that are tried for one routing
@@ -40,7 +40,7 @@ _MOST_ENDS = 6  # that are tried for one routing
 
 @dataclass(frozen=True)
 class Region:
-    ids: fx.Node  # the experts that each token has chosen
+    ids: fx.Node  # the experts that each token has chosen, or a mask with a slot for every expert
     tokens: Size
     slots: int  # how many each has chosen
     networks: tuple[Network, ...]
@@ -51,15 +51,30 @@ class Region:
     def result(self) -> fx.Node:
         return self.calls[-1]
 
+    @property
+    def is_masked(self) -> bool:
+        return value(self.ids).dtype == torch.bool
+
 
 def routings(graph: Graph) -> Iterator[fx.Node]:
-    """The tensors of integers that may name experts."""
+    """The tensors of integers that may name experts, and then the masks that may choose them."""
     for node in graph.nodes:
         tensor = node.meta.get("val")
         if node._erased or not torch.is_tensor(tensor) or tensor.dtype not in (torch.int64, torch.int32):
             continue
         if tensor.dim() and _is_static(node) and (node.meta.get("kind") == "input" or ranked_among(node)):
             yield node
+    for node in graph.nodes if any(map(reads_data, graph.nodes)) else ():
+        tensor = node.meta.get("val")
+        is_mask = not node._erased and torch.is_tensor(tensor) and tensor.dtype == torch.bool and tensor.dim() > 1
+        if is_mask and _is_static(node) and is_fixed(tensor.shape[-1]) and _is_cut_up(node):
+            yield node
+
+
+def _is_cut_up(mask: fx.Node) -> bool:
+    cuts = [each for each in mask.users if is_call(each, aten.select, aten.unbind, aten.slice)]
+    views = (each for each in mask.users if each not in cuts and _is_move(each))
+    return len(cuts) > 1 or any(is_call(each, aten.unbind) for each in cuts) or any(map(_is_cut_up, views))
 
 
 def ranked_among(ids: fx.Node) -> Size | None:

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from kopt.synth.codegen.formulas import CASTS, FLOATS, constant_of, pointwise_of
+from kopt.synth.elements.reader import is_widening
 from kopt.synth.graph.ir import Graph, arguments, is_call, storages, value
 from kopt.synth.graph.shapes import sizes_in
 from kopt.synth.graph.sizes import Size, depends_on_data, is_fixed
@@ -95,15 +96,28 @@ def match(graph: Graph, matmul: fx.Node) -> Head | None:
         return None
     if value(weight).dtype != value(x).dtype or any(map(depends_on_data, sizes_in(value([x, weight])))):
         return None
-    steps = [matmul]
-    while len(steps[-1].users) == 1 and _is_step(user := next(iter(steps[-1].users)), steps[-1]):
-        steps.append(user)
+    steps = steps_from(matmul)
     readings = _readings_of(steps[-1])
     if not readings or any(storages(each) & graph.written_storages() for each in steps):
         return None
     if not graph.can_delay_all(steps, readings[-1].node):
         return None
-    return Head(matmul, x, weight, summed == -2, bias, tuple(steps[1:]), readings)
+    is_transposed = summed == -2
+    if is_call(weight, aten.t, aten.numpy_T, aten.mT):
+        weight, is_transposed = weight.args[0], not is_transposed
+    # Products of 16-bit numbers are exact in fp32, so tensor cores need no wider copies.
+    casts = [each for each in (x, weight) if is_widening(each) and graph.can_delay(each, readings[-1].node)]
+    if len(casts) == 2 and value(x.args[0]).dtype == value(weight.args[0]).dtype:
+        x, weight = x.args[0], weight.args[0]
+    return Head(matmul, x, weight, is_transposed, bias, tuple(steps[1:]), readings)
+
+
+def steps_from(matmul: fx.Node) -> list[fx.Node]:
+    """It, and the calls that turn its result into logits."""
+    steps = [matmul]
+    while len(steps[-1].users) == 1 and _is_step(user := next(iter(steps[-1].users)), steps[-1]):
+        steps.append(user)
+    return steps
 
 
 def _is_step(node: fx.Node, source: fx.Node) -> bool:

@@ -14,9 +14,10 @@ from torch import fx
 from kopt.synth.codegen.formulas import HALVES
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, value
-from kopt.synth.graph.sizes import largest
+from kopt.synth.graph.sizes import depends_on_data, largest
 from kopt.synth.kernels.head.launches import Factors, pick_logits, reduce_logits
-from kopt.synth.kernels.head.matching import Form, Head, Reading, Shift, match
+from kopt.synth.kernels.head.matching import Form, Head, Reading, Shift, match, steps_from
+from kopt.synth.kernels.head.respelling import cuts_rows, ignore_in_place_of_filtering, multiply_for_each_piece
 from kopt.synth.kernels.matmul.matching import TARGETS
 
 aten = torch.ops.aten
@@ -28,15 +29,34 @@ NO_REDUCTION, MEAN = 0, 1
 
 def rewrite(graph: Graph, context: Context) -> None:
     for node in graph.find(*TARGETS):
-        head = match(graph, node)
-        if head is None or largest(head.classes) < LEAST_CLASSES or largest(head.rows) <= FEW_ROWS:
-            continue
-        if context.target.has_tensor_cores and value(head.x).dtype not in HALVES:
-            continue  # an fp32 matmul gains more from its fp16 planes
-        weightings = {arguments(each.node).get("weight") for each in head.readings if "total" in needs_of(each)}
-        class_weights = next(iter(weightings), None)
-        if len(weightings) <= 1 and (class_weights is None or class_weights < head.readings[0].node):
-            _substitute(graph, head, class_weights, context)
+        _fuse(graph, node, context)
+    for respell in (multiply_for_each_piece, ignore_in_place_of_filtering):
+        if any(map(_may_be_cut_up, graph.find(*TARGETS))):
+            trial = graph.copy()
+            matmuls = [new for node in filter(_may_be_cut_up, trial.find(*TARGETS)) for new in respell(trial, node)]
+            if matmuls and all(_fuse(trial, each, context) for each in matmuls):
+                graph.adopt(trial)
+
+
+def _may_be_cut_up(matmul: fx.Node) -> bool:
+    """A quick test, which spares most graphs a copy."""
+    if not value(matmul).dim() or depends_on_data(value(matmul).numel()):
+        return False
+    return largest(value(matmul).shape[-1]) >= LEAST_CLASSES and any(map(cuts_rows, steps_from(matmul)[-1].users))
+
+
+def _fuse(graph: Graph, matmul: fx.Node, context: Context) -> bool:
+    head = match(graph, matmul)
+    if head is None or largest(head.classes) < LEAST_CLASSES or largest(head.rows) <= FEW_ROWS:
+        return False
+    if context.target.has_tensor_cores and value(head.x).dtype not in HALVES:
+        return False  # an fp32 matmul gains more from its fp16 planes
+    weightings = {arguments(each.node).get("weight") for each in head.readings if "total" in needs_of(each)}
+    class_weights = next(iter(weightings), None)
+    if len(weightings) > 1 or (class_weights is not None and class_weights > head.readings[0].node):
+        return False
+    _substitute(graph, head, class_weights, context)
+    return True
 
 
 def needs_of(reading: Reading) -> set[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import string
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,21 +11,25 @@ import torch
 from torch import fx
 
 from kopt.synth.codegen.formulas import COMPARISONS, FLOATS, pointwise_of, rounded
-from kopt.synth.codegen.opcodes import Formula, X, Y, constant
+from kopt.synth.codegen.opcodes import Formula, Op, X, Y, constant
 from kopt.synth.codegen.pointwise import operation_of
 from kopt.synth.graph.ir import arguments, is_call, value
 from kopt.synth.graph.sizes import is_fixed
 from kopt.synth.kernels.scan.axes import Axis, Mismatch, resolved, unify
 from kopt.synth.kernels.scan.loops import fill_of
 from kopt.synth.kernels.scan.step import Kind
+from kopt.synth.patterns.contractions import ADDED, CONTRACTIONS, equation_of
 
 aten = torch.ops.aten
 
 RESHAPES = (aten.reshape, aten.view, aten._unsafe_view, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze)
 _CUTS = (aten.select, aten.slice, aten.narrow)
 _COPIES = (aten.contiguous, aten.clone, aten.alias)
-_REDUCTIONS = {aten.sum.dim_IntList: Kind.SUM, aten.mean.dim: Kind.SUM, aten.amax.default: Kind.MAX}
-_CONTRACTIONS = (aten.matmul.default, aten.bmm.default, aten.mm.default, aten.outer.default, aten.einsum.default)
+_REDUCTIONS = {
+    **dict.fromkeys((aten.sum.dim_IntList, aten.mean.dim, aten.linalg_vector_norm.default), Kind.SUM),
+    aten.amax.default: Kind.MAX,
+}
+_LIKE_OTHERS = (aten.expand_as, aten.view_as, aten.reshape_as)  # these read only their second tensor's shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,11 +62,11 @@ def filled(number: float, dims: tuple[Axis, ...]) -> Shaped:
 
 
 def reduces(node: fx.Node) -> bool:
-    if is_call(node, *_CONTRACTIONS):
-        inputs, output = _subscripts(node)
+    if is_call(node, *CONTRACTIONS):
+        inputs, output, factors = equation_of(node)
         pairs = (
             pair
-            for labels, each in zip(inputs, _factors(node), strict=True)
+            for labels, each in zip(inputs, factors, strict=True)
             for pair in zip(labels, value(each).shape, strict=True)
         )
         return any(label not in output and size != 1 for label, size in pairs)
@@ -80,9 +83,12 @@ def interpret(node: fx.Node, read: Read, seen: list[Sequence[Axis]]) -> Shaped |
     if call := pointwise_of(node, as_floats=True):
         is_inexact = is_call(node, *COMPARISONS) and not all(each.is_floating_point() for each in value(call.inputs))
         return None if is_inexact else _pointwise(node, call.formula, [read(each) for each in call.inputs])
-    if is_call(node, *_CONTRACTIONS):
-        return _contraction(node, [read(each) for each in _factors(node)], seen)
-    if len(node.all_input_nodes) != 1 or not torch.is_tensor(value(node.args[0])):
+    if is_call(node, *CONTRACTIONS):
+        product = _contraction(node, read, seen)
+        return _added(node, product, read) if product and is_call(node, *ADDED) else product
+    if (len(node.all_input_nodes) != 1 and not is_call(node, *_LIKE_OTHERS)) or not torch.is_tensor(
+        value(node.args[0])
+    ):
         return None
     if node.target in _REDUCTIONS:
         return _reduction(node, read(node.args[0]))
@@ -116,7 +122,12 @@ def _reduction(node: fx.Node, source: Shaped) -> Shaped | None:
     reduced = tuple(source.dims[each] for each in dims)
     if not all(is_fixed(each.size) for each in reduced):
         return None
-    expression = _reduced(_REDUCTIONS[node.target], source.expression, reduced)
+    expression, is_norm = source.expression, is_call(node, aten.linalg_vector_norm)
+    if is_norm and named["ord"] != 2:
+        return None
+    expression = Expression(Kind.APPLY, (expression,), X * X, name="square") if is_norm else expression
+    expression = _reduced(_REDUCTIONS[node.target], expression, reduced)
+    expression = Expression(Kind.APPLY, (expression,), Op.SQRT(X), name="norm") if is_norm else expression
     if is_call(node, aten.mean):
         expression = Expression(
             Kind.APPLY, (expression,), X * (1 / math.prod(each.size for each in reduced)), name="mean"
@@ -133,39 +144,16 @@ def _reduced(kind: Kind, expression: Expression, axes: Sequence[Axis]) -> Expres
     return Expression(kind, (expression,), dims=tuple(axes), name="total" if kind is Kind.SUM else "peak")
 
 
-def _factors(node: fx.Node) -> list[fx.Node]:
-    return list(node.args[1] if is_call(node, aten.einsum) else node.args[:2])
+def _added(node: fx.Node, product: Shaped, read: Read) -> Shaped:
+    beta, alpha = (arguments(node)[name] for name in ("beta", "alpha"))
+    if beta == 0:  # the first argument may then hold anything
+        return _pointwise(node, X * alpha, [product])
+    return _pointwise(node, X * alpha + Y * beta, [product, read(node.args[0])])
 
 
-def _subscripts(node: fx.Node) -> tuple[list[str], str]:
-    """As in `einsum`, with a letter for every dimension."""
-    ranks = [each.dim() for each in value(_factors(node))]
-    if is_call(node, aten.einsum):
-        equation = node.args[0].replace(" ", "")
-    elif is_call(node, aten.outer):
-        equation = "i,j->ij"
-    else:
-        left, right = ("...ik" if ranks[0] > 1 else "k"), ("...kj" if ranks[1] > 1 else "k")
-        equation = f"{left},{right}->...{'i' * (ranks[0] > 1)}{'j' * (ranks[1] > 1)}"
-    given, arrow, output = equation.partition("->")
-    spare = "".join(each for each in string.ascii_letters if each not in equation)
-    counts = [rank - len(labels.replace("...", "")) for rank, labels in zip(ranks, given.split(","), strict=True)]
-    batch = spare[: max(counts)]
-    inputs = [
-        labels.replace("...", batch[len(batch) - count :])
-        for labels, count in zip(given.split(","), counts, strict=True)
-    ]
-    output = output if arrow else "..." + "".join(sorted(x for x in given if x.isalpha() and given.count(x) == 1))
-    return inputs, output.replace("...", batch)
-
-
-def explicit_equation(node: fx.Node) -> tuple[list[str], str, list[fx.Node]] | None:
-    """A contraction's subscripts, those of its result, and its factors."""
-    return (*_subscripts(node), _factors(node)) if is_call(node, *_CONTRACTIONS) else None
-
-
-def _contraction(node: fx.Node, factors: list[Shaped], seen: list[Sequence[Axis]]) -> Shaped | None:
-    inputs, output = _subscripts(node)
+def _contraction(node: fx.Node, read: Read, seen: list[Sequence[Axis]]) -> Shaped | None:
+    inputs, output, tensors = equation_of(node)
+    factors = [read(each) for each in tensors]
     axes: dict[str, Axis] = {}
     for labels, factor in zip(inputs, factors, strict=True):
         for label, axis in zip(labels, factor.dims, strict=True):
@@ -173,7 +161,7 @@ def _contraction(node: fx.Node, factors: list[Shaped], seen: list[Sequence[Axis]
                 unify([axes.setdefault(label, axis)], [axis])
     summed = [axis for label, axis in axes.items() if label not in output]
     elements = math.prod(each.size for each in axes.values())
-    if summed and not any(each.numel() == elements for each in value(_factors(node))):
+    if summed and not any(each.numel() == elements for each in value(tensors)):
         return None  # a true matmul, which has more axes than any of its tensors
     seen.append(list(axes.values()))
     # Small factors first, so that their product can be taken apart from the state.
@@ -229,6 +217,9 @@ _VIEWS: dict[Any, Callable[[fx.Node, list[Axis]], Sequence[Axis]]] = {
     aten.numpy_T.default: lambda node, dims: dims[::-1],
     aten.movedim.int: _moved,
     aten.expand.default: _expanded,
+    aten.expand_as.default: _expanded,
+    aten.view_as.default: _reshaped,
+    aten.reshape_as.default: _reshaped,
     aten.repeat.default: _repeated,
     aten.repeat_interleave.self_int: _interleaved,
 }

@@ -11,8 +11,9 @@ from torch import fx
 
 from kopt.synth.codegen.formulas import CASTS
 from kopt.synth.graph.ir import Graph, arguments, is_call, value
-from kopt.synth.kernels.scan.expressions import RESHAPES, explicit_equation
+from kopt.synth.kernels.scan.expressions import RESHAPES
 from kopt.synth.kernels.scan.loops import Loop
+from kopt.synth.patterns.contractions import ADDED, CONTRACTIONS, equation_of
 
 aten = torch.ops.aten
 
@@ -20,7 +21,7 @@ _ON_ROWS = (aten.linear, aten.layer_norm, aten.rms_norm, aten.contiguous, aten.c
 _WITH_DIMS = (
     *(aten.softmax, aten.log_softmax, aten.logsumexp, aten.sum, aten.mean, aten.amax, aten.var, aten.cumsum, aten.glu),
     *(aten.linalg_vector_norm, aten.norm, aten.chunk, aten.split, aten.split_with_sizes, aten.unbind),
-    *(aten.select, aten.slice, aten.narrow, aten.transpose, aten.repeat_interleave.self_int),
+    *(aten.select, aten.slice, aten.narrow, aten.transpose, aten.repeat_interleave.self_int, aten.flip, aten.roll),
 )
 
 
@@ -57,13 +58,24 @@ class Lifter:
         shape = value(node).shape
         return self._shaped(self.lift(node), [1] * (rank - len(shape)) + list(shape)) if self.varies(node) else node
 
+    def _for_each_step(self, node: fx.Node) -> fx.Node:
+        if self.varies(node):
+            return self.lift(node)
+        return self.graph.call(aten.expand.default, node, [len(self.loop.steps), *value(node).shape])
+
     def _call(self, node: fx.Node) -> fx.Node:
         call, varying = self.graph.call, [each for each in node.all_input_nodes if self.varies(each)]
         if node in self.loop.carried:
             raise NotLiftable(node.name)
         if is_call(node, operator.getitem):
             return self.graph.item(self.lift(node.args[0]), node.args[1])
-        if is_call(node, *RESHAPES):
+        if is_call(node, aten.cat, aten.stack):
+            parts = [self._for_each_step(each) for each in node.args[0]]
+            return call(node.target, parts, arguments(node)["dim"] % value(node).dim() + 1)
+        if is_call(node, aten.group_norm) and varying == [node.args[0]]:
+            rows = call(aten.flatten.using_ints, self.lift(node.args[0]), 0, 1)
+            return self._shaped(call(node.target, rows, *node.args[1:], **node.kwargs), value(node).shape)
+        if is_call(node, *RESHAPES, aten.view_as, aten.reshape_as) and node.args[0] in varying:
             return self._shaped(self.lift(node.args[0]), value(node).shape)
         if is_call(node, aten.expand, aten.expand_as) and node.args[0] in varying:
             shape = [len(self.loop.steps), *value(node).shape]
@@ -77,8 +89,8 @@ class Lifter:
             return call(node.target, *args, **kwargs)
         if is_call(node, aten.matmul, aten.mm) and varying == [node.args[0]] and value(node.args[1]).dim() == 2:
             return call(aten.matmul.default, self.lift(node.args[0]), node.args[1])
-        if found := explicit_equation(node):
-            inputs, output, factors = found
+        if is_call(node, *CONTRACTIONS) and not is_call(node, *ADDED):
+            inputs, output, factors = equation_of(node)
             time = next(each for each in string.ascii_letters if each not in "".join(inputs))
             inputs = [time * self.varies(factor) + labels for labels, factor in zip(inputs, factors, strict=True)]
             factors = [self.lift(each) if self.varies(each) else each for each in factors]
@@ -92,7 +104,7 @@ class Lifter:
 
     def _along_dims(self, node: fx.Node) -> fx.Node:
         named, rank = arguments(node), value(node.args[0]).dim()
-        keys = [key for key in ("dim", "dim0", "dim1") if key in named]
+        keys = [key for key in ("dim", "dims", "dim0", "dim1") if key in named]
         if not keys or any(named[key] in (None, []) for key in keys):
             raise NotLiftable(node.name)
         named |= {key: fx.node.map_aggregate(named[key], lambda dim: dim % rank + 1) for key in keys}

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from kopt.synth.codegen.formulas import is_pointwise
+from kopt.synth.codegen.formulas import COMPARISONS, is_pointwise
 from kopt.synth.graph.ir import Graph, arguments, is_call, is_random, reads_data, storages, value, written_by
 from kopt.synth.graph.shapes import leaves_of
 from kopt.synth.graph.sizes import expression_of, is_fixed
@@ -27,6 +27,12 @@ FILLS = (
     *(aten.zeros, aten.ones, aten.full, aten.zeros_like, aten.ones_like, aten.full_like),
     *(aten.new_zeros, aten.new_ones, aten.new_full),
 )
+# Calls whose second argument may be a number, and the overloads that take a tensor in its place.
+WITH_TENSOR = {
+    **{each.Tensor: each.Tensor for each in (aten.add, aten.sub, aten.mul, aten.div)},
+    **{each.Scalar: each.Tensor for each in (aten.rsub, *COMPARISONS)},
+    aten.pow.Tensor_Scalar: aten.pow.Tensor_Tensor,
+}
 
 Instances = dict[fx.Node, fx.Node]  # for each call of the body, the one that does the same in some step
 
@@ -67,8 +73,11 @@ def slice_of(node: Any) -> Slice | None:
     return Slice(cut.args[0], dim % len(shape), index % int(shape[dim]))
 
 
-def find_loops(graph: Graph) -> Iterator[Loop]:
-    """A later one may be stale once an earlier one has been replaced."""
+def find_loops(graph: Graph, *, loosely: bool = False) -> Iterator[Loop]:
+    """A later one may be stale once an earlier one has been replaced.
+
+    Steps that are found `loosely` may differ in their numbers, and in the tensors that come from outside the loop.
+    """
     slices = {node: found for node in graph.nodes if (found := slice_of(node))}
     if len(slices) < LEAST_STEPS:
         return
@@ -85,12 +94,12 @@ def find_loops(graph: Graph) -> Iterator[Loop]:
     for group in dict.fromkeys(groups):
         own = {node: each for node, each in slices.items() if (each.source, each.dim) in group}
         for direction in (1, -1):
-            yield from _Unrolled(graph, own, direction).loops()
+            yield from _Unrolled(graph, own, direction, loosely).loops()
 
 
 class _Unrolled:
-    def __init__(self, graph: Graph, slices: Mapping[fx.Node, Slice], direction: int) -> None:
-        self.direction = direction
+    def __init__(self, graph: Graph, slices: Mapping[fx.Node, Slice], direction: int, loosely: bool) -> None:
+        self.direction, self.loosely = direction, loosely
         self.slices: dict[fx.Node, Slice] = {}
         self.times: dict[fx.Node, int] = {}
         self.calls: dict[int, list[fx.Node]] = defaultdict(list)
@@ -184,8 +193,10 @@ class _Unrolled:
 
         for node in body:
             mine = leaves_of((node.args, node.kwargs))
-            for candidate in (each for each in candidates if each.target == node.target):
-                theirs, bound = leaves_of((candidate.args, candidate.kwargs)), dict(given)
+            alike = [(each, each.args) for each in candidates if each.target == node.target]
+            alike += [(each, self._with_operands_of(node, each)) for each, _ in alike if self.loosely]
+            for candidate, args in alike:
+                theirs, bound = leaves_of((args, candidate.kwargs)), dict(given)
                 is_alike = len(mine) == len(theirs) and node.kwargs.keys() == candidate.kwargs.keys()
                 pairs = zip(mine, theirs, strict=False)
                 if is_alike and all(agrees(*pair, node, bound) for pair in pairs) and _shape(node) == _shape(candidate):
@@ -194,6 +205,22 @@ class _Unrolled:
                     candidates.append(candidates.pop(candidates.index(candidate)))
                     break
         return found, given
+
+    def _with_operands_of(self, node: fx.Node, candidate: fx.Node) -> tuple[Any, ...]:
+        """The candidate's arguments, with the node's in place of those that a table could hold."""
+
+        def may_differ(position: int, own: Any, other: Any) -> bool:
+            if type(own) in (int, float) and type(other) in (int, float):
+                return position == 1 and node.target in WITH_TENSOR
+            if not all(isinstance(each, fx.Node) and each not in self.times for each in (own, other)):
+                return False
+            mine, theirs = value([own, other])
+            is_tensor = torch.is_tensor(mine) and torch.is_tensor(theirs)
+            return is_tensor and (_shape(own), mine.dtype, mine.device) == (_shape(other), theirs.dtype, theirs.device)
+
+        pairs = enumerate(zip(node.args, candidate.args, strict=False))
+        kept = (own if may_differ(position, own, other) else other for position, (own, other) in pairs)
+        return (*kept, *candidate.args[len(node.args) :])
 
 
 def fill_of(node: Any) -> float | None:

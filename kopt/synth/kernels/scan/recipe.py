@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -13,12 +14,13 @@ from kopt.synth.codegen.uses import Use
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, is_view, storages, value
 from kopt.synth.graph.ordering import can_move_readers, restore_order
-from kopt.synth.kernels.scan.assignments import stack_assignments
+from kopt.synth.kernels.scan.assignments import join_growing_results, remove_writes
 from kopt.synth.kernels.scan.derivation import Derivation, NoScan, Uses
 from kopt.synth.kernels.scan.emit import Roles, launch_scan
 from kopt.synth.kernels.scan.lifting import Lifter, NotLiftable
-from kopt.synth.kernels.scan.loops import LEAST_STEPS, Loop, find_loops
+from kopt.synth.kernels.scan.loops import LEAST_STEPS, Loop, find_loops, slice_of
 from kopt.synth.kernels.scan.step import Scan
+from kopt.synth.kernels.scan.tables import tabulate
 
 aten = torch.ops.aten
 
@@ -26,13 +28,30 @@ Launching = Callable[[Graph, Scan, Roles, Use, Context], list[fx.Node]]
 
 
 def rewrite(graph: Graph, context: Context, launch: Launching = launch_scan) -> None:
-    if len(graph.writers()) >= LEAST_STEPS:
-        trial = graph.copy()
-        if stack_assignments(trial) and any(find_loops(trial)):
-            stack_assignments(graph)
-    while any(_roll(graph, loop, context, launch) for loop in find_loops(graph)):
-        graph.prune()
-        graph.refresh()
+    taken = Counter((each.source, each.dim) for each in set(map(slice_of, graph.nodes)) if each)
+    if max(taken.values(), default=0) < LEAST_STEPS:
+        return
+    trial = graph.copy()  # what prepares a loop is of no use unless that is then rolled
+    remove_writes(trial)
+    join_growing_results(trial)
+    edits = trial.edits
+    while _roll_one(trial, context, launch) or _roll_one_with_tables(trial, context, launch):
+        trial.prune()
+        trial.refresh()
+    if trial.edits > edits:
+        graph.adopt(trial)
+
+
+def _roll_one(graph: Graph, context: Context, launch: Launching) -> bool:
+    return any(_roll(graph, loop, context, launch) for loop in find_loops(graph))
+
+
+def _roll_one_with_tables(graph: Graph, context: Context, launch: Launching) -> bool:
+    trial = graph.copy()
+    if any(tabulate(trial, loop) for loop in find_loops(trial, loosely=True)) and _roll_one(trial, context, launch):
+        graph.adopt(trial)
+        return True
+    return False
 
 
 def _roll(graph: Graph, loop: Loop, context: Context, launch: Launching) -> bool:
