@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Collection, Iterable
 
-from kopt.records.briefing import GENERATED, HotRegion
-from kopt.source.outline import Statement, bound_by, join, knob_tables, meaning, needed_for, outline
+from kopt.records.briefing import GENERATED, FramedRegion, HotRegion
+from kopt.source.outline import Statement, bound_by, first_line, join, knob_tables, meaning, needed_for, outline
 from kopt.source.scopes import rename
 from kopt.source.splice import Section, meanings_in
 
 _TABLES = ("_KNOBS", "_CHOICES", "_PRESETS")
+_TABLE_ROW = re.compile(r"^    (\{.*\}),  # (region\w*), form (\w+)$", re.MULTILINE)
+_TABLE_KEY = re.compile(r"'([^']*)': ")
 
 
 def is_frame(source: str, regions: Collection[HotRegion]) -> bool:
@@ -30,13 +33,51 @@ def is_written(source: str, region: HotRegion) -> bool:
     return not any(map(_is_generated, own)) and meaning(join(own)) != meaning(region.code)
 
 
+def table_row(region: FramedRegion, paths: Iterable[str]) -> str:
+    """For one use of a region, the frame's line that maps its weights' names to those of that use."""
+    return f"    {dict(zip(region.weights, paths, strict=True))!r},  # {region.name}, form {region.form}\n"
+
+
+def regions_in(source: str) -> list[FramedRegion]:
+    """Those of any frame, each with its code if an LLM's kernels run in it. Another file has none."""
+    rows = {name: (form, paths) for paths, name, form in _TABLE_ROW.findall(source)}
+    statements, regions = outline(source) if rows else (), []
+    for name, (form, paths) in rows.items():
+        functions = HotRegion(name, "").functions
+        own = [each for each in statements if each.name in functions and isinstance(each.node, ast.FunctionDef)]
+        if bound_by(own) == functions:
+            has_kernels = any(each.is_kernel for each in needed_for(functions, statements))
+            code = code_of(source, functions) if has_kernels and not any(map(_is_generated, own)) else ""
+            regions.append(FramedRegion(name, form, tuple(_TABLE_KEY.findall(paths)), code))
+    return regions
+
+
 def written_code(source: str) -> str:
-    """Of any frame, the regions in which an LLM's kernels run. Empty for another file."""
-    statements = outline(source)
-    names = [each.name for each in statements if each.name.startswith("region") and not _is_generated(each)]
-    pairs = [(name, f"prepare_{name}") for name in names if f"prepare_{name}" in bound_by(statements)]
-    written = [pair for pair in pairs if any(each.is_kernel for each in needed_for(pair, statements))]
-    return code_of(source, [name for pair in written for name in pair]).strip()
+    """Of any frame, the regions in which an LLM's kernels run, as one file."""
+    names = [name for each in regions_in(source) if each.code for name in HotRegion(each.name, "").functions]
+    return code_of(source, names).strip()
+
+
+def transplant(frame: str, region: FramedRegion, donor: FramedRegion) -> str:
+    """`frame` with the code of another model's region, which has other names for itself and for its weights."""
+    names = {donor.name: region.name, f"prepare_{donor.name}": f"prepare_{region.name}"}
+    code, place = rename(donor.code, names), HotRegion(region.name, "")
+    if donor.weights != region.weights:
+        paths = dict(zip(donor.weights, region.weights, strict=False))
+        for function in [each.node for each in reversed(outline(code)) if each.name in place.functions]:
+            if isinstance(function, ast.FunctionDef) and len(function.args.args) > 1:
+                weights = function.args.args[1].arg
+                renaming = f"{weights} = {{name: {weights}[path] for name, path in {paths!r}.items()}}"
+                code = _opening_with(renaming, function, code)
+    return graft(frame, code, place)
+
+
+def _opening_with(statement: str, function: ast.FunctionDef, code: str) -> str:
+    lines, first = code.split("\n"), function.body[0]
+    line = lines[first_line(first) - 1].encode()
+    before, after = line[: first.col_offset].decode(), line[first.col_offset :].decode()
+    lines[first_line(first) - 1] = f"{before}{statement}{'; ' if before.strip() else chr(10) + before}{after}"
+    return "\n".join(lines)
 
 
 def _is_generated(statement: Statement) -> bool:

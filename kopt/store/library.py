@@ -53,14 +53,14 @@ class Library:
         with suppress(OSError):
             (self.folder / key.digest / ".used").touch()
 
-    def keep(self, bundle: Bundle, *, outrun: str | None = None) -> None:
-        """Raises `Stopped` if the disk refuses.
+    def keep(self, bundle: Bundle, *, outrun: str | None = None) -> bool:
+        """Whether it was kept. Raises `Stopped` if the disk refuses.
 
         An entry with a greater speed-up stays, unless `outrun` is its `code_digest`: this one has met and beaten it.
         """
         earlier = self.find(bundle.key)
         if earlier and _gain(earlier) > _gain(bundle) and code_digest(earlier) != outrun:
-            return
+            return False
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, ".", self.folder, ignore_cleanup_errors=True) as aside:
@@ -71,6 +71,7 @@ class Library:
                 with suppress(OSError):  # another run has just put its own there
                     new.rename(home)
             self._trim()
+        return True
 
     def _entries(self) -> Iterator[Bundle]:
         with suppress(OSError):

@@ -2,20 +2,25 @@
 
 import json
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import pytest
 import torch
 
 from kopt.cli import execute
+from kopt.config.llm import LLMSettings
+from kopt.config.search import SearchSettings
 from kopt.engine.llm import prompts
 from kopt.engine.llm.replies import read_candidate
+from kopt.engine.search import strategies
 from kopt.engine.search.knobs import space_of
+from kopt.export.bundles import winner_alone
 from kopt.records import Briefing, Failure, HotRegion, Reason, Reply, Seed, Task
 from kopt.records.briefing import GENERATED
-from kopt.source.regions import graft, is_written, written_code
+from kopt.source.regions import graft, is_written, regions_in, transplant, written_code
 from kopt.synth.context import Context
 from kopt.synth.regions.frame import Frame
-from tests.engine.fakes import FakeProposer, make_task
+from tests.engine.fakes import FakeProposer, campaign, make_task
 from tests.llm.layered import GATE, MIXER, SOURCE, fenced
 from tests.llm.samples import CANDIDATE, INFO, trial
 from tests.search import harness
@@ -139,6 +144,18 @@ def test_an_answer_for_something_else_is_refused_and_a_whole_file_stands(briefin
     assert answered(briefing.frame, mixer, CANDIDATE).strip() == CANDIDATE.strip()
 
 
+def test_a_stored_region_fits_a_model_of_another_depth_size_and_naming(briefing):
+    stored = winner_alone(answered(briefing.frame, briefing.regions[0], MIXER), TASK)
+    [donor] = [each for each in regions_in(stored) if each.code]
+    other = SOURCE.replace("mixer", "blend").replace("layers", "stack").replace("(3))", "(4))").replace("2048", "70")
+    frame = frame_of(other).plain_source()
+    [region] = [each for each in regions_in(frame) if each.form == donor.form]
+    candidate = transplant(frame, region, donor)
+    assert region.name == "region_blend" and "def fused(" in candidate
+    assert_same(other, candidate, load(other).get_inputs())
+    assert donor.form not in frame_of(SOURCE.replace("torch.sin", "torch.cos")).plain_source()
+
+
 class Describing(harness.Workers):
     """Each region's code saves what its `SAVES` says."""
 
@@ -161,9 +178,8 @@ class Describing(harness.Workers):
 
         async def region_seed():
             line = "def region(device, weights, prepared, present):\n"
-            return Seed(
-                "compiler+regions", self.briefing.frame.replace(line, f'{line}    """{GENERATED}"""\n    SAVES = 0.1\n')
-            )
+            frame = self.briefing.frame.replace(line, f'{line}    """{GENERATED}"""\n    SAVES = 0.1\n')
+            return Seed("compiler+regions", frame)
 
         async with super().open(task, seeds=seeds) as evaluator:
             evaluator.briefing, evaluator.region_seed = briefing, region_seed
@@ -199,6 +215,41 @@ def test_winners_are_spliced_with_each_other_and_with_generated_code_until_no_re
     again = FakeProposer(respond=respond)
     harness.run(tmp_path, "regions", pool, again, {"tune_trials": 0, "stall_trials": 1}, **options)
     assert (again.asked, pool.briefings) == ([], 1)
+
+
+@pytest.mark.parametrize("kind", ["llm", "both"])
+def test_a_quiet_mailbox_still_gets_the_prompts_that_follow_from_its_replies(briefing, tmp_path, kind):
+    (box := tmp_path / "box").mkdir()
+    pool = Describing(replace(briefing, regions=briefing.regions[:2]))
+    options = {"tasks": [make_task(source=SOURCE)], "model": (f"mailbox/{box}",), "kind": kind, "time_limit": 0}
+    options |= {"llm": LLMSettings(deadline_s=0.1), "search": SearchSettings(tune_trials=0, stall_trials=1)}
+
+    def asked_after(name, reply):
+        (box / f"double.region.region_mixer.{name}.reply.md").write_text(reply)
+        campaign(tmp_path / "out", strategies.get("regions"), pool=pool, **options)
+        return {path.name.removeprefix("double.region.region_")[:-10]: path for path in box.glob("*.prompt.md")}
+
+    assert set(asked_after("1", saving(MIXER, "BROKEN"))) == {"gate.1", "mixer.1", "mixer.1.repair.0"}
+    prompt = asked_after("1.repair.0", saving(MIXER, -0.2))["mixer.2"].read_text()
+    assert "SAVES = -0.2" in prompt and ("yet to beat generated kernels" in prompt) == (kind == "both")
+
+
+def test_a_run_with_no_key_takes_the_regions_that_pay_from_the_library(briefing, tmp_path):
+    replies = {"region_mixer/1": saving(MIXER, 0.2), "region_gate/1": saving(GATE, 0.15)}
+    proposer = FakeProposer(respond=lambda _, name: replies.get(name.removeprefix("double/region/"), "{}"))
+    search = {"tune_trials": 0, "stall_trials": 1, "patience": 1, "repairs": 0}
+    options = {"search": search, "library": str(tmp_path / "library")}
+    pool = Describing(briefing)
+    harness.run(
+        tmp_path / "one", "regions", pool, proposer, tasks=[make_task(source=SOURCE)], model=("fake/model",), **options
+    )
+
+    deeper = SOURCE.replace("(3))", "(4))")
+    pool = Describing(replace(briefing, frame=frame_of(deeper).plain_source()))
+    outcome = harness.run(tmp_path / "other", "auto", pool, tasks=[make_task(source=deeper)], trials=6, **options)
+    recalled = outcome.made_by("library:region")
+    assert [each.measurement.latency_ms for each in recalled] == pytest.approx([0.7, 0.55])
+    assert "layers.3.mixer" in recalled[-1].candidate.source and pool.briefings == 0
 
 
 def test_auto_asks_for_the_regions_before_it_fills_its_window(briefing, tmp_path):

@@ -28,8 +28,7 @@ def library(tmp_path, monkeypatch):
 
 def test_a_faster_entry_stays_until_it_is_met_and_beaten(library):
     fast, slow = entry(latency_ms=0.1), entry(latency_ms=0.4)
-    for each in (slow, fast, slow):
-        library.keep(each)
+    assert [library.keep(each) for each in (slow, fast, slow)] == [True, True, False]
     library.keep(slow, outrun=code_digest(slow))
     assert library.find(fast.key) == fast
     library.keep(slow, outrun=code_digest(fast))

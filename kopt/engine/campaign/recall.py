@@ -6,6 +6,8 @@ import asyncio
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import msgspec
+
 from kopt import wording
 from kopt.config.settings import NO_LIBRARY
 from kopt.engine.log import log
@@ -16,23 +18,27 @@ from kopt.export.bundles import entry_of, key_of, operations_of
 from kopt.export.header import describe_inputs
 from kopt.export.kernels_file import as_candidate
 from kopt.records import Bundle, Seed, Task, TaskInfo, Trial, Variant
+from kopt.records.briefing import RECALLED_REGION, FramedRegion
 from kopt.records.bundle import ORIGINAL
 from kopt.source.outline import join, needed_for, outline
-from kopt.source.regions import written_code
+from kopt.source.regions import regions_in, written_code
 from kopt.store.library import Library, code_digest
 from kopt.store.writer import TaskStore
 
 SAME = "library"
 SIMILAR = "library:similar"
 MOST_SIMILAR = 2
+MOST_DONORS = 8  # of regions
 LONGEST_EXAMPLE = 12_000
 _MEMORY = "kopt/library"
+_KEPT = "kopt/library/kept"  # the code digest of the entry that this campaign last left
 
 
 @dataclass
 class _Recollection:
     seeds: list[Seed] = field(default_factory=list)
     examples: list[str] = field(default_factory=list)
+    regions: list[FramedRegion] = field(default_factory=list)
     knobs: dict[str, Value] = field(default_factory=dict)
     llms: dict[str, str | None] = field(default_factory=dict)  # who wrote each seed, by its origin
     same: str | None = None  # the code digest of the entry with this task's key
@@ -52,6 +58,7 @@ async def recall(search: Search) -> None:
     log.info("library", task=search.task.name, seeds=[seed.origin for seed in found.seeds], knobs=len(found.knobs))
     store.remember(_MEMORY, {"knobs": found.knobs, "llms": found.llms, "same": found.same})
     store.remember("examples", found.examples)
+    store.remember(RECALLED_REGION, msgspec.to_builtins(found.regions))
     for seed in found.seeds:
         store.add_seed(seed)
 
@@ -79,7 +86,18 @@ def _look_up(library: Library, task: Task, info: TaskInfo) -> _Recollection:
         offer(SIMILAR, bundle, bundle.winners[-1], as_seed=_may_serve(bundle, task, info))
     for bundle in reversed([] if same else others[:MOST_SIMILAR]):
         found.knobs |= bundle.winners[-1].knobs
+    if task.kind == "module" and not task.backward and not (same and any(each.llm for each in same.winners)):
+        for bundle in [each for each in others if each.winners[-1].llm][:MOST_DONORS]:
+            _offer_regions(bundle.winners[-1], found)
     return found
+
+
+def _offer_regions(variant: Variant, found: _Recollection) -> None:
+    for region in regions_in(variant.source or ""):
+        alike = [each for each in found.regions if each.form == region.form]
+        if region.code and len(alike) < MOST_SIMILAR and all(each.code != region.code for each in alike):
+            found.regions.append(region)
+            found.llms.setdefault(RECALLED_REGION, variant.llm)
 
 
 def _may_serve(bundle: Bundle, task: Task, info: TaskInfo) -> bool:
@@ -131,8 +149,9 @@ async def remember(search: Search, bundle: Bundle) -> None:
     library, store = _library(search), search.store
     if library is None or not bundle.winners:
         return
-    outrun = (store.recall(_MEMORY) or {}).get("same") if store.trial_by_key(f"seed/{SAME}") else None
+    recalled = (store.recall(_MEMORY) or {}).get("same") if store.trial_by_key(f"seed/{SAME}") else None
     try:
-        await asyncio.to_thread(library.keep, bundle, outrun=outrun)
+        if await asyncio.to_thread(library.keep, bundle, outrun=store.recall(_KEPT) or recalled):
+            store.remember(_KEPT, code_digest(bundle))
     except Stopped as error:
         search.note(f"The winner was not kept in the library, {library.folder.parent}: {error.__cause__ or error}")

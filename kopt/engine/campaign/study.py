@@ -145,14 +145,15 @@ class TaskStudy:
 
     async def region_seed(self) -> Seed:
         evaluator = self._search.evaluator
-        assert isinstance(evaluator, Describing)
+        if not isinstance(evaluator, Describing):
+            return Seed("regions", None)
         self._search.require_open()
         try:
             seed = await retrying(evaluator.region_seed, self.task.name, "seeds")
         except WorkerFault as fault:
             seed = Seed("regions", None, str(fault))
         if seed.source is None:
-            self.note(f"The regions that no LLM rewrites stay plain PyTorch: {seed.note}")
+            self.note(f"No regions seed: {seed.note}")
         return seed
 
     async def attempt(self, key: str, operator: Operator, shard: Any = None) -> Trial | None:

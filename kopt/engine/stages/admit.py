@@ -8,7 +8,7 @@ async def admit(job: Job) -> None:
     if job.reply is None:
         search.require_open()
         if job.uses_llm:
-            search.require_llms()
+            search.require_llms(job)
     if not job.is_advice:
         await search.trial_budget.reserve()
         job.holdings.callback(search.trial_budget.release)

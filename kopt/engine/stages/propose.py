@@ -18,7 +18,7 @@ from kopt.store.writer import Begun
 
 async def propose(job: Job) -> None:
     """Breeding happens here, once the request has its place among those in flight, so its parents are the newest."""
-    job.search.require_llms()
+    job.search.require_llms(job)
     if job.proposal is None:
         await breed(job)
     if job.proposal is not None and job.proposal.request is not None:
@@ -50,7 +50,7 @@ async def _buy_reply(job: Job, request: Request) -> None:
     try:
         async with shared.spend_budget.reserve(request, shared.proposer.worst_case) as affordable:
             shared.check_folder()
-            job.search.require_llms()
+            job.search.require_llms(job)
             _begin(job, request)
             _store(job, await _ask(job, affordable))
     except LLMsGone as gone:

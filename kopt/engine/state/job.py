@@ -57,6 +57,11 @@ class Job:
         return not self.uses_llm and (self.proposal is None or bool(self.proposal.parents))
 
     @property
+    def outlasts_silence(self) -> bool:
+        """Whether its prompt is still left in a mailbox that has gone quiet, as is one that follows from a reply."""
+        return getattr(self.operator, "outlasts_silence", False)
+
+    @property
     def has_verdict(self) -> bool:
         return self.outcome is not None or self.is_duplicate
 

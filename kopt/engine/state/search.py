@@ -77,9 +77,9 @@ class Search:
         """Why this task may send no request, if it may not."""
         return self._unanswered or self.shared.llms_gone
 
-    def require_llms(self) -> None:
-        if self.llms_gone:
-            raise LLMsGone(self.llms_gone)
+    def require_llms(self, job: Job) -> None:
+        if cause := self.shared.llms_gone if job.outlasts_silence else self.llms_gone:
+            raise LLMsGone(cause)
 
     def lose_llms(self, silence: Unanswered) -> None:
         """For this task alone: the others of a batch have yet to leave their prompts."""
@@ -88,9 +88,8 @@ class Search:
         self._unanswered = str(silence)
         if self.shared.builtin:
             self.shared.notify(f"{self.task.name}: {silence} The built-in search goes on.")
-        else:
+        else:  # the strategy ends once it has followed up the replies that did come
             self.error, self.shared.unanswered = self.error or silence, str(silence)
-            self.close("error")
 
     def find_best(self) -> None:
         self.best = next(iter(self.store.top(1)), None)

@@ -11,14 +11,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import fx
 
-from kopt.records.briefing import GENERATED
+from kopt.records import digest
+from kopt.records.briefing import GENERATED, FramedRegion
+from kopt.source.regions import table_row
 from kopt.synth import overhead
 from kopt.synth.codegen.assemble import Draft, seed_source
 from kopt.synth.codegen.emit import Emitter, path_of
 from kopt.synth.codegen.program import Program
 from kopt.synth.codegen.sizes import emit_size
 from kopt.synth.context import Context
-from kopt.synth.graph.ir import Graph, nodes_in, value
+from kopt.synth.graph.ir import Graph, is_call, is_view, nodes_in, value
 from kopt.synth.inductor import lift
 from kopt.synth.recipes import RECIPES
 from kopt.synth.regions.cutting import Piece, cut, is_anchor
@@ -129,7 +131,7 @@ class Frame:
         in_order = self._in_order()
         last_reader = {node: piece for _, piece in in_order for node in piece.inputs if node.op != "placeholder"}
         for number, (kind, piece) in enumerate(in_order):
-            paths.append(dict(zip(map(path_of, kind.pieces[0].weights), map(path_of, piece.weights), strict=True)))
+            paths.append(table_row(_as_framed(kind, len(free_sizes(whole))), map(path_of, piece.weights)))
             for weight in piece.weights:
                 text(weight)
             given = f"device, {renamed}(weights, {table}[{number}])"
@@ -140,10 +142,22 @@ class Frame:
             lines += [f"{text(each)} = {strided}({text(each)}, {emit_size(value(each).stride())})" for each in tensors]
             spent = [node for node in piece.inputs if last_reader.get(node) is piece]
             lines += [f"del {text(node)}" for node in spent if self.graph.output not in node.users]
-        program.define(f"{table} = [\n{''.join(f'    {each!r},{chr(10)}' for each in paths)}]")
+        program.define(f"{table} = [\n{''.join(paths)}]")
         draft = Draft(emitter, lines, [text(node) for node in nodes_in(self.graph.output.args)])
         is_replayed = replayed and overhead.ways_to_launch(self.graph, overhead.arithmetic_s(self.graph))[0]
         return seed_source([draft, *others], replayed=is_replayed)
+
+
+def _as_framed(kind: _Kind, sizes: int) -> FramedRegion:
+    """Views and copies come and go with the sizes, as where one is 1, so they are no part of the form."""
+    piece = kind.pieces[0]
+    calls = [
+        (str(node.target), [each for each in node.args if isinstance(each, str)])
+        for node in piece.calls
+        if not is_view(node) and not is_call(node, torch.ops.aten.contiguous, torch.ops.aten.clone)
+    ]
+    form = digest(repr([calls, sizes, *map(len, (piece.inputs, piece.weights, piece.outputs))]))
+    return FramedRegion(kind.name, form[:12], tuple(map(path_of, piece.weights)))
 
 
 def _name_of(piece: Piece) -> str:

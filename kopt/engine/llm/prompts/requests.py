@@ -60,8 +60,13 @@ def repair(context: Context, failed: Trial, parent: Trial | None = None) -> Requ
     return _request("repair", context, [failed], suspects=suspects)
 
 
-def region(context: Context, part: HotRegion, parent: Trial | None, number: int = 1) -> Request:
-    """`parent` is a frame, which may have failed. Without one, the answer goes into the briefing's."""
+def region(
+    context: Context, part: HotRegion, parent: Trial | None, number: int = 1, faster: Trial | None = None
+) -> Request:
+    """`parent` is a frame, which may have failed. Without one, the answer goes into the briefing's.
+
+    `faster` is a frame that beats it with no LLM's code in this region.
+    """
     code = code_of(_source(parent), part.functions) if parent else ""
     written = code if parent and is_written(_source(parent), part) else ""
     history = [each for each in context.history if region_of(each.key, context.briefing) == part]
@@ -74,6 +79,8 @@ def region(context: Context, part: HotRegion, parent: Trial | None, number: int 
         number=number,
         written=written,
         counters=digests.kernels_in(parent, code) if parent else [],
+        faster=faster,
+        faster_counters=digests.kernels_in(faster, code_of(_source(faster), part.functions)) if faster else [],
     )
 
 

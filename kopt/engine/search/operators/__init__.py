@@ -18,6 +18,7 @@ class Breeding:
     build: Callable[[Any, random.Random], Proposal | None]
     generation: int = 0
     proposal: Proposal | None = None
+    outlasts_silence: bool = False  # as `Job`'s
 
     def breed(self, shard: Any, rng: random.Random) -> Proposal | None:
         proposal = self.build(shard, rng)

@@ -9,12 +9,13 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
-from kopt.engine.interfaces import Proposal, SearchOver
+from kopt.engine.interfaces import Proposal
 from kopt.engine.llm import prompts
 from kopt.engine.search.operators import Breeding
 from kopt.engine.search.population import structure
+from kopt.engine.search.strategies.frames import FRAME_KEY, generated_frame
 from kopt.engine.search.strategies.knob_search import first_tuning
-from kopt.engine.search.strategies.repair import attempt_with_repairs, shrunk
+from kopt.engine.search.strategies.repair import attempt_with_repairs
 from kopt.engine.search.strategies.session import Session
 from kopt.records import HotRegion, Trial
 from kopt.source.outline import same_code
@@ -22,7 +23,6 @@ from kopt.source.regions import code_of, graft, is_frame, is_written
 
 _LEAST_SHARE = 0.05
 _MOST_REGIONS = 4
-_SEED = "seed/regions"
 
 
 class RegionSearch:
@@ -63,32 +63,19 @@ class RegionSearch:
         """The frame with recipes and Inductor in every region. It serves wherever an LLM's code is no faster."""
         session = self._session
         try:
-            seed = await self._seed() if session.study.builtin else None
+            seed = await generated_frame(session) if session.study.builtin else None
         finally:
             self._has_base.set()
         if seed is None or seed.status != "accepted":
             return
-        session.seeds.append(seed)
-        session.wake()
         async with self._splicing:
             if (rival := self._leader(apart_from=seed)) is None:
                 return
             best = seed
             for region in self._briefing.regions:
                 if is_written(_source(rival), region):
-                    spliced = await self._splice(f"{_SEED}/{region.name}", best, rival, region)
+                    spliced = await self._splice(f"{FRAME_KEY}/{region.name}", best, rival, region)
                     best = spliced if spliced and spliced.score > best.score else best
-
-    async def _seed(self) -> Trial | None:
-        session = self._session
-        trial = await session.attempt(_SEED, Breeding(False, lambda shard, rng: None))  # an earlier run's
-        if trial is None and not session.over:
-            try:
-                seed = await session.study.region_seed()
-            except SearchOver:
-                return None
-            trial = await session.attempt_seed(_SEED, seed) if seed.source else None
-        return trial and await shrunk(session, _SEED, trial)
 
     async def _improve(self, region: HotRegion) -> None:
         session, stalls = self._session, 0
@@ -98,8 +85,9 @@ class RegionSearch:
             if stalls >= session.config.patience:
                 return
             key = prompts.region_key(region, number)
-            breeding = Breeding(True, partial(self._ask, region, number), session.generation)
-            if (trial := await attempt_with_repairs(session, key, breeding)) is None:
+            breeding = Breeding(True, partial(self._ask, region, number), session.generation, outlasts_silence=True)
+            trial = await attempt_with_repairs(session, key, breeding)
+            if trial is None or (trial.status == "rejected" and not session.may_ask):  # its repair may yet be answered
                 return
             if (has_gained := session.study.recall(f"{key}/gained")) is None:
                 has_gained = trial.status == "accepted" and await self._adopt(key, trial, region)
@@ -112,8 +100,12 @@ class RegionSearch:
         leader, context = self._leader(), self._session.context(self._session.llm(number))
         if leader is None and not self._briefing.frame:
             return None
-        request = prompts.region(context, region, leader, number)
-        return Proposal("llm:region", (leader,) if leader else (), request=request)
+        parent = leader
+        if leader and number % 2 == 0 and not is_written(_source(leader), region):  # mend a slow answer, by turns
+            answers = [each for each in self._frames.values() if is_written(_source(each), region)]
+            parent = max(answers, key=lambda each: each.score, default=leader)
+        request = prompts.region(context, region, parent, number, faster=None if parent is leader else leader)
+        return Proposal("llm:region", (parent,) if parent else (), request=request)
 
     async def _adopt(self, key: str, trial: Trial, region: HotRegion) -> bool:
         """Whether its code for the region beats the fastest other frame, which may have changed since it was asked."""

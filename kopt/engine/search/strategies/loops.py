@@ -10,6 +10,7 @@ import anyio
 
 from kopt.engine.interfaces import SearchOver
 from kopt.engine.search.operators import Breeding
+from kopt.engine.search.strategies.frames import try_recalled_regions
 from kopt.engine.search.strategies.repair import shrunk
 from kopt.engine.search.strategies.session import Session
 from kopt.records import Seed, Trial
@@ -99,6 +100,7 @@ async def _measure_seeds(session: Session) -> None:
         turns.release()
 
     async with anyio.create_task_group() as group:
+        group.start_soon(try_recalled_regions, session)
         with session.seed_scope:
             try:
                 async for seed in session.study.seeds():

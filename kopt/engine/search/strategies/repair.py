@@ -100,4 +100,4 @@ def _repair_of(session: Session, failed: Trial, before: Breeding) -> Breeding:
             return None
         return Proposal("llm:repair", asked.parents, request=prompts.retry(asked.request, failed.failure))
 
-    return Breeding(True, build, failed.generation)
+    return Breeding(True, build, failed.generation, outlasts_silence=True)

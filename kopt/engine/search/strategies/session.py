@@ -68,6 +68,7 @@ class Session:
         self.trials = 0  # finished, over all runs, as far as their numbers show
         self.news = 0  # rises with everything that may give an idle loop something to breed
         self.listeners: list[Callable[[Trial], None]] = []
+        self.framing = anyio.Lock()  # held while the frame of generated regions is made
         self.seed_scope = anyio.CancelScope()
         self._history: deque[Trial] = deque(maxlen=_HISTORY)
         self.sweeping = 0  # sweeps in flight
@@ -84,7 +85,7 @@ class Session:
 
     async def attempt(self, key: str, breeding: Breeding, shard: Any = None) -> Trial | None:
         """None if nothing was bred, or nothing more is admitted."""
-        if self.over or (breeding.uses_llm and self.llms_gone):
+        if self.over or (breeding.uses_llm and self.llms_gone and not breeding.outlasts_silence):
             return None
         return await self._observed(self.study.attempt(key, breeding, shard))
 
