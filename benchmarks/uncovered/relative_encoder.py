@@ -1,20 +1,10 @@
-"""A live module of a library's classes: two layers of DeBERTa-v3's encoder in fp16, with disentangled attention.
-
-    python benchmarks/uncovered/relative_encoder.py '{"out": "runs/relative", "time_limit": 60}'
-
-The argument holds the settings of `kopt.optimize`.
-"""
-
-import json
-import sys
+"""A live module of a library's classes: two layers of DeBERTa-v3's encoder in fp16, with disentangled attention."""
 
 import torch
 from transformers import DebertaV2Config, DebertaV2Model
 
-import kopt
 
-
-def encoder_and_inputs(device: str) -> tuple[torch.nn.Module, tuple[torch.Tensor, torch.Tensor]]:
+def encoder_and_inputs(device: str) -> tuple[torch.nn.Module, tuple, dict]:
     torch.manual_seed(0)
     config = DebertaV2Config(
         vocab_size=128,
@@ -30,10 +20,8 @@ def encoder_and_inputs(device: str) -> tuple[torch.nn.Module, tuple[torch.Tensor
     )
     encoder = DebertaV2Model(config).encoder.to(device, torch.float16).eval()
     mask = (torch.arange(512) < torch.randint(384, 513, (8, 1))).long()
-    return encoder, (torch.randn(8, 512, 768).to(device, torch.float16), mask.to(device))
-
-
-if __name__ == "__main__":
-    encoder, inputs = encoder_and_inputs("cuda" if torch.cuda.is_available() else "cpu")
-    result = kopt.optimize(encoder, inputs, {"output_hidden_states": False}, progress=False, **json.loads(sys.argv[1]))
-    print(json.dumps({key: result.report[key] for key in ("best", "baselines_ms", "speedup", "interval", "trials")}))
+    return (
+        encoder,
+        (torch.randn(8, 512, 768).to(device, torch.float16), mask.to(device)),
+        {"output_hidden_states": False},
+    )
