@@ -19,6 +19,7 @@ from kopt.records import Task
 from kopt.records.target import target_of
 from kopt.synth.absent_gpu import absent_gpu
 from kopt.synth.planner import PLANS, Planner
+from kopt.synth.training.planner import TrainingPlanner
 
 
 def main():
@@ -27,6 +28,7 @@ def main():
     parser.add_argument("--target", default="cpu", help="cpu, or a GPU's architecture such as sm_90")
     parser.add_argument("--units", type=int, default=132, help="the GPU's multiprocessors")
     parser.add_argument("--plan", choices=PLANS, action="append")
+    parser.add_argument("--backward", action="store_true", help="plan training seeds")
     parser.add_argument("--first", type=int, help="stop each plan after this many seeds")
     parser.add_argument("--out", type=Path, help="a folder for the seeds' files")
     options = parser.parse_args()
@@ -40,9 +42,11 @@ def main():
             place = absent_gpu(target_of(options.target), options.units)
     with place as device:
         for path, plan in itertools.product(options.tasks, options.plan or PLANS):
-            loaded = tasks.load(Task(path.stem, str(path.resolve()), path.read_text()), device)
+            loaded = tasks.load(
+                Task(path.stem, str(path.resolve()), path.read_text(), backward=options.backward), device
+            )
             started, count = time.process_time(), 0
-            for seed in Planner(loaded, plan, nullcontext).seeds():
+            for seed in (TrainingPlanner if options.backward else Planner)(loaded, plan, nullcontext).seeds():
                 kernels = f"{seed.source.count('_KNOBS = ')} tunable kernels" if seed.source else "no seed"
                 print(
                     f"{path.stem} {time.process_time() - started:5.1f} s  {seed.origin}: {kernels}. {seed.note}",

@@ -11,6 +11,7 @@ from kopt.export.runtime.precision import with_attention, with_autocast, with_cu
 from kopt.export.runtime.ranges import Ranges
 from kopt.export.runtime.replay import Replay
 from kopt.export.runtime.replayed import replayed
+from kopt.export.runtime.step_replay import StepReplay
 from kopt.export.runtime.submodules import Submodules
 from kopt.export.runtime.unverified import guarded
 from kopt.export.runtime.weight_cache import WeightCache
@@ -24,6 +25,7 @@ __all__ = [
     "Ranges",
     "Replay",
     "ReplayedBaseline",
+    "StepReplay",
     "Submodules",
     "WeightCache",
     "guarded",

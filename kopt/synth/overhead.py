@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 _CONVOLUTION_FLOPS = 3e14
 _MATMUL_FLOPS = 1.5e14
-_LAUNCH_S = 15e-6
+LAUNCH_S = 15e-6
 _BYTES_PER_S = 2.5e12
 _FUSED_SHARE = 0.5  # of the traffic of separate calls, that which is left after fusion
 
@@ -42,17 +42,23 @@ def ways_to_launch(graph: Graph, arithmetic_s: float, lifted_launches: int | Non
         return [False]
     if any(is_call(node, *RECURRENT) for node in calls):
         return [True, False]  # the library launches kernels for every step
-    own = [max(node.target.launcher.kernels, 1) for node in calls if isinstance(node.target, Launch)]
-    others = len(calls) - len(own) if lifted_launches is None else lifted_launches + sum(map(is_library_call, calls))
-    launches = sum(own) + others
-    host_s = launches * _LAUNCH_S
-    device_s = arithmetic_s + _FUSED_SHARE * sum(_bytes([node, *node.all_input_nodes]) for node in calls) / _BYTES_PER_S
+    launches, device_s = costs_of(graph, arithmetic_s, lifted_launches)
+    host_s = launches * LAUNCH_S
     copies_s = 2 * _bytes(graph.output.all_input_nodes) / _BYTES_PER_S
     if launches < 2:
         return [False]
     if host_s < copies_s or host_s < 0.15 * device_s:
         return [False, True] if graph.sizes.free else [False]  # smaller calls than the typical one may gain
     return [True, False] if launches > 3 and host_s > 0.3 * device_s + 2 * copies_s else [False, True]
+
+
+def costs_of(graph: Graph, arithmetic_s: float, lifted_launches: int | None = None) -> tuple[int, float]:
+    """A call's launches, and its seconds on the device."""
+    calls = device_calls(graph)
+    own = [max(node.target.launcher.kernels, 1) for node in calls if isinstance(node.target, Launch)]
+    others = len(calls) - len(own) if lifted_launches is None else lifted_launches + sum(map(is_library_call, calls))
+    traffic = sum(_bytes([node, *node.all_input_nodes]) for node in calls)
+    return sum(own) + others, arithmetic_s + _FUSED_SHARE * traffic / _BYTES_PER_S
 
 
 def arithmetic_s(graph: Graph) -> float:

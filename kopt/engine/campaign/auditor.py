@@ -132,7 +132,9 @@ class Auditor:
                 continue
             passed.add(trial.number)
             await self._consider(Winner(trial.number, trial.origin, outcome.latency_ms, outcome.baselines_ms, outcome))
-            if outcome.speedup["strongest"] > max(1.0, DISAPPOINTING * self._promise(trial)):
+            if outcome.speedup["strongest"] > max(
+                self._par(outcome.baselines_ms), DISAPPOINTING * self._promise(trial)
+            ):
                 return
 
     async def _prefer_leaner(self) -> None:
@@ -154,7 +156,14 @@ class Auditor:
     def _bar(self) -> float:
         if self.winner.trial is not None:
             return LEAST_IMPROVEMENT * _merit(self.winner)
-        return WORTH_AUDITING_OVER_RANGES if self._info.workload.ranges else WORTH_AUDITING
+        share = WORTH_AUDITING_OVER_RANGES if self._info.workload.ranges else WORTH_AUDITING
+        return share * self._par(self._info.baselines_ms)
+
+    def _par(self, baselines_ms: dict[str, float]) -> float:
+        """The speed-up that kernels must pass. In training it may be below 1: no file can replay a whole step."""
+        if not self._search.task.backward:
+            return 1.0
+        return min(baselines_ms.values()) / self._baseline(baselines_ms).latency_ms
 
     def _passes(self) -> dict[int, Measurement]:
         """The trials whose latest audit passed."""
@@ -272,7 +281,7 @@ class Auditor:
             is_better = _merit(contender) > WORTH_AUDITING * _merit(held)  # its gain may lie between the points
         else:
             is_better = _merit(contender) > _merit(held) * (LEAST_IMPROVEMENT if len(contender.parts) > 1 else 1)
-        if is_better and 1 < speedup < math.inf:
+        if is_better and self._par(contender.baselines_ms) < speedup < math.inf:
             await self._crown(contender)
         elif held.trial is None and held.audit is None:
             await self._crown(self._baseline(contender.baselines_ms))

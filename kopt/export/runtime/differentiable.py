@@ -31,6 +31,7 @@ class Differentiable(Computation):
     rereads: tuple[str, ...] = ()  # the weights that `backward` reads
     dropout: Any = dataclasses.field(default_factory=dict)  # the rates that it has built in
     works_ahead: bool = False  # whether `compute` does much of the backward pass's work
+    graphs: Any = None  # `StepReplay`, if both passes are replayed
 
     @staticmethod
     def guard_for(variants: Sequence["Differentiable"]) -> Callable:
@@ -54,6 +55,7 @@ class _BoundStep(_Bound):
             self.constants: list[dict] = [
                 each(device, {}) if each else {} for each in (computation.prepare, computation.prepare_backward)
             ]
+        self.graphs = computation.graphs and not self.odd and computation.graphs()
         places = {path: place for place, path in enumerate(computation.tensor_paths)}
         self.sources = [places.get(path, path) for path in computation.gradients]
         self.weight_at: Callable = weights.__getitem__  # what receives a weight's gradient
@@ -68,26 +70,36 @@ class _Step(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, bound: Any, inputs: list, sizes: tuple, *sources: torch.Tensor) -> tuple:
         computation, weights = bound.computation, bound.weights
-        if bound.odd:
-            weights = weights | {path: _strided(weights[path].clone(), stride) for path, stride in bound.odd.items()}
-        results = bound.launch(inputs, sizes, (weights, bound.constants[0]), lambda: None)
-        # Autograd forbids changing a view that a function returns. Saved tensors share their versions all the same.
-        outputs = [each.detach() if torch.is_tensor(each) else each for each in results[: computation.outputs]]
+        ctx.bound, ctx.sizes, ctx.precision = bound, sizes, torch.backends.cuda.matmul.fp32_precision
+        ctx.recording, *saved = (bound.graphs and bound.graphs.take(bound, inputs, sizes)) or [None]
+        if ctx.recording:
+            outputs = ctx.recording.forward(inputs)
+        else:
+            if bound.odd:
+                weights = weights | {path: _strided(weights[path].clone(), each) for path, each in bound.odd.items()}
+            results = bound.launch(inputs, sizes, (weights, bound.constants[0]), lambda: None)
+            # Autograd forbids changing a view that a function returns. Saved tensors share their versions all the same.
+            outputs = [each.detach() if torch.is_tensor(each) else each for each in results[: computation.outputs]]
+            saved = results[computation.outputs :]
         others = [each for at, each in enumerate(outputs) if at not in computation.differentiable]
         ctx.mark_non_differentiable(*filter(torch.is_tensor, others))
-        ctx.save_for_backward(*map(weights.__getitem__, computation.rereads), *results[computation.outputs :])
-        ctx.bound, ctx.sizes, ctx.precision = bound, sizes, torch.backends.cuda.matmul.fp32_precision
+        ctx.save_for_backward(*map(weights.__getitem__, computation.rereads), *saved)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple:
         _refuse_second_derivative()
         bound, computation, given = ctx.bound, ctx.bound.computation, [*ctx.saved_tensors]
+        wanted = [*map(cotangents.__getitem__, computation.differentiable)]
+        if ctx.recording:
+            return None, None, None, *ctx.recording.backward(wanted)
         ctx.maybe_clear_saved_tensors()  # unless the graph is kept, each can then go after its last use
         weights = dict(zip(computation.rereads, given, strict=False))
         del given[: len(weights)]
-        wanted = map(cotangents.__getitem__, computation.differentiable)
         given += [each.clone() if each.data_ptr() % 16 else each for each in wanted]
         backward = with_tf32(computation.backward) if ctx.precision == "tf32" else computation.backward
         with torch._C._DisableAutocast():
-            return None, None, None, *backward(bound.device, weights, bound.constants[1], given, *ctx.sizes)
+            gradients = backward(bound.device, weights, bound.constants[1], given, *ctx.sizes)
+        if bound.graphs:
+            bound.graphs.warm.add(ctx.sizes)
+        return None, None, None, *gradients

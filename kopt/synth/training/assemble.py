@@ -13,19 +13,20 @@ from kopt.synth.codegen.emit import path_of
 from kopt.synth.codegen.host import function_text
 from kopt.synth.codegen.sizes import emit_size
 from kopt.synth.graph.domain import symbol_of
-from kopt.synth.graph.ir import nodes_in, value
+from kopt.synth.graph.ir import nodes_in, storages, value
 from kopt.synth.training.halves import Halves
 
 
-@dataclass(frozen=True)
+@dataclass
 class Step:
     halves: Halves
     forward: Draft
     backward: Draft
     dropout: Mapping[str, float]  # that it has, as the guard describes it
     frozen: tuple[str, ...]
+    costs: tuple[float, float] = (0.0, 0.0)  # roughly, in seconds: of its launches on the host, and on the device
 
-    def definitions(self, runtime: RuntimeNames) -> str:
+    def __post_init__(self) -> None:
         forward, backward, program = self.forward.emitter, self.backward.emitter, self.forward.emitter.program
         forward.graph.guards += backward.graph.guards
         forward.weights |= backward.weights
@@ -36,13 +37,25 @@ class Step:
             text if node.op == "placeholder" or not value(node).dim() else f"{strided}({text}, {emit_size(stride)})"
             for text, node, stride in zip(self.forward.results, *self._returned(), strict=True)
         ]
-        name, blocks = program.name("backward"), []
-        options: dict[str, object] = {"backward": name, "cache": None}
+        self._names = {each: program.name(each) for each in ("backward", "prepare_backward")}
+
+    @property
+    def can_replay(self) -> bool:
+        """A recording works on copies of the inputs, and on the device alone."""
+        graph = self.forward.emitter.graph
+        given = [node for node in graph.nodes if node.op == "placeholder"]
+        written = graph.written_storages()
+        is_changed = any(node.meta["kind"] == "input" and storages(node) & written for node in given)
+        return not is_changed and all(value(node).is_cuda for node in given)
+
+    def definitions(self, runtime: RuntimeNames, *, replayed: bool) -> str:
+        backward, name, blocks = self.backward.emitter, self._names["backward"], []
+        options: dict[str, object] = {"backward": name, "cache": None, "graphs": replayed and runtime["StepReplay"]}
         if backward.preparations:
-            options["prepare_backward"] = prepare = program.name("prepare_backward")
+            options["prepare_backward"] = prepare = self._names["prepare_backward"]
             lines = ["prepared = {}", *backward.preparations, "return prepared"]
             blocks.append(function_text(prepare, ["device", "weights"], lines))
-        sizes = [str(symbol_of(each.name)) for each in forward.graph.domain.ranges]
+        sizes = [str(symbol_of(each.name)) for each in self.forward.emitter.graph.domain.ranges]
         blocks.append(function_text(name, ["device", "weights", "prepared", "given", *sizes], self._backward_lines()))
         options |= {
             "outputs": self.halves.outputs,
@@ -80,8 +93,8 @@ class Step:
         return lines
 
 
-def step_source(steps: Sequence[Step]) -> str:
+def step_source(steps: Sequence[Step], *, replayed: bool = False) -> str:
     """The steps share a program, and the first that covers a call serves it."""
     runtime = RuntimeNames(steps[0].forward.emitter.program)
-    definitions = [step.definitions(runtime) for step in steps]
+    definitions = [step.definitions(runtime, replayed=replayed) for step in steps]
     return runtime.render(definitions, [step.forward.names["FORWARD"] for step in steps])

@@ -32,6 +32,14 @@ class Derived:
                 self.inputs[node] = self._placeholder(node)
         return self.inputs[node]
 
+    def copy(self, calls: Sequence[fx.Node]) -> fx.Node:
+        """Makes these calls of the outer graph, and gives the last one's result."""
+        made: dict[fx.Node, fx.Node] = {}
+        for node in calls:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: made.get(each) or self.take(each))
+            made[node] = self.graph.call(node.target, *args, **kwargs)
+        return made[calls[-1]]
+
     def returns(self, *outputs: fx.Node) -> list[fx.Node]:
         """Ends the forward pass, and gives a cotangent for each output, laid out as that is."""
         self.outputs, self.cotangents = outputs, list(map(self._placeholder, outputs))

@@ -20,6 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from kopt.export.runtime.training_guard import _FUNCTIONAL
 from kopt.judge.task import dropout
 from kopt.records import Seed
+from kopt.synth import overhead
 from kopt.synth.codegen.program import Program
 from kopt.synth.context import Context, DeviceTurn
 from kopt.synth.graph.ir import Graph
@@ -57,6 +58,8 @@ class Choice:
 @dataclass
 class Made:
     source: str | None = None
+    replayed: str | None = None  # the same from CUDA graphs, where launches can take a noticeable share of the time
+    replay_is_likelier: bool = False
     failure: Exception | None = None
     offered: Mapping[str, Sequence[str]] = field(default_factory=dict)
     applied: dict[str, None] = field(default_factory=dict)
@@ -101,7 +104,11 @@ class TrainingPlanner:
                 source, note = None, "Inductor writes no Triton kernel for this task: it only calls libraries."
             if (source or note) not in seen and (made.applied or self.plan == "compiler"):
                 seen.add(source or note)
-                yield Seed(_origin(choice, list(made.applied)), source, note, rank=len(seen) - 1)
+                origin, rank = _origin(choice, list(made.applied)), len(seen) - 1
+                forms = [Seed(origin, source, note, rank=rank)]
+                if source and made.replayed:  # only the first seed comes in both forms
+                    forms.insert(not made.replay_is_likelier, Seed(f"{origin}+graph", made.replayed, rank=rank))
+                yield from forms[: 1 + (choice is first)]
 
     def trace(self) -> None:
         """With dropout off, as the judge times it, and then with dropout as the module has it."""
@@ -139,7 +146,10 @@ class TrainingPlanner:
     def make(self, choice: Choice) -> Made:
         context, made = replace(self.context, compiled=True, chosen=dict(choice.answers), offered={}), Made()
         try:
-            made.source = step_source(list(self._steps(choice, context, made)))
+            steps = list(self._steps(choice, context, made))
+            made.source, (host_s, device_s) = step_source(steps), steps[0].costs
+            if all(each.can_replay for each in steps) and host_s > 0.15 * device_s:
+                made.replayed, made.replay_is_likelier = step_source(steps, replayed=True), host_s > device_s
         except Exception as error:  # AOTAutograd and Inductor fail in many ways, and the search goes on
             made.failure = error
         made.offered = context.offered
@@ -159,9 +169,14 @@ class TrainingPlanner:
             derived = rewritten(graph, choice.rules, choice.channels_last)
             joint = self._joint(number, derived, context, keeps_masks=bool(rates))
             halves = halves_of(joint, _SAVED[context.choose("saved", list(_SAVED))])
-            forward, backward = (_lift(rewritten(each, recipes), program) for each in (halves.forward, halves.backward))
+            lifted, host_s, device_s = [], 0.0, 0.0
+            for half in (halves.forward, halves.backward):
+                lifted.append(_lift(done := rewritten(half, recipes), program))
+                launches, seconds = overhead.costs_of(done, overhead.arithmetic_s(half), lifted[-1].launches)
+                host_s, device_s = host_s + launches * overhead.LAUNCH_S, device_s + seconds
+            forward, backward = lifted
             made.has_kernels |= bool(forward.kernels or backward.kernels or made.applied)
-            yield Step(halves, forward.draft, backward.draft, rates, self.frozen)
+            yield Step(halves, forward.draft, backward.draft, rates, self.frozen, (host_s, device_s))
 
     def _joint(self, number: int, graph: Graph, context: Context, *, keeps_masks: bool) -> Joint:
         """Seeds that differ only in their halves share it."""

@@ -3,6 +3,11 @@
 from __future__ import annotations
 
 from kopt.synth.recipes import Recipe
-from kopt.synth.training.rules import heads, scans
+from kopt.synth.training.rules import heads, norms, packing, scans
 
-RULES = (Recipe("scans", scans.rewrite), Recipe("heads", heads.rewrite))
+RULES = (
+    Recipe("scans", scans.rewrite),
+    Recipe("heads", heads.rewrite),
+    Recipe("packed_linears", packing.rewrite),
+    Recipe("norms", norms.rewrite),
+)
