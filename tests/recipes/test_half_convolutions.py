@@ -132,6 +132,7 @@ def test_so_are_the_other_methods_in_bfloat16(name):
 SETTINGS = {
     "the library's sums": {"LIBRARY": 1},
     "split, in boxes": {"SPLIT": 3, "TMA": 2, "BLOCK_M": 64, "BLOCK_N": 64, "EXTRA_N": 16},
+    "turned, and stored in boxes": {"SPLIT": 1, "TMA": 2, "TMA_OUT": 1, "TURNED": 1, "BLOCK_N": 64, "EXTRA_N": 64},
     "no copy engine": {
         "SPLIT": 1,
         "TURNED": 1,
@@ -176,7 +177,8 @@ def test_random_layers_agree_at_any_settings_that_they_offer(number, on):
     seed = seed_for(random_layer(draw), RECIPES, on, **(PLAN if on == "cpu" else {"channels_last": True}))
     [choices] = (each for name, each in vars(load(seed)).items() if name.endswith("_CHOICES") and "TMA" in each)
     knobs = {
-        name: draw.choice(choices[name]) for name in ("BLOCK_M", "SPLIT", "TURNED", "TMA", "EXTRA_N", "LIBRARY")
+        name: draw.choice(choices[name])
+        for name in ("BLOCK_M", "SPLIT", "TURNED", "TMA", "TMA_OUT", "EXTRA_N", "LIBRARY")
     } | {"num_stages": 2}
     assert_accurate(seed, on, calls=1, knobs=knobs)
 
@@ -250,6 +252,7 @@ def test_the_search_takes_no_size_for_a_knob():
         "SPLIT",
         "TURNED",
         "TMA",
+        "TMA_OUT",
         "PDL",
         "PREFETCH",
         "EARLY",

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from kopt.synth.codegen.addresses import Tile, strides_over, widen
+from kopt.synth.codegen.addresses import Tile, merged_axes, strides_over, widen
 from kopt.synth.codegen.formulas import HALVES
 from kopt.synth.codegen.pointwise import Chain, epilogue, prologue
 from kopt.synth.codegen.uses import Name, Use
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, only_user, storages, value
 from kopt.synth.graph.sizes import always, typical
-from kopt.synth.graph.specs import TensorSpec, dense_spec, spec_of
+from kopt.synth.graph.specs import TensorSpec, dense_spec, dtype_of, spec_of
 from kopt.synth.kernels.conv import gathering, norms, passes
 from kopt.synth.kernels.conv import half_kernels as kernels
 from kopt.synth.kernels.conv.half_sources import VECTOR, Source, divides, source_of
@@ -198,14 +198,14 @@ def _substitute(graph: Graph, convolution: Convolution, source: Source, context:
     spatial = range(2, len(layout.shape))
     indices = {"n": [0], "place": spatial} if per_sample else {"n": [], "place": [0, *spatial]}
     tile = Tile(layout.shape, indices | {"c": [1]}, unmasked=["n"], passed=["place", "c"])
-    out, (fetch, write) = use.output(layout), _epilogue(graph, use, neighbours, tile)
+    out, functions = use.output(layout), _epilogue(graph, use, neighbours, tile)
     change = None
     if head.nodes:
         read = Tile(value(head.source).shape, tile.indices, tile.unmasked, tile.passed)
         change = use.epilogue("prologue", head.nodes, read, {head.source: "x"})
     most_box = tiling.most_box if boxed_input else (1, 1)
     common: dict[str, Any] = {"batch": shape[0], "area": math.prod([*shape[1:], *counts]), "outputs": outputs}
-    common |= {"fetch": fetch, "write": write, "PER_SAMPLE": per_sample, "INDEX": use.index_type(source.node)}
+    common |= functions | {"PER_SAMPLE": per_sample, "INDEX": use.index_type(source.node)}
     kernel = use.kernel(
         kernels.half_convolution,
         tiling.knobs(has_library, has_prologue=bool(head.nodes)),
@@ -235,6 +235,7 @@ def _substitute(graph: Graph, convolution: Convolution, source: Source, context:
         boxed_input=boxed_input,
         most_box=most_box,
         window=astuple(convolution.window),
+        place_stride=_place_stride(layout, source),
         per_sample=per_sample,
         takes_moments=norm is not None,
     )
@@ -264,8 +265,8 @@ def _head(graph: Graph, convolution: Convolution, source: Source) -> Chain:
     return head if is_alike and graph.can_delay_all(head.nodes, graph.output) else Chain(x)
 
 
-def _epilogue(graph: Graph, use: Use, neighbours: Neighbours, tile: Tile) -> tuple[Name | None, Name]:
-    """In two functions, so that a kernel can load the bias and a residual long before it needs them."""
+def _epilogue(graph: Graph, use: Use, neighbours: Neighbours, tile: Tile) -> dict[str, Name | None]:
+    """In three functions: a kernel loads the bias and a residual long before it needs them, and may store by itself."""
     bias, tail = neighbours.bias(graph), neighbours.tail
     tensors = [*filter(None, [bias]), *tail.operands]
     loads = "".join(
@@ -276,9 +277,22 @@ def _epilogue(graph: Graph, use: Use, neighbours: Neighbours, tile: Tile) -> tup
         return widen(f"fetched[{tensors.index(tensor)}]", value(tensor).dtype)
 
     lines = [f"y += {fetched(bias)}"] if bias else []
-    lines += [*tail.lines("y", fetched), tile.store("out", neighbours.layout.stride, "y")]
-    fetch = use.function("operands", tile.parameters, [f"return ({loads.rstrip()})"]) if tensors else None
-    return fetch, use.function("epilogue", ["out", "y", "fetched", *tile.parameters], lines)
+    lines += [*tail.lines("y", fetched), "return y"]
+    return {
+        "fetch": use.function("operands", tile.parameters, [f"return ({loads.rstrip()})"]) if tensors else None,
+        "epilogue": use.function("epilogue", ["y", "fetched", *tile.parameters], lines),
+        "write": use.function(
+            "store", ["out", "y", *tile.parameters], [tile.store("out", neighbours.layout.stride, "y")]
+        ),
+    }
+
+
+def _place_stride(layout: TensorSpec, source: Source) -> int:
+    """How far apart the result's places lie, or 0 if the copy engine cannot store it."""
+    dims = [0, *range(2, len(layout.shape))]
+    (_, stride), *others = merged_axes([layout.shape[dim] for dim in dims], [layout.stride[dim] for dim in dims])
+    is_plain = source.groups == 1 and not source.phases and not others and layout.stride[1] == 1
+    return stride if is_plain and dtype_of(layout) in HALVES and isinstance(stride, int) and stride % VECTOR == 0 else 0
 
 
 def _boxed_input(batch: int, source: Source) -> tuple[tuple[int, ...], tuple[int, ...]] | None:

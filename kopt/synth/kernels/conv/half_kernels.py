@@ -69,12 +69,14 @@ def box_corner(tile, axes, BOX: tl.constexpr):
 
 
 @triton.jit
-def tile_places(tile, batch, area, axes, BOX: tl.constexpr, PER_SAMPLE: tl.constexpr, BLOCK_M: tl.constexpr):
+def tile_places(
+    tile, batch, area, axes, BOX: tl.constexpr, PER_SAMPLE: tl.constexpr, BLOCK_M: tl.constexpr, TURNED: tl.constexpr
+):
     """The tile's sample, each row's place counted from the start of that sample, and whether there is such a place.
 
     Unless tiles keep to one sample, places count through the batch and the sample is 0. Even sizes need no mask.
     """
-    row = tl.arange(0, BLOCK_M)[:, None]
+    row = tl.expand_dims(tl.arange(0, BLOCK_M), 1 - TURNED)
     if BOX is not None:
         n, top, left = box_corner(tile, axes, BOX)
         top, left = top + row // BOX[2] % BOX[1], left + row % BOX[2]
@@ -157,14 +159,19 @@ def add_dot(y, a, w, TURNED: tl.constexpr):
 
 
 @triton.jit
-def column_moments(out, partials, places, has_place, c, has_c, tile, tiles, outputs):
-    """Of what this program has stored. Read back, a thread has many places of few channels, and shares far less."""
-    y = tl.load(out + (places * outputs + c), mask=has_place & has_c, other=0.0).to(tl.float32)
-    # One pass is enough. What cancels in fp32 is far less than what rounding to 16 bits has lost.
-    total, squares = tl.sum(y, 0, keep_dims=True), tl.sum(y * y, 0, keep_dims=True)
+def store_moments(partials, y, has_place, c, has_c, tile, tiles, outputs, AXIS: tl.constexpr):
+    """Of each channel, over the places along `AXIS`."""
+    y = tl.where(has_place, y.to(tl.float32), 0.0)
+    # One pass is enough. What cancels in fp32 is far less than what rounding to 16 bits loses.
+    total, squares = tl.sum(y, AXIS, keep_dims=True), tl.sum(y * y, AXIS, keep_dims=True)
     size = tl.sum(has_place.to(tl.float32))
     mean = total / size
     store_partials(partials, mean, squares - total * mean, size, c, has_c, outputs, tile, tiles)
+
+
+@triton.jit
+def store_box(out_boxes, y, sample, top, left, first, TURNED: tl.constexpr):
+    out_boxes.store([sample, top, left, first], (y.T if TURNED else y).reshape(out_boxes.block_shape))
 
 
 @triton.jit
@@ -175,9 +182,9 @@ def store_part(parts, y, places, c, mask, count, outputs):
 
 @triton.jit
 def half_convolution(
-    x, filters, extra_filters, all_filters, out, partials, operands,
+    x, filters, extra_filters, all_filters, out, out_boxes, extra_boxes, partials, operands,
     batch, area, channels, depth, outputs, groups, sample_stride, axes, PHASES: tl.constexpr,
-    change: tl.constexpr, fetch: tl.constexpr, write: tl.constexpr, EARLY: tl.constexpr,
+    change: tl.constexpr, fetch: tl.constexpr, epilogue: tl.constexpr, write: tl.constexpr, EARLY: tl.constexpr,
     BOUNDED: tl.constexpr, MOST_BOX: tl.constexpr, PER_SAMPLE: tl.constexpr, INDEX: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EXTRA_N: tl.constexpr, BLOCK_K: tl.constexpr,
     SPLIT: tl.constexpr, TURNED: tl.constexpr, TMA: tl.constexpr, PDL: tl.constexpr, PREFETCH: tl.constexpr,
@@ -185,6 +192,8 @@ def half_convolution(
     """`EXTRA_N` further columns make a width that is no power of two, such as 160 for 320 channels.
 
     `TURNED` gives the tensor cores the channels as rows, so that they read the input from shared memory in any case.
+    The epilogue then works on the tile as it lies, where a thread has many places of each of its channels.
+    Given `out_boxes`, the copy engine stores the tile.
     With `SPLIT` over 1, `out` takes each program's part of the sums, and `finish_convolution` does the rest.
     """
     BOX: tl.constexpr = box_of(BLOCK_M, MOST_BOX[0], MOST_BOX[1]) if TMA == 2 else None
@@ -194,14 +203,15 @@ def half_convolution(
     number, group = tl.program_id(0) // (column_tiles * groups), tl.program_id(0) // column_tiles % groups
     first = group * (outputs // groups) + tl.program_id(0) % column_tiles * (BLOCK_N + EXTRA_N)
     tile, phase = number // phases, number % phases
-    n, place, has_place = tile_places(tile.to(INDEX), batch, area // phases, axes, BOX, PER_SAMPLE, BLOCK_M)
+    n, place, has_place = tile_places(tile.to(INDEX), batch, area // phases, axes, BOX, PER_SAMPLE, BLOCK_M, TURNED)
+    _, read, has_read = tile_places(tile.to(INDEX), batch, area // phases, axes, BOX, PER_SAMPLE, BLOCK_M, 0)
     shifts = phase_shifts(phase, axes, PHASES)
     if TMA == 2:
         sample, top, left = box_corner(tile, axes, BOX)
         top, left = top + shifts[0], left + shifts[1]
     else:
-        read = tl.minimum(n * (area // phases) + place, batch * (area // phases) - 1)
-        windows, starts = first_taps(x + group * channels, read, shifts, sample_stride, axes)
+        inside = tl.minimum(n * (area // phases) + read, batch * (area // phases) - 1)
+        windows, starts = first_taps(x + group * channels, inside, shifts, sample_stride, axes)
     tap_steps = tl.cdiv(channels, BLOCK_K)  # a box stays within one tap, and ends in zeros if need be
     steps = depth // channels * tap_steps if TMA == 2 else tl.cdiv(depth, BLOCK_K)
     first_step = tl.program_id(1) * tl.cdiv(steps, SPLIT) if SPLIT > 1 else 0
@@ -209,7 +219,7 @@ def half_convolution(
     if EXTRA_N:
         extra = tl.zeros((EXTRA_N, BLOCK_M) if TURNED else (BLOCK_M, EXTRA_N), tl.float32)
     place = place if PHASES is None else among_phases(place, phase, axes, PHASES)
-    c, end = first.to(INDEX) + tl.arange(0, BLOCK_N)[None, :], (group + 1) * (outputs // groups)
+    c, end = first.to(INDEX) + tl.expand_dims(tl.arange(0, BLOCK_N), TURNED), (group + 1) * (outputs // groups)
     if PREFETCH:
         prefetch_filters(all_filters, phases * outputs * depth)
     if PDL:
@@ -230,7 +240,7 @@ def half_convolution(
             a = gather_inputs(windows, starts, step, channels, depth, axes, BOUNDED, BLOCK_K)
         if change is not None:
             k = start + tl.arange(0, BLOCK_K)[None, :]
-            changed = change(a.to(tl.float32), n, place, k, has_place, k < depth, operands)
+            changed = change(a.to(tl.float32), n, read, k, has_read, k < depth, operands)
             a = tl.where((k < depth) | (depth % BLOCK_K == 0), changed, 0.0).to(a.dtype)
         w = filter_rows(filters, phase * outputs + first, start, phases * outputs, depth, TMA, BLOCK_N, BLOCK_K)
         if EXTRA_N:
@@ -241,39 +251,45 @@ def half_convolution(
             extra = add_dot(extra, a, extra_w, TURNED)
     if PDL == 1:
         tl.extra.cuda.gdc_launch_dependents()
-    places = n * area + place
+    places, tiles = n * area + place, tl.num_programs(0) // (column_tiles * groups)
     if EXTRA_N:
-        extra, extra_c = extra.T if TURNED else extra, first.to(INDEX) + BLOCK_N + tl.arange(0, EXTRA_N)[None, :]
+        extra_c = first.to(INDEX) + BLOCK_N + tl.expand_dims(tl.arange(0, EXTRA_N), TURNED)
+        has_extra = extra_c < end
         if SPLIT > 1:
-            store_part(out, extra, places, extra_c, has_place & (extra_c < end), batch * area, outputs)
+            store_part(out, extra, places, extra_c, has_place & has_extra, batch * area, outputs)
         else:
-            more = () if fetch is None else fetch(n, place, extra_c, has_place, extra_c < end, operands)
-            write(out, extra, more, n, place, extra_c, has_place, extra_c < end, operands)
-    y = y.T if TURNED else y
+            more = () if fetch is None else fetch(n, place, extra_c, has_place, has_extra, operands)
+            extra = epilogue(extra, more, n, place, extra_c, has_place, has_extra, operands).to(out.dtype.element_ty)
+            if out_boxes is None:
+                write(out, extra, n, place, extra_c, has_place, has_extra, operands)
+            else:
+                store_box(extra_boxes, extra, sample, top, left, first + BLOCK_N, TURNED)
+            if partials is not None:
+                store_moments(partials, extra, has_place, extra_c, has_extra, number, tiles, outputs, TURNED)
     if SPLIT > 1:
         store_part(out, y, places, c, has_place & (c < end), batch * area, outputs)
     else:
         if not EARLY:
             fetched = () if fetch is None else fetch(n, place, c, has_place, c < end, operands)
-        write(out, y, fetched, n, place, c, has_place, c < end, operands)
+        y = epilogue(y, fetched, n, place, c, has_place, c < end, operands).to(out.dtype.element_ty)
+        if out_boxes is None:
+            write(out, y, n, place, c, has_place, c < end, operands)
+        else:
+            store_box(out_boxes, y, sample, top, left, first, TURNED)
         if partials is not None:
-            tl.debug_barrier()
-            tiles = tl.num_programs(0) // (column_tiles * groups)
-            column_moments(out, partials, places, has_place, c, c < end, number, tiles, outputs)
-            if EXTRA_N:
-                column_moments(out, partials, places, has_place, extra_c, extra_c < end, number, tiles, outputs)
+            store_moments(partials, y, has_place, c, c < end, number, tiles, outputs, TURNED)
 
 
 @triton.jit
 def finish_convolution(
     parts, out, partials, operands, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PARTS: tl.constexpr,
-    WAITS: tl.constexpr, batch, area, outputs, fetch: tl.constexpr, write: tl.constexpr,
+    WAITS: tl.constexpr, batch, area, outputs, fetch: tl.constexpr, epilogue: tl.constexpr, write: tl.constexpr,
     PER_SAMPLE: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     """Adds up the parts of the sums, which may be the library's whole result, and applies the epilogue."""
     column_tiles = tl.cdiv(outputs, COLUMNS)
     tile, first = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles * COLUMNS
-    n, place, has_place = tile_places(tile.to(INDEX), batch, area, None, None, PER_SAMPLE, ROWS)
+    n, place, has_place = tile_places(tile.to(INDEX), batch, area, None, None, PER_SAMPLE, ROWS, 0)
     c = first + tl.arange(0, COLUMNS)[None, :]
     part = parts + ((n * area + place) * outputs + c)
     y = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -282,20 +298,20 @@ def finish_convolution(
     for _ in tl.static_range(PARTS):
         y += tl.load(part, mask=has_place & (c < outputs), other=0.0).to(tl.float32)
         part += tl.cast(batch, tl.int64) * area * outputs
-    write(out, y, fetched, n, place, c.to(INDEX), has_place, c < outputs, operands)
+    y = epilogue(y, fetched, n, place, c.to(INDEX), has_place, c < outputs, operands).to(out.dtype.element_ty)
+    write(out, y, n, place, c.to(INDEX), has_place, c < outputs, operands)
     if partials is not None:
-        tl.debug_barrier()
-        tiles = tl.num_programs(0) // column_tiles
-        column_moments(out, partials, n * area + place, has_place, c, c < outputs, tile, tiles, outputs)
+        store_moments(partials, y, has_place, c, c < outputs, tile, tl.num_programs(0) // column_tiles, outputs, 0)
 
 
 def launch_half_convolution(
     kernel: triton.JITFunction, knobs: dict, finish: triton.JITFunction, x: torch.Tensor, filters: torch.Tensor,
     out: torch.Tensor, operands: tuple, shape: tuple, groups: int, boxed_input: tuple, most_box: tuple, window: tuple,
-    per_sample: bool, takes_moments: bool,
+    place_stride: int, per_sample: bool, takes_moments: bool,
 ) -> torch.Tensor | None:  # fmt: skip
     """`shape` is that of one phase's places, with the batch first. `boxed_input` is how the copy engine sees `x`.
 
+    Unless `place_stride` is 0, the knob `TMA_OUT` lets it store the result, whose places lie that far apart.
     The knob `LIBRARY` leaves the sums to PyTorch, given the `window`'s taps, stride, padding and dilation.
     """
     rows, step, split, waits = knobs["BLOCK_M"], knobs["BLOCK_K"], knobs["SPLIT"], bool(knobs["PDL"])
@@ -317,19 +333,23 @@ def launch_half_convolution(
         sums = torch.convolution(x, weight, None, *slide, False, [0] * len(taps), groups)
         return finished(sums.movedim(1, -1).contiguous(), 1, 64, 64)
     tiles = phases * runs_of(rows, places // phases)
+    blocks, out_boxes = (knobs["BLOCK_N"], knobs["EXTRA_N"]), [None, None]
     if knobs["TMA"] == 2:
         box = box_of(rows, *most_box)
         tiles = phases * math.prod(map(ceil_div, shape, box))
         x = x.clone() if x.data_ptr() % 16 else x
         x = TensorDescriptor(x, *map(list, boxed_input), [*box[:2], 1, box[2], step])
+        if knobs["TMA_OUT"] and place_stride and split == 1 and out.data_ptr() % 16 == 0:
+            layout = [*shape, outputs], [*(math.prod(shape[axis:]) * place_stride for axis in (1, 2, 3)), 1]
+            out_boxes = [TensorDescriptor(out, *layout, [*box, block]) if block else None for block in blocks]
     both = [
         None if not block else TensorDescriptor.from_tensor(filters, [block, step]) if knobs["TMA"] else filters
-        for block in (knobs["BLOCK_N"], knobs["EXTRA_N"])
+        for block in blocks
     ]
     partials = new_partials(out, outputs, tiles) if takes_moments and split == 1 else None
     parts = out if split == 1 else out.new_empty((split, places, outputs), dtype=torch.float32)
     grid = (tiles * groups * ceil_div(outputs // groups, knobs["BLOCK_N"] + knobs["EXTRA_N"]), split)
-    kernel[grid](x, *both, filters, parts, partials, *operands, launch_pdl=waits, **knobs)
+    kernel[grid](x, *both, filters, parts, *out_boxes, partials, *operands, launch_pdl=waits, **knobs)
     return partials if split == 1 else finished(parts, split, 16, 64)
 
 

@@ -65,6 +65,7 @@ class HalfTiling:
             ],
             "SPLIT": [each for each in _SPLITS if each <= 2 * first["SPLIT"] and self._can_split(each)],
             "TMA": range(target.has_tma + self._boxed + 1),
+            "TMA_OUT": range(self._boxed + 1),
             "TURNED": (0, 1),
             "PDL": (0, 2) if target.has_dependent_launch else (),
             "PREFETCH": (0, 1),
@@ -124,7 +125,7 @@ class HalfTiling:
         setting = {"BLOCK_M": rows, "BLOCK_N": block, "EXTRA_N": extra, "BLOCK_K": self._step, "SPLIT": split}
         setting["TURNED"] = int(in_boxes and rows >= 128 and min(block, extra or block) >= 64)
         setting |= {"TMA": (target.has_tma + in_boxes) * (not self._is_stem), "PDL": int(target.has_dependent_launch)}
-        setting |= {"LIBRARY": 0, "PREFETCH": 1}
+        setting |= {"TMA_OUT": int(in_boxes), "LIBRARY": 0, "PREFETCH": 1}
         setting["num_warps"] = 8 if rows * (block + extra) >= 128 * 128 + (split > 1) else 4
         setting["EARLY"] = int(rows * (block + extra) <= 128 * 32 * setting["num_warps"])
         # Where programs take turns, a second one beside it hides more than further stages do.
