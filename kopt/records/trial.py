@@ -11,6 +11,9 @@ from kopt.records.workload import Region, Sizes, geometric_mean
 
 Standing = Literal["faster", "tie", "slower", "unmeasured"]
 
+# A seed that takes so many times as long as the leader makes its other forms unlikely to win.
+TRAILING = 1.25
+
 
 @dataclass(frozen=True)
 class Seed:
@@ -21,6 +24,11 @@ class Seed:
     note: str = ""
     example: str = ""  # a recipe's kernels and launcher, as a worked example for prompts
     rank: int = 0  # among seeds that are waiting, the lowest goes first
+
+    @property
+    def family(self) -> str:
+        """What it shares with the seeds that differ from it only in layout, schedule or replay."""
+        return self.origin.partition("+")[0]
 
 
 @dataclass(frozen=True)

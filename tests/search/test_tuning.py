@@ -1,6 +1,9 @@
+import re
 import statistics
+from contextlib import asynccontextmanager
 from dataclasses import replace
 
+import anyio
 import pytest
 
 from kopt.engine.search import strategies
@@ -234,3 +237,32 @@ def test_a_resume_goes_on_from_the_best_and_repeats_nothing(tmp_path):
     assert len({trial.candidate.source for trial in second.trials}) == 20
     assert second.best.score > first.best.score
     assert len(set(before) & set(swept(landscape, "mm1"))) <= 4 < len(before)  # the leaders, and the first trial's
+
+
+def slow_to_compile(seeds, seconds):
+    """Workers on which each seed takes the `seconds` of its tag to compile, and its tag decides its time."""
+    landscape = Landscape({"mm": 1.0}, overheads={"behind": 50.0, "behind_too": 50.0, "ahead_too": 0.1})
+
+    class Slow(Workers):
+        @asynccontextmanager
+        async def open(self, task, *, seeds=True):
+            async with super().open(task, seeds=seeds) as evaluator:
+                evaluator.compile = lambda each: anyio.sleep(seconds[re.search(r"TAG = '(\w+)'", each.source)[1]])
+                yield evaluator
+
+    seeds = [Seed(origin, source_of(["mm"], tag), rank=rank) for origin, tag, rank in seeds]
+    return Slow(seeds=seeds, judge=lambda task, source: landscape.measure(source), compile_slots=3)
+
+
+def test_no_seed_waits_for_one_of_a_family_that_is_far_behind(tmp_path):
+    seeds = [("compiler", "behind", 0), ("recipe:a", "ahead", 0)]
+    seeds += [("compiler+tiled", "behind_too", 1), ("recipe:a+other", "ahead_too", 2)]
+    pool = slow_to_compile(seeds, {"behind": 2, "ahead": 1, "behind_too": 100, "ahead_too": 1})
+    outcome = run(tmp_path, "auto", pool, time_limit=20)
+    assert [trial.origin for trial in outcome.trials if not trial.parents] == ["recipe:a", "compiler", "recipe:a+other"]
+
+
+@pytest.mark.parametrize(("rank", "seconds", "is_judged"), [(0, 28, True), (0, 32, False), (1, 28, False)])
+def test_a_plans_best_seed_gets_half_the_time_limit_again(tmp_path, rank, seconds, is_judged):
+    pool = slow_to_compile([("compiler", "behind", 0), ("recipe:a", "ahead", rank)], {"behind": 1, "ahead": seconds})
+    assert bool(run(tmp_path, "auto", pool, time_limit=20).made_by("recipe:")) == is_judged

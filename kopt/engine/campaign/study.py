@@ -160,7 +160,8 @@ class TaskStudy:
         return await self._attempt(Job(self._search, key, operator.uses_llm, operator, shard))
 
     async def attempt_seed(self, key: str, seed: Seed) -> Trial | None:
-        return await self._attempt(Job(self._search, key, False, proposal=Proposal(seed.origin, source=seed.source)))
+        proposal = Proposal(seed.origin, source=seed.source)
+        return await self._attempt(Job(self._search, key, False, proposal=proposal, is_first_seed=not seed.rank))
 
     async def _attempt(self, job: Job) -> Trial | None:
         if trial := self._store.trial_by_key(job.key):

@@ -20,7 +20,7 @@ from kopt.engine.pipeline.loads import StageSlots
 from kopt.engine.pipeline.stage import Inbox, start_stage
 from kopt.engine.stages.admit import admit
 from kopt.engine.stages.breed import breed
-from kopt.engine.stages.compile import compile_kernels
+from kopt.engine.stages.compile import compile_kernels, is_compiled
 from kopt.engine.stages.measure import measure
 from kopt.engine.stages.propose import propose
 from kopt.engine.stages.screen import screen
@@ -40,7 +40,9 @@ class Pipeline:
 
         def judging(buffer: int) -> Inbox:
             to_measure = start(measure, devices, verdicts, has_standby=True)
-            to_compile = start(compile_kernels, compilers, to_measure, verdicts=verdicts, has_standby=True)
+            to_compile = start(
+                compile_kernels, compilers, to_measure, verdicts=verdicts, has_standby=True, skips=is_compiled
+            )
             return start(screen, screening, to_compile, verdicts=verdicts, buffer=buffer)
 
         # Two lines, so that new code never queues behind knob moves. The buffer absorbs bursts of replies.

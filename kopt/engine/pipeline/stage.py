@@ -54,11 +54,13 @@ def start_stage(
     verdicts: Inbox | None = None,
     buffer: int = 0,
     has_standby: bool = False,
+    skips: Callable[[Job], bool] = lambda _: False,
 ) -> Inbox:
     """Start a task for each slot of the share, and return the stream that feeds them.
 
     A job that has its verdict early, such as one that does not compile, goes straight to `verdicts`. A standby is one
     task more, whose job contends for a slot at the moment that it is freed: without it, rivals could only alternate.
+    A job that the stage `skips` passes through without a slot.
     """
     servers = share.width + has_standby
     inbox = Inbox(buffer, share.slots.queued, buffer + servers + (outbox.capacity if outbox else 0))
@@ -66,7 +68,7 @@ def start_stage(
     async def serve() -> None:
         while True:
             job = await inbox.receive()
-            if not job.ended.is_set():
+            if not job.ended.is_set() and not skips(job):
                 await _work_on(job, work, share)
             if outbox is None:
                 job.end()

@@ -4,6 +4,11 @@ from kopt.engine.retry import retrying
 from kopt.engine.state.job import Job
 
 
+def is_compiled(job: Job) -> bool:
+    """A sweep has built all its kernels."""
+    return job.proposal is not None and job.proposal.is_compiled
+
+
 async def compile_kernels(job: Job) -> None:
     search, candidate, proposal = job.search, job.candidate, job.proposal
     assert candidate is not None
@@ -13,5 +18,5 @@ async def compile_kernels(job: Job) -> None:
         if faults := await retrying(lambda: evaluator.compile_settings(candidate.source), name, "compile"):
             proposal.withdraw(faults)
             job.end()
-    elif not proposal.is_compiled:
+    else:
         job.outcome = await retrying(lambda: evaluator.compile(candidate), name, "compile")

@@ -25,6 +25,7 @@ class Job:
     operator: Operator | None = None  # None where the proposal is given
     shard: Any = None
     is_advice: bool = False  # it ends with its reply, and is no trial
+    is_first_seed: bool = False  # of the first rank, and so a likely winner
 
     # What the stages fill in
     is_started: bool = False

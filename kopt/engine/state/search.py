@@ -22,6 +22,8 @@ from kopt.store.writer import TaskStore
 
 # How long a knob move that is being timed may run past the end of the search.
 GRACE_S = 5.0
+# Of the time limit, how much longer seeds of the first rank get.
+FIRST_SEEDS_GRACE = 0.5
 # How long past its end a model's graph waits for a first accepted seed, which takes long for a deep one.
 FIRST_SEED_S = 600.0
 MOST_JOBS_LOST_IN_A_ROW = 3
@@ -124,7 +126,7 @@ class Search:
         del self.jobs[job.key]
         if job.trial and job.candidate and not job.is_duplicate:
             self._jobs_lost = 0
-        if not self.jobs:
+        if not self.jobs or job.is_first_seed:
             self.changes.announce()
 
     def lose(self, job: Job, fault: WorkerFault) -> None:
@@ -181,6 +183,9 @@ class Search:
             if self.ended_by == "time":
                 # Seeds that still queue are stored for the next run, and are judged late only for want of any result.
                 await self.changes.until(lambda: self.best or not self.jobs)
+                self._abandon(lambda job: not (job.uses_llm or job.is_first_seed or _is_being_measured(job)))
+                with anyio.CancelScope(deadline=self.deadline + FIRST_SEEDS_GRACE * (self._share_ends - self._started)):
+                    await self.changes.until(lambda: not any(job.is_first_seed for job in self.jobs.values()))
                 self._abandon(lambda job: not job.uses_llm and not _is_being_measured(job))
             with anyio.move_on_after(GRACE_S):
                 await self.changes.until(lambda: not self.jobs)

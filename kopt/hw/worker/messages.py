@@ -84,6 +84,7 @@ class Record(Message, frozen=True):
 class Prepare(Message, frozen=True):
     left_out: tuple[str, ...] = ()  # the risks that earlier referees of this task died of
     attention: dict[str, str] | None = None  # the baselines' backends, where an earlier referee has chosen them
+    is_successor: bool = False  # an earlier referee has described the task, for the guard and for prompts
 
 
 class TimeBaselines(Message, frozen=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,24 +24,33 @@ from kopt.judge.task.values import Arguments
 from kopt.records import TaskInfo, digest
 from kopt.records.conditions import Conditions
 
+HostWork = Callable[[], AbstractContextManager[Any]]
+
 _CALLS = 2  # the first may build a cache, and the second shows what every call does
 _ABSENT = object()
 # Digests go by these names too, so the guard follows them like any other.
 _GROUPS = {"weights", "submodules", "hooks", "defaults", "default_dtype", "training"}
 
 
-def with_conditions(info: TaskInfo, model: nn.Module, case: Case) -> TaskInfo:
+def with_conditions(info: TaskInfo, model: nn.Module, case: Case, on_host: HostWork = nullcontext) -> TaskInfo:
     """`model` is a new instance of the reference, and is used up."""
     inputs = case.inputs()
     written = [inputs.labels()[key] if kind == "input" else str(key) for kind, key in case.expected if kind != "output"]
-    conditions = conditions_of(model, lambda: forward_only(inputs).copy().arguments(), written)
+    conditions = conditions_of(model, lambda: forward_only(inputs).copy().arguments(), written, on_host)
     computation = digest(repr([item for item in conditions.settings.items() if item[1] and item[0] != "@code"]))
     return replace(info, conditions=conditions, computation=computation)
 
 
-def conditions_of(model: nn.Module, arguments: Callable[[], Arguments], written: Iterable[str] = ()) -> Conditions:
-    """`written` are changes in place that no version counter shows."""
-    views = [_Survey(model, type(model))]
+def conditions_of(
+    model: nn.Module, arguments: Callable[[], Arguments], written: Iterable[str] = (), on_host: HostWork = nullcontext
+) -> Conditions:
+    """`written` are changes in place that no version counter shows. Reading a library's code runs `on_host`."""
+
+    def look() -> _Survey:
+        with on_host():
+            return _Survey(model, type(model))
+
+    views = [look()]
     changed, same = set(written), {}
     for _ in range(_CALLS):
         args, kwargs = arguments()
@@ -55,16 +65,18 @@ def conditions_of(model: nn.Module, arguments: Callable[[], Arguments], written:
         changed |= {path for path, tensor in watched.items() if tensor._version != versions[path]}
         after = arguments_by_path(args, kwargs)
         changed |= {path for path in given | after if given.get(path, _ABSENT) is not after.get(path, _ABSENT)}
-        views.append(_Survey(model, type(model)))
+        views.append(look())
 
     varying = {path: _layouts(view.found.get(path) for view in views) for path in _varying(views)}
-    names = _Survey(model, type(model), set().union(*(view.names for view in views)), varying).names | _GROUPS
-    settings = _DeepSettings(model, type(model), names, varying)
-    digests = dict.fromkeys(names, "") | settings.digests() | {"@source": settings.digests(_source_mark)["@code"]}
+    with on_host():
+        names = _Survey(model, type(model), set().union(*(view.names for view in views)), varying).names | _GROUPS
+        settings = _DeepSettings(model, type(model), names, varying)
+        digests = dict.fromkeys(names, "") | settings.digests() | {"@source": settings.digests(_source_mark)["@code"]}
+        is_deep = bool(varying) or _Settings(model, type(model), names).digests() != settings.digests()
     files = {code.co_filename for code in settings.code}
     return Conditions(
         {name: digests[name] for name in sorted(digests)},
-        bool(varying) or _Settings(model, type(model), names).digests() != settings.digests(),
+        is_deep,
         any("-packages" not in name and not Path(name).name.startswith(TASK_MODULE) for name in files),
         varying,
         tuple(sorted({same.get(path, path) for path in changed} - varying.keys())),

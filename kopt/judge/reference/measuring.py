@@ -63,6 +63,13 @@ class TaskState:
         with self.lease.holding("exclusive"):
             yield
 
+    @contextmanager
+    def on_host(self) -> Iterator[None]:
+        """For long work that other tasks' timings need not wait for."""
+        synchronize(self.oracle.loaded.device)
+        with self.lease.holding("none"):
+            yield
+
     def is_timed_apart(self, name: str) -> bool:
         """Sides run in turns, unless there is no room: for a large task's graphs, or for a heavy model twice."""
         return self.oracle.is_heavy or (is_graph(name) and self.generator.large)

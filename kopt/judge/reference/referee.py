@@ -86,8 +86,10 @@ class Referee:
         state = self._state = TaskState(
             oracle, generator, cases, extras, baselines, stopwatch, self._lease, self._spawn.device.units
         )
-        info = with_conditions(self._describe(state), oracle.instance(oracle.weights), cases.timed)
-        info = with_training_conditions(info, oracle, cases.timed)
+        info, self._is_successor = self._describe(state), job.is_successor
+        if not job.is_successor:
+            info = with_conditions(info, oracle.instance(oracle.weights), cases.timed, state.on_host)
+            info = with_training_conditions(info, oracle, cases.timed)
         self._buffer = SharedBuffer.create(device, 2 * info.bytes_moved + 64 * len(info.state))
         self._operator_sizes = extras.secret_sizes() if self._task.kind == "operator" else []
         tries = (shapes.COUNT + len(self._operator_sizes)) * (self._task.kind == "operator")
@@ -114,13 +116,14 @@ class Referee:
         half = "16" in self._task.precision or any("float16" in str(spec.dtype) for spec in (*info.inputs, *info.state))
         with state.alone():
             flops, bandwidth = survey.ceilings(device, info.tolerance, half)
+        times_operations = job.which != "reference" and self._task.kind != "operator" and not self._is_successor
         info = replace(
             info,
             baselines_ms=figures.means(info.workload, list(state.known_ms.values())),
             peak_flops=flops,
             peak_bandwidth=bandwidth,
             warnings=(*info.warnings, *dict.fromkeys(baselines.warnings)),
-            op_times=() if job.which == "reference" or self._task.kind == "operator" else self._time_operations(),
+            op_times=self._time_operations() if times_operations else (),
             cudnn_benchmark=baselines.cudnn_benchmark,
             attention=baselines.attention,
         )

@@ -78,6 +78,7 @@ class DeviceJudge:
         self._prepared: Prepared | None = None
         self._left_out: tuple[str, ...] = ()
         self._attention: dict[str, str] | None = None
+        self._is_successor = False
         self._warm: Worker | None = None
         self._warm_jobs = 0
         self._spares: deque[asyncio.Future[Worker]] = deque()
@@ -94,7 +95,7 @@ class DeviceJudge:
     async def prepare(self) -> Prepared:
         """Check the task, and draw its cases."""
         try:
-            job = messages.Prepare(self._left_out, self._attention)
+            job = messages.Prepare(self._left_out, self._attention, self._is_successor)
             self._prepared = prepared = await self._ask_with_room(job, self.footprint.preparing)
         except _RiskLeftOut:
             return await self.prepare()
@@ -116,6 +117,7 @@ class DeviceJudge:
         """A judge that knows what this one has found out about the task."""
         judge = DeviceJudge(self._spawner, self.placement, self._spares_wanted)
         judge.footprint, judge._left_out, judge._attention = self.footprint, self._left_out, self._attention
+        judge._is_successor = True
         return judge
 
     async def hand_over(self, successor: DeviceJudge) -> None:

@@ -253,6 +253,7 @@ class LocalEvaluator:
             provisional=is_raw,
             torch_only=self._passed.setdefault(candidate.structure, found.torch_only),
         )
+        self._seeding.note_time(candidate.source, measurement.latency_ms)
         if len(self._last) > _MEASUREMENTS_KEPT:
             del self._last[max(self._last, key=lambda structure: self._last[structure].latency_ms)]
         return measurement

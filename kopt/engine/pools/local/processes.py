@@ -166,7 +166,7 @@ class Worker:
 
     def give_way(self, urgency: Urgency) -> None:
         """From now on, it and its children leave the cores to more urgent workers."""
-        with suppress(OSError):  # it has ended
+        with suppress(OSError):  # it has ended, or has given way further already
             os.setpriority(os.PRIO_PGRP, self.pid, os.nice(0) + urgency)
 
     def _cpu_s(self) -> float:

@@ -9,7 +9,7 @@ import anyio
 
 from kopt.engine.log import log
 from kopt.engine.pools.local.device_judge import answer_of
-from kopt.engine.pools.local.processes import Placement, WorkerKilled
+from kopt.engine.pools.local.processes import Placement, Worker, WorkerKilled
 from kopt.engine.pools.local.scratch import ScratchFault
 from kopt.engine.pools.local.spawner import Spawner
 from kopt.engine.pools.local.urgency import Urgency
@@ -18,6 +18,7 @@ from kopt.engine.waiting import Changes
 from kopt.errors import KoptError
 from kopt.hw.worker import messages
 from kopt.records import Seed
+from kopt.records.trial import TRAILING
 
 _SEED_LIMIT_S = 900.0
 
@@ -28,6 +29,9 @@ class Seeding:
         self._on_seed = on_seed
         self._seeds: list[Seed] = []
         self._best: dict[str, str] = {}  # by plan, the source of its first seed of the first rank
+        self._plans: dict[str, str] = {}  # by source
+        self._best_ms: dict[str, float] = {}  # by plan
+        self._seeders: dict[str, Worker] = {}  # by plan, those that have made their best seed
         self._given = 0
         self._news = Changes()
 
@@ -40,8 +44,20 @@ class Seeding:
         return source in self._best.values()
 
     def urgency_of(self, source: str) -> Urgency:
-        is_later = any(seed.source == source for seed in self._seeds) and not self.is_best_of_its_plan(source)
-        return Urgency.LATER_SEEDS if is_later and self._best else Urgency.FIRST
+        if source not in self._plans or self.is_best_of_its_plan(source) or not self._best:
+            return Urgency.FIRST
+        return self._urgency_of_the_rest(self._plans[source])
+
+    def note_time(self, source: str, latency_ms: float) -> None:
+        """Of any source that has passed."""
+        if (plan := self._plans.get(source)) is not None:
+            self._best_ms[plan] = min(latency_ms, self._best_ms.get(plan, latency_ms))
+            for each, seeder in self._seeders.items():
+                seeder.give_way(self._urgency_of_the_rest(each))
+
+    def _urgency_of_the_rest(self, plan: str) -> Urgency:
+        is_behind = self._best_ms.get(plan, 0.0) > TRAILING * min(self._best_ms.values(), default=0.0)
+        return Urgency.TRAILING_SEEDS if is_behind and plan in self._best else Urgency.LATER_SEEDS
 
     async def follow(
         self, plan: str, spawner: Spawner, placement: Placement, turns: anyio.Semaphore, began: anyio.Event
@@ -52,14 +68,17 @@ class Seeding:
             worker = await spawner.spawn("seeder", placement, spawner.cores)
 
             def take(seed: Seed) -> None:
+                if seed.source:
+                    self._plans.setdefault(seed.source, plan)
                 if seed.source and seed.rank == 0 and plan not in self._best:
-                    self._best[plan] = seed.source
+                    self._best[plan], self._seeders[plan] = seed.source, worker
                     worker.give_way(Urgency.LATER_SEEDS)
                 self.add(seed)
 
             try:
                 answer_of(await worker.ask(messages.MakeSeeds(plan), _SEED_LIMIT_S, take))
             finally:
+                self._seeders.pop(plan, None)
                 worker.end()
 
         try:

@@ -8,17 +8,13 @@ from typing import Any, TypeVar
 
 import anyio
 
-from kopt.engine.interfaces import SearchOver
 from kopt.engine.search.operators import Breeding
-from kopt.engine.search.strategies.frames import try_recalled_regions
-from kopt.engine.search.strategies.repair import shrunk
+from kopt.engine.search.strategies.seed_queue import SeedQueue
 from kopt.engine.search.strategies.session import Session
-from kopt.records import Seed, Trial
+from kopt.records import Trial
 
 T = TypeVar("T")
 Job = Callable[[], Coroutine[Any, Any, None]]
-
-_SEEDS_AT_ONCE = 4
 
 
 async def run(session: Session, *, with_llm: Job, with_knobs: Job) -> None:
@@ -29,7 +25,7 @@ async def run(session: Session, *, with_llm: Job, with_knobs: Job) -> None:
 
     async with anyio.create_task_group() as group:
         if session.study.builtin:
-            group.start_soon(_measure_seeds, session)
+            group.start_soon(SeedQueue(session).run)
             group.start_soon(with_knobs)
         if session.asking:
             group.start_soon(ask)
@@ -87,38 +83,3 @@ async def finish_unfinished(session: Session, prefix: str, *, uses_llm: bool) ->
     nothing_new = Breeding(uses_llm, lambda shard, rng: None)
     trials = await together(partial(session.attempt, key, nothing_new) for key in session.study.unfinished(prefix))
     return [trial for trial in trials if trial is not None]
-
-
-async def _measure_seeds(session: Session) -> None:
-    """A few at a time: a long list queued at once would leave no trial, and no time, to tune the best of it."""
-    budget = session.study.settings.trials
-    window = min(session.study.window(False), _SEEDS_AT_ONCE)
-    turns = anyio.Semaphore(window if budget is None else min(window, max(2, budget // 4)))
-
-    async def measure(seed: Seed) -> None:
-        await _measure_seed(session, seed)
-        turns.release()
-
-    async with anyio.create_task_group() as group:
-        group.start_soon(try_recalled_regions, session)
-        with session.seed_scope:
-            try:
-                async for seed in session.study.seeds():
-                    if seed.example:
-                        session.examples.append(seed.example)
-                    if seed.source is not None:
-                        await turns.acquire()
-                        group.start_soon(measure, seed)
-            except SearchOver:
-                pass  # the next attempt is refused as well
-    session.seeding = False
-    session.wake()
-
-
-async def _measure_seed(session: Session, seed: Seed) -> None:
-    key = f"seed/{seed.origin}"
-    trial = await session.attempt_seed(key, seed)
-    trial = trial and await shrunk(session, key, trial)
-    if trial is not None and trial.measurement is not None:
-        session.seeds.append(trial)
-        session.wake()
