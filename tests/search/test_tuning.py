@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 from kopt.engine.search import strategies
+from kopt.engine.search.tuning import Tuner
 from kopt.records import Failure, Measurement, PointTiming, Reason, Seed, geometric_mean
 from kopt.records.sweep import KernelTime
 from tests.search.harness import Workers, run, tune
@@ -266,3 +267,10 @@ def test_no_seed_waits_for_one_of_a_family_that_is_far_behind(tmp_path):
 def test_a_plans_best_seed_gets_half_the_time_limit_again(tmp_path, rank, seconds, is_judged):
     pool = slow_to_compile([("compiler", "behind", 0), ("recipe:a", "ahead", rank)], {"behind": 1, "ahead": seconds})
     assert bool(run(tmp_path, "auto", pool, time_limit=20).made_by("recipe:")) == is_judged
+
+
+def test_a_bug_in_the_tuner_costs_only_the_tuning(tmp_path, monkeypatch):
+    monkeypatch.setattr(Tuner, "credit", lambda *_: 1 / 0)
+    outcome = tune(tmp_path, Landscape({"mm": 1.0}), [source_of(["mm"], tag) for tag in "ab"], seed_gap_s=30)
+    assert len(outcome.trials) == 2 and outcome.record.winner.trial is not None
+    assert "ZeroDivisionError" in (tmp_path / "kopt.log").read_text()

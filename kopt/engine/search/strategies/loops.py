@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import anyio
 
+from kopt.engine.log import log
 from kopt.engine.search.operators import Breeding
 from kopt.engine.search.strategies.seed_queue import SeedQueue
 from kopt.engine.search.strategies.session import Session
@@ -23,10 +24,18 @@ async def run(session: Session, *, with_llm: Job, with_knobs: Job) -> None:
         session.asking = False
         session.wake()
 
+    async def tune() -> None:
+        try:
+            await with_knobs()
+        except* (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as group:
+            # Knobs come from any source, and their times from candidate code. The seeds and other tasks still count.
+            log.exception("tuning_failed", task=session.study.task.name)
+            session.study.note(f"Tuning stopped at a bug in kopt, which kopt.log shows: {group.exceptions[0]!r}")
+
     async with anyio.create_task_group() as group:
         if session.study.builtin:
             group.start_soon(SeedQueue(session).run)
-            group.start_soon(with_knobs)
+            group.start_soon(tune)
         if session.asking:
             group.start_soon(ask)
 
