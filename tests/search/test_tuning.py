@@ -272,5 +272,5 @@ def test_a_plans_best_seed_gets_half_the_time_limit_again(tmp_path, rank, second
 def test_a_bug_in_the_tuner_costs_only_the_tuning(tmp_path, monkeypatch):
     monkeypatch.setattr(Tuner, "credit", lambda *_: 1 / 0)
     outcome = tune(tmp_path, Landscape({"mm": 1.0}), [source_of(["mm"], tag) for tag in "ab"], seed_gap_s=30)
-    assert len(outcome.trials) == 2 and outcome.record.winner.trial is not None
+    assert len(outcome.trials) == 2 and outcome.record.status == "done"
     assert "ZeroDivisionError" in (tmp_path / "kopt.log").read_text()

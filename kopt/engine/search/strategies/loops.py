@@ -27,10 +27,10 @@ async def run(session: Session, *, with_llm: Job, with_knobs: Job) -> None:
     async def tune() -> None:
         try:
             await with_knobs()
-        except* (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as group:
+        except* (ArithmeticError, AssertionError, LookupError, TypeError, ValueError):
             # Knobs come from any source, and their times from candidate code. The seeds and other tasks still count.
             log.exception("tuning_failed", task=session.study.task.name)
-            session.study.note(f"Tuning stopped at a bug in kopt, which kopt.log shows: {group.exceptions[0]!r}")
+            session.study.note("Tuning stopped at a bug in kopt, which kopt.log shows.")
 
     async with anyio.create_task_group() as group:
         if session.study.builtin:
