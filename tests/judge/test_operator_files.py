@@ -19,8 +19,8 @@ AGAIN = LAUNCHER.replace("twice(x)", "again(x)")
 def record(bench, tmp_path):
     """Gives the entry, the shapes of each example's tensors, and all that was chosen."""
 
-    def record(text):
-        task = replace(task_of(tmp_path, text), calls=str(tmp_path / "calls"))
+    def record(text, **settings):
+        task = replace(task_of(tmp_path, text, **settings), calls=str(tmp_path / "calls"))
         task = bench.portal.call(with_calls, task, bench.pool.fork_server, bench.pool.placements[0], AsyncExitStack())
         examples = recorded.examples(task.calls, torch.device("cpu"))
         return task.entry, [tuple(each.tensors[0].shape) for each in examples], recorded.chosen(task.calls)
@@ -124,10 +124,18 @@ def test_a_crash_names_its_signal_and_the_users_line(bench, record):
     assert "line 14 (`twice_kernel[(triton.cdiv(" in str(caught.value)
 
 
-def test_a_file_for_cuda_is_told_so_on_a_cpu(bench, record):
+def test_a_kernel_that_never_ends_is_stopped_and_its_line_named(record):
+    waiting = "    while tl.atomic_cas(y, 7, 7) != 7:\n        pass\n    tl.store(y + i"
+    text = operator("twice(torch.arange(64, dtype=torch.int32))").replace("    tl.store(y + i", waiting)
+    with pytest.raises(InputError, match=r"a kernel that does not finish, at line 16 \(`twice_kernel\["):
+        record(text, timeout=0.1)
+
+
+@pytest.mark.parametrize("line", ["assert x.is_cuda", "if x.is_cpu: raise ValueError('x must be a CUDA tensor')"])
+def test_a_file_for_cuda_is_told_so_on_a_cpu(bench, record, line):
     if bench.on_gpu:
         pytest.skip("needs a machine without a GPU")
-    launcher = LAUNCHER.replace("    y =", "    assert x.is_cuda\n    y =")
+    launcher = LAUNCHER.replace("    y =", f"    {line}\n    y =")
     with pytest.raises(InputError, match=r"is written for CUDA, and this run is on the CPU.*line 13"):
         record(operator("twice(torch.randn(64, device='cuda'))", launcher=launcher))
 

@@ -74,10 +74,15 @@ class Recording:
 
 class Recorder:
     def __init__(
-        self, folder: str, launchers: Sequence[str], on_first_call: Callable[[], None], must_launch: bool = True
+        self,
+        folder: str,
+        launchers: Sequence[str],
+        log: LaunchLog,
+        on_first_call: Callable[[], None],
+        must_launch: bool,
     ) -> None:
         self.recording = Recording()
-        self.log, self._must_launch = LaunchLog(), must_launch
+        self.log, self._must_launch = log, must_launch
         self.is_timing = False
         self._folder, self._launchers, self._on_first_call = folder, launchers, on_first_call
         self._stack: list[str] = []

@@ -21,6 +21,7 @@ from kopt.errors import InputError
 from kopt.judge.candidate.launches import Watcher
 from kopt.judge.candidate.redzones import RedZones
 from kopt.judge.recording.recorder import Recorder, Recording
+from kopt.judge.reference.operator_oracle import LaunchLog
 from kopt.judge.task import loading
 from kopt.judge.task.autotuning import untuned
 from kopt.judge.task.placement import on_device, seed_everything
@@ -82,7 +83,8 @@ class _Script:
         self._task, self._device = task, device
         self._parts = parts_of(whole_file(task), method_of(task) or task.entry)
         names = [each.name for each in self._parts.launchers if task.entry in (None, alias_of(each.name))]
-        self.recorder = Recorder(task.calls, names, self._start_clock, must_launch=task.kind == "operator")
+        log = LaunchLog.of(task, device)
+        self.recorder = Recorder(task.calls, names, log, self._start_clock, must_launch=task.kind == "operator")
         self._has_seen_enough = False
         self._has_run: set[str] = set()
 

@@ -20,13 +20,17 @@ from kopt.judge.candidate.redzones import NAN_BYTE, RedZones, is_capturing
 from kopt.judge.reference import compare
 from kopt.judge.reference.compare import Expected, Tally
 from kopt.judge.reference.oracle import Case, Oracle, Outcome, Under
+from kopt.judge.reference.risks import kernel_limit
 from kopt.judge.reference.weights import Weights
 from kopt.judge.task.autotuning import untuned
 from kopt.judge.task.loading import TASK_MODULE, Rejection
 from kopt.judge.task.tasks import LoadedTask
 from kopt.judge.task.values import Inputs, flat, span, synchronize
-from kopt.records import Mode
+from kopt.records import Mode, Task
 from kopt.records.calls import SeenLaunch
+
+# Processor seconds for each thread. While a kernel spins on a GPU, no task of a batch can be timed.
+_LAUNCH_LIMIT_S = {"cuda": 15.0, "cpu": 120.0}
 
 
 class StraysOutside(UnfitTask):
@@ -39,6 +43,11 @@ class LaunchLog(Watch):
 
     computing: set[str] = field(default_factory=set)
     seen: list[tuple[Any, int]] = field(default_factory=list)
+    limit_s: float = 0.0
+
+    @classmethod
+    def of(cls, task: Task, device: torch.device) -> LaunchLog:
+        return cls(limit_s=(task.timeout_s or _LAUNCH_LIMIT_S[device.type]) * torch.get_num_threads())
 
     def launch(self, kernel: Any, launcher: Callable[..., Any], args: Sequence[Any]) -> Any:
         self.launches += 1
@@ -46,9 +55,10 @@ class LaunchLog(Watch):
         line = next((line for frame, line in frames if Path(frame.f_code.co_filename).name.startswith(TASK_MODULE)), 0)
         if (kernel, line) not in self.seen:
             self.seen.append((kernel, line))
-        result = launcher(*args)
-        if torch.cuda.is_initialized() and not is_capturing():
-            torch.cuda.synchronize()
+        with kernel_limit(self.limit_s):
+            result = launcher(*args)
+            if torch.cuda.is_initialized() and not is_capturing():
+                torch.cuda.synchronize()
         return result
 
 
@@ -70,13 +80,14 @@ class OperatorOracle(Oracle):
         super().__init__(loaded)
         self.takes_locks = False  # then other integers could leave it waiting for ever
         self._unwritten: set[str] = set()
+        self._watcher, self._log = Watcher(), LaunchLog.of(loaded.task, loaded.device)
 
     def observe(self, examples: Sequence[Inputs]) -> tuple[SeenLaunch, ...]:
         """Learn from its first calls what the original launches, how it rounds, and whether it draws numbers."""
-        log, states = LaunchLog(), _generator_states(self.loaded.device)
-        with Watcher().watching(log):
-            for inputs in examples:
-                self.run(inputs, self.weights)
+        log = self._log = LaunchLog.of(self.loaded.task, self.loaded.device)
+        states = _generator_states(self.loaded.device)
+        for inputs in examples:
+            self.run(inputs, self.weights)
         if not log.launches:
             raise self._rejected("It launches no Triton kernel on these inputs.")
         self.loaded.examples.seeds_calls |= states != _generator_states(self.loaded.device)
@@ -98,7 +109,7 @@ class OperatorOracle(Oracle):
     def _run_guarded(self, inputs: Inputs, *, nan_buffers: bool = False, nan_edges: bool = False) -> Outcome:
         zones = RedZones(self.loaded.device, finite=not nan_buffers, wide_inputs=True)
         guarded = _Guarded(inputs.frame, inputs.tensors, zones, NAN_BYTE if nan_edges else 0)
-        with untuned():
+        with untuned(), self._watcher.watching(self._log):
             outcome = super().run(guarded, self.weights, None, lambda _: zones)
         synchronize(self.loaded.device)
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -37,6 +38,17 @@ def processor_limit(seconds: float) -> Iterator[None]:
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+@contextmanager
+def kernel_limit(seconds: float) -> Iterator[None]:
+    """Kills the process, as nothing else stops a kernel. The dump that it leaves names the line."""
+    faulthandler.register(signal.SIGPROF, 2, all_threads=False, chain=True)
+    outer_s, _ = signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, outer_s)
 
 
 class Risks:

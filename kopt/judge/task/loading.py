@@ -28,7 +28,7 @@ TASK_MODULE = "kopt_task"
 CANDIDATE_MODULE = "kopt_candidate"
 _DETAIL_LIMIT = 2000
 _WANTS_CUDA = re.compile(
-    r"compiled with CUDA|NVIDIA driver|No CUDA GPUs|[Ee]xpected a cuda device|\bis_cuda\b|_cuda_\w+|torch\.cuda\."
+    r"\bCUDA\b|NVIDIA driver|[Ee]xpected a cuda device|\bis_cuda\b|_cuda_\w+|torch\.cuda\."
     r"|type\s*[=!]=\s*.cuda|max_num_regs|multiprocessor_count"
 )
 _LACKS_PART_OF_TRITON = re.compile(
@@ -115,8 +115,9 @@ def blame(task: Task, device: torch.device, what: str, error: BaseException) -> 
         return str(error)
     cause = explain(error, TASK_MODULE)
     if device.type != "cuda" and _WANTS_CUDA.search(cause):
+        line = cause.partition("`): ")[0] + "`)" if cause.startswith("line ") else cause  # torch's own words mislead
         return (
-            f"{task.path} is written for CUDA, and this run is on the CPU. Run it on an NVIDIA GPU. It stops at {cause}"
+            f"{task.path} is written for CUDA, and this run is on the CPU. Run it on an NVIDIA GPU. It stops at {line}"
         )
     if _LACKS_PART_OF_TRITON.search(cause):
         return f"{task.path} is written for another release of Triton than {triton.__version__}: {cause}"

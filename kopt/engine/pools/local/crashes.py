@@ -16,11 +16,15 @@ _NOT_THE_USERS = (sys.prefix, sys.base_prefix, str(Path(kopt.__file__).parent), 
 def crash_in(log: Path) -> str | None:
     """Such as "Segmentation fault (SIGSEGV), at line 14 (`kernel[grid](x)`)". None if the log holds no dump."""
     with suppress(OSError):
-        _, found, dump = log.read_text(errors="replace").rpartition("Fatal Python error: ")
+        text = log.read_text(errors="replace")
+        _, found, dump = text.rpartition("Fatal Python error: ")
         if found:
             cause = dump.partition("\n")[0]
             named = (each.name for each in signal.Signals if _words(signal.strsignal(each)) == _words(cause))
             return cause + "".join(f" ({name})" for name in named) + _place_in(dump)
+        _, found, dump = text.rpartition("Stack (most recent call first):")  # as the limit on a kernel's time leaves it
+        if found:
+            return "Killed in a kernel that does not finish" + _place_in(dump)
     return None
 
 
