@@ -58,6 +58,9 @@ class LiveModule:
         model, args, kwargs = self.task.encoder_and_inputs(self.device)
         if kept:
             kopt.apply(model, kept / "kernels", strict=True)
+            model(*args, **kwargs)
+            if not kopt.stats(model).fast_calls:
+                print(f"No kernel of {kept} runs: {kopt.stats(model).reasons}", flush=True)
         return lambda: model(*args, **kwargs).last_hidden_state
 
 

@@ -53,7 +53,7 @@ def test_the_examples_values_are_summed_up():
 
 def test_a_hidden_model_is_shown_in_the_stable_part_and_within_bounds():
     regions = [
-        HotRegion(f"region_{n}", f"def region_{n}():\n" + "    pass\n" * 1000, share=0.5**n) for n in range(1, 9)
+        HotRegion(f"region_{n}", f"def region_{n}():\n    return " + "x" * 9000, share=0.5**n) for n in range(1, 9)
     ]
     briefing = Briefing(
         hides_layers=True,

@@ -1,6 +1,7 @@
 """A large model is cut into regions, an LLM is asked for each, and the answers are spliced together."""
 
 import json
+import re
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from kopt.cli import execute
 from kopt.config.llm import LLMSettings
 from kopt.config.search import SearchSettings
 from kopt.engine.llm import prompts
+from kopt.engine.llm.prompts.folding import folded
 from kopt.engine.llm.replies import read_candidate
 from kopt.engine.search import strategies
 from kopt.engine.search.knobs import space_of
@@ -28,6 +30,9 @@ from tests.synth.helpers import build, graphs_of, load
 
 TASK = Task("layered", "layered.py", SOURCE)
 RANGES = f"{SOURCE}\n\ndef get_input_sets():\n    return [[torch.randn(n, 16), torch.rand(n) < 0.8] for n in (9, 70)]\n"
+STEPS = """left = x
+        for step in range(12):
+            right = self.right(self.left(left)) + x[step]"""
 CACHED = """\
 import torch
 import torch.nn as nn
@@ -108,6 +113,21 @@ def test_layers_are_cut_at_their_halves_and_the_shared_mask_comes_apart(briefing
 
 def test_a_small_model_is_one_piece():
     assert not frame_of(SOURCE.replace("for _ in range(3))", "for _ in range(1))")).is_large
+
+
+def test_a_loop_over_time_stays_in_one_region_and_is_shown_by_a_few_of_its_steps():
+    stepping = SOURCE.replace("left, right = self.left(x), self.right(x)\n        for _ in range(4):", STEPS)
+    kinds = {kind.name: kind for kind in frame_of(stepping).kinds}
+    assert {kind.code.count(".sin(") for kind in kinds.values()} == {0, 12}
+    region = HotRegion("region_mixer", kinds["region_mixer"].code)
+    prompt = prompts.region(prompts.Context(TASK, INFO), region, None).prompt.partition("In plain PyTorch")[2]
+    assert 3 <= prompt.count(".sin(") <= 4 and re.search(r"\.\.\. [89] more steps", prompt)
+
+
+@pytest.mark.parametrize("numbers", ["0.5 0.25 0.17 0.9 0.3 0.1 0.7", "2 4 8 16 32 64 128"])
+def test_steps_whose_numbers_could_not_be_guessed_are_all_shown(numbers):
+    code = "\n".join(f"x_{place + 1} = x_{place} * {number}" for place, number in enumerate(numbers.split()))
+    assert folded(code) == code
 
 
 def test_a_frame_updates_caches_and_returns_what_every_layer_adds():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -26,6 +26,8 @@ _AS_NARROW = 1.2  # times the narrowest place
 _NARROW = 1.5  # times the data that crosses a run's ends
 _MOST_KINDS = 8
 _LAYER_ANCHORS = 3  # the fewest large calls in a layer
+_FEWEST_STEPS = 3  # of a loop
+_MOST_OF_A_STEP = 0.8  # of its calls
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ def cut(graph: Graph) -> list[list[Piece]]:
     """A list for each kind of piece. A small graph is one piece."""
     cutter = _Cutter(graph)
     runs = cutter.without_odd_ends([part for run in cutter.runs() for part in cutter.without_prelude(run)])
+    runs = cutter.with_whole_loops(runs)
     pieces = cutter.pieces(runs)
     costs: dict[Hashable, int] = defaultdict(int)
     for run, piece in zip(runs, pieces, strict=True):
@@ -162,6 +165,34 @@ class _Cutter:
             place = next((each for each in places if self._can_part(run[:each], run[each:])), None)
             parts += [run] if place is None else [run[:place], run[place:]]
         return parts
+
+    def with_whole_loops(self, runs: Sequence[list[fx.Node]]) -> list[list[fx.Node]]:
+        """The steps of a loop over experts or time differ in an index, so they share no code and gain only together."""
+        pieces, joins = self.pieces(runs), set[int]()
+
+        def steps_of(piece: Piece) -> Hashable:
+            return tuple(node.target for node in runs[piece.number]), tuple(map(bytes_of, piece.weights))
+
+        def holds(number: int, step: Piece) -> bool:
+            if set() < set(pieces[number].weights) <= set(step.weights):
+                return True
+            own, wanted = (Counter(node.target for node in runs[each]) for each in (number, step.number))
+            has_weights = Counter(map(bytes_of, pieces[number].weights)) >= Counter(map(bytes_of, step.weights))
+            return has_weights and (own & wanted).total() >= _MOST_OF_A_STEP * wanted.total()
+
+        for _, group in itertools.groupby(pieces, steps_of):
+            steps = list(group)
+            if len(set(map(self.form, steps))) < max(_FEWEST_STEPS, len(steps) - 1):
+                continue
+            first, last = steps[0].number, steps[-1].number
+            # The first steps and the last may have been cut out with what comes before or after them.
+            while first > 0 and holds(first - 1, steps[0]):
+                first -= 1
+            while last + 1 < len(runs) and holds(last + 1, steps[0]):
+                last += 1
+            joins |= set(range(first + 1, last + 1))
+        starts = [number for number in range(len(runs) + 1) if number not in joins]
+        return [list(itertools.chain(*runs[start:end])) for start, end in itertools.pairwise(starts)]
 
     def _can_part(self, before: Iterable[fx.Node], after: Iterable[fx.Node]) -> bool:
         return all(map(self._can_cross, {each for node in after for each in self.reads[node]}.intersection(before)))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kopt.engine.llm.prompts import digests
+from kopt.engine.llm.prompts.folding import folded
 from kopt.records import Briefing, Task, TaskInfo, TensorSpec
 from kopt.source.outline import join, outline, parses
 
@@ -28,10 +29,11 @@ def reference(task: Task, briefing: Briefing, budget: int) -> Reference:
     """The task's own code is always whole. The graph, which says exactly what runs, comes before the layers' source."""
     if not briefing.hides_layers:
         return Reference(task.source)
-    graph = briefing.graph
+    graph = folded(briefing.graph)
     for region in reversed(briefing.regions[1:]):
         if len(graph) > budget:
-            graph = graph.replace(region.code, f"# {region.name} is left out. It takes {region.share:.0%} of the time.")
+            remark = f"# {region.name} is left out. It takes {region.share:.0%} of the time."
+            graph = graph.replace(folded(region.code), remark)
     graph = digests.clip(graph, budget)
     tree, *functions = re.split(r"\n\n(?=# )", briefing.layers)
     layers = [digests.clip(tree, min(_TREE_CHARS, budget // 2))]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from kopt.engine.llm.prompts import digests, reference
 from kopt.engine.llm.prompts.excerpts import Excerpt, differences, excerpt
 from kopt.engine.llm.prompts.findings import Analysis
+from kopt.engine.llm.prompts.folding import folded
 from kopt.engine.llm.prompts.roles import Role
 from kopt.engine.llm.replies.reader import entry_names
 from kopt.records import Briefing, Failure, HotRegion, Profile, Request, Task, TaskInfo, Trial
@@ -76,6 +77,7 @@ def region(
         [parent] if parent else [],
         with_examples=not written,
         region=part,
+        plain=folded(part.code),
         number=number,
         written=written,
         counters=digests.kernels_in(parent, code) if parent else [],
