@@ -11,13 +11,15 @@ from kopt.synth.codegen.emit import calls_of
 from kopt.synth.graph.ir import Graph, is_call, is_view, reads_data, value
 from kopt.synth.graph.launcher import Launch
 from kopt.synth.graph.shapes import ATTENTIONS, CONVOLUTIONS, MATMULS, RECURRENT, leaves_of
-from kopt.synth.graph.sizes import typical
+from kopt.synth.graph.sizes import depends_on_data, typical
 
 aten = torch.ops.aten
 
 _CONVOLUTION_FLOPS = 3e14
 _MATMUL_FLOPS = 1.5e14
+_HALF_MATMUL_FLOPS = 6e14
 LAUNCH_S = 15e-6
+_LONG_S = 2e-3  # of a call in which the device's wait for the first launch no longer counts
 _BYTES_PER_S = 2.5e12
 _FUSED_SHARE = 0.5  # of the traffic of separate calls, that which is left after fusion
 
@@ -48,7 +50,8 @@ def ways_to_launch(graph: Graph, arithmetic_s: float, lifted_launches: int | Non
     if launches < 2:
         return [False]
     if host_s < copies_s or host_s < 0.15 * device_s:
-        return [False, True] if graph.sizes.free else [False]  # smaller calls than the typical one may gain
+        starts_sooner = device_s < _LONG_S and copies_s < LAUNCH_S
+        return [False, True] if graph.sizes.free or starts_sooner else [False]  # smaller calls may gain too
     return [True, False] if launches > 3 and host_s > 0.3 * device_s + 2 * copies_s else [False, True]
 
 
@@ -70,7 +73,9 @@ def arithmetic_s(graph: Graph) -> float:
         total += 2 * typical(spread_over.numel() * math.prod(weight.shape[1:])) / _CONVOLUTION_FLOPS
     for node in graph.find(*MATMULS):
         left = value(node.args[1] if is_call(node, aten.addmm, aten.baddbmm) else node.args[0])
-        total += 2 * typical(value(node).numel() * left.shape[-1]) / _MATMUL_FLOPS
+        if not depends_on_data(left.numel()):  # such as one expert's rows, whose bound is all the tokens
+            rate = _HALF_MATMUL_FLOPS if left.itemsize == 2 else _MATMUL_FLOPS
+            total += 2 * typical(value(node).numel() * left.shape[-1]) / rate
     return total
 
 

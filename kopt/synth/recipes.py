@@ -40,6 +40,7 @@ class Recipe:
     rewrite: Callable[[Graph, Context], None]
     before_layout: bool = False  # it runs before the layout of convolutions is chosen, and adds no launcher
     built_in: bool = False  # every seed has it, the compiler's too, so origins do not name it
+    removes_loop: bool = False  # no seed leaves it out, as the unrolled loop is slow both to compile and to run
 
 
 RECIPES = (
@@ -51,8 +52,8 @@ RECIPES = (
     Recipe("moved_picks", moved_picks.rewrite, before_layout=True),
     Recipe("real_rotations", real_rotations.rewrite, before_layout=True),
     Recipe("patches", patches.rewrite, before_layout=True),
-    Recipe("experts", experts.rewrite),
-    Recipe("scans", scans.rewrite),
+    Recipe("experts", experts.rewrite, removes_loop=True),
+    Recipe("scans", scans.rewrite, removes_loop=True),
     Recipe("heads", heads.rewrite),
     Recipe("decoding", decoding.rewrite),
     Recipe("half_convolutions", half.rewrite),

@@ -51,7 +51,9 @@ def variants(graph: Graph, recipes: Sequence[Recipe], context: Context) -> Itera
     first = attempt(recipes, {})
     yield first
     attempts = [(recipes, {ask: answer}) for ask, answers in first.context.offered.items() for answer in answers[1:]]
-    attempts += [([each for each in recipes if each.name != name], {}) for name in reversed(first.rewritten.applied)]
+    kept = {each.name for each in recipes if each.removes_loop}
+    optional = [name for name in reversed(first.rewritten.applied) if name not in kept]
+    attempts += [([each for each in recipes if each.name != name], {}) for name in optional]
     seen = {first.origin(), first.rewritten.graph.fingerprint()}
     for some, chosen in attempts:
         variant = attempt(some, chosen)
