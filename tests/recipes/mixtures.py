@@ -32,6 +32,7 @@ for number, expert in enumerate(self.experts):
     out.index_add_(0, rows, expert(x[rows]) * weights[rows, slots, None])
 return out
 """
+ADD = "    out.index_add_"
 
 LOOPS = {
     "where": mixture(WHERE),
@@ -200,6 +201,35 @@ return (y.view(37, 2, 24) * weights[..., None]).sum(1)
 """,
         STACKED,
     ),
+    "norms, three layers and a residual": mixture(
+        WHERE.replace("expert(x[rows])", "((own := x[rows]) + expert(own))"),
+        """
+self.experts = nn.ModuleList(
+    nn.Sequential(nn.LayerNorm(24), nn.Linear(24, 40), nn.ReLU(), nn.Linear(40, 8), nn.Tanh(), nn.Linear(8, 24))
+    for _ in range(5)
+)
+""",
+    ),
+    "a capacity": mixture(WHERE.replace(ADD, f"    rows, slots = rows[:13], slots[:13]\n{ADD}")),
+    "first choices first, and weighted inputs": mixture(
+        """
+out = torch.zeros_like(x)
+for number, expert in enumerate(self.experts):
+    slots, rows = (chosen.T == number).nonzero()[:13].unbind(1)
+    out.index_add_(0, rows, expert(x[rows] * weights[rows, slots, None]))
+return out
+"""
+    ),
+    "a layer at a time": mixture(
+        """
+numbers, order = chosen.flatten().sort()
+counts, y = numbers.bincount(minlength=5).tolist(), x[order // 2]
+gate, up = torch.cat([F.linear(*each) for each in zip(y.split(counts), self.first)]).chunk(2, -1)
+y = torch.cat([F.linear(*each) for each in zip((F.silu(gate) * up).split(counts), self.last)])
+return torch.zeros_like(x).index_add(0, order // 2, y * weights.flatten()[order, None])
+""",
+        STACKED,
+    ),
     "two layers": mixture(
         """
 for experts in (self.experts, self.more):
@@ -217,7 +247,8 @@ return x
 }
 
 NOT_MIXTURES = {
-    "a capacity": mixture(WHERE.replace("    out.index", "    rows, slots = rows[:30], slots[:30]\n    out.index")),
+    "room for the last tokens": mixture(WHERE.replace(ADD, f"    rows, slots = rows[-30:], slots[-30:]\n{ADD}")),
+    "a mean over tokens": mixture(WHERE.replace("expert(x[rows])", "expert(x[rows] - x[rows].mean(0, True))")),
     "the wrong slot's weight": mixture(WHERE.replace("weights[rows, slots,", "weights[rows, 1 - slots,")),
     "a factor for each expert": mixture(WHERE.replace("expert(x[rows])", "expert(x[rows]) * (number + 1)")),
     "a threshold": mixture(WHERE.replace("chosen == number", "(chosen == number) & (weights > 0.3)")),

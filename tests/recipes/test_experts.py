@@ -17,7 +17,8 @@ def test_a_loop_over_experts_waits_for_nothing(name):
     graph = rewritten(Whole(LOOPS[name]), "experts", **H100)
     assert not any(map(reads_data, graph.nodes))
     assert leftovers(graph).count("linear") == 3 * ("shared" in name)
-    assert not {"index", "bmm"} & set(leftovers(graph))
+    assert "bmm" not in leftovers(graph)
+    assert leftovers(graph).count("index") == 2 * ("norms" in name)  # their weights
     assert_accurate(seed_for(Whole(LOOPS[name]), "experts", **H100), calls=1)
 
 
@@ -31,6 +32,19 @@ def test_what_only_looks_like_a_mixture_is_left_alone(name):
 def test_in_16_bits_with_experts_that_get_everything_or_nothing(dtype):
     inputs = f"torch.randn(150, 24).{dtype}(), torch.randn(150, 5) + torch.tensor([-99, 99, 0, 0, -99])"
     assert_accurate(seed_for(Whole(mixture(WHERE, f"{GATED}\nself.{dtype}()", inputs=inputs)), "experts", **H100))
+
+
+@SLOW
+def test_a_router_ranks_nan_first_and_the_earlier_of_equal_scores():
+    source = mixture(WHERE.strip() + ", chosen, weights", routing="weights, chosen = scores.topk(3)\n")
+    task = load(seed_for(Whole(source), "experts", **H100))
+    x, scores = task.get_inputs()
+    scores = scores.round() + 0.5
+    scores[0], scores[1, 2], scores[2, 3] = -torch.inf, torch.nan, torch.inf
+    with torch.no_grad():
+        _, chosen, weights = task.ModelNew()(x, scores)
+    wanted = scores.sort(stable=True, descending=True)
+    torch.testing.assert_close((weights, chosen), (wanted.values[:, :3], wanted.indices[:, :3]), equal_nan=True)
 
 
 @SLOW

@@ -15,7 +15,7 @@ from kopt.synth.graph.ir import reads_data
 from kopt.synth.recipes import RECIPES
 from kopt.synth.rewriting import rewrite
 from kopt.synth.tracing import trace_task
-from tests.recipes.mixtures import WHERE, mixture
+from tests.recipes.mixtures import ADD, WHERE, mixture
 from tests.recipes.snippets import H100, leftovers
 from tests.synth.helpers import assert_agrees
 from tests.synth.modules import task
@@ -23,7 +23,6 @@ from tests.synth.modules import task
 SLOW = pytest.mark.slow
 SMALL = "vocab_size=300, hidden_size=32, intermediate_size=48, num_hidden_layers=2"
 HEADS = "num_attention_heads=4, num_key_value_heads=2"
-ADD = "    out.index_add_"
 SKIPS = {
     "by a size": WHERE.replace(ADD, f"    if rows.numel() == 0:\n        continue\n{ADD}"),
     "by a length": WHERE.replace(ADD, f"    if len(rows):\n    {ADD}"),
@@ -122,7 +121,7 @@ def test_mixtures(rewritten, name, settings, form):
     settings = f"{HEADS}, {settings}, num_experts_per_tok=2, experts_implementation={form!r}, initializer_range=0.2"
     source = library_model(name, settings, "return self.model(x, use_cache=False).logits", "torch.randint(300, (2, 9))")
     graph = rewritten(source, "experts")
-    assert len(graph.launches()) == 8
+    assert len(graph.launches()) == 10
     assert not any(map(reads_data, graph.nodes))
     assert_agrees(Draft.plain(graph, source).source(), training=False)
 

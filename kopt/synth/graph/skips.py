@@ -88,8 +88,10 @@ def count_of_bins(graph: Graph, ids: fx.Node, least: int) -> int | None:
 
 
 def _count_of_choices(ids: fx.Node) -> Size | None:
-    while is_call(ids, operator.getitem, aten.reshape, aten.flatten, aten.contiguous) or _is_plain_view(ids):
-        ids = ids.args[0]
+    moves = (operator.getitem, aten.reshape, aten.flatten, aten.contiguous, aten.index.Tensor)
+    while is_call(ids, *moves) or _is_plain_view(ids):
+        is_sorted = is_call(ids.args[0], aten.sort) and ids.args[1] == 0
+        ids = ids.args[0].args[0] if is_sorted else ids.args[0]
     if not is_call(ids, aten.topk, aten.argmax, aten.max.dim) or arguments(ids)["dim"] is None:
         return None
     scores = value(ids.args[0])

@@ -14,6 +14,28 @@ from kopt.synth.codegen.grids import ceil_div
 
 
 @triton.jit
+def rank_scores(
+    scores, best, places, operands, rows, width, choices: tl.constexpr, BLOCK: tl.constexpr, BLOCK_ROWS: tl.constexpr
+):
+    """As in PyTorch on a GPU, NaN is the best score, and of equal ones the first is chosen."""
+    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    x = tl.load(scores + row * width + column, mask=(row < rows) & (column < width), other=0.0).to(tl.float32)
+    bits = x.to(tl.int32, bitcast=True)
+    keys = tl.where(x == x, bits ^ ((bits >> 31) & (2**31 - 1)), 2**31 - 1)  # integers in the same order
+    keys = tl.where(column < width, keys, -(2**31))
+    for slot in tl.static_range(choices):
+        place = tl.min(tl.where(keys == tl.max(keys, 1, keep_dims=True), column, BLOCK), 1, keep_dims=True)
+        tl.store(best + row * choices + slot + 0 * column, x, mask=(row < rows) & (column == place))
+        tl.store(places + row * choices + slot, place, mask=row < rows)
+        keys = tl.where(column == place, -(2**31), keys)
+
+
+def launch_rank_scores(kernel: triton.JITFunction, knobs: dict, tensors: tuple, operands: tuple, rows: int) -> None:
+    kernel[(ceil_div(rows, knobs["BLOCK_ROWS"]),)](*tensors, *operands, **knobs)
+
+
+@triton.jit
 def sort_by_expert(ids, order, counts, operands, pairs, stride, least, most, BLOCK: tl.constexpr):
     """A program an expert. It counts the pairs that come before its own, and then lists its own in their order."""
     expert = tl.program_id(0)

@@ -19,7 +19,7 @@ from kopt.synth.graph.ir import Graph, is_view, storages, value
 from kopt.synth.graph.sizes import typical
 from kopt.synth.graph.specs import dense_spec
 from kopt.synth.kernels.experts import kernels
-from kopt.synth.kernels.experts.networks import Branch
+from kopt.synth.kernels.experts.networks import Branch, Network
 
 aten = torch.ops.aten
 
@@ -55,6 +55,18 @@ def sort_pairs(
     use.call(kernels.launch_sort, kernel=kernel, knobs=kernel.knobs, tensors=tensors, count=count)
     both = use.launch(graph)
     return Sorted(graph.item(both, 0), graph.item(both, 1), max(int(share * typical(pairs)), 1))
+
+
+def run_networks(
+    graph: Graph, experts: Sequence[Network], x: fx.Node, pairs: Sorted, slots: int, context: Context
+) -> fx.Node:
+    """A row for each pair, from `x`, which has one for every `slots` pairs."""
+    first = experts[0]
+    if first.branches:
+        branches = list(zip(*(each.branches for each in experts), strict=True))
+        x = multiply(graph, x, pairs, branches, context, calls=first.activation, slots=slots)
+    lasts = [Branch(each.result, each.last) for each in experts]
+    return multiply(graph, x, pairs, [lasts], context, slots=None if first.branches else slots, scatters=True)
 
 
 def multiply(

@@ -71,6 +71,14 @@ class Network:
         return self.last.result
 
     @property
+    def widths(self) -> tuple[int, int]:
+        return value(self.x).shape[-1], value(self.result).shape[-1]
+
+    @property
+    def weights(self) -> list[fx.Node]:
+        return [node for each in self.projections for node in (each.weight, each.bias) if node is not None]
+
+    @property
     def is_grouped(self) -> bool:
         return self.last.ends is not None
 
@@ -83,7 +91,7 @@ class Network:
     @property
     def identity(self) -> Hashable:
         """Equal for two calls of one expert."""
-        return tuple((each.weight, each.bias) for each in self.projections)
+        return tuple(self.weights)
 
     @property
     def architecture(self) -> Hashable:
@@ -105,11 +113,16 @@ class Network:
 
 def find_networks(graph: Graph) -> dict[fx.Node, Network]:
     """By their results. A projection that is not the first half of a network counts as one by itself."""
-    found = (_projection(graph, node) for node in graph.find(*TARGETS, _GROUPED))
-    projections = {each.result: each for each in found if each}
-    networks = {result: _network(each, projections) for result, each in projections.items()}
+    networks = all_networks(graph)
     inner = {branch.projection.result for each in networks.values() for branch in each.branches}
     return {result: each for result, each in networks.items() if result not in inner}
+
+
+def all_networks(graph: Graph) -> dict[fx.Node, Network]:
+    """One that ends with each projection."""
+    found = (_projection(graph, node) for node in graph.find(*TARGETS, _GROUPED))
+    projections = {each.result: each for each in found if each}
+    return {result: _network(each, projections) for result, each in projections.items()}
 
 
 def _projection(graph: Graph, node: fx.Node) -> Projection | None:

@@ -5,6 +5,8 @@ But all of it is index arithmetic, which a few routings show in full: a random o
 experts empty and overrun any capacity. The region is a mixture if it gives, for each of those,
 
     base[token] + sum over slots of scale[token, slot] * expert[ids[token, slot]](x[token])
+
+The scale may also be applied before the expert, and each expert may serve only its first tokens.
 """
 
 from __future__ import annotations
@@ -19,8 +21,8 @@ import torch
 from torch import Tensor, fx
 
 from kopt.synth.codegen.formulas import CASTS
-from kopt.synth.graph.ir import Graph, is_call, is_view, value
-from kopt.synth.graph.sizes import SYMBOLIC, depends_on_data, is_fixed
+from kopt.synth.graph.ir import Graph, arguments, is_call, is_view, value
+from kopt.synth.graph.sizes import SYMBOLIC, Size, depends_on_data, is_fixed
 from kopt.synth.kernels.experts.networks import Network
 from kopt.synth.kernels.experts.regions import FILLS, Region, ranked_among
 
@@ -30,7 +32,15 @@ _NARROW = 2  # columns of a row, which differ so that one cannot pass for the ot
 _SIZED = (aten.reshape, aten.view, aten._unsafe_view, aten.expand, aten.repeat, aten.unflatten)
 _POSITIVE = (aten.softmax, aten.sigmoid, aten.exp, aten.softplus)
 _KEEP_SIGN = (*CASTS, operator.getitem, aten.topk, aten.max, aten.sum, aten.div, aten.gather, aten.reshape, aten.mul)
+_ORDERINGS = (aten.lt.Scalar, aten.le.Scalar, aten.gt.Scalar, aten.ge.Scalar)
+_MOST_LIMITS = 6
 _FAILURES = (RuntimeError, IndexError, ValueError, TypeError)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    limit: Size
+    is_by_slot: bool  # whether all first choices come before the second ones, or each token's before the next one's
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,8 @@ class Mixture:
     base: fx.Node | None
     scale: fx.Node | None
     is_scaled_by_expert: bool  # whether `scale` has a column for each expert, not for each slot
+    scales_input: bool = False
+    capacity: Capacity | None = None
     # Any other id is an error. Those inside that name no expert add nothing.
     least_id: int | None = None
     most_id: int | None = None
@@ -64,7 +76,7 @@ def probe(graph: Graph, region: Region) -> Mixture | None:
         )
         runs = [typical.run(typical.routing(choices or count, is_distinct=choices is not None))]
         fitting = [each for each in typical.guesses(runs[0]) if typical.holds(each, runs[0])]
-        for ids in largest.lopsided_routings(choices or count) if fitting else ():
+        for ids in largest.lopsided_routings(choices or count, is_distinct=choices is not None) if fitting else ():
             values = largest.run(ids)
             fitting = [each for each in fitting if largest.holds(each, values)]
     except _FAILURES:
@@ -89,7 +101,7 @@ class _Probe:
     ) -> None:
         self.graph, self.region, self.experts, self.count, self.sizes = graph, region, experts, count, sizes
         self.tokens = self._size(region.tokens)
-        self.widths = (experts[0].projections[0].depth, experts[0].last.width)
+        self.widths = experts[0].widths
         self.numbers = {each.identity: number for number, each in enumerate(experts)}
         self.random = torch.Generator("cpu").manual_seed(0)
 
@@ -104,7 +116,7 @@ class _Probe:
             ids[::3, -1] = stray
         return ids
 
-    def lopsided_routings(self, choices: int) -> Iterator[Tensor]:
+    def lopsided_routings(self, choices: int, is_distinct: bool) -> Iterator[Tensor]:
         """Every token goes to the same experts. With few tokens, only these routings reach them all."""
         slots = self.region.slots
         if self.region.is_masked:
@@ -113,7 +125,9 @@ class _Probe:
             return
         firsts = range(0, choices, slots) if self.tokens * slots < 8 * choices else (0, choices - slots)
         for first in firsts:
-            yield ((first + torch.arange(slots, device="cpu")) % choices).repeat(self.tokens, 1)
+            yield (first + torch.rand(self.tokens, slots, generator=self.random, device="cpu").argsort()) % choices
+        if not is_distinct:
+            yield torch.zeros(self.tokens, slots, dtype=torch.int64, device="cpu")
 
     def run(self, ids: Tensor) -> dict[fx.Node, Any]:
         """The value of each node, as it was when it was made."""
@@ -139,8 +153,12 @@ class _Probe:
                 is_narrow = list(values[node].shape) == self._shape(node) and not is_call(node, *FILLS)
                 columns = values[node].numel() / self.tokens if is_narrow else 0
                 scales += [(node, False)] * (columns == region.slots) + [(node, True)] * (columns == self.count)
-        for x, base, scale in itertools.product(inputs, [None, *bases], scales[:12]):
-            yield Mixture(region, self.experts, self.count, x, base, *scale)
+        for capacity, x, base, (scale, by_expert) in itertools.product(
+            _capacities(region), inputs, [None, *bases], scales[:12]
+        ):
+            yield (mixture := Mixture(region, self.experts, self.count, x, base, scale, by_expert, capacity=capacity))
+            if scale is not None and not by_expert and not self.experts[0].is_grouped:
+                yield replace(mixture, scales_input=True)
 
     def holds(self, mixture: Mixture, values: dict[fx.Node, Any]) -> bool:
         def rows(node: fx.Node) -> Tensor:
@@ -149,12 +167,15 @@ class _Probe:
         ids = rows(self.region.ids).long()
         ids = torch.arange(self.count, device="cpu").where(ids > 0, -1) if self.region.is_masked else ids
         is_served = (ids >= 0) & (ids < self.count)
+        if mixture.capacity is not None:
+            is_served &= _places(ids, mixture.capacity.is_by_slot) < self._size(mixture.capacity.limit)
         scale = is_served.double()
         if mixture.scale is not None:
             given = rows(mixture.scale)
             given = given.gather(1, ids.clamp(0, self.count - 1)) if mixture.is_scaled_by_expert else given
             scale = given.where(is_served, 0.0)
-        wanted = (_stand_in(rows(mixture.x)[:, None], ids[..., None]) * scale[..., None]).sum(1)
+        before, after = (scale[..., None], is_served[..., None]) if mixture.scales_input else (1, scale[..., None])
+        wanted = (_stand_in(rows(mixture.x)[:, None] * before, ids[..., None]) * after).sum(1)
         wanted = wanted if mixture.base is None else wanted + rows(mixture.base)
         got = rows(self.region.result)
         return got.shape == wanted.shape and torch.allclose(got, wanted, rtol=1e-10, atol=1e-10)
@@ -214,6 +235,29 @@ class _Probe:
 
     def _size(self, item: Any) -> Any:
         return self.graph.sizes.value_at(item, self.sizes) if isinstance(item, SYMBOLIC) else item
+
+
+def _capacities(region: Region) -> list[Capacity | None]:
+    """Those that the region may have: where it cuts a list of tokens short, or compares places in one."""
+    limits: list[Size] = []
+    for node in region.calls:
+        if is_call(node, aten.slice.Tensor) and any(map(depends_on_data, value(node.args[0]).shape)):
+            limits += [end] if (end := arguments(node)["end"]) is not None and not depends_on_data(end) else []
+        elif is_call(node, *_ORDERINGS) and isinstance(bound := node.args[1], int | torch.SymInt):
+            limits += [bound + each for each in (-1, 0, 1)] if not depends_on_data(bound) else []
+    distinct = list({str(each): each for each in limits if not is_fixed(each) or 0 < each < 2**31}.values())[
+        :_MOST_LIMITS
+    ]
+    return [None, *(Capacity(each, is_by_slot) for each in distinct for is_by_slot in (False, True))]
+
+
+def _places(ids: Tensor, is_by_slot: bool) -> Tensor:
+    """For each pair, how many earlier ones name the same expert."""
+    if is_by_slot:
+        return _places(ids.T, False).T
+    ordered, order = ids.flatten().sort(stable=True)
+    places = torch.arange(len(order), device="cpu") - torch.searchsorted(ordered, ordered)
+    return places[order.argsort()].view(ids.shape)
 
 
 def _stand_in(x: Tensor, number: Tensor | int) -> Tensor:

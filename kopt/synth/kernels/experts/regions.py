@@ -94,7 +94,7 @@ def regions_of(graph: Graph, ids: fx.Node, networks: dict[fx.Node, Network]) -> 
     members = tuple(networks[each] for each in sorted(served) if each in networks)
     if not members or len({each.architecture for each in members}) > 1:
         return
-    shape, width = value(ids).shape, members[0].last.width
+    shape, width = value(ids).shape, members[0].widths[1]
     ends = [node for node in sorted(served) if len(served[node]) == len(members) and _is_static(node)]
     for slots in dict.fromkeys([shape[-1] if len(shape) > 1 and not sizes_in([shape[-1]]) else 1, 1]):
         tokens = math.prod(shape) // slots
@@ -191,15 +191,14 @@ def _stands_for_source(node: fx.Node, region: Region) -> bool:
         return False
     if source.numel() != own.numel():
         return not _is_whole(node, region)
-    widths = (region.networks[0].projections[0].depth, region.networks[0].last.width)
+    widths = region.networks[0].widths
     keeps_rows = own.dim() < 2 or own.shape[-1] not in widths or source.shape[-1] == own.shape[-1]
     return keeps_rows and is_call(node, *_COPIES, aten.squeeze, aten.unsqueeze)
 
 
 def _is_whole(node: fx.Node, region: Region) -> bool:
     """Whether it has a row for each token: of its features, or of the weights of its slots."""
-    network = region.networks[0]
-    widths = (network.projections[0].depth, network.last.width, region.slots)
+    widths = (*region.networks[0].widths, region.slots)
     return any(_has_rows(node, region.tokens, width) for width in widths)
 
 

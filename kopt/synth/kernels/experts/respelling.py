@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
 from typing import Any
 
@@ -9,21 +10,51 @@ import torch
 from torch import fx
 
 from kopt.synth.codegen.formulas import CASTS, COMPARISONS
-from kopt.synth.graph.ir import Graph, arguments, is_call, only_user, value
+from kopt.synth.graph.ir import Graph, arguments, is_call, only_user, storages, value
 from kopt.synth.graph.shapes import sizes_in
-from kopt.synth.graph.sizes import depends_on_data, is_fixed
+from kopt.synth.graph.sizes import depends_on_data, expression_of, is_fixed
+from kopt.synth.kernels.experts.deep import works_on_rows
 
 aten = torch.ops.aten
 
 
 def respell(graph: Graph) -> list[fx.Node]:
     """It returns the calls whose sizes are only guessed. Probing must prove those, and so remove them."""
+    _keep_rows_apart(graph)
     _split_glus(graph)
     _scale_results_not_activations(graph)
     _compare_all_columns_at_once(graph)
     guesses = _keep_widths(graph)
     graph.refresh()
     return guesses
+
+
+def _keep_rows_apart(graph: Graph) -> None:
+    """`f(cat(parts)).split(counts)`, between two layers of all experts, becomes `f` of each part."""
+    for cat in graph.find(aten.cat.default):
+        if value(cat).dim() != 2 or arguments(cat)["dim"] % 2 or not depends_on_data(value(cat).shape[0]):
+            continue
+        between: list[fx.Node] = []
+        pending = set(cat.users)
+        while pending and works_on_rows(graph, node := min(pending)):
+            between.append(node)
+            pending = pending - {node} | set(node.users)
+        split = pending.pop() if len(pending) == 1 else cat
+        if not is_call(split, aten.split_with_sizes) or arguments(split)["dim"] % 2:
+            continue
+        own, parts = {cat, *between}, cat.args[0]
+        is_closed = all(each in own or graph.is_weight(each) for node in between for each in node.all_input_nodes)
+        lengths = [[expression_of(each.shape[0]) for each in value(side)] for side in (parts, split)]
+        is_alike = lengths[0] == lengths[1] and all(each.dtype == value(cat).dtype for each in value(parts))
+        is_changed = any(storages(each) & graph.written_storages() for each in (*own, *parts))
+        if is_closed and is_alike and not is_changed and all(is_call(each, operator.getitem) for each in split.users):
+            for item in list(split.users):
+                copies = {cat: parts[item.args[1]]}
+                with graph.before(item):
+                    for node in between:
+                        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda x, new=copies: new.get(x, x))
+                        copies[node] = graph.call(node.target, *args, **kwargs)
+                graph.replace(item, copies[split.args[0]])
 
 
 def _split_glus(graph: Graph) -> None:
