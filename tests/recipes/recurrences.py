@@ -200,6 +200,29 @@ SCANS = {
         return out
         """
     ),
+    "transitions as matrices": on_heads(
+        """
+        k, state = k / 4, q.new_zeros(2, 3, 8, 12)
+        for t in range(9):
+            k_t, rate = k[:, :, t], g[:, :, t].sigmoid()
+            state = (torch.diag_embed(rate) - 0.5 * torch.einsum("bhi,bhj->bhij", q[:, :, t] / 4, k_t)) @ state
+            v_t = v[:, :, t, None]
+            state = state @ (torch.eye(12, dtype=v.dtype) - rate[..., :1, None] * (v_t.mT @ v_t) * 0.04)
+            state = state + k_t[..., None] * v_t
+        return state
+        """
+    ),
+    "norms of the state": on_channels(
+        """
+        h, out = x.new_zeros(2, 20), []
+        for t in range(11):
+            h = self.norm(torch.stack([h, x[:, t]]).logsumexp(0)) + h.log_softmax(1) - h.max(1, True).values
+            h = F.rms_norm(h, [20]) * g[:, t].sigmoid() + h.softmax(-1) - 0.1 * h.logsumexp(-1)[:, None]
+            out.append(h)
+        return torch.stack(out, 1)
+        """,
+        "self.norm = nn.LayerNorm(20)",
+    ),
     "two layers": on_channels(
         """
         for _ in range(2):
@@ -240,6 +263,19 @@ PARTIAL = {
         return torch.stack(out, 1)
         """,
         "self.state = nn.Buffer(torch.randn(2, 20))",
+    ),
+    "complex numbers": task(
+        """
+        turn, u = torch.polar(self.rates.sigmoid(), self.rates), torch.complex(x, step)[..., None] * write[:, :, None]
+        h, out = torch.zeros_like(u[:, 0]), []
+        for t in range(11):
+            h = turn.conj() * h * (0.6 + 0.3j) + u[:, t] - x[:, t, :, None]
+            out.append(torch.einsum("bdn,dn->bd", h, (1j * self.rates).exp()))
+        return torch.view_as_real(torch.stack(out, 1)), h.imag
+        """,
+        SELECTIVE,
+        RATES,
+        "x, step, write, read",
     ),
     "projections in each step": on_channels(
         """

@@ -21,6 +21,7 @@ from kopt.synth.kernels.scan.axes import Axis, Mismatch, resolved
 from kopt.synth.kernels.scan.expressions import Expression, Shaped, broadcast, filled, fresh_axes, interpret, reduces
 from kopt.synth.kernels.scan.lifting import Lifter
 from kopt.synth.kernels.scan.loops import Loop
+from kopt.synth.kernels.scan.norms import NORMS, interpret_norm
 from kopt.synth.kernels.scan.step import TIME, Access, Kind, Output, Scan, State, Value
 
 aten = torch.ops.aten
@@ -90,6 +91,7 @@ class Derivation:
         self.absorbed: list[fx.Node] = []  # the calls whose work the kernel takes over, apart from the loop's own
         self.distinct: list[Sequence[Axis]] = []
         self.budget = _MOST_INLINED
+        self.after_reading: set[fx.Node] = set()  # what follows from a sum that no state needs
         self.dependent = _descendants(loop.carried, loop.body)
         self.deferred = _descendants(cut & self.dependent, loop.body)  # these run after the kernel
         if not self.deferred.isdisjoint(loop.initial):
@@ -116,16 +118,22 @@ class Derivation:
         return Shaped(Expression(kind, node=node, dims=dims), dims)
 
     def _dependent(self, node: fx.Node) -> Shaped:
+        is_optional = _descendants([node], self.loop.body).isdisjoint(self.loop.initial)
         try:
-            shaped = interpret(node, self._read, self.distinct)
+            if is_call(node, *NORMS):
+                shaped = None if is_optional else interpret_norm(node, self._read)
+            else:
+                shaped = interpret(node, self._read, self.distinct)
         except Mismatch:
             shaped = None
         if shaped is None:
             raise _Cut(node)
-        if reduces(node) and _descendants([node], self.loop.body).isdisjoint(self.loop.initial):
+        if reduces(node) and is_optional:
             before = max(largest(each.numel()) for each in value(node.all_input_nodes))
-            if before > _LONGEST_OPTIONAL * largest(value(node).numel()):
+            # A second sum, as in a norm of what is read, would leave each whole state to a single program.
+            if before > _LONGEST_OPTIONAL * largest(value(node).numel()) or node in self.after_reading:
                 raise _Cut(node)
+            self.after_reading |= _descendants([node], self.loop.body)
         self.distinct.append(shaped.dims)
         return shaped
 

@@ -126,7 +126,7 @@ def _reduction(node: fx.Node, source: Shaped) -> Shaped | None:
     if is_norm and named["ord"] != 2:
         return None
     expression = Expression(Kind.APPLY, (expression,), X * X, name="square") if is_norm else expression
-    expression = _reduced(_REDUCTIONS[node.target], expression, reduced)
+    expression = reduced_over(_REDUCTIONS[node.target], expression, reduced)
     expression = Expression(Kind.APPLY, (expression,), Op.SQRT(X), name="norm") if is_norm else expression
     if is_call(node, aten.mean):
         expression = Expression(
@@ -138,7 +138,7 @@ def _reduction(node: fx.Node, source: Shaped) -> Shaped | None:
     return Shaped(expression, tuple(kept))
 
 
-def _reduced(kind: Kind, expression: Expression, axes: Sequence[Axis]) -> Expression:
+def reduced_over(kind: Kind, expression: Expression, axes: Sequence[Axis]) -> Expression:
     if not resolved(axes):
         return expression
     return Expression(kind, (expression,), dims=tuple(axes), name="total" if kind is Kind.SUM else "peak")
@@ -169,7 +169,7 @@ def _contraction(node: fx.Node, read: Read, seen: list[Sequence[Axis]]) -> Shape
     product = first.expression
     for each in others:
         product = Expression(Kind.APPLY, (product, each.expression), X * Y, name="mul")
-    return Shaped(_reduced(Kind.SUM, product, summed), tuple(axes.get(label) or Axis(1) for label in output))
+    return Shaped(reduced_over(Kind.SUM, product, summed), tuple(axes.get(label) or Axis(1) for label in output))
 
 
 def _reshaped(node: fx.Node, dims: list[Axis]) -> Sequence[Axis]:

@@ -15,10 +15,12 @@ from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, is_view, storages, value
 from kopt.synth.graph.ordering import can_move_readers, restore_order
 from kopt.synth.kernels.scan.assignments import join_growing_results, remove_writes
+from kopt.synth.kernels.scan.complex_numbers import split_complex_numbers
 from kopt.synth.kernels.scan.derivation import Derivation, NoScan, Uses
 from kopt.synth.kernels.scan.emit import Roles, launch_scan
 from kopt.synth.kernels.scan.lifting import Lifter, NotLiftable
 from kopt.synth.kernels.scan.loops import LEAST_STEPS, Loop, find_loops, slice_of
+from kopt.synth.kernels.scan.respelling import respell
 from kopt.synth.kernels.scan.step import Scan
 from kopt.synth.kernels.scan.tables import tabulate
 
@@ -34,6 +36,8 @@ def rewrite(graph: Graph, context: Context, launch: Launching = launch_scan) -> 
     trial = graph.copy()  # what prepares a loop is of no use unless that is then rolled
     remove_writes(trial)
     join_growing_results(trial)
+    split_complex_numbers(trial)
+    respell(trial)
     edits = trial.edits
     while _roll_one(trial, context, launch) or _roll_one_with_tables(trial, context, launch):
         trial.prune()
