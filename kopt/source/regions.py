@@ -20,6 +20,10 @@ def is_frame(source: str, regions: Collection[HotRegion]) -> bool:
     return bool(regions) and all(f"\ndef {name}(" in source for region in regions for name in region.functions)
 
 
+def is_any_frame(source: str) -> bool:
+    return bool(_TABLE_ROW.search(source))
+
+
 def code_of(source: str, functions: Iterable[str]) -> str:
     """These functions with all that they need, as a file."""
     statements = _with_tables(functions, outline(source))

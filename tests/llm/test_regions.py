@@ -13,12 +13,13 @@ from kopt.config.llm import LLMSettings
 from kopt.config.search import SearchSettings
 from kopt.engine.llm import prompts
 from kopt.engine.llm.prompts.folding import folded
-from kopt.engine.llm.replies import read_candidate
+from kopt.engine.llm.replies import read_candidate, with_replay
 from kopt.engine.search import strategies
 from kopt.engine.search.knobs import space_of
 from kopt.export.bundles import winner_alone
 from kopt.records import Briefing, Failure, HotRegion, Reason, Reply, Seed, Task
 from kopt.records.briefing import GENERATED
+from kopt.runtime import Replay
 from kopt.source.regions import graft, is_written, regions_in, transplant, written_code
 from kopt.synth.context import Context
 from kopt.synth.regions.frame import Frame
@@ -156,6 +157,13 @@ def test_a_later_answer_may_be_one_kernel_and_what_it_replaces_is_dropped(briefi
     undone = graft(edited, briefing.frame, mixer)
     assert undone.count("@triton.jit") == 1 and "FUSED_2" not in undone
     assert "def fused(hidden" in written_code(undone) and "region_mixer" not in written_code(undone)
+
+
+def test_a_frame_that_launches_its_kernels_one_by_one_is_also_tried_replayed(briefing):
+    on_gpu = briefing.frame.replace('    device="cpu",\n', '    device="cpu",\n    launch=launch_directly,\n')
+    replayed = with_replay(on_gpu, TASK, INFO)
+    assert load(replayed).kopt_Replay is Replay and "replay=kopt_Replay," in replayed and "launch=" not in replayed
+    assert with_replay(replayed, TASK, INFO) is with_replay(briefing.frame, TASK, INFO) is None
 
 
 def test_an_answer_for_something_else_is_refused_and_a_whole_file_stands(briefing):

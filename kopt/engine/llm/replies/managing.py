@@ -7,8 +7,10 @@ import re
 
 from kopt.records import Task, TaskInfo
 from kopt.source.outline import Function, Statement, first_line, outline
+from kopt.source.regions import is_any_frame
 
 IMPORT = "from kopt.runtime import managed"
+_REPLAY_IMPORT = "from kopt.runtime import Replay as kopt_Replay"
 _SET_UP = ("__init__", "prepare_weights")
 
 
@@ -22,6 +24,8 @@ def with_weight_cache(source: str, task: Task, info: TaskInfo) -> str:
 
 def with_replay(source: str, task: Task, info: TaskInfo) -> str | None:
     """None if it is replayed already, if the reference cannot be, or if replay could be wrong unseen by the judge."""
+    if is_any_frame(source):
+        return _replayed_frame(source)
     kind = _plain_class(source, task)
     if kind is None or "graph" not in info.baselines_ms or info.conditions.varying:
         return None
@@ -30,6 +34,14 @@ def with_replay(source: str, task: Task, info: TaskInfo) -> str | None:
     if info.workload.ranges and any(map(_keeps_state, outline(source))):
         return None  # a graph of one size may read a buffer that a call of another size has replaced
     return _decorated(source, kind, info, replay=True)
+
+
+def _replayed_frame(source: str) -> str | None:
+    """A frame's form was chosen for plain PyTorch. Its regions may since have shrunk, or ceased to wait."""
+    replayed = re.sub(r"(?m)^    launch=\w*launch_directly,$", "    replay=kopt_Replay,", source)
+    if replayed == source:
+        return None
+    return re.sub(r"(?m)^(?=from kopt\.runtime import )", f"{_REPLAY_IMPORT}\n", replayed, count=1)
 
 
 def _plain_class(source: str, task: Task) -> ast.ClassDef | None:

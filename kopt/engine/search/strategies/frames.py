@@ -6,7 +6,7 @@ import msgspec
 
 from kopt.engine.interfaces import Proposal, SearchOver
 from kopt.engine.search.operators import Breeding
-from kopt.engine.search.strategies.repair import shrunk
+from kopt.engine.search.strategies.repair import replayed_if_faster, shrunk
 from kopt.engine.search.strategies.session import Session
 from kopt.records import Trial
 from kopt.records.briefing import RECALLED_REGION, FramedRegion
@@ -25,7 +25,7 @@ async def generated_frame(session: Session) -> Trial | None:
             except SearchOver:
                 return None
             trial = await session.attempt_seed(FRAME_KEY, seed) if seed.source else None
-        trial = trial and await shrunk(session, FRAME_KEY, trial)
+        trial = trial and await replayed_if_faster(session, await shrunk(session, FRAME_KEY, trial))
         if trial is not None and trial.status == "accepted" and trial not in session.seeds:
             session.seeds.append(trial)
             session.wake()
@@ -53,4 +53,4 @@ async def _with_region(
     assert base.candidate is not None
     proposal = Proposal(RECALLED_REGION, (base,), transplant(base.candidate.source, region, donor))
     trial = await session.attempt(key, Breeding(False, lambda *_: proposal))
-    return trial and await shrunk(session, key, trial)
+    return trial and await replayed_if_faster(session, await shrunk(session, key, trial))

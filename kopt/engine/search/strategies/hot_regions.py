@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import random
+from collections.abc import Callable
 from functools import partial
 
 import anyio
@@ -11,11 +12,12 @@ from anyio.abc import TaskGroup
 
 from kopt.engine.interfaces import Proposal
 from kopt.engine.llm import prompts
+from kopt.engine.search.knobs import structure_of
 from kopt.engine.search.operators import Breeding
 from kopt.engine.search.population import structure
 from kopt.engine.search.strategies.frames import FRAME_KEY, generated_frame
 from kopt.engine.search.strategies.knob_search import first_tuning
-from kopt.engine.search.strategies.repair import attempt_with_repairs
+from kopt.engine.search.strategies.repair import attempt_with_repairs, replayed_if_faster
 from kopt.engine.search.strategies.session import Session
 from kopt.records import HotRegion, Trial
 from kopt.source.outline import same_code
@@ -53,11 +55,12 @@ class RegionSearch:
             known = self._frames.get(structure(trial), trial)
             self._frames[structure(trial)] = max(trial, known, key=lambda each: each.score)
 
-    def _leader(self, apart_from: Trial | None = None) -> Trial | None:
+    def _leader(self, where: Callable[[str], bool] = bool) -> Trial | None:
+        """The fastest frame of whose source this is true."""
         best = self._session.study.best  # a faster one has failed its audit
         frames = [each for each in self._frames.values() if best and each.score <= best.score * (1 + 1e-9)]
-        rivals = [each for each in frames if apart_from is None or structure(each) != structure(apart_from)]
-        return max(rivals, key=lambda each: each.score, default=None)
+        frames.sort(key=lambda each: each.score, reverse=True)
+        return next((each for each in frames if where(_source(each))), None)
 
     async def _add_generated_code(self) -> None:
         """The frame with recipes and Inductor in every region. It serves wherever an LLM's code is no faster."""
@@ -69,7 +72,8 @@ class RegionSearch:
         if seed is None or seed.status != "accepted":
             return
         async with self._splicing:
-            if (rival := self._leader(apart_from=seed)) is None:
+            rival = self._leader(lambda source: any(is_written(source, each) for each in self._briefing.regions))
+            if rival is None:
                 return
             best = seed
             for region in self._briefing.regions:
@@ -102,8 +106,7 @@ class RegionSearch:
             return None
         parent = leader
         if leader and number % 2 == 0 and not is_written(_source(leader), region):  # mend a slow answer, by turns
-            answers = [each for each in self._frames.values() if is_written(_source(each), region)]
-            parent = max(answers, key=lambda each: each.score, default=leader)
+            parent = self._leader(lambda source: is_written(source, region)) or leader
         request = prompts.region(context, region, parent, number, faster=None if parent is leader else leader)
         return Proposal("llm:region", (parent,) if parent else (), request=request)
 
@@ -114,8 +117,9 @@ class RegionSearch:
         session.seeds.append(trial)  # other operators may breed from it
         if not is_frame(_source(trial), self._briefing.regions):  # the answer was a whole file
             return False
+        own = _design(_source(trial), region)
         async with self._splicing:
-            if (rival := self._leader(apart_from=trial)) is None:
+            if (rival := self._leader(lambda source: _design(source, region) != own)) is None:
                 return True
             spliced = await self._splice(f"{key}/splice", rival, trial, region)
         return max(trial.score, spliced.score if spliced else 0.0) > rival.score * (1 + session.config.min_gain)
@@ -130,8 +134,14 @@ class RegionSearch:
 
         spliced = await self._session.attempt(key, Breeding(False, build, self._session.generation))
         if spliced is not None and spliced.status == "accepted":
+            spliced = await replayed_if_faster(self._session, spliced)
             self._session.seeds.append(spliced)
         return spliced
+
+
+def _design(source: str, region: HotRegion) -> str:
+    """The same for all values of the knobs of the region's code."""
+    return structure_of(code_of(source, region.functions))
 
 
 def _source(trial: Trial) -> str:

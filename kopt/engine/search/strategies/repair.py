@@ -24,7 +24,7 @@ async def attempt_with_repairs(session: Session, key: str, breeding: Breeding, s
 
 
 async def replayed_if_faster(session: Session, trial: Trial) -> Trial:
-    """An LLM's class gets graph replay in a further trial, since the copies can cost more than it saves."""
+    """An LLM's class or a frame gets graph replay in a further trial, as the copies can cost more than it saves."""
     study = session.study
     if trial.status != "accepted" or trial.candidate is None:
         return trial
