@@ -13,7 +13,7 @@ import torch
 
 ATTRIBUTE = "_kopt"
 _INSTALLED = ("forward", "__getstate__", "_apply", "_replicate_for_data_parallel")
-_HOOKS: weakref.WeakValueDictionary[int, Hook] = weakref.WeakValueDictionary()
+_HOOKS: weakref.WeakValueDictionary[str, Hook] = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
 
 
@@ -39,8 +39,8 @@ class Hook:
     def __init__(self, module: torch.nn.Module, path: str, handler: Handler, earlier: Callable | None = None) -> None:
         self.module, self.path, self.handler = module, path, handler
         self.earlier = earlier or vars(module).get("forward")  # what the instance had in place of its class's method
-        self._number = next(_NUMBERS)
-        _HOOKS[self._number] = self
+        self._name = f"hook {next(_NUMBERS)}"  # Dynamo would take a number that differs among hooks for a free size
+        _HOOKS[self._name] = self
         methods = self._forward(), self._state, self._apply, self._replica
         self._installed = dict(zip(_INSTALLED, methods, strict=True))
         self.install()
@@ -66,7 +66,7 @@ class Hook:
         self._is_installed = False  # someone may have wrapped or kept its `forward`
 
     def _forward(self) -> Callable:
-        module, earlier, number = self.module, self.earlier, self._number
+        module, earlier, name = self.module, self.earlier, self._name
 
         @torch._dynamo.disable
         def call(args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -74,10 +74,10 @@ class Hook:
 
         @functools.wraps(earlier or type(module).forward.__get__(module), updated=())
         def forward(*args: Any, **kwargs: Any) -> Any:
-            if not (torch.compiler.is_dynamo_compiling() and _begin(number)):
+            if not (torch.compiler.is_dynamo_compiling() and _begin(name)):
                 return call(args, kwargs)
             result = earlier(*args, **kwargs) if earlier else type(module).forward(module, *args, **kwargs)
-            _end(number)
+            _end(name)
             return result
 
         return forward
@@ -100,14 +100,14 @@ class Hook:
 
 
 @torch.compiler.assume_constant_result
-def _begin(number: int) -> bool:
-    hook = _HOOKS[number]
+def _begin(name: str) -> bool:
+    hook = _HOOKS[name]
     return hook._is_installed and hook.handler.begin_traced_call(hook)
 
 
 @torch.compiler.assume_constant_result
-def _end(number: int) -> bool:
-    _HOOKS[number].handler.end_traced_call(_HOOKS[number])
+def _end(name: str) -> bool:
+    _HOOKS[name].handler.end_traced_call(_HOOKS[name])
     return True
 
 
