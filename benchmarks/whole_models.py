@@ -15,7 +15,7 @@ import random
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -181,32 +181,49 @@ def agreement(found: list[torch.Tensor], wanted: list[torch.Tensor]) -> dict[str
     return {"tokens": count_tokens(wanted), "tokens_before_a_difference": same}
 
 
-def measure(workload: Workload, kernels: Path, rounds: int) -> dict[str, Any]:
-    makers = {"kopt": lambda model: kopt.apply(model, kernels), **workload.baselines}
-    models, results, warm_up_s = {}, {}, {}
-    for name, make in makers.items():
-        models[name] = make(workload.build())
-        turns = [timed(workload.measured, models[name]) for _ in range(3)]  # CUDA graphs are recorded by the third
-        results[name], warm_up_s[name] = turns[-1][0], [round(ms / 1e3, 2) for _, ms in turns]
-        print(f"{name}: the first three passes took {warm_up_s[name]} s", flush=True)
+def say(**figures: Any) -> dict[str, Any]:
+    print(json.dumps(figures), flush=True)
+    return figures
+
+
+def search(workload: Workload, out: Path, kernels: Path, time_limit: float) -> dict[str, Any]:
+    started = time.monotonic()
+    settings = {"time_limit": time_limit, "out": out / "campaign", "library": "off", "compare": False}
+    result = kopt.optimize_model(workload.build(), workload.examples, **settings)
+    result.save(kernels)
+    return say(search_s=time.monotonic() - started, examples_over_eager=result.speedup_over_eager)
+
+
+def warm_up(workload: Workload, kernels: Path) -> Iterator[tuple[str, Any]]:
+    """Each contestant on a model built anew. The first pass compiles, and CUDA graphs are recorded by the third."""
+    for name, make in {"kopt": lambda model: kopt.apply(model, kernels), **workload.baselines}.items():
+        model = make(workload.build())
+        turns = (timed(workload.measured, model) for _ in range(3 if model.device.type == "cuda" else 1))
+        say(warming=name, ms_by_pass=[round(ms / workload.units(results), 3) for results, ms in turns])
+        yield name, model
+
+
+def measure(workload: Workload, models: dict[str, Any], rounds: int) -> dict[str, Any]:
     times: dict[str, list[float]] = {name: [] for name in models}
+    results = {}
     for _ in range(rounds):
         for name, model in models.items():
-            returned, ms = timed(workload.measured, model)
-            times[name].append(ms / workload.units(returned))
+            results[name], ms = timed(workload.measured, model)
+            times[name].append(ms / workload.units(results[name]))
+        say(round={name: round(each[-1], 3) for name, each in times.items()})
     medians = {name: statistics.median(each) for name, each in times.items()}
-    stats, strongest = kopt.stats(models["kopt"]), min(workload.baselines, key=medians.__getitem__)
+    baselines = [name for name in models if name != "kopt"]
+    stats, strongest = kopt.stats(models["kopt"]), min(baselines, key=medians.__getitem__)
     ratios = [theirs / ours for theirs, ours in zip(times[strongest], times["kopt"], strict=True)]
-    return {
-        f"ms_per_{workload.unit}": medians,
-        "speedup": medians[strongest] / medians["kopt"],
-        "over": strongest,
-        "speedup_by_round": [min(ratios), max(ratios)],
-        "fast_share": stats.fast_calls / (stats.fast_calls + stats.fallback_calls),
-        "calls": asdict(stats),
-        "agreement": agreement(results["kopt"], results[next(iter(workload.baselines))]),
-        "warm_up_s": warm_up_s,
-    }
+    return say(
+        **{f"ms_per_{workload.unit}": medians},
+        speedup=medians[strongest] / medians["kopt"],
+        over=strongest,
+        speedup_by_round=[min(ratios), max(ratios)],
+        fast_share=stats.fast_calls / (stats.fast_calls + stats.fallback_calls),
+        calls=asdict(stats),
+        agreement=agreement(results["kopt"], results[baselines[0]]),
+    )
 
 
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
@@ -235,16 +252,11 @@ def main() -> None:
     workload = WORKLOADS[options.workload](options)
     report: dict[str, Any] = {"workload": options.workload}
     if not kernels.exists():
-        settings = {"time_limit": options.time_limit, "out": out / "campaign", "library": "off", "compare": False}
-        result = kopt.optimize_model(workload.build(), workload.examples, **settings)
-        result.save(kernels)
-        report["search_s"] = time.monotonic() - started
-        print(f"Saved {kernels} after {report['search_s']:.0f} s", flush=True)
+        report |= search(workload, out, kernels, options.time_limit)
     if not options.search_only:
-        report |= measure(workload, kernels, options.rounds) | {"wall_s": time.monotonic() - started}
+        report |= measure(workload, dict(warm_up(workload, kernels)), options.rounds)
         out.mkdir(parents=True, exist_ok=True)
-        (out / "measured.json").write_text(json.dumps(report, indent=1))
-        print(json.dumps(report, indent=1))
+        (out / "measured.json").write_text(json.dumps(report | say(wall_s=time.monotonic() - started), indent=1))
 
 
 if __name__ == "__main__":

@@ -106,6 +106,16 @@ def test_inputs_whose_addresses_repeat_are_not_copied(device):
     assert copied() == []
 
 
+def test_each_new_cache_is_soon_read_where_it_is(device):
+    fast = replayed(lambda cache, x: cache.add_(x).sum(0))
+    caches, xs = torch.zeros(7, 4, 8, device=device), torch.randn(5, 8, device=device)
+    for cache in [each.clone() for each in caches]:
+        for step, x in enumerate(xs, 1):
+            torch.testing.assert_close(fast(cache, x), 4 * xs[:step].sum(0))
+        assert 0 not in next(reversed(fast.replay.graphs.values())).copied
+    assert len(fast.replay.graphs) <= 1 + module._MOST_DIRECT_GRAPHS
+
+
 def test_overlapping_inputs_that_are_written_stay_right(device):
     fast = replayed(lambda x, y: x.mul_(2) + y)
     kept = [torch.ones(2, 4, device=device) for _ in range(4)]

@@ -14,9 +14,11 @@ import torch
 _MOST_GRAPHS = 512  # of one Replay
 _MOST_DIRECT_GRAPHS = 4  # of one shape
 _CALLS_TO_EVICT = 8  # a shape that has come so often takes the place of the graph that was used longest ago
+_CALLS_TO_MOVE = 4  # likewise for costly inputs that have come so often in a row at new addresses
 _POOL_BYTES = 2**30  # the pool starts afresh beyond this, or beyond twice the largest graph if that is more
 _LARGE_BYTES = 2**18
 _SMALL_ELEMENTS = 8192  # one kernel copies many tensors, but gives a whole chunk of each to a single block
+_MANY_COPIES = 8  # whose launches cost more than that
 
 
 class _Pool:
@@ -125,6 +127,15 @@ def _costly(inputs: Sequence, addresses: tuple, written: Collection[int]) -> tup
     return (*[addresses[at] * (at in written or each.nbytes >= _LARGE_BYTES) for at, each in enumerate(inputs)],)
 
 
+def _batches(slots: Sequence[torch.Tensor]) -> list[list[int]]:
+    """Their places, by the launch that copies them."""
+    kinds = collections.defaultdict(list)
+    many = {dtype for dtype, count in collections.Counter(s.dtype for s in slots).items() if count >= _MANY_COPIES}
+    for place, slot in enumerate(slots):
+        kinds[slot.dtype if slot.numel() <= _SMALL_ELEMENTS or slot.dtype in many else place].append(place)
+    return [*kinds.values()]
+
+
 class _Graph:
     """One recording. It reads the inputs that have `addresses` where they are, and the others from copies."""
 
@@ -144,8 +155,7 @@ class _Graph:
         self.copied = [place for place, address in enumerate(addresses) if not address]
         self.expanded = any(0 in inputs[place].stride() for place in self.copied)
         self.slots = [_distinct(_borrowed(given[place])) for place in self.copied]
-        small = all(slot.numel() <= _SMALL_ELEMENTS and slot.dtype == self.slots[0].dtype for slot in self.slots)
-        self.copies_at_once = small and len(self.slots) > 1
+        self.batches = [([self.slots[at] for at in batch], batch) for batch in _batches(self.slots)]
         # A result that is an input, or an earlier result, is that very tensor again.
         known = [*map(id, given), *map(id, outputs)]
         self.repeats = [known.index(id(output)) for output in outputs]
@@ -154,11 +164,11 @@ class _Graph:
     def run(self, inputs: Sequence, written: Collection[int], pause: Callable | None) -> list[torch.Tensor]:
         if self.copied:
             sources = [_distinct(inputs[place]) if self.expanded else inputs[place] for place in self.copied]
-            if self.copies_at_once:
-                torch._foreach_copy_(self.slots, sources)
-            else:
-                for slot, source in zip(self.slots, sources, strict=True):
-                    slot.copy_(source)
+            for slots, batch in self.batches:
+                if len(batch) > 1:
+                    torch._foreach_copy_(slots, [*map(sources.__getitem__, batch)])
+                else:
+                    slots[0].copy_(sources[batch[0]])
         self.parts[0].replay()
         if pause:
             pause()
@@ -180,7 +190,7 @@ class Replay:
         self.pool.users.add(self)
         self.graphs: collections.OrderedDict[tuple, _Graph] = collections.OrderedDict()
         self.calls: collections.Counter[Hashable] = collections.Counter()  # by key, of those with no graph
-        self.recent: collections.deque[tuple] = collections.deque(maxlen=8)
+        self.recent: collections.deque[tuple] = collections.deque(maxlen=2 * _CALLS_TO_MOVE)
         self.failure = ""  # why everything now runs unreplayed
 
     def run(
@@ -240,15 +250,21 @@ class Replay:
             return repeated
         if partial in self.graphs:
             return partial
+        if any(partial[1]) and [*self.recent][1::2].count(partial) == _CALLS_TO_MOVE and (old := self.direct(key)):
+            del self.graphs[old[0]]  # as when each generation has a new cache
+            self.record(partial, function, inputs, pauses)
+            return partial
         copying = key, (0,) * len(inputs)
         if copying not in self.graphs and (len(self.graphs) < _MOST_GRAPHS or self.calls[key] >= _CALLS_TO_EVICT):
             self.record(copying, function, inputs, pauses)
         return copying
 
     def has_room(self, key: Hashable) -> bool:
-        if len(self.graphs) >= _MOST_GRAPHS // 2:
-            return False
-        return sum(known == key and any(addresses) for known, addresses in self.graphs) < _MOST_DIRECT_GRAPHS
+        return len(self.graphs) < _MOST_GRAPHS // 2 and len(self.direct(key)) < _MOST_DIRECT_GRAPHS
+
+    def direct(self, key: Hashable) -> list[tuple]:
+        """Its graphs that read an input where it is, from the one used longest ago."""
+        return [found for found in self.graphs if found[0] == key and any(found[1])]
 
     def record(self, found: tuple, function: Callable, inputs: Sequence, pauses: bool) -> None:
         try:

@@ -77,7 +77,8 @@ class Draft:
             "cache": ("cache" not in more and (emitter.preparations or (on_gpu and weights)))
             and runtime[f"{'Gpu' * (on_gpu or replayed)}WeightCache"],
             "replay": replayed and runtime["Replay"],
-            "launch": on_gpu and not replayed and runtime["launch_directly"],
+            # With ranges, each new size is launched from Python before it has a graph.
+            "launch": on_gpu and (ranges or not replayed) and runtime["launch_directly"],
         }
         given = [*functions, *(f"{key}={text}" for key, text in {**options, **more}.items() if text)]
         blocks.append(f"{names['FORWARD']} = {runtime[kind]}(\n{''.join(f'    {each},{chr(10)}' for each in given)})")
