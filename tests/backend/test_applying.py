@@ -186,6 +186,13 @@ def test_an_outer_compile_keeps_the_kernels(kernels, fullgraph):
     torch._dynamo.reset()
 
 
+def test_one_model_after_another_may_compile_its_own_call_as_generate_does(kernels):
+    for model in kopt.apply(Net(), kernels), kopt.apply(Net(), kernels):
+        call(torch.compile(model.__call__, backend="eager"))
+        assert kopt.stats(model) == kopt.Stats(1, 0, {})
+    torch._dynamo.reset()
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_keeps_the_kernels(kernels, strict):
     model, ids = kopt.apply(Net(), kernels), torch.ones(3, 7).long()
