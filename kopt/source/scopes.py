@@ -12,6 +12,8 @@ from kopt.parsing import parse_module
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_SCOPES = (*FUNCTIONS, *COMPREHENSIONS, ast.ClassDef)
+_NAMELESS = (ast.Constant, ast.expr_context, ast.operator)
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,7 @@ def _split(scope: ast.AST) -> tuple[list[ast.AST], list[ast.AST]]:
 
 
 def _own_mentions(node: ast.AST) -> Iterator[Mention]:
-    if isinstance(node, ast.Name):
-        yield Mention(node.id, node, not isinstance(node.ctx, ast.Load))
-    elif isinstance(node, DEFINITIONS):
+    if isinstance(node, DEFINITIONS):
         yield Mention(node.name, node, True)
     elif isinstance(node, ast.alias) and node.name != "*":
         yield Mention(node.asname or node.name.partition(".")[0], node, True)
@@ -59,13 +59,19 @@ def mentions(root: ast.AST) -> list[Mention]:
     pending = [root]
     while pending:
         node = pending.pop()
-        if isinstance(node, (*FUNCTIONS, *COMPREHENSIONS, ast.ClassDef)):
+        if isinstance(node, ast.Name):  # these two are most of any file
+            found.append(Mention(node.id, node, not isinstance(node.ctx, ast.Load)))
+            continue
+        if isinstance(node, _NAMELESS):
+            continue
+        if isinstance(node, _SCOPES):
             outside, inside = _split(node)
             found += _escaping(node, inside)
             pending += outside
         else:
             pending += ast.iter_child_nodes(node)
-        found += _own_mentions(node)
+        if not isinstance(node, ast.expr):
+            found += _own_mentions(node)
     return found
 
 

@@ -7,7 +7,7 @@ import builtins
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cache, cached_property
 
 from kopt.parsing import parse_module
 from kopt.source.imports import imports_of
@@ -134,11 +134,11 @@ def _changed_names(statement: ast.stmt) -> set[str]:
 
 def without_copies(winner: Section, original: Section, keep: str, *, with_imports: bool = False) -> Section:
     """Drop what `winner` repeats of `original`, wherever the one copy can serve both. `keep` is never dropped."""
-    dumps = {each: ast.dump(each.node) for each in (*winner.statements, *original.statements)}
-    known = {dumps[each] for each in original.statements}
+    dump = cache(ast.dump)  # most of a winner has names of its own, and needs none
+    known = {dump(each.node) for each in original.statements}
 
     def history(section: Section, name: str) -> list[str]:
-        return [dumps[each] for each in section.statements if name in (each.may_bind or each.mentioned)]
+        return [dump(each.node) for each in section.statements if name in (each.may_bind or each.mentioned)]
 
     suspects = winner.clashes(original)
     imports = winner.bound & original.bound - suspects
@@ -152,7 +152,7 @@ def without_copies(winner: Section, original: Section, keep: str, *, with_import
     }
     rebound = {m.name for each in winner.statements for m in each.mentions if m.binds and m.nested}
     while True:
-        own = {each for each in winner.statements if dumps[each] not in known or each.mentioned & differing}
+        own = {each for each in winner.statements if each.mentioned & differing or dump(each.node) not in known}
         more: set[str] = set()
         for each in own:
             more |= each.may_bind | (each.mentioned & (containers | rebound | _changed_names(each.node)))
