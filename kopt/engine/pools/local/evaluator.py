@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -54,6 +54,7 @@ class LocalEvaluator:
         self._completion: asyncio.Future[None] | None = None  # of the baselines, where the search goes ahead of it
         self._longest_compile_s = 0.0
         self.has_all_baselines = False
+        self.on_final_audit: Callable[[], None] = lambda: None
         self._passed: dict[str, bool] = {}  # structures that passed the thorough check, and whether by --allow-torch
         self._last: dict[str, Measurement] = {}  # by structure
         self._late: dict[str, anyio.Event] = {}  # families of baselines, each set once it has been compiled
@@ -265,6 +266,8 @@ class LocalEvaluator:
         for ready in list(self._late.values()) if final else ():
             await ready.wait()
         late = tuple(family for family, ready in self._late.items() if ready.is_set())
+        if final:
+            self.on_final_audit()
         timeout_s = self._deadline_s * (1 if self._task.timeout_s else 2)
         order = Order(source, timeout_s, audit=True, is_baseline=is_baseline, ceded=ceded, late_baselines=late)
         async with self._sweeping.suspended():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 
 import anyio
 
@@ -95,12 +95,17 @@ class LocalWorkers:
     @asynccontextmanager
     async def open(self, task: Task, *, seeds: bool = True) -> AsyncIterator[LocalEvaluator]:
         enter_phase(QUEUED)
-        turn = self._open_modules if task.kind == "module" else nullcontext()
-        async with turn, self._open_tasks, AsyncExitStack() as exits:
+        async with AsyncExitStack() as exits:
+            turn = exits.enter_context(ExitStack())
+            for places in [self._open_modules] * (task.kind == "module") + [self._open_tasks]:
+                await places.acquire()
+                turn.callback(places.release)
             enter_phase("starting the workers")
             placement = min(self.placements, key=lambda placement: self._tenants[placement.device.index])
             self._claim(placement, exits)
             evaluator = LocalEvaluator(self, await with_calls(task, self.fork_server, placement, exits), exits)
+            if placement.device.kind == "cuda":  # an audit takes one core, and the next task's set-up no more
+                evaluator.on_final_audit = turn.close
             await evaluator.start(placement, seeds=seeds)
             yield evaluator
 
