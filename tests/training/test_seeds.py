@@ -62,7 +62,15 @@ TASKS = {
     ),
     "dropout": task(
         "self.a, self.drop = nn.Linear(16, 16), nn.Dropout(0.3)",
-        "return F.dropout(self.a(self.drop(x).sin()), 0.2, self.training).cos()",
+        """
+        later, turned = self.drop(x.cumsum(1)), F.dropout(self.a(x).T.sin(), 0.2, self.training)
+        return turned.T.cos() + self.a(later)
+        """,
+    ),
+    "dropout in attention, at free sizes": task(
+        "self.layer = nn.TransformerEncoderLayer(16, 2, 24, 0.1, batch_first=True)",
+        "return self.layer(x)",
+        "[[torch.randn(b, n, 16)] for b, n in ((2, 5), (4, 19), (3, 7))]",
     ),
     "free sizes": task(
         "self.norm, self.qkv, self.table = nn.LayerNorm(16), nn.Linear(16, 48, bias=False), nn.Embedding(20, 16)",

@@ -20,6 +20,7 @@ from kopt.synth.graph.normalise import normalise
 from kopt.synth.graph.sizes import SYMBOLIC, is_fixed, typical
 from kopt.synth.graph.specs import allocate, spec_of
 from kopt.synth.training.joint import LAUNCH, Joint
+from kopt.synth.training.masks import DRAWS, Masks
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -138,6 +139,7 @@ class _Half:
         self.graph = Graph(fx.Graph(), source.fake_mode, source.device)
         self.copies: dict[fx.Node, Any] = {}  # by AOTAutograd's nodes
         self.own: dict[fx.Node, fx.Node] = {}  # by the source's
+        self._masks = Masks(self.graph)
 
     def like(self, node: fx.Node, name: str = "", **meta: Any) -> fx.Node:
         """A placeholder. An optimiser changes the weights in every step, so nothing is prepared from them."""
@@ -192,6 +194,8 @@ class _Half:
             return args[0][args[1]]
         if is_call(node, aten.lift_fresh_copy):
             return args[0]
+        if node.target in DRAWS:
+            return self._masks.draw(node.target, *args)
         return self.graph.call(_RENAMED.get(node.target, node.target), *args, **kwargs)
 
     def _moved(self, item: Any) -> Any:
