@@ -92,7 +92,7 @@ def _many(records: Sequence[TaskRecord], totals: results.Document, out: Path) ->
         if winner := record.winner:
             eager = "-" if winner.standing == "unmeasured" else wording.ratio(results.over_reference(winner.speedup))
             figures = [wording.latency(winner.latency_ms if winner.audit else None), wording.brief(winner.audit), eager]
-            verb = {"tie": "tied with", "unmeasured": "may beat"}.get(winner.standing, "beat")
+            verb = {"tie": "tied with", "unmeasured": "may beat", "slower": "is behind"}.get(winner.standing, "beat")
             note = (
                 f"{f'{winner.origin} {verb}' if winner.trial else 'nothing beat'} {wording.baseline(winner.strongest)}"
             )

@@ -55,7 +55,7 @@ def _steps(reader: TaskReader, record: TaskRecord, floor_share: float) -> Iterat
     if task is None:
         return
     is_for_training = info.dropout != "none" or any("batch_norm" in name for name in info.ops)
-    if task.kind == "module" and info.mode == "train" and is_for_training:
+    if task.kind == "module" and info.mode == "train" and is_for_training and not task.backward:
         yield "The module ran in training mode. For inference, --mode eval lets batch norm be folded and dropout go."
     is_heavy = any(word in name for name in info.ops for word in _HEAVY_OPERATIONS)
     is_fp32 = task.precision == "reference" and any(spec.dtype == "float32" for spec in (*info.inputs, *info.state))

@@ -8,7 +8,7 @@ import pytest
 from kopt.engine.campaign.interrupt import Interrupt
 from kopt.records import Failure, Measurement, Profile, Reason
 from kopt.store import read_campaign
-from tests.engine.fakes import Given, campaign, kernel, loops, stated_latency, workers
+from tests.engine.fakes import Given, campaign, kernel, loops, make_task, stated_latency, workers
 
 BASELINES = {"eager": 2.0, "compile": 1.0}
 WRONG = Failure(Reason.WRONG_VALUES, "It is wrong on unseen inputs.")
@@ -185,3 +185,34 @@ def test_a_profile_is_taken_once_and_its_flame_graph_is_saved(tmp_path):
         campaign(tmp_path, strategy, pool=workers(profile=profile))
     assert taken == [kernel(2)]
     assert (tmp_path / "double/flame_graph.svg").read_text() == "<svg/>"
+
+
+@pytest.mark.parametrize(
+    ("settings", "latency_ms", "held"),
+    [
+        ({"backward": True}, 0.8, "kernels"),  # no file can replay a whole step
+        ({"backward": True}, 1.2, "compile"),
+        ({"max_memory": "200"}, 1.2, "compile"),
+        ({"max_memory": "150"}, 1.2, "kernels"),
+        ({"max_memory": "150"}, 2.4, "eager"),
+        ({"max_memory": "150"}, None, "eager"),
+        ({"max_memory": "60%"}, 2.4, "kernels"),
+        ({"max_memory": "60%"}, None, "compile"),
+    ],
+)
+def test_kernels_must_beat_the_best_baseline_that_a_file_may_hold(tmp_path, settings, latency_ms, held):
+    times = BASELINES | ({"compile_graph": 0.5} if "backward" in settings else {})
+
+    def audit(task, text):
+        own = stated_latency(task, text) or times["compile" if "torch.compile(" in text else "eager"]
+        return Measurement(own, baselines_ms=times, peak_bytes=50, baselines_bytes={"eager": 100, "compile": 200})
+
+    async def strategy(study):
+        if latency_ms:
+            await study.attempt("given/0", Given(kernel(latency_ms)))
+
+    pool = workers(audit=audit, baselines_ms=times)
+    (task,) = campaign(tmp_path, strategy, pool=pool, tasks=[replace(make_task(), **settings)]).tasks
+    assert ("kernels" if task.winner.trial else task.winner.baseline) == held
+    is_warned = any("--max-memory" in note for note in task.notes)
+    assert is_warned == (latency_ms is None and settings["max_memory"] == "60%")

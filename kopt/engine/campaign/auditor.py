@@ -56,6 +56,7 @@ class Auditor:
         # What passed under other versions, on other threads or with another guard proves nothing here.
         self._first_audit = len(self._store.audits()) if self._is_new_setup else earlier["first_audit"]
         self._setup = {"setup": setup, "first_audit": self._first_audit}
+        self._baselines_bytes: dict[str, int] = {}  # as audits have measured them
         self.winner = self._store.record().winner or self._baseline(info.baselines_ms)
         self._unsaved: Bundle | None = None
         self._earlier_trials = search.counts.total  # whose kernels this run has not compiled
@@ -107,6 +108,8 @@ class Auditor:
             await self._assemble()
         if has_time and self.winner.trial is None and self.winner.audit is None:
             await self._audit_baseline()
+        if has_time and self.winner.trial is None and self.winner.baseline in self._over_cap():
+            self._search.note("Nothing that was tried stays within --max-memory, and nor does the exported baseline.")
         if self._unsaved:
             await recall.remember(self._search, self._unsaved)
             self._unsaved = None
@@ -131,6 +134,7 @@ class Auditor:
                 failures += 1
                 continue
             passed.add(trial.number)
+            self._baselines_bytes |= outcome.baselines_bytes
             await self._consider(Winner(trial.number, trial.origin, outcome.latency_ms, outcome.baselines_ms, outcome))
             if outcome.speedup["strongest"] > max(
                 self._par(outcome.baselines_ms), DISAPPOINTING * self._promise(trial)
@@ -145,7 +149,7 @@ class Auditor:
             audit = self._passes().get(trial.number) or await self._audit_trial(trial, True, True)
             if isinstance(audit, Measurement) and lean.is_leaner(audit, held.audit):
                 rival = Winner(trial.number, trial.origin, audit.latency_ms, audit.baselines_ms, audit)
-                if _merit(rival) > max(1.0, _merit(held) / lean.AS_FAST):
+                if _merit(rival) > max(self._par(audit.baselines_ms), _merit(held) / lean.AS_FAST):
                     await self._crown(rival)
 
     def _promise(self, trial: Trial) -> float:
@@ -156,14 +160,20 @@ class Auditor:
     def _bar(self) -> float:
         if self.winner.trial is not None:
             return LEAST_IMPROVEMENT * _merit(self.winner)
+        if self._search.task.max_memory is not None and not self._baselines_bytes:
+            return 0.0  # its audit will show which baselines keep to the cap
         share = WORTH_AUDITING_OVER_RANGES if self._info.workload.ranges else WORTH_AUDITING
         return share * self._par(self._info.baselines_ms)
 
     def _par(self, baselines_ms: dict[str, float]) -> float:
-        """The speed-up that kernels must pass. In training it may be below 1: no file can replay a whole step."""
-        if not self._search.task.backward:
-            return 1.0
-        return min(baselines_ms.values()) / self._baseline(baselines_ms).latency_ms
+        """The speed-up that kernels must pass: that of the best baseline that a file may hold."""
+        task, held = self._search.task, self._baseline(baselines_ms)
+        if held.baseline in self._over_cap():
+            return 0.0
+        return min(baselines_ms.values()) / held.latency_ms if task.backward or task.max_memory else 1.0
+
+    def _over_cap(self) -> set[str]:
+        return lean.over_cap(self._search.task.max_memory, self._baselines_bytes)
 
     def _passes(self) -> dict[int, Measurement]:
         """The trials whose latest audit passed."""
@@ -226,7 +236,8 @@ class Auditor:
         unfit: tuple[str, ...] = _BASELINES_OF_ONE_SHAPE if self._info.workload.ranges else ()
         if self._search.task.backward:  # a graph holds a whole step, which no module can stand for
             unfit += tuple(name for name in baselines_ms if name.endswith("graph"))
-        name = min(baselines_ms, key=lambda name: (name in unfit, baselines_ms[name]))
+        over_cap = self._over_cap()
+        name = min(baselines_ms, key=lambda name: (name in unfit, name in over_cap, baselines_ms[name]))
         return Winner(None, "baseline", baselines_ms[name], baselines_ms, parts=(Part(baseline=name),))
 
     async def _audit_baseline(self) -> None:
@@ -239,7 +250,11 @@ class Auditor:
                 self._search.note(
                     f"The file of the {name} baseline failed its audit ({outcome.reason}): {outcome.detail}"
                 )
-            elif name == reference or outcome.speedup[reference] > 1:
+                continue
+            self._baselines_bytes |= outcome.baselines_bytes
+            is_over, is_reference_over = (each in self._over_cap() for each in (name, reference))
+            is_better = outcome.speedup[reference] > 1 if is_over == is_reference_over else is_reference_over
+            if name == reference or is_better:
                 await self._crown(Winner(None, "baseline", outcome.latency_ms, outcome.baselines_ms, outcome, parts))
                 return
         times = self.winner.baselines_ms

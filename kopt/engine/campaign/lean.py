@@ -1,13 +1,21 @@
-"""Of two candidates that are about as fast, the one that needs clearly less memory is the better."""
+"""Memory's say in the choice of a winner: it must keep to the cap, and of two about as fast the leaner is better."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from kopt.records import Measurement, Trial
+from kopt.records.memory import cap_in_bytes
 
 AS_FAST = 1.03
 _LEANER = 0.9
+
+
+def over_cap(cap: str | None, baselines_bytes: Mapping[str, int]) -> set[str]:
+    if cap is None or not baselines_bytes:
+        return set()
+    limit = cap_in_bytes(cap, min(baselines_bytes.values()))
+    return {name for name, peak in baselines_bytes.items() if peak > limit}
 
 
 def is_leaner(one: Measurement, other: Measurement) -> bool:

@@ -29,6 +29,7 @@ from kopt.judge.task.values import (
     checksum,
     container_of,
     flat,
+    require_dense,
     result_leaves,
     same_bits,
     size_of,
@@ -194,6 +195,8 @@ class Oracle:
                 state[name], start_state[name] = after[name], before
         changed = {index: now for index, now in enumerate(work.tensors) if _changed(inputs.tensors[index], now)}
         leaves = result_leaves(result)
+        for path, gradient in (each for each in leaves if step.is_gradient(each[0]) and each[1] is not None):
+            require_dense(gradient, path)
         shared = {address(tensor) for tensor in (*work.tensors, *after.values())}
         tensors = [(path, leaf) for path, leaf in (*leaves, *effects) if isinstance(leaf, Tensor)]
         views = tuple(path for path, tensor in tensors if address(tensor) in shared)

@@ -38,6 +38,7 @@ from kopt.synth.training.rules import RULES
 
 _OWN_LAYOUT = {"layout_optimization": False}  # the saved tensors' layouts are settled before Inductor sees a half
 _SAVED = {"all": 1.0, "most": 0.7, "little": 0.35}  # shares of what the partitioner would save if memory were free
+_ABOUT_MEMORY = ("saved", "head chunks", "fp32 heads")  # questions whose last answer needs the least
 _BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 HALF_RECIPES = (Recipe("embeddings", embeddings.rewrite), *RECIPES)
 _SURE = ("embeddings", "matmuls")  # the compiler does far worse at these, and about as well at the others
@@ -132,9 +133,11 @@ class TrainingPlanner:
 
     def _alternatives(self, first: Choice, applied: list[str], offered: Mapping[str, Sequence[str]]) -> list[Choice]:
         answers = [(ask, answer) for ask, answers in offered.items() for answer in answers[1:]]
-        if self.loaded.task.max_memory is not None:
-            answers.sort(key=lambda each: each[0] != "saved")
         others = [replace(first, answers={ask: answer}) for ask, answer in answers]
+        if self.loaded.task.max_memory is not None:
+            leanest = {ask: options[-1] for ask, options in offered.items() if ask in _ABOUT_MEMORY}
+            others.sort(key=lambda each: each.answers.keys().isdisjoint(_ABOUT_MEMORY))
+            others.insert(0, replace(first, answers=leanest))
         lacking = [
             replace(first, rules=_without(first.rules, name), recipes=_without(first.recipes, name))
             for name in reversed(applied)
