@@ -1,4 +1,7 @@
-"""An index out of range raises on a CPU, as it does in torch."""
+"""An index out of range raises, as it does in torch."""
+
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -50,3 +53,27 @@ def test_a_bad_index_raises(name, recipes):
             original(x, *others)
         with pytest.raises(expected.type):
             model(x, *others)
+
+
+ON_A_GPU = """
+torch.set_grad_enabled(False)
+torch.set_default_device("cuda")
+model, (x, *others) = ModelNew(), get_inputs()
+torch.testing.assert_close(model(x, *others), Model.forward(model, x, *others))
+assert kopt.stats(model).fast_calls == 1
+x[3] = 100
+try:
+    model(x, *others).cpu()
+except RuntimeError as error:
+    print(error)
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "recipes"), [("embedding", []), ("target", None)])
+def test_on_a_gpu_it_trips_an_assertion(name, recipes, tmp_path):
+    """That spoils the CUDA context, so it needs a process of its own."""
+    seed, _ = seed_of(TASKS[name], recipes, "cuda", compiled=True)
+    (script := tmp_path / "script.py").write_text(f"{seed}\nimport kopt\n{ON_A_GPU}")
+    finished = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert "device-side assert" in finished.stdout, finished.stderr
