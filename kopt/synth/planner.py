@@ -92,6 +92,7 @@ class Planner:
             return
         if self.context.cudnn_tf32 and torch.cuda.is_available():
             self._probe_rounding()
+        has_convolutions |= self.context.target.has_tensor_cores and bool(layout.half_1d_convolutions(graphs[0]))
         layouts = [True, False] if has_convolutions else [False]
         yield from _in_turns([self._plain(channels_last) for channels_last in layouts])
         yield from _in_turns([self._composed(channels_last) for channels_last in layouts])

@@ -93,6 +93,19 @@ CASES = {
         "nn.Conv2d(128, 128, 3, 2, 1, groups=32); nn.Conv2d(128, 80, 1, groups=2); nn.GroupNorm(4, 80); "
         "nn.Conv2d(80, 12, 3, padding=1, groups=2)",
     ),
+    "1-D": Snippet(
+        "randn(2, 20, 70)",
+        "h = self.a(x); self.e(self.d(h + self.c(F.silu(self.b(h)))).relu())",
+        "nn.Conv1d(20, 32, 7, 2, 3); nn.GroupNorm(4, 32); nn.Conv1d(32, 32, 3, padding=2, dilation=2); "
+        "nn.ConvTranspose1d(32, 64, 4, 2, 1); nn.Conv1d(64, 3, 2, 2)",
+    ),
+    "norms in fp32, and padding with copies": Snippet(
+        "randn(2, 16, 6, 7)",
+        "h = self.a(F.silu(F.group_norm(x.float(), 4)).to(x.dtype)); "
+        "self.c(F.pad(self.b(F.instance_norm(h.float()).type_as(h).relu()), (2, 0, 1, 3), 'circular'))",
+        "nn.Conv2d(16, 16, 3, padding=(1, 2), padding_mode='reflect'); "
+        "nn.Conv2d(16, 8, 3, padding=1, padding_mode='replicate'); nn.Conv2d(8, 8, 2)",
+    ),
     "3-D": Snippet(
         "randn(1, 4, 5, 6, 9)",
         "self.c(F.gelu(self.b(self.a(x))))",
@@ -235,6 +248,11 @@ def test_skip_connections_are_gathered_in_the_pass_that_reads_them():
     made = calls(CASES["skip connections from other sizes"])
     assert {"fused_group_norm_cat_statistics", "fused_cat_relu", "fused_upsample_bilinear2d"} <= set(made)
     assert all(name.startswith("fused") for name in made)
+
+
+@pytest.mark.parametrize("name", ["1-D", "norms in fp32, and padding with copies"])
+def test_other_spellings_are_fused_too(name):
+    assert not {"conv1d", "conv_transpose1d", "pad", "to", "contiguous"} & set(calls(CASES[name]))
 
 
 def test_a_view_that_another_recipe_adds_leaves_the_layout_free():

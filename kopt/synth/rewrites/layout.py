@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import fx
 
 from kopt.synth.context import Context
-from kopt.synth.graph.ir import Graph, is_call, nodes_in, storages, value
+from kopt.synth.graph.ir import Graph, arguments, is_call, nodes_in, storages, value
 from kopt.synth.graph.specs import TensorSpec, dense_spec
 
 aten = torch.ops.aten
@@ -26,6 +28,12 @@ def convolutions(graph: Graph) -> list[fx.Node]:
         return []
     found = graph.find(*CONVOLUTIONS)
     return [node for node in found if value(node.args[0]).dim() == value(node.args[1]).dim() in FORMATS]
+
+
+def half_1d_convolutions(graph: Graph) -> list[fx.Node]:
+    """The batched ones of 16 bits without groups. PyTorch has no channels-last form for them, but recipes do."""
+    found = [] if addresses_by_strides(graph) else graph.find(aten.conv1d, aten.conv_transpose1d)
+    return [node for node in found if (value(node).dim(), value(node).itemsize, arguments(node)["groups"]) == (3, 2, 1)]
 
 
 def to_channels_last(graph: Graph, context: Context) -> None:
@@ -51,6 +59,9 @@ def to_channels_last(graph: Graph, context: Context) -> None:
 
 
 def channels_last(tensor: torch.Tensor) -> TensorSpec:
+    if tensor.dim() == 3:
+        _, channels, length = tensor.shape
+        return replace(dense_spec(tensor.shape, tensor.dtype), stride=(length * channels, 1, channels))
     return dense_spec(tensor.shape, tensor.dtype, FORMATS[tensor.dim()])
 
 

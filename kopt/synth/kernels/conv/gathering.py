@@ -1,4 +1,4 @@
-"""Reads what a concatenation of channels or an upsampling would hold from where its parts lie, in one pass."""
+"""Reads what a concatenation of channels, an upsampling or a padding would hold from where its parts lie."""
 
 from __future__ import annotations
 
@@ -18,12 +18,18 @@ from kopt.synth.kernels.conv.matching import NEAREST
 aten = torch.ops.aten
 
 UPSAMPLINGS = (*NEAREST, aten.upsample_bilinear2d.vec)
+RESIZINGS = (*UPSAMPLINGS, aten.pad.default)
 _MOST_PARTS = 8
+_EDGES = {
+    "reflect": "{last} - tl.abs({last} - tl.abs({at}))",
+    "replicate": "tl.minimum(tl.maximum({at}, 0), {last})",
+    "circular": "({at} + {last} + 1) % ({last} + 1)",
+}
 
 
 def gathered_calls(graph: Graph, node: fx.Node) -> list[fx.Node]:
     """`node` and the upsamplings that only it reads, in order. Empty unless `reader` can stand in for them."""
-    if not is_call(node, aten.cat.default, *UPSAMPLINGS) or graph.is_weight(node):
+    if not is_call(node, aten.cat.default, *RESIZINGS) or graph.is_weight(node):
         return []
     tensor, calls = value(node), [node]
     if tensor.dtype not in HALVES or tensor.dim() not in (4, 5) or not _is_fixed(node):
@@ -35,7 +41,7 @@ def gathered_calls(graph: Graph, node: fx.Node) -> list[fx.Node]:
             return []
         inner = {each for each in parts if is_call(each, *UPSAMPLINGS) and only_user(each) is node}
         calls = [*sorted(each for each in inner if gathered_calls(graph, each)), node]
-    elif not _is_fixed(node.args[0]) or not _has_plain_scales(node):
+    elif not _is_fixed(node.args[0]) or not (_pads_places if is_call(node, aten.pad) else _has_plain_scales)(node):
         return []
     return calls if graph.can_delay_all(calls, graph.output) else []
 
@@ -48,7 +54,7 @@ def reader(use: Use, calls: list[fx.Node], chain: Chain, tile: Tile) -> Name:
         end = start + value(part).shape[1]
         lines += [f"own_c = c - {start}", f"has_own_c = (c >= {start}) & (c < {end})"]
         if part in calls:
-            lines += _upsampling_lines(use, part)
+            lines += _padding_lines(use, part) if is_call(part, aten.pad) else _upsampling_lines(use, part)
         else:
             own = Tile(value(part).shape, {"n": [0], "place": tile.indices["place"], "own_c": [1]}, unmasked=["n"])
             offsets = own.offsets(strides_over(part, own.shape)).values()
@@ -66,6 +72,21 @@ def _has_plain_scales(node: fx.Node) -> bool:
     """Otherwise the factors, and not the sizes, would say where each output lies."""
     factors, old, new = arguments(node)["scale_factors"], value(node.args[0]).shape[2:], value(node).shape[2:]
     return factors is None or all(each * size == wanted for each, size, wanted in zip(factors, old, new, strict=True))
+
+
+def _pads_places(node: fx.Node) -> bool:
+    """With copies of the input's own."""
+    named = arguments(node)
+    is_spatial = len(named["pad"]) == 2 * (value(node).dim() - 2)
+    return is_spatial and named["mode"] in _EDGES and all(isinstance(each, int) and each >= 0 for each in named["pad"])
+
+
+def _padding_lines(use: Use, node: fx.Node) -> list[str]:
+    source, named = node.args[0], arguments(node)
+    axes = zip(digits("place", value(node).shape[2:]), named["pad"][-2::-2], value(source).shape[2:], strict=True)
+    places = [_EDGES[named["mode"]].format(at=f"{at} - {before}", last=size - 1) for at, before, size in axes]
+    address = offset(strides_over(source, value(source).shape), ["n", "own_c", *(f"({each})" for each in places)])
+    return [f"x += {load(use.operand(source, 'source'), [address], 'has_place & has_own_c', value(source).dtype)}"]
 
 
 def _upsampling_lines(use: Use, node: fx.Node) -> list[str]:

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from kopt.synth.codegen.addresses import Tile, merged_axes, strides_over, widen
-from kopt.synth.codegen.formulas import HALVES
+from kopt.synth.codegen.formulas import CASTS, HALVES
 from kopt.synth.codegen.pointwise import Chain, epilogue, prologue
 from kopt.synth.codegen.uses import Name, Use
 from kopt.synth.context import Context
@@ -42,9 +42,11 @@ def rewrite(graph: Graph, context: Context) -> None:
         return
     for node in graph.find(*norms.NORMS):
         _unflatten_norm(graph, node)
+    widenings = [each for node in graph.find(*norms.NORMS) if (each := _narrow_norm(graph, node))]
+    has_1d = bool(layouts.half_1d_convolutions(graph))
     # In order, as each step settles the layout that the next one reads.
     for node in graph.find(*FORWARD, *TRANSPOSED, *norms.NORMS):
-        if value(node).dim() not in layouts.FORMATS:
+        if value(node).dim() not in layouts.FORMATS and not (has_1d and value(node).dim() == 3):
             continue
         if is_call(node, *norms.NORMS):
             passes.take_statistics(graph, node, context)
@@ -53,8 +55,10 @@ def rewrite(graph: Graph, context: Context) -> None:
             if convolution := convolution_of(node):
                 _replace(graph, convolution, context)
         graph.refresh()
+    for widening in widenings:
+        _drop_rounding(graph, widening)
     # Last first, so that a concatenation takes the upsamplings of its parts.
-    for node in reversed(list(graph.find(aten.cat, *gathering.UPSAMPLINGS))):
+    for node in reversed(list(graph.find(aten.cat, *gathering.RESIZINGS))):
         if not node._erased:
             passes.gather(graph, node, context)
 
@@ -72,6 +76,28 @@ def _unflatten_norm(graph: Graph, norm: fx.Node) -> None:
         with graph.before(norm):
             whole = graph.call(norm.target, x, *norm.args[1:], **norm.kwargs)
             graph.replace(norm, graph.call(aten.flatten.using_ints, whole, 2))
+
+
+def _narrow_norm(graph: Graph, norm: fx.Node) -> fx.Node | None:
+    """Diffusion models and autocast widen a norm's input to fp32, which kernels do anyway. Returns the moved cast."""
+    cast = norm.args[0]
+    if not is_call(cast, *CASTS) or len(cast.users) > 1 or value(norm).dtype != torch.float32:
+        return None
+    x = cast.args[0]
+    is_taken = norms.takes_statistics(norm) and norms.is_per_sample(norm) and value(x).dim() in layouts.FORMATS
+    if value(x).dtype not in HALVES or not is_taken or (storages(x) | storages(cast)) & graph.written_storages():
+        return None
+    with graph.before(norm):
+        narrow = graph.call(norm.target, x, *norm.args[1:], **norm.kwargs)
+        widening = graph.call(aten.to.dtype, narrow, torch.float32)
+    graph.replace(norm, widening)
+    return widening
+
+
+def _drop_rounding(graph: Graph, widening: fx.Node) -> None:
+    """Between a narrowed norm, which is a scale and a shift by now, and its cast. A kernel may have taken both."""
+    if not widening._erased and is_call(rounding := widening.args[0], aten.to.dtype):
+        graph.replace(widening, rounding.args[0])
 
 
 def _drop_idle_copy(graph: Graph, node: fx.Node) -> None:
@@ -171,13 +197,17 @@ def _substitute(graph: Graph, convolution: Convolution, source: Source, context:
     shape = (batch, *(size // count for size, count in zip(sizes, counts, strict=True)))  # of one phase's places
     # Within one sample, a time embedding is a row of the tile, and a channels-first tensor has runs of places.
     is_even = typical(math.prod(shape[1:])) % 256 == 0
-    wants_sample = layout.stride[1] != 1 or any(map(_is_per_sample, [*head.operands, *tail.operands]))
+    wants_sample = layout.stride[1] != 1 or any(
+        _is_per_sample(each, convolution.rank) for each in head.operands + tail.operands
+    )
     per_sample = norms.is_per_sample(norm) or (is_even and wants_sample)
     if _only_mixes_channels(convolution, source):
         # Every place reads only itself, so they are one long row.
         shape, step = (batch, 1, area) if per_sample else (1, 1, batch * area), channels * source.groups
         strides = (shape[2] * step, shape[2] * step, step)
         source = replace(source, sizes=shape[1:], strides=strides, window=Window((1, 1), (1, 1), (0, 0), (1, 1)))
+    elif convolution.rank == 1:
+        shape, source = (batch, 1, shape[1]), source.as_row()
     axes = source.window.axes(shape[1:], source.sizes, source.strides[1:])
     boxed_input = _boxed_input(shape[0], source)
     tiling = HalfTiling(
@@ -249,9 +279,9 @@ def _only_mixes_channels(convolution: Convolution, source: Source) -> bool:
     return is_pointwise and source.is_dense and not source.phases and source.sizes == value(convolution.node).shape[2:]
 
 
-def _is_per_sample(operand: fx.Node) -> bool:
+def _is_per_sample(operand: fx.Node, rank: int) -> bool:
     tensor = value(operand)
-    return tensor.dim() in layouts.FORMATS and tensor.shape[0] != 1 and math.prod(tensor.shape[2:]) == 1
+    return tensor.dim() == rank + 2 and tensor.shape[0] != 1 and math.prod(tensor.shape[2:]) == 1
 
 
 def _head(graph: Graph, convolution: Convolution, source: Source) -> Chain:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import torch
 from torch import fx
@@ -53,6 +53,12 @@ class Source:
     @property
     def channels(self) -> int:
         return value(self.weight).shape[-1]
+
+    def as_row(self) -> Source:
+        """A 1-D source as an image of one row, which the copy engine can load."""
+        window = Window(*((first, *each) for first, each in zip((1, 1, 0, 1), astuple(self.window), strict=True)))
+        strides, phases = (self.strides[0], *self.strides), self.phases and ((1, 0), *self.phases)
+        return replace(self, sizes=(1, *self.sizes), strides=strides, window=window, phases=phases)
 
 
 def source_of(graph: Graph, convolution: Convolution, context: Context) -> Source | None:

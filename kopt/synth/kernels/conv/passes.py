@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 
+import torch
 from torch import fx
 
 from kopt.synth.codegen.addresses import Tile
@@ -17,15 +18,17 @@ from kopt.synth.codegen.knobs import Knobs
 from kopt.synth.codegen.pointwise import Chain, epilogue, prologue
 from kopt.synth.codegen.uses import Name, Use
 from kopt.synth.context import Context
-from kopt.synth.graph.ir import Graph, only_user, storages, value
+from kopt.synth.graph.ir import Graph, is_call, only_user, storages, value
 from kopt.synth.graph.sizes import typical
-from kopt.synth.graph.specs import TensorSpec
+from kopt.synth.graph.specs import TensorSpec, spec_of
 from kopt.synth.kernels.conv import gathering, norms
 from kopt.synth.kernels.conv import norm_kernels as kernels
 from kopt.synth.kernels.conv.matching import convolution_of
 from kopt.synth.kernels.conv.neighbours import norm_after
 from kopt.synth.rewrites.concatenation import is_assembled_in_place, layout_for
 from kopt.synth.rewrites.layout import channels_last
+
+aten = torch.ops.aten
 
 
 def take_statistics(graph: Graph, norm: fx.Node, context: Context) -> None:
@@ -57,17 +60,20 @@ def take_statistics(graph: Graph, norm: fx.Node, context: Context) -> None:
 
 
 def gather(graph: Graph, node: fx.Node, context: Context) -> None:
-    """Replaces a concatenation or an upsampling, and the pointwise calls after it."""
+    """Replaces a concatenation, an upsampling or a padding, and the pointwise calls after it."""
     gathered = gathering.gathered_calls(graph, node)
     if not gathered or is_assembled_in_place(node):
         return
     tail = epilogue(graph, node)
+    result = tail.result
     layout = layout_for(tail.result)
+    if is_call(copy := only_user(tail.result), aten.contiguous) and value(copy).stride(1) == 1:
+        layout, result = spec_of(value(copy)), copy  # the library's padding may leave its result channels-first
     if layout.stride[1] == 1 and math.prod(layout.shape[2:]) > 1:
         use = Use.fusing([*gathered, *tail.nodes], node)
         _add_pass(use, gathered, tail, layout, context, stores=True, takes_moments=False)
         with graph.before(tail.result):
-            graph.replace(tail.result, use.launch(graph))
+            graph.replace(result, use.launch(graph))
 
 
 def _add_pass(
