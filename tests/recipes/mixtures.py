@@ -220,6 +220,29 @@ for number, expert in enumerate(self.experts):
 return out
 """
     ),
+    "einsums, listed rows and gates that are their own mask": mixture(
+        """
+gates, out = scores.sigmoid().where(scores > 0.5, 0.0).to(x.dtype), torch.zeros_like(x)
+for number in range(5):
+    rows = gates[:, number].nonzero()[:, 0].tolist()
+    both = torch.einsum("hw,tw->th", self.first[number], x[rows]).view(-1, 40, 2)
+    y = torch.einsum("th,hw->tw", both[..., 1].relu() * both[..., 0], self.last[number].T)
+    out[rows] += y * gates[rows, number, None]
+return out
+""",
+        STACKED,
+        routing="",
+    ),
+    "counts as Python's integers": mixture(
+        """
+order, out, start = chosen.flatten().argsort(), torch.zeros_like(x), 0
+for number, expert in enumerate(self.experts):
+    count = int((chosen == number).sum())
+    own, start = order[start : start + count], start + count
+    out.index_add_(0, own // 2, expert(x[own // 2]) * weights.flatten()[own, None])
+return out
+"""
+    ),
     "a layer at a time": mixture(
         """
 numbers, order = chosen.flatten().sort()

@@ -212,6 +212,15 @@ SCANS = {
         return state
         """
     ),
+    "queries that share a state": on_heads(
+        """
+        q, state, out = q.unflatten(-1, (2, 4)), q.new_zeros(2, 3, 4, 12), []
+        for t in range(9):
+            state = 0.9 * state + k[:, :, t, :4, None] * v[:, :, t, None]
+            out.append(q[:, :, t] @ state)
+        return torch.stack(out, 2), state
+        """
+    ),
     "norms of the state": on_channels(
         """
         h, out = x.new_zeros(2, 20), []

@@ -20,6 +20,7 @@ from torch.nn.modules import transformer
 
 from kopt.export.runtime.flatten import arguments_by_path, map_tensors
 from kopt.synth.graph.effects import Effects, NotCapturable
+from kopt.synth.graph.host_values import int_that_keeps, scope_that_calls_int
 from kopt.synth.graph.ir import Graph
 from kopt.synth.graph.normalise import normalise
 from kopt.synth.graph.recorder import Recorder
@@ -54,12 +55,19 @@ def capture(
     `around`.
     """
 
+    scope: dict[str, Any] | None = None
+
     def record() -> Graph:
         graph = Graph(fx.Graph(), fake_mode, device, shortcuts=set() if past_shortcuts else None)
-        return _record(graph, module, args, kwargs, around)
+        return _record(graph, module, args, kwargs, around, scope)
 
     at_first = _layouts(module)
-    graph = record()
+    try:
+        graph = record()
+    except NotCapturable as error:
+        if not error.__cause__ or (scope := scope_that_calls_int(error.__cause__)) is None:
+            raise
+        graph = record()
     now = _layouts(module) if graph.rebinds else at_first
     if unsettled := [source for source, layout in now.items() if at_first.get(source) != layout]:
         # The first call builds a cache or a state. Later calls are the ones to speed up.
@@ -91,7 +99,9 @@ def _serves_eval_mode(graph: Graph, module: nn.Module, record: Callable[[], Grap
     return other.fingerprint() == graph.fingerprint()
 
 
-def _record(graph: Graph, module: nn.Module, args: Any, kwargs: Any, around: Around) -> Graph:
+def _record(
+    graph: Graph, module: nn.Module, args: Any, kwargs: Any, around: Around, scope: dict[str, Any] | None
+) -> Graph:
     fake_mode, device = graph.fake_mode, graph.device
     recorder = Recorder(graph, getattr(module.forward, "__globals__", {}))
     args, kwargs = map_tensors(faker(fake_mode, device), (tuple(args), kwargs))
@@ -109,6 +119,7 @@ def _record(graph: Graph, module: nn.Module, args: Any, kwargs: Any, around: Aro
         with (
             graph.sizes.noting() as guards,
             _tracing(module, recorder),
+            nullcontext() if scope is None else mock.patch.dict(scope, int=int_that_keeps(recorder.counts_tokens)),
             fake_mode,
             torch.inference_mode(),
             recorder,

@@ -18,13 +18,14 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
 from kopt.synth.graph.effects import NotCapturable
+from kopt.synth.graph.host_values import ListedIndices
 from kopt.synth.graph.ir import Graph, value
 from kopt.synth.graph.normalise import pure_form
 from kopt.synth.graph.running import values_of_constant
 from kopt.synth.graph.shapes import infer, inner_operators, leaves_of
 from kopt.synth.graph.shortcuts import answer_without_data
 from kopt.synth.graph.sizes import SYMBOLIC, Formula, depends_on_data, is_fixed
-from kopt.synth.graph.skips import answer_for_busy_expert, count_of_bins, count_of_listed
+from kopt.synth.graph.skips import answer_for_busy_expert, count_of_bins, count_of_listed, follows_routing
 from kopt.synth.graph.state import fake
 
 aten = torch.ops.aten
@@ -99,6 +100,8 @@ class Recorder(TorchDispatchMode):
         """One wait for the device, where a fake tensor's own `tolist` would record one an element."""
         if (count := self._count_of_listed(tensor)) is not None:
             return list(range(count)) if tensor.dim() == 1 else [[each] for each in range(count)]
+        if tensor.dim() == 1 and tensor.dtype == torch.int64 and depends_on_data(tensor.shape[0]):
+            return ListedIndices(tensor)
         if tensor.dim() != 1:
             return tensor.item() if tensor.dim() == 0 else [self.to_list(row) for row in tensor]
         with _disable_current_modes(), self.graph.fake_mode:
@@ -120,6 +123,11 @@ class Recorder(TorchDispatchMode):
     def answer(self, question: torch.SymBool) -> bool:
         """Only the model's own Python may be told that an expert is busy, and no operator that infers a shape."""
         return self._decided(question) if _get_current_dispatch_mode() is self else question.node.bool_()
+
+    def counts_tokens(self, number: torch.SymInt) -> bool:
+        """Whether it follows from a router's choices."""
+        drawn = [self._drawn[each] for each in number.node.expr.free_symbols if each in self._drawn]
+        return bool(drawn) and all(map(follows_routing, drawn))
 
     def _decided(self, question: torch.SymBool) -> bool:
         if depends_on_data(question):

@@ -47,7 +47,7 @@ def answer_for_busy_expert(graph: Graph, condition: Any, drawn: Mapping[Any, fx.
     `drawn` gives the node behind each symbol that depends on the data.
     """
     symbols = condition.free_symbols & drawn.keys()
-    if graph.shortcuts is None or not symbols or not all(_follows_routing(drawn[each]) for each in symbols):
+    if graph.shortcuts is None or not symbols or not all(follows_routing(drawn[each]) for each in symbols):
         return None
     amounts = [_amounts(drawn[each]) or () for each in symbols]
     answers = [condition.subs(zip(symbols, map(int, each), strict=True)) for each in zip(*amounts, strict=False)]
@@ -61,7 +61,7 @@ def count_of_listed(graph: Graph, listing: fx.Node) -> int | None:
     """If the tensor lists the experts that have tokens: how many experts there are."""
     while is_call(listing, operator.getitem, aten.reshape, aten.flatten, aten.to) or _is_plain_view(listing):
         listing = listing.args[0]
-    if graph.shortcuts is None or listing.op != "call_function" or not _follows_routing(listing):
+    if graph.shortcuts is None or listing.op != "call_function" or not follows_routing(listing):
         return None
     if is_call(listing, aten.nonzero, aten.where.default, aten.nonzero_numpy):
         amounts = _amounts(listing.args[0]) if value(listing.args[0]).dim() == 1 else None
@@ -102,7 +102,7 @@ def _is_plain_view(node: fx.Node) -> bool:
     return is_call(node, aten.squeeze, aten.unsqueeze, aten.view, aten.select, aten.detach) and is_view(node)
 
 
-def _follows_routing(node: fx.Node) -> bool:
+def follows_routing(node: fx.Node) -> bool:
     def routes(step: fx.Node) -> bool:
         is_choice = is_call(step, aten.eq.Scalar) and value(step.args[0]).dtype in (torch.int64, torch.int32)
         return is_choice or is_call(step, *_RANKINGS, aten.one_hot, aten.bincount)

@@ -10,13 +10,17 @@ import torch
 from torch import fx
 
 from kopt.synth.codegen.formulas import FLOATS, pointwise_of
-from kopt.synth.graph.ir import Graph, arguments, is_call, is_view, only_user, value
-from kopt.synth.graph.sizes import is_fixed
+from kopt.synth.graph.ir import Graph, arguments, is_call, is_view, only_user, storages, value
+from kopt.synth.graph.sizes import expression_of, is_fixed
 from kopt.synth.kernels.matmul.matching import TARGETS, parts_of
 
 aten = torch.ops.aten
 
 _GROUPED = aten._grouped_mm.default
+_CUTS = (
+    *(operator.getitem, aten.chunk, aten.split, aten.split_with_sizes, aten.tensor_split, aten.slice, aten.narrow),
+    *(aten.reshape, aten.view, aten.unflatten, aten.unbind, aten.select),
+)
 _MOST_CALLS = 24
 
 
@@ -192,12 +196,15 @@ def _network(last: Projection, projections: dict[fx.Node, Projection]) -> Networ
 def _branch(node: fx.Node, projections: dict[fx.Node, Projection]) -> Branch | None:
     if node in projections:
         return Branch(node, projections[node])
-    is_part = is_call(node, operator.getitem) and is_call(node.args[0], aten.chunk, aten.split, aten.split_with_sizes)
-    if not is_part and not is_call(node, aten.slice.Tensor):
+    source = node
+    while source not in projections and is_call(source, *_CUTS):
+        source = source.args[0]
+    if source not in projections or not torch.is_tensor(value(node)) or storages(node) != storages(source):
         return None
-    cut = node.args[0] if is_part else node
-    source, named = cut.args[0], arguments(cut)
-    if source not in projections or named["dim"] not in (-1, value(source).dim() - 1):
+    part, whole = value([node, source])
+    start, step = part.storage_offset() - whole.storage_offset(), part.stride(-1)
+    rows = [[expression_of(size) for size in (*each.shape[:-1], *each.stride()[:-1])] for each in (part, whole)]
+    if rows[0] != rows[1] or whole.stride(-1) != 1 or not all(map(is_fixed, (start, step, part.shape[-1]))):
         return None
-    start = value(node).storage_offset() - value(source).storage_offset()
-    return Branch(node, projections[source], start, named.get("step", 1)) if value(source).stride(-1) == 1 else None
+    is_inside = start + step * (part.shape[-1] - 1) < whole.shape[-1]
+    return Branch(node, projections[source], int(start), int(step)) if is_inside else None

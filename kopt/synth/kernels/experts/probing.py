@@ -157,7 +157,7 @@ class _Probe:
             _capacities(region), inputs, [None, *bases], scales[:12]
         ):
             yield (mixture := Mixture(region, self.experts, self.count, x, base, scale, by_expert, capacity=capacity))
-            if scale is not None and not by_expert and not self.experts[0].is_grouped:
+            if scale is not None and not by_expert:
                 yield replace(mixture, scales_input=True)
 
     def holds(self, mixture: Mixture, values: dict[fx.Node, Any]) -> bool:

@@ -31,6 +31,7 @@ _WEIGHINGS = (aten.mul, aten.where, aten.einsum, aten.matmul, aten.bmm, aten.ind
 _LINEAR = (
     *(*_COPIES, *_REPEATS, *_WEIGHINGS, aten.cat, aten.add, aten.add_, aten.mul_, aten.sum, aten.copy_, aten.copy),
     *(aten.index_select, aten.take_along_dim, aten.masked_select, aten.masked_fill_, aten.slice, aten.narrow),
+    *(aten.masked_scatter, aten.masked_scatter_),
     *(aten.index_add, aten.index_put, aten.index_copy, aten.scatter, aten.scatter_add, aten.scatter_reduce),
     *(aten.index_add_, aten.index_put_, aten.index_copy_, aten.scatter_, aten.scatter_add_, aten.scatter_reduce_),
 )

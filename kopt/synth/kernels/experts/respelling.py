@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -14,19 +15,35 @@ from kopt.synth.graph.ir import Graph, arguments, is_call, only_user, storages, 
 from kopt.synth.graph.shapes import sizes_in
 from kopt.synth.graph.sizes import depends_on_data, expression_of, is_fixed
 from kopt.synth.kernels.experts.deep import works_on_rows
+from kopt.synth.patterns.contractions import equation_of
 
 aten = torch.ops.aten
 
 
 def respell(graph: Graph) -> list[fx.Node]:
     """It returns the calls whose sizes are only guessed. Probing must prove those, and so remove them."""
+    _einsums_as_matmuls(graph)
     _keep_rows_apart(graph)
     _split_glus(graph)
     _scale_results_not_activations(graph)
+    _compare_with_zero(graph)
     _compare_all_columns_at_once(graph)
     guesses = _keep_widths(graph)
     graph.refresh()
     return guesses
+
+
+def _einsums_as_matmuls(graph: Graph) -> None:
+    for einsum in graph.find(aten.einsum.default):
+        inputs, output, factors = equation_of(einsum)
+        for (rows, x), (labels, weight) in permutations(zip(inputs, factors, strict=True)) if len(inputs) == 2 else ():
+            is_plain = len(rows) > 1 and len({*rows, *output}) == len(rows) + 1 and output[:-1] == rows[:-1]
+            if is_plain and sorted(labels) == sorted(rows[-1] + output[-1]) and graph.is_weight(weight):
+                if value(weight).shape[labels.index(rows[-1])] == value(x).shape[-1]:
+                    with graph.before(einsum):
+                        target = aten.matmul.default if labels[0] == rows[-1] else aten.linear.default
+                        graph.replace(einsum, graph.call(target, x, weight))
+                break
 
 
 def _keep_rows_apart(graph: Graph) -> None:
@@ -84,6 +101,16 @@ def _scale_results_not_activations(graph: Graph) -> None:
                         result = graph.call(aten.mul.Tensor, result, scale)
                         graph.replace(last, graph.call(aten.to.dtype, result, value(last).dtype))
                 break
+
+
+def _compare_with_zero(graph: Graph) -> None:
+    """Gates may stand for their own mask, as in `gates[:, expert].nonzero()`."""
+    for node in graph.find(aten.nonzero.default, aten.nonzero_numpy, aten.where.default, aten.to.dtype):
+        is_test = not is_call(node, aten.to) or value(node).dtype == torch.bool
+        if is_test and value(node.args[0]).is_floating_point():
+            with graph.before(node):
+                node.update_arg(0, graph.call(aten.ne.Scalar, node.args[0], 0))
+            graph.edits += 1
 
 
 def _compare_all_columns_at_once(graph: Graph) -> None:

@@ -14,7 +14,7 @@ from kopt.synth.codegen.formulas import COMPARISONS, FLOATS, pointwise_of, round
 from kopt.synth.codegen.opcodes import Formula, Op, X, Y, constant
 from kopt.synth.codegen.pointwise import operation_of
 from kopt.synth.graph.ir import arguments, is_call, value
-from kopt.synth.graph.sizes import is_fixed
+from kopt.synth.graph.sizes import is_fixed, largest
 from kopt.synth.kernels.scan.axes import Axis, Mismatch, resolved, unify
 from kopt.synth.kernels.scan.loops import fill_of
 from kopt.synth.kernels.scan.step import Kind
@@ -23,6 +23,7 @@ from kopt.synth.patterns.contractions import ADDED, CONTRACTIONS, equation_of
 aten = torch.ops.aten
 
 RESHAPES = (aten.reshape, aten.view, aten._unsafe_view, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze)
+_MOST_QUERIES = 8
 _CUTS = (aten.select, aten.slice, aten.narrow)
 _COPIES = (aten.contiguous, aten.clone, aten.alias)
 _REDUCTIONS = {
@@ -161,7 +162,11 @@ def _contraction(node: fx.Node, read: Read, seen: list[Sequence[Axis]]) -> Shape
                 unify([axes.setdefault(label, axis)], [axis])
     summed = [axis for label, axis in axes.items() if label not in output]
     elements = math.prod(each.size for each in axes.values())
-    if summed and not any(each.numel() == elements for each in value(tensors)):
+    # Several queries may share a state. Each then has programs of its own, which keep a copy.
+    shares = [1 if each.expression.kind is Kind.LOAD else _MOST_QUERIES for each in factors]
+    if summed and not any(
+        largest(elements) <= n * largest(x.numel()) for n, x in zip(shares, value(tensors), strict=True)
+    ):
         return None  # a true matmul, which has more axes than any of its tensors
     seen.append(list(axes.values()))
     # Small factors first, so that their product can be taken apart from the state.

@@ -147,5 +147,5 @@ def _stacked(graph: Graph, stack: fx.Node, own: list[int], run: list[int], seque
         middle = graph.call(aten.flatten.using_ints, middle, dim, dim + 1)
     else:
         others = [[graph.call(aten.unsqueeze.default, each, dim) for each in side] for side in others]
-    whole = graph.call(aten.cat.default, [*others[0], middle, *others[1]], dim)
+    whole = graph.call(aten.cat.default, [*others[0], middle, *others[1]], dim) if any(others) else middle
     return graph.call(aten.contiguous.default, graph.call(aten.to.dtype, whole, value(stack).dtype))
