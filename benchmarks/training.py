@@ -1,18 +1,23 @@
-"""Runs kopt, with no key, on training steps, and prints the audited time and peak memory of each.
+"""Runs kopt, with no key, on training steps, and prints the audited time and peak memory of each as it ends.
 
     python benchmarks/training.py
     python benchmarks/training.py benchmarks/training/fp32_block.py --time-limit 120
 
-Where liger-kernel is installed, the language model's exported file is then timed beside it. It needs transformers.
-`benchmarks/adamw.py` compares the losses of a whole training run.
+Where liger-kernel is installed, the language model's exported file is then timed beside it. That task needs
+transformers, and its judge about 45 GB. `benchmarks/adamw.py` compares the losses of a whole training run.
 """
 
 import importlib.util
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 
 from suites import optimise, parser_for, print_table
+
+from kopt import InputError
+from kopt.store import TaskRecord, read_campaign
 
 HERE = Path(__file__).parent
 LANGUAGE_MODEL = HERE / "training" / "language_model.py"
@@ -20,16 +25,23 @@ TASKS = [LANGUAGE_MODEL, HERE / "training" / "fp32_block.py", HERE / "tasks" / "
 ROUNDS = 30
 
 
-def print_memory(reports: list[dict]) -> None:
-    print("\n| Task | Way | ms | Peak over the weights, MiB | kopt's speed-up | kopt's share of the memory |")
-    print("|---|---|--:|--:|--:|--:|")
-    for report in (each for each in reports if each["status"] == "done" and each["peak_bytes"]):
-        ms, peak = report["best"]["latency_ms"], report["peak_bytes"]
-        print(f"| {report['task']} | kopt | {ms:.3g} | {peak / 2**20:.0f} | | |")
-        for name, theirs in report["baselines_bytes"].items():
-            if their_ms := report["baselines_ms"].get(name):
-                shares = f"{their_ms / ms:.2f} | {peak / theirs:.0%}"
-                print(f"| | {name} | {their_ms:.3g} | {theirs / 2**20:.0f} | {shares} |", flush=True)
+def finished(out: Path) -> list[TaskRecord]:
+    with suppress(InputError), read_campaign(out) as campaign:  # at first there is none
+        return [record for task in campaign.tasks() if (record := task.record()).status == "done"]
+    return []
+
+
+def print_figures(record: TaskRecord) -> None:
+    if not (audit := record.winner.audit):
+        return
+    print(f"\n{record.name}: `{record.winner.origin}`, {audit.standing}, error {audit.error:.1e}\n")
+    print("| Way | ms | Peak over the weights, MiB | kopt's speed-up | kopt's share of the memory |")
+    print("|---|--:|--:|--:|--:|")
+    print(f"| kopt | {audit.latency_ms:.4g} | {audit.peak_bytes / 2**20:.0f} | | |")
+    for name, ms in audit.baselines_ms.items():
+        peak = audit.baselines_bytes.get(name) or float("nan")
+        shares = f"{ms / audit.latency_ms:.2f} | {audit.peak_bytes / peak:.0%}"
+        print(f"| {name} | {ms:.4g} | {peak / 2**20:.0f} | {shares} |", flush=True)
 
 
 def beside_liger(folder: Path) -> None:
@@ -40,7 +52,7 @@ def beside_liger(folder: Path) -> None:
 
     task, best = load("task", LANGUAGE_MODEL), load("best_operator", folder / "best_operator.py")
     with torch.device("cuda"):
-        models, inputs = {"eager": build(task.Model, task), "kopt": build(best.ModelNew, task)}, task.get_inputs()
+        original, fast, inputs = build(task.Model, task), build(best.ModelNew, task), task.get_inputs()
 
     def step(model: torch.nn.Module) -> tuple[float, int, float]:
         model.zero_grad()
@@ -52,26 +64,32 @@ def beside_liger(folder: Path) -> None:
         torch.cuda.synchronize()
         return 1e3 * (time.perf_counter() - started), torch.cuda.max_memory_allocated() - before, loss.item()
 
-    samples = {name: [step(model) for _ in range(ROUNDS)] for name, model in models.items()}
-    apply_liger_kernel_to_llama(model=models["eager"].llama)  # last, since it also patches the library
-    samples["Liger"] = [step(models["eager"]) for _ in range(ROUNDS)]
+    def print_row(name: str, model: torch.nn.Module) -> None:
+        ms, peak, loss = map(statistics.median, zip(*(step(model) for _ in range(ROUNDS)), strict=True))
+        print(f"| {name} | {ms:.4g} | {peak / 2**20:.0f} | {loss:.4f} |", flush=True)
+
     print("\n| Way | ms | Peak over the weights, MiB | Loss |\n|---|--:|--:|--:|")
-    for name, steps in samples.items():
-        ms, peak, loss = (statistics.median(column) for column in zip(*steps, strict=True))
-        print(f"| {name} | {ms:.3g} | {peak / 2**20:.0f} | {loss:.4f} |")
+    print_row("eager", original)
+    print_row("kopt", fast)
+    apply_liger_kernel_to_llama(model=original.llama)  # last, since it also patches the library
+    print_row("Liger", original)
 
 
 def main() -> None:
     parser = parser_for(__doc__, "runs/training")
     parser.add_argument("tasks", nargs="*", type=Path, default=TASKS)
-    options = parser.parse_args()
-    reports = optimise(options.tasks, options.out, options, "--backward")
-    print_table(reports, lambda report: report["task"])
-    print_memory(reports)
-    for report in reports:
-        is_wanted = report["task"] == LANGUAGE_MODEL.stem and report["status"] == "done"
-        if is_wanted and importlib.util.find_spec("liger_kernel"):
-            beside_liger(Path(report["folder"]))
+    options, shown = parser.parse_args(), set()
+    with ThreadPoolExecutor(1) as thread:
+        campaign, is_over = thread.submit(optimise, options.tasks, options.out, options, "--backward"), False
+        while not is_over:
+            is_over = bool(wait([campaign], timeout=3).done)
+            for record in (each for each in finished(options.out) if each.name not in shown):
+                shown.add(record.name)
+                print_figures(record)
+    print()
+    print_table(campaign.result(), lambda report: report["task"])
+    if LANGUAGE_MODEL.stem in shown and options.device != "cpu" and importlib.util.find_spec("liger_kernel"):
+        beside_liger(options.out / LANGUAGE_MODEL.stem)
 
 
 if __name__ == "__main__":
