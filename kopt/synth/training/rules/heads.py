@@ -27,7 +27,7 @@ from kopt.synth.training.rules.head_launches import ChunkedHead
 
 aten = torch.ops.aten
 
-_CHUNKS = {"large": 2, "small": 8}
+_CHUNKS = {"large": 2, "medium": 4, "small": 8}
 _LOSSES = ("cross_entropy", "nll_loss")
 
 
