@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from kopt.api import saved
 from kopt.api.single import campaign_folder, live_settings, run_one
 from kopt.records import Bundle
@@ -53,6 +55,8 @@ def optimize(
     given = [*([] if example_inputs is None and examples else [example_inputs]), *examples]
     live = LiveTask(module, [_as_call(each, dict(example_kwargs or {})) for each in given])
     chosen = live_settings(settings, live.device, live.module)
+    if chosen.backward and "precision" not in settings and (precision := _autocast_precision(live.device)):
+        chosen = msgspec.structs.replace(chosen, precision=precision)
     out = campaign_folder(settings, live.name)
     with without_kernels(live.module):
         task = replace(load_task(live.write(out / live.name), chosen), name=live.name)
@@ -62,6 +66,14 @@ def optimize(
     speedup, interval = report["speedup"], report["interval"] and tuple(report["interval"])
     figures = speedup["strongest"], speedup["eager"], out, source, report, report["standing"], interval
     return Result(fast, *figures, (bundle,))
+
+
+def _autocast_precision(device: str) -> str | None:
+    import torch
+
+    kind = torch.device(device).type
+    names = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+    return names.get(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None
 
 
 def _as_call(example: Any, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:

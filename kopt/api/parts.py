@@ -6,6 +6,7 @@ import collections
 import json
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import torch
 from kopt.api.live import LiveTask
 from kopt.api.saved import bundle_of
 from kopt.api.session import run_tasks
+from kopt.backend.deferred import StaleLogits
 from kopt.backend.recording.files import delete_recordings, save_recordings
 from kopt.backend.recording.groups import groups_of
 from kopt.backend.recording.recorder import Recorder
@@ -49,9 +51,18 @@ class _Part:
 class Parts:
     def __init__(self, model: torch.nn.Module, run: Callable, seen: Survey, max_length: int | None) -> None:
         self._model, self._seen = model, seen
-        recorder = Recorder(model)
-        with left_as_it_was(model, seen.runs_backward), traced(model, seen.entries, recorder) as handler:
-            run(model)
+        for defers_logits in (True, False):
+            recorder = Recorder(model, defers=defers_logits)
+            with (
+                suppress(StaleLogits),
+                left_as_it_was(model, seen.runs_backward),
+                traced(model, seen.entries, recorder) as handler,
+            ):
+                result = run(model)
+            if not recorder.readings.are_any():
+                break
+            recorder.close()
+        del result  # logits that it holds have counted as read
         if seen.entries and not handler.calls:
             raise InputError("`run` is called several times, and made no call the second time; use no spent iterator")
         groups = sorted(groups_of(recorder.recorded), key=lambda group: -group.seconds)

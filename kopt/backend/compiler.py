@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from kopt.backend import operators
 from kopt.backend.calls import value_of
+from kopt.backend.deferred import defer_logits
 from kopt.backend.flat_model import flat_function, model_source
 from kopt.backend.guards import guard_hooks_and_layers
 from kopt.backend.patterns import Match, Mismatch, pattern_of
@@ -93,7 +94,7 @@ class Compiler:
         """Kernels are called directly. All else in the graph runs as eager calls."""
         guard_hooks_and_layers()
         missed: Mismatch | None = None
-        for subgraph in reversed(subgraphs_of(module.graph)):
+        for subgraph in reversed(self._subgraphs(module.graph)):
             try:
                 if choices := self._choices(subgraph):
                     _ServedCall(subgraph, choices, self.tally).install()
@@ -110,6 +111,21 @@ class Compiler:
             return forward(*args)
 
         return counted
+
+    def _subgraphs(self, graph: fx.Graph) -> list[Subgraph]:
+        """Without the logits among their results, if only then there are kernels for them."""
+        whole = subgraphs_of(graph)
+        if not (any(each.bundle.backward for each in self.servers) and (undo := defer_logits(graph))):
+            return whole
+        if sum(map(self._has_results, leaner := subgraphs_of(graph))) > sum(map(self._has_results, whole)):
+            return leaner
+        undo()
+        return whole
+
+    def _has_results(self, subgraph: Subgraph) -> bool:
+        steps = {subgraph.places[node] for node in subgraph.outputs}
+        patterns = (server.pattern for server in self.servers)
+        return any(each.skeleton == subgraph.skeleton and steps <= {*each.output_steps} for each in patterns)
 
     def as_operators(self, module: fx.GraphModule, among: Container[fx.Node] | None = None) -> None:
         """Kernels become torch.library operators, which another compiler or an exporter keeps."""

@@ -176,7 +176,7 @@ def subgraphs_of(graph: fx.Graph, among: Container[fx.Node] | None = None) -> li
     subgraphs = [Subgraph(device)]
     members: set[fx.Node] = set()
     passes = stops = False  # whether the latest subgraph has a call that passes gradients on, and one that stops them
-    for node, autocast, has_gradients in _calls(graph, device):
+    for node, autocast, has_gradients in calls_in(graph, device):
         operands = [each for each in node.all_input_nodes if not is_number(each)]
         read = [tensor for each in operands for tensor in tensors_in(value_of(each))]
         made = tensors_in(value_of(node))
@@ -211,7 +211,7 @@ def subgraphs_of(graph: fx.Graph, among: Container[fx.Node] | None = None) -> li
     ]
 
 
-def _calls(graph: fx.Graph, device: torch.device) -> Iterator[tuple[fx.Node, torch.dtype | None, bool]]:
+def calls_in(graph: fx.Graph, device: torch.device) -> Iterator[tuple[fx.Node, torch.dtype | None, bool]]:
     """Each call that works on tensors, with the type of autocast and the mode of autograd that it runs under."""
     kind = device.type
     dtype, is_on = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)

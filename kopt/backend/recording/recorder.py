@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, fx
 
 from kopt.backend.compiler import LEAST_STEPS, SubgraphCall
+from kopt.backend.deferred import Readings, defer_logits
 from kopt.backend.splicing import Splice
 from kopt.backend.subgraphs import Subgraph, subgraphs_of
 from kopt.export.runtime.dropout import _random_state
 from kopt.judge.task.values import synchronize
 
 _EXAMPLE_BYTES = 2**28  # of one graph; beyond this, only a call that is much larger than those before is kept
+_LARGE_LOGITS_BYTES = 2**23
 
 
 class Recorded(SubgraphCall):
@@ -57,14 +59,16 @@ class Recorded(SubgraphCall):
 
 
 class Recorder:
-    def __init__(self, model: torch.nn.Module, kind: type[Recorded] = Recorded) -> None:
+    def __init__(self, model: torch.nn.Module, kind: type[Recorded] = Recorded, defers: bool = False) -> None:
         attributes = (item for module in model.modules() for item in vars(module).values() if torch.is_tensor(item))
         self._held = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers(), *attributes)}
-        self._kind = kind
+        self._kind, self._defers, self.readings = kind, defers, Readings()
         self.recorded: list[Recorded] = []
         self.skeletons: set[str] = set()  # of all that it met
 
     def __call__(self, module: fx.GraphModule, example_inputs: Any = None) -> Callable:
+        if self._defers:
+            defer_logits(module.graph, _LARGE_LOGITS_BYTES, self.readings.watch)
         for subgraph in reversed(subgraphs_of(module.graph)):
             self.skeletons.add(subgraph.skeleton)
             if len(subgraph.steps) >= LEAST_STEPS and Splice(subgraph).is_possible:
