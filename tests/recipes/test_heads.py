@@ -63,6 +63,16 @@ MORE = {
     "factors cast to fp32": head(
         "F.cross_entropy(x[0].to(s.dtype) @ self.a.weight.to(s.dtype).T, y[0])", INPUTS.replace("11", "17")
     ),
+    "smooth targets": head(
+        "p, hot = s.log_softmax(-1), F.one_hot(y, 301) * 0.8 + 0.001; "
+        "(-(hot * p)).sum(), (p * torch.full_like(p, 0.01).scatter(2, y[..., None], 0.7)).sum(2)"
+    ),
+    "an einsum, filled classes and three indices": Snippet(
+        INPUTS,
+        "s = torch.einsum('vd,btd->btv', self.a.weight, x).to(self.b.dtype); s[..., 290:] = -9; "
+        "s.log_softmax(-1)[torch.arange(3)[:, None], torch.arange(11), y], torch.special.entr(s.softmax(2)).sum(2)",
+        f"{HEAD}; {WEIGHTS}",
+    ),
     "similarities": Snippet(
         "randn(300, 24).half(), randn(300, 24).half()",
         "F.cross_entropy(x @ y.T / 0.7, torch.arange(300, device=x.device))",

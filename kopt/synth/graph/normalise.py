@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from kopt.synth.graph.hoisting import hoist
 from kopt.synth.graph.ir import Graph, is_call, storages, value
 from kopt.synth.graph.shapes import RECURRENT, infer
 from kopt.synth.graph.simplify import fold_scalars, simplify
+from kopt.synth.patterns.contractions import equation_of
 
 aten = torch.ops.aten
 
@@ -24,6 +26,7 @@ _SYNONYMS = {
     aten.concat.default: aten.cat.default,
     aten.concatenate.default: aten.cat.default,
     aten.clip.default: aten.clamp.default,
+    aten.special_logsumexp.default: aten.logsumexp.default,
 }
 
 
@@ -42,6 +45,7 @@ def normalise(graph: Graph) -> None:
             node.target = aten.reshape.default  # a view fails once a rewrite changes its argument's strides
         elif is_call(node, aten.detach, aten.alias):
             graph.replace(node, node.args[0])
+    _einsums_as_layers(graph)
     simplify(graph)
     fold_scalars(graph)
     tidy_attention(graph)
@@ -71,6 +75,24 @@ def _undo_in_place_calls(graph: Graph) -> None:
             result = infer(pure, value(node.args), value(node.kwargs))
         if result.dtype == value(node).dtype:
             node.target = pure
+
+
+def _einsums_as_layers(graph: Graph) -> None:
+    """Those of rows and a matrix of weights, so that recipes need know only `linear` and `matmul`."""
+    for einsum in graph.find(aten.einsum.default):
+        inputs, output, factors = equation_of(einsum)
+        for (rows, x), (labels, weight) in permutations(zip(inputs, factors, strict=True)) if len(inputs) == 2 else ():
+            is_plain = len(rows) > 1 and len({*rows, *output}) == len(rows) + 1 and output[:-1] == rows[:-1]
+            if is_plain and sorted(labels) == sorted(rows[-1] + output[-1]) and graph.is_weight(weight):
+                is_alike = value(weight).shape[labels.index(rows[-1])] == value(x).shape[-1]
+                if (
+                    is_alike
+                    and value(einsum).is_contiguous()
+                    and len({each.dtype for each in value([einsum, *factors])}) == 1
+                ):
+                    einsum.target = aten.matmul.default if labels[0] == rows[-1] else aten.linear.default
+                    einsum.args, einsum.kwargs = (x, weight), {}
+                break
 
 
 def pure_form(target: Any) -> Any:

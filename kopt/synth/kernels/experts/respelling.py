@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from itertools import permutations
 from typing import Any
 
 import torch
@@ -15,14 +14,12 @@ from kopt.synth.graph.ir import Graph, arguments, is_call, only_user, storages, 
 from kopt.synth.graph.shapes import sizes_in
 from kopt.synth.graph.sizes import depends_on_data, expression_of, is_fixed
 from kopt.synth.kernels.experts.deep import works_on_rows
-from kopt.synth.patterns.contractions import equation_of
 
 aten = torch.ops.aten
 
 
 def respell(graph: Graph) -> list[fx.Node]:
     """It returns the calls whose sizes are only guessed. Probing must prove those, and so remove them."""
-    _einsums_as_matmuls(graph)
     _keep_rows_apart(graph)
     _split_glus(graph)
     _scale_results_not_activations(graph)
@@ -31,19 +28,6 @@ def respell(graph: Graph) -> list[fx.Node]:
     guesses = _keep_widths(graph)
     graph.refresh()
     return guesses
-
-
-def _einsums_as_matmuls(graph: Graph) -> None:
-    for einsum in graph.find(aten.einsum.default):
-        inputs, output, factors = equation_of(einsum)
-        for (rows, x), (labels, weight) in permutations(zip(inputs, factors, strict=True)) if len(inputs) == 2 else ():
-            is_plain = len(rows) > 1 and len({*rows, *output}) == len(rows) + 1 and output[:-1] == rows[:-1]
-            if is_plain and sorted(labels) == sorted(rows[-1] + output[-1]) and graph.is_weight(weight):
-                if value(weight).shape[labels.index(rows[-1])] == value(x).shape[-1]:
-                    with graph.before(einsum):
-                        target = aten.matmul.default if labels[0] == rows[-1] else aten.linear.default
-                        graph.replace(einsum, graph.call(target, x, weight))
-                break
 
 
 def _keep_rows_apart(graph: Graph) -> None:

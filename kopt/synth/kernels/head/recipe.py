@@ -14,9 +14,10 @@ from torch import fx
 from kopt.synth.codegen.formulas import HALVES
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, arguments, is_call, value
-from kopt.synth.graph.sizes import depends_on_data, largest
+from kopt.synth.graph.sizes import depends_on_data, is_fixed, largest
 from kopt.synth.kernels.head.launches import Factors, pick_logits, reduce_logits
-from kopt.synth.kernels.head.matching import Form, Head, Reading, Shift, match, steps_from
+from kopt.synth.kernels.head.matching import SELECTIONS, Form, Head, Reading, Shift, match, steps_from
+from kopt.synth.kernels.head.picks import SPELLINGS, respell_picks
 from kopt.synth.kernels.head.respelling import cuts_rows, ignore_in_place_of_filtering, multiply_for_each_piece
 from kopt.synth.kernels.matmul.matching import TARGETS
 
@@ -25,6 +26,7 @@ aten = torch.ops.aten
 LEAST_CLASSES = 256  # fewer logits are no larger than the rows that they come from
 FEW_ROWS = 16  # their matmul only streams the weight, which the kernels for decoding do best
 NO_REDUCTION, MEAN = 0, 1
+_FIRST_READERS = (aten.softmax, aten.log_softmax, aten.logsumexp, aten.cross_entropy_loss, *SELECTIONS)
 
 
 def rewrite(graph: Graph, context: Context) -> None:
@@ -36,6 +38,16 @@ def rewrite(graph: Graph, context: Context) -> None:
             matmuls = [new for node in filter(_may_be_cut_up, trial.find(*TARGETS)) for new in respell(trial, node)]
             if matmuls and all(_fuse(trial, each, context) for each in matmuls):
                 graph.adopt(trial)
+    if any(graph.find(*SPELLINGS)) and any(map(_may_be_picked_from, graph.find(*TARGETS))):
+        trial = graph.copy()
+        respell_picks(trial)
+        if sum(_fuse(trial, each, context) for each in trial.find(*TARGETS)):
+            graph.adopt(trial)
+
+
+def _may_be_picked_from(matmul: fx.Node) -> bool:
+    is_wide = value(matmul).dim() and is_fixed(value(matmul).shape[-1]) and value(matmul).shape[-1] >= LEAST_CLASSES
+    return bool(is_wide) and any(is_call(each, *_FIRST_READERS) for each in steps_from(matmul)[-1].users)
 
 
 def _may_be_cut_up(matmul: fx.Node) -> bool:
