@@ -51,14 +51,13 @@ class _Part:
 class Parts:
     def __init__(self, model: torch.nn.Module, run: Callable, seen: Survey, max_length: int | None) -> None:
         self._model, self._seen = model, seen
+        runs = 1 + seen.sets_up
         for defers_logits in (True, False):
             recorder = Recorder(model, defers=defers_logits)
-            with (
-                suppress(StaleLogits),
-                left_as_it_was(model, seen.runs_backward),
-                traced(model, seen.entries, recorder) as handler,
-            ):
-                result = run(model)
+            with suppress(StaleLogits), left_as_it_was(model, seen.runs_backward):
+                for _ in range(runs):  # each is traced anew, or Dynamo may keep the first call's graphs
+                    with traced(model, seen.entries, recorder) as handler:
+                        result = run(model)
             if not recorder.readings.are_any():
                 break
             recorder.close()
@@ -72,6 +71,7 @@ class Parts:
             self.graphs = [
                 task_of(each, max_length) for each in groups[:MOST_GRAPHS] if each.seconds > LEAST_SHARE * total
             ]
+        self.graphs = [replace(each, calls=-(-each.calls // runs), seconds=each.seconds / runs) for each in self.graphs]
         self._skeletons = recorder.skeletons
         self._recurrent = {} if seen.runs_backward else self._recurrent_layers()
         devices = [each.device for each in self.graphs] + [

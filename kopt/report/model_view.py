@@ -66,7 +66,7 @@ def next_steps(report: ModelReport) -> Iterator[str]:
         return
     if report.standing == "unmeasured":
         yield "Other work disturbed the timing. Call optimize_model again on a quiet machine, with the same out=."
-    if (share := 1e3 * sum(each.seconds for each in report.graphs) / report.baselines_ms["eager"]) < _LITTLE_SHARE:
+    elif (share := 1e3 * sum(each.seconds for each in report.graphs) / report.baselines_ms["eager"]) < _LITTLE_SHARE:
         yield (
             f"Only {share:.0%} of `run` is spent in graphs. The rest is Python or calls that torch.compile cannot "
             "trace; TORCH_LOGS=graph_breaks shows those. Keep loading and tokenising out of `run`."

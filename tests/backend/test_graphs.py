@@ -64,6 +64,27 @@ def test_a_length_is_free_though_it_never_changed_and_ends_where_the_model_does(
     assert ranges_of(*recorded(Lambda(lambda m, x: m.linear(x).relu()), lambda m: m(torch.ones(4, 8)))[0].graphs) == []
 
 
+def test_a_model_that_sets_itself_up_is_served_after_that_and_left_as_it_was():
+    def lazy(self, x):
+        if not hasattr(self, "handle"):
+            self.handle = self.linear.register_forward_hook(lambda module, args, result: 2 * result)
+            return self.linear(x).sin()
+        return self.linear(x).cos()
+
+    model, x = Lambda(lazy), torch.randn(4, 8)
+    bundles = bundles_for(model, lambda m: m(x))
+    assert not model.linear._forward_hooks and not hasattr(model, "handle")
+    fast = apply_bundles(copy.deepcopy(model), bundles)
+    torch.testing.assert_close([fast(x) for _ in range(3)], [model(x) for _ in range(3)])
+    assert kopt.stats(fast).fast_calls >= 2
+
+
+def test_a_mask_shows_how_long_a_cache_is():
+    model = Lambda(lambda self, ids, mask: (ids[:, None, :, None] * mask).sum(-1))
+    (graph,) = recorded(model, lambda m: m(torch.ones(1, 7).long(), torch.ones(1, 1, 7, 9).bool()))[0].graphs
+    assert ranges_of(graph) == [(1, 256), (1, 2048)]
+
+
 def test_a_growing_cache_is_audited_up_to_its_top_and_layers_are_a_loop():
     def step(self, x, *caches):
         grown = []

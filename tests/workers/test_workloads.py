@@ -136,6 +136,11 @@ def test_a_declared_workload_takes_recorded_inputs_at_its_points_and_made_ones_b
     assert between[2].shape == (51,) and between[0].min() < 0
 
 
+def test_a_declared_range_of_two_sizes_is_not_taken_for_a_number(load):
+    loaded = load(DECLARED.replace("(1, 16)", "(1, 2)").replace('"batch": 8', '"batch": 2'))
+    assert loaded.workload.inputs[0].shape == ("batch", "past")
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [

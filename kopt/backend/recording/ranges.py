@@ -87,7 +87,9 @@ def _kinds(group: Group) -> dict[Any, Kind]:
     contexts = set()
     for place, node in inputs.items():
         shape = shape_of(node)
-        if not value_of(node).is_floating_point():
+        if len(shape) == 4 and shape[1] == 1 and shape[2] != shape[3] and not slides:  # a mask of queries by keys
+            contexts.add(shape[3])
+        elif not value_of(node).is_floating_point():
             kinds |= dict.fromkeys(shape[1:][-1:], "length")
         elif len(shape) > 2 and place in subgraph.written:
             contexts.add(shape[-2])

@@ -19,14 +19,20 @@ from kopt.backend.tracer import Tracer
 from kopt.export.runtime.flatten import map_tensors
 from kopt.judge.task.values import synchronize
 
+_TABLES = [name for name, table in vars(nn.Module()).items() if isinstance(table, dict)]
 _LARGE_SHARE = 0.125  # of a GPU's memory
 _MOST_RECURRENT_CALLS = 64  # distinct shapes that are kept of one layer
 
 
+def _tables_of(model: nn.Module) -> list[dict]:
+    own = [vars(module) for module in model.modules()]
+    return [*own, *(table[name] for table in own for name in _TABLES if name in table)]
+
+
 @contextlib.contextmanager
 def left_as_it_was(model: nn.Module, trains: bool = False) -> Iterator[None]:
-    """Puts back its attributes, buffers and modes, and the random generators, so that every run starts alike."""
-    tables = [table for module in model.modules() for table in (vars(module), module._buffers)]
+    """Puts back its attributes, buffers, hooks and modes, and the random generators, so that every run starts alike."""
+    tables = _tables_of(model)
     saved = [dict(table) for table in tables]
     buffers = [(buffer, buffer.detach().to("cpu", copy=True)) for buffer in model.buffers() if not buffer.is_meta]
     devices = {each.device.index for each in (*model.parameters(), *model.buffers()) if each.is_cuda}
@@ -93,6 +99,7 @@ class Survey:
     recurrent_times: dict[str, tuple[int, float]] = field(default_factory=dict)  # their calls and seconds
     saves_for_backward: bool = False
     runs_backward: bool = False
+    sets_up: bool = False  # the first calls build a table or install hooks, so later ones may differ
 
 
 def survey(model: nn.Module, run: Callable[[Any], Any]) -> Survey:
@@ -131,6 +138,10 @@ def survey(model: nn.Module, run: Callable[[Any], Any]) -> Survey:
 
         return call
 
+    def outline() -> list[int]:
+        hooks = [len(each._forward_hooks) + len(each._forward_pre_hooks) for each in model.modules()]
+        return [*hooks, *(sum(map(torch.is_tensor, table.values())) for table in _tables_of(model))]
+
     def save(tensor: torch.Tensor) -> torch.Tensor:
         found.saves_for_backward = True
         return tensor.detach()
@@ -149,7 +160,9 @@ def survey(model: nn.Module, run: Callable[[Any], Any]) -> Survey:
     ):
         for path, module in model.named_modules():  # hooks would take some of torch's layers off their usual path
             vars(module)["forward"] = watched(path, module)
+        before = outline()
         found.result = run(model)
+        found.sets_up = outline() != before
     return found
 
 

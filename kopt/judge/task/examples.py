@@ -195,6 +195,9 @@ class Examples:
             places = [point.sizes for point in declared.points]
             for _ in range(_FITTING_CALLS):  # small, in case they need real memory
                 places.append({each.name: chance.randint(each.low, min(each.high, each.low + 50)) for each in bounds})
+            for each in bounds:  # the draws may all be alike in a short range
+                other = each.low if places[-1][each.name] > each.low else min(each.high, each.low + 1)
+                places.append(places[-1] | {each.name: other})
             calls = [self._cheaply(functools.partial(self._declared_inputs, 0, at)).specs() for at in places]
             inputs = ranges.fit(calls, places, declared.shapes)
         points = [Point(point.sizes, point.weight) for point in declared.points]
