@@ -93,6 +93,15 @@ CASES = {
         "nn.Conv2d(128, 128, 3, 2, 1, groups=32); nn.Conv2d(128, 80, 1, groups=2); nn.GroupNorm(4, 80); "
         "nn.Conv2d(80, 12, 3, padding=1, groups=2)",
     ),
+    "dense block": Snippet(
+        f"randn(2, 32, 6, 8){LAST}",
+        "a = self.a(x).relu(); first = torch.cat([x, a], 1); b = self.c(self.b(first).relu()); "
+        "second = torch.cat([x, a, b], 1); last = torch.cat([second, self.d(second)], 1); "
+        "self.f(self.e(last).chunk(2, 1)[1]) + first.mean()",
+        "nn.Conv2d(32, 16, 3, padding=1); nn.BatchNorm2d(48); nn.Conv2d(48, 24, 1); nn.Conv2d(72, 8, 3, padding=1); "
+        "nn.Conv2d(80, 64, 1); nn.Conv2d(32, 8, 3, 2)",
+        training=False,
+    ),
     "1-D": Snippet(
         "randn(2, 20, 70)",
         "h = self.a(x); self.e(self.d(h + self.c(F.silu(self.b(h)))).relu())",
@@ -253,6 +262,12 @@ def test_skip_connections_are_gathered_in_the_pass_that_reads_them():
 @pytest.mark.parametrize("name", ["1-D", "norms in fp32, and padding with copies"])
 def test_other_spellings_are_fused_too(name):
     assert not {"conv1d", "conv_transpose1d", "pad", "to", "contiguous"} & set(calls(CASES[name]))
+
+
+def test_a_dense_block_grows_one_tensor():
+    made = calls(CASES["dense block"])
+    assert (made["empty_strided"], made["copy_part"]) == (1, 1)  # of the input
+    assert not [name for name in made if "cat" in name]
 
 
 def test_a_view_that_another_recipe_adds_leaves_the_layout_free():

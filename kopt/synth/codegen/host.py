@@ -37,11 +37,11 @@ class Host:
         result = [f"return {', '.join(self.outputs)}"] if self.outputs else []
         return self._launcher(self.parameters, [*allocations, *self.statements, *result], self)
 
-    def writing_into(self, dim: int, start: int) -> Launcher:
-        """Its one result goes to this part of a further argument, which must have the result's strides."""
+    def writing_into(self, dim: int) -> Launcher:
+        """Its one result goes into the further argument `whole`, from `start` on. That must have its strides."""
         [(name, layout)] = self.outputs.items()
-        part = f"{name} = whole.narrow({dim}, {emit_size(start)}, {emit_size(layout.shape[dim])})"
-        return self._launcher([*self.parameters, "whole"], [part, *self.statements], None)
+        part = f"{name} = whole.narrow({dim}, start, {emit_size(layout.shape[dim])})"
+        return self._launcher([*self.parameters, "whole", "start"], [part, *self.statements], None)
 
     def _launcher(self, parameters: Sequence[str], lines: Sequence[str], host: Host | None) -> Launcher:
         sizes = symbols_named(lines)

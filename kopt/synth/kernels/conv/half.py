@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from kopt.synth.codegen.addresses import Tile, merged_axes, strides_over, widen
+from kopt.synth.codegen.addresses import Tile, strides_over, widen
 from kopt.synth.codegen.formulas import CASTS, HALVES
 from kopt.synth.codegen.pointwise import Chain, epilogue, prologue
 from kopt.synth.codegen.uses import Name, Use
@@ -23,11 +23,12 @@ from kopt.synth.graph.sizes import always, typical
 from kopt.synth.graph.specs import TensorSpec, dense_spec, dtype_of, spec_of
 from kopt.synth.kernels.conv import gathering, norms, passes
 from kopt.synth.kernels.conv import half_kernels as kernels
-from kopt.synth.kernels.conv.half_sources import VECTOR, Source, divides, source_of
+from kopt.synth.kernels.conv.half_sources import VECTOR, Source, divides, place_stride, source_of
 from kopt.synth.kernels.conv.half_tiling import HalfTiling
 from kopt.synth.kernels.conv.matching import FORWARD, TRANSPOSED, Convolution, Window, convolution_of
 from kopt.synth.kernels.conv.neighbours import Neighbours, norm_after
 from kopt.synth.kernels.conv.rounding import half_method
+from kopt.synth.rewrites import growing
 from kopt.synth.rewrites import layout as layouts
 from kopt.synth.rewrites.algebra import convolve, is_symmetric
 from kopt.synth.rewrites.concatenation import layout_for
@@ -43,6 +44,8 @@ def rewrite(graph: Graph, context: Context) -> None:
     for node in graph.find(*norms.NORMS):
         _unflatten_norm(graph, node)
     widenings = [each for node in graph.find(*norms.NORMS) if (each := _narrow_norm(graph, node))]
+    if not context.compiled:  # the compiler would copy the shared tensor at every write
+        growing.space_out(graph)
     has_1d = bool(layouts.half_1d_convolutions(graph))
     # In order, as each step settles the layout that the next one reads.
     for node in graph.find(*FORWARD, *TRANSPOSED, *norms.NORMS):
@@ -184,7 +187,7 @@ def _substitute(graph: Graph, convolution: Convolution, source: Source, context:
     head = _head(graph, convolution, source)
     neighbours = Neighbours(convolution, head, tail, norm, layout)
     if head.nodes:
-        source = replace(source, node=head.source)
+        source = Source.in_place(head.source, source.window, source.weight)
     rows, *taps, channels = value(source.weight).shape
     batch, outputs, *sizes = layout.shape
     depth, area = math.prod(taps) * channels, math.prod(sizes)
@@ -196,14 +199,14 @@ def _substitute(graph: Graph, convolution: Convolution, source: Source, context:
     counts = [count for count, _ in source.phases] if source.phases else [1] * len(sizes)
     shape = (batch, *(size // count for size, count in zip(sizes, counts, strict=True)))  # of one phase's places
     # Within one sample, a time embedding is a row of the tile, and a channels-first tensor has runs of places.
-    is_even = typical(math.prod(shape[1:])) % 256 == 0
+    fills_tiles = typical(math.prod(shape[1:])) % 256 == 0
     wants_sample = layout.stride[1] != 1 or any(
         _is_per_sample(each, convolution.rank) for each in head.operands + tail.operands
     )
-    per_sample = norms.is_per_sample(norm) or (is_even and wants_sample)
+    per_sample = norms.is_per_sample(norm) or (fills_tiles and wants_sample)
     if _only_mixes_channels(convolution, source):
         # Every place reads only itself, so they are one long row.
-        shape, step = (batch, 1, area) if per_sample else (1, 1, batch * area), channels * source.groups
+        shape, step = (batch, 1, area) if per_sample else (1, 1, batch * area), source.strides[-1]
         strides = (shape[2] * step, shape[2] * step, step)
         source = replace(source, sizes=shape[1:], strides=strides, window=Window((1, 1), (1, 1), (0, 0), (1, 1)))
     elif convolution.rank == 1:
@@ -265,7 +268,9 @@ def _substitute(graph: Graph, convolution: Convolution, source: Source, context:
         boxed_input=boxed_input,
         most_box=most_box,
         window=astuple(convolution.window),
-        place_stride=_place_stride(layout, source),
+        place_stride=place_stride(layout)
+        if source.groups == 1 and not source.phases and dtype_of(layout) in HALVES
+        else 0,
         per_sample=per_sample,
         takes_moments=norm is not None,
     )
@@ -276,7 +281,7 @@ def _substitute(graph: Graph, convolution: Convolution, source: Source, context:
 
 def _only_mixes_channels(convolution: Convolution, source: Source) -> bool:
     is_pointwise = {*source.window.stride, *source.window.kernel} == {1} and not any(source.window.padding)
-    return is_pointwise and source.is_dense and not source.phases and source.sizes == value(convolution.node).shape[2:]
+    return is_pointwise and source.is_even and not source.phases and source.sizes == value(convolution.node).shape[2:]
 
 
 def _is_per_sample(operand: fx.Node, rank: int) -> bool:
@@ -291,7 +296,7 @@ def _head(graph: Graph, convolution: Convolution, source: Source) -> Chain:
     if not is_read_once or source.groups > 1 or source.node is not x or x is not node.args[0]:
         return Chain(x)
     head = prologue(graph, x, node, lambda operand: not any(strides_over(operand, value(x).shape)[2:]))
-    is_alike = spec_of(value(head.source)) == spec_of(value(x))
+    is_alike = value(head.source).dtype == value(x).dtype and place_stride(spec_of(value(head.source)))
     return head if is_alike and graph.can_delay_all(head.nodes, graph.output) else Chain(x)
 
 
@@ -317,18 +322,10 @@ def _epilogue(graph: Graph, use: Use, neighbours: Neighbours, tile: Tile) -> dic
     }
 
 
-def _place_stride(layout: TensorSpec, source: Source) -> int:
-    """How far apart the result's places lie, or 0 if the copy engine cannot store it."""
-    dims = [0, *range(2, len(layout.shape))]
-    (_, stride), *others = merged_axes([layout.shape[dim] for dim in dims], [layout.stride[dim] for dim in dims])
-    is_plain = source.groups == 1 and not source.phases and not others and layout.stride[1] == 1
-    return stride if is_plain and dtype_of(layout) in HALVES and isinstance(stride, int) and stride % VECTOR == 0 else 0
-
-
 def _boxed_input(batch: int, source: Source) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     """Its shape and strides as samples, steps down, the rows of one step, steps across, and the values of one step."""
     steps = source.window.stride
-    if len(steps) != 2 or not source.is_dense or not divides(steps, source.sizes):
+    if len(steps) != 2 or not source.is_even or not divides(steps, source.sizes):
         return None
     (height, width), (down, across), (sample, row, column) = source.sizes, steps, source.strides
     shape = (batch, height // down, down, width // across, (across - 1) * column + source.groups * source.channels)

@@ -337,7 +337,7 @@ def launch_half_convolution(
     if knobs["TMA"] == 2:
         box = box_of(rows, *most_box)
         tiles = phases * math.prod(map(ceil_div, shape, box))
-        x = x.clone() if x.data_ptr() % 16 else x
+        x = x.new_empty_strided(x.shape, x.stride()).copy_(x) if x.data_ptr() % 16 else x
         x = TensorDescriptor(x, *map(list, boxed_input), [*box[:2], 1, box[2], step])
         if knobs["TMA_OUT"] and place_stride and split == 1 and out.data_ptr() % 16 == 0:
             layout = [*shape, outputs], [*(math.prod(shape[axis:]) * place_stride for axis in (1, 2, 3)), 1]

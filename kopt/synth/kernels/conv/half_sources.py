@@ -13,13 +13,14 @@ from dataclasses import astuple, dataclass, replace
 import torch
 from torch import fx
 
+from kopt.synth.codegen.addresses import merged_axes
 from kopt.synth.codegen.grids import ceil_div
 from kopt.synth.codegen.pointwise import Chain, prologue
 from kopt.synth.codegen.uses import Use
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, is_call, value
 from kopt.synth.graph.sizes import always
-from kopt.synth.graph.specs import dense_spec
+from kopt.synth.graph.specs import TensorSpec, dense_spec, spec_of
 from kopt.synth.kernels.conv import half_kernels as kernels
 from kopt.synth.kernels.conv import packing
 from kopt.synth.kernels.conv.matching import Convolution, Window, repeats_of
@@ -42,13 +43,17 @@ class Source:
     weight: fx.Node  # phases and outputs, by taps, by a group's channels
     groups: int = 1
     phases: tuple[tuple[int, int], ...] | None = None  # along each axis: how many, and how many start one input later
-    is_dense: bool = True
+    is_even: bool = True  # whether its places are equally far apart, by whole vectors
 
     @classmethod
     def in_place(cls, x: fx.Node, window: Window, weight: fx.Node) -> Source:
         tensor = value(x)
-        strides, is_dense = (tensor.stride(0), *tensor.stride()[2:]), tensor.movedim(1, -1).is_contiguous()
-        return cls(x, tuple(tensor.shape[2:]), strides, window, weight, is_dense=is_dense)
+        sizes, step = tuple(tensor.shape[2:]), place_stride(spec_of(tensor))
+        if step:
+            return cls(
+                x, sizes, tuple(math.prod(sizes[axis:]) * step for axis in range(len(sizes) + 1)), window, weight
+            )
+        return cls(x, sizes, (tensor.stride(0), *tensor.stride()[2:]), window, weight, is_even=False)
 
     @property
     def channels(self) -> int:
@@ -59,6 +64,15 @@ class Source:
         window = Window(*((first, *each) for first, each in zip((1, 1, 0, 1), astuple(self.window), strict=True)))
         strides, phases = (self.strides[0], *self.strides), self.phases and ((1, 0), *self.phases)
         return replace(self, sizes=(1, *self.sizes), strides=strides, window=window, phases=phases)
+
+
+def place_stride(layout: TensorSpec) -> int:
+    """How far apart the places of a channels-last tensor lie, or 0 unless that is always the same number of vectors."""
+    dims = [0, *range(2, len(layout.shape))]
+    (size, step), *others = merged_axes([layout.shape[dim] for dim in dims], [layout.stride[dim] for dim in dims])
+    step = layout.shape[1] if size == 1 else step
+    is_even = not others and layout.stride[1] == 1 and isinstance(step, int) and step >= layout.shape[1]
+    return step if is_even and step % VECTOR == 0 else 0
 
 
 def source_of(graph: Graph, convolution: Convolution, context: Context) -> Source | None:
