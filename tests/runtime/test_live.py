@@ -5,10 +5,9 @@ import sys
 
 import pytest
 
-# The weights lie off their alignment, as those of a mapped file do, and the winner folds them together.
-SCRIPT = """
-import types, warnings
-import torch, kopt
+LAYERS = """
+import types
+import torch
 from torch import nn
 
 class Head(nn.Module):
@@ -19,6 +18,12 @@ class Head(nn.Module):
 
     def forward(self, x):
         return torch.tanh(self.layers(x) / self.config.temperature)
+"""
+# The weights lie off their alignment, as those of a mapped file do, and the winner folds them together.
+SCRIPT = """
+import warnings
+import torch, kopt
+from layers import Head
 
 net, x = Head().eval(), torch.randn(256, 128)
 for weight in net.parameters():
@@ -49,12 +54,48 @@ try:
     kopt.optimize(net, (x,), **settings)
 except kopt.InputError as refusal:
     print(refusal)
+net.config.temperature = 2.0
+torch.save(fast, "saved.pt")
+"""
+ELSEWHERE = """
+import sys
+import torch, kopt
+from layers import Head
+sys.path.insert(0, "moved/Head")
+from best_operator import ModelNew
+
+torch.set_grad_enabled(False)
+for model in torch.load("saved.pt", weights_only=False), ModelNew().eval():
+    x, before = torch.randn(256, 128), kopt.stats(model).fast_calls
+    torch.testing.assert_close(model(x), Head.forward(model, x), atol=1e-4, rtol=1e-4)
+    print(kopt.stats(model).fast_calls - before)
 """
 
 
-@pytest.mark.slow
-def test_it_follows_uncounted_updates_and_a_changed_setting_ends_its_campaign(tmp_path):
-    (tmp_path / "script.py").write_text(SCRIPT)
-    finished = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
+pytestmark = pytest.mark.slow
+
+
+def run(folder, script):
+    (folder / "script.py").write_text(script)
+    finished = subprocess.run([sys.executable, "-B", "script.py"], cwd=folder, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
-    assert "Cannot resume Head" in finished.stdout
+    return finished.stdout
+
+
+@pytest.fixture(scope="module")
+def searched(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("live")
+    (folder / "layers.py").write_text(LAYERS)
+    return folder, run(folder, SCRIPT)
+
+
+def test_it_follows_uncounted_updates_and_a_changed_setting_ends_its_campaign(searched):
+    assert "Cannot resume Head" in searched[1]
+
+
+def test_another_process_runs_it_saved_or_moved_until_its_class_is_edited(searched):
+    folder, _ = searched
+    (folder / "out").rename(folder / "moved")
+    assert run(folder, ELSEWHERE).split() == ["1", "1"]
+    (folder / "layers.py").write_text(LAYERS.replace("tanh", "sigmoid"))
+    assert run(folder, ELSEWHERE).split() == ["0", "0"]
