@@ -37,7 +37,33 @@ def locate_head_tile(tile, tiles_m, tiles_n, BAND: tl.constexpr):
 
 
 @triton.jit
-def reduce_logit_tile(z, part, plane, has_row, column, has_column, classes, PEAK: tl.constexpr, EXPECTED: tl.constexpr):
+def multiply_head_tile(
+    x, weight, down, across, rows, classes, depth, strides,
+    TMA: tl.constexpr, INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    z = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for step in range(tl.cdiv(depth, BLOCK_K)):
+        k = step * BLOCK_K
+        a = load_head_block(x, down * BLOCK_M, k, rows, depth, strides[0], TMA, INDEX, BLOCK_M, BLOCK_K)
+        b = load_head_block(weight, across * BLOCK_N, k, classes, depth, strides[1], TMA, INDEX, BLOCK_N, BLOCK_K)
+        z = tl.dot(a, b.T, z, input_precision="ieee")
+    return z
+
+
+@triton.jit
+def reduce_logit_tile(
+    z, parts, operands, down, across, rows, classes, finish: tl.constexpr, weigh: tl.constexpr,
+    IS_RAGGED: tl.constexpr, PEAK: tl.constexpr, EXPECTED: tl.constexpr, INDEX: tl.constexpr,
+):  # fmt: skip
+    row = (down * z.shape[0] + tl.arange(0, z.shape[0])).to(INDEX)
+    column = (across * z.shape[1] + tl.arange(0, z.shape[1])[None, :]).to(INDEX)
+    part = parts + tl.cast(across, INDEX) * rows + row
+    plane = tl.cast(tl.cdiv(classes, z.shape[1]), INDEX) * rows
+    has_row, has_column = row < rows, column < classes if IS_RAGGED else True
+    z = finish(z, row[:, None], column, operands)
+    if weigh is not None:
+        tl.store(part + plane, tl.sum(tl.where(has_column, weigh(z, column, operands), 0.0), 1), mask=has_row)
+    z = tl.where(has_column, z, float("-inf"))
     peak = tl.max(z, 1)
     level = tl.where(peak == float("-inf"), 0.0, peak) * 1.4426950408889634  # a mask may hide a whole tile
     powers = tl.exp2(z * 1.4426950408889634 - level[:, None])
@@ -58,34 +84,25 @@ def reduce_logits(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """`parts` gets five planes, with a row for each tile of classes, as `merge_logits` lists them."""
-    tiles_m, tiles_n = tl.cdiv(rows, BLOCK_M), tl.cdiv(classes, BLOCK_N)
+    tiles_m, whole = tl.cdiv(rows, BLOCK_M), classes // BLOCK_N
+    program, programs = tl.program_id(0), tl.num_programs(0)
     # With a counter of its own, the epilogue shares nothing with the loads, which then run ahead into the next tile.
-    finished = tl.program_id(0) - tl.num_programs(0)
-    for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=TMA):
-        down, across = locate_head_tile(tile, tiles_m, tiles_n, BAND // BLOCK_M)
-        z = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for step in range(tl.cdiv(depth, BLOCK_K)):
-            k = step * BLOCK_K
-            a = load_head_block(x, down * BLOCK_M, k, rows, depth, strides[0], TMA, INDEX, BLOCK_M, BLOCK_K)
-            b = load_head_block(weight, across * BLOCK_N, k, classes, depth, strides[1], TMA, INDEX, BLOCK_N, BLOCK_K)
-            z = tl.dot(a, b.T, z, input_precision="ieee")
-
-        finished += tl.num_programs(0)
-        down, across = locate_head_tile(finished, tiles_m, tiles_n, BAND // BLOCK_M)
-        row = (down * BLOCK_M + tl.arange(0, BLOCK_M)).to(INDEX)
-        column = (across * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]).to(INDEX)
-        part, plane = parts + across.to(INDEX) * rows + row, tl.cast(tiles_n, INDEX) * rows
-        z = finish(z, row[:, None], column, operands)
-        if weigh is not None:
-            total = tl.sum(tl.where(column < classes, weigh(z, column, operands), 0.0), 1)
-            tl.store(part + plane, total, mask=row < rows)
-        # With the stores inside, this stays a branch, and whole tiles pay nothing for the mask.
-        if across * BLOCK_N + BLOCK_N > classes:
-            inside = column < classes
-            z = tl.where(inside, z, float("-inf"))
-            reduce_logit_tile(z, part, plane, row < rows, column, inside, classes, PEAK, EXPECTED)
-        else:
-            reduce_logit_tile(z, part, plane, row < rows, column, True, classes, PEAK, EXPECTED)
+    finished = program - programs
+    for tile in tl.range(program, tiles_m * whole, programs, flatten=TMA):
+        down, across = locate_head_tile(tile, tiles_m, whole, BAND // BLOCK_M)
+        z = multiply_head_tile(
+            x, weight, down, across, rows, classes, depth, strides, TMA, INDEX, BLOCK_M, BLOCK_N, BLOCK_K
+        )
+        finished += programs
+        down, across = locate_head_tile(finished, tiles_m, whole, BAND // BLOCK_M)
+        reduce_logit_tile(z, parts, operands, down, across, rows, classes, finish, weigh, False, PEAK, EXPECTED, INDEX)
+    # The last classes need a mask, and Triton 3.6 cannot flatten a loop with a branch. They go to the idlest programs.
+    if classes % BLOCK_N != 0:
+        for at in range(programs - 1 - program, tiles_m, programs):
+            y = multiply_head_tile(
+                x, weight, at, whole, rows, classes, depth, strides, TMA, INDEX, BLOCK_M, BLOCK_N, BLOCK_K
+            )
+            reduce_logit_tile(y, parts, operands, at, whole, rows, classes, finish, weigh, True, PEAK, EXPECTED, INDEX)
 
 
 @triton.jit
