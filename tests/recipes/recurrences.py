@@ -263,6 +263,17 @@ PARTIAL = {
         return x * 2
         """
     ),
+    "states with axes of their own": on_heads(
+        """
+        keys, values, out = q.new_zeros(2, 3, 8, 5), q.new_zeros(2, 3, 5, 12), []
+        for t in range(9):
+            kept = g[:, :, t, :5].sigmoid()
+            keys = keys * kept[:, :, None] + k[:, :, t, :, None]
+            values = values * kept[..., None] + v[:, :, t, None]
+            out.append((q[:, :, t, None] @ keys).softmax(-1) @ values)
+        return torch.cat(out, 2)
+        """
+    ),
     "a buffer that is updated in place": on_channels(
         """
         out = []

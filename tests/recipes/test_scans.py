@@ -13,7 +13,9 @@ LOOPS = SCANS | PARTIAL
 @pytest.mark.parametrize("name", [pytest.param(each, marks=[SLOW] * (each != "selective")) for each in LOOPS])
 def test_a_loop_becomes_one_kernel(name):
     graph = rewritten(Whole(LOOPS[name]), "scans")
-    assert len(graph.launches()) == (2 if name in ("two layers", "both directions") else 1)
+    assert len(graph.launches()) == (
+        2 if name in ("two layers", "both directions", "states with axes of their own") else 1
+    )
     assert len(leftovers(graph)) <= (8 if name in SCANS else 40)
     assert_accurate(seed_for(Whole(LOOPS[name]), "scans"), calls=1)
 
@@ -27,6 +29,10 @@ def test_chunks_of_steps_and_lanes_of_threads(name):
 @pytest.mark.parametrize("name", NOT_SCANS)
 def test_other_loops_are_left_alone(name):
     assert not rewritten(Whole(NOT_SCANS[name]), "scans").launches()
+
+
+def test_a_state_and_its_normaliser_share_their_threads():
+    assert "outer=6, channels=12" in seed_for(Whole(SCANS["a normaliser"]), "scans", **H100)
 
 
 def test_states_that_are_discretised_ahead_are_never_stored():

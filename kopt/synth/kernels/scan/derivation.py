@@ -6,8 +6,9 @@ before the scan or after it. Only a call that a state depends on, and that depen
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 
 import torch
@@ -15,7 +16,7 @@ from torch import fx
 
 from kopt.synth.codegen.formulas import FLOATS, TYPES
 from kopt.synth.graph.ir import Graph, arguments, is_call, is_view, only_user, storages, value
-from kopt.synth.graph.sizes import Size, expression_of, is_fixed, largest
+from kopt.synth.graph.sizes import Size, always, expression_of, is_fixed, largest
 from kopt.synth.graph.specs import TensorSpec, dense_spec, spec_of
 from kopt.synth.kernels.scan.axes import Axis, Mismatch, resolved
 from kopt.synth.kernels.scan.expressions import Expression, Shaped, broadcast, filled, fresh_axes, interpret, reduces
@@ -247,7 +248,26 @@ class Derivation:
 
     def scan(self, lifter: Lifter) -> Scan:
         """Adds to the graph the calls that must run for all steps before it."""
-        builder = _Builder(self.loop, lifter)
+        while True:
+            builder = _Builder(self.loop, lifter)
+            scan = self._built(builder)
+            if not self._join_axes(scan, builder.numbers):
+                return scan
+
+    def _join_axes(self, scan: Scan, numbers: dict[Axis, int]) -> bool:
+        """A state and its normaliser never meet along their keys. As two axes, those would multiply the work."""
+        together: list[Set[int | None]] = [each.axes for each in scan.values] + [
+            set(each.access.order) for each in scan.outputs
+        ]
+        together += [{numbers.get(axis) for axis in resolved(each)} for each in self.distinct]
+        for (first, one), (second, other) in itertools.combinations(numbers.items(), 2):
+            is_alike = always(first.size == second.size) and (one in scan.reduced) == (other in scan.reduced)
+            if is_alike and not any(one in each and other in each for each in together):
+                second.parts = (first,)
+                return True
+        return False
+
+    def _built(self, builder: _Builder) -> Scan:
         states = []
         for node, state in self.states.items():
             before, initial, after = map(builder.value, (state.expression, self.initial[node], self.renewed[node]))

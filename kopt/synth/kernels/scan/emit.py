@@ -88,10 +88,16 @@ def _tiling(scan: Scan, roles: Roles, outer: int, channels: int, inner: int, inp
         return Knobs([{"CHUNK": 1, "LANES": 1, **block}], dict.fromkeys(block, (16, 32, 64)))
     # A step is one long chain of dependent instructions, so small shares and many threads are quickest, until the
     # device is full. Larger shares then save shuffles.
-    share = min(inner, power_of_two(outer * channels * inner // (768 * context.units), 4, 16))
+    share = min(inner, power_of_two(outer * channels * inner // (384 * context.units), 4, 16))
     settings = []
-    for own_share, most_warps in ((share, 4), (share, 8), (min(inner, 2 * share), 2)):
-        lanes = min(inner // own_share, 32 if inner <= 32 * 32 else 512)
+    for own_share, most_warps in (
+        (share, 8 if share == 16 else 4),
+        (share, 4 if share == 16 else 8),
+        (min(inner, 2 * share), 2),
+    ):
+        lanes = min(
+            inner // own_share, 32 if inner <= 32 * 32 and (inner <= 128 or outer * channels >= context.units) else 512
+        )
         threads = power_of_two(channels) * lanes
         held = max(inner // lanes, threads // 512 * inner // lanes if roles.is_whole else 0)
         warps = (
@@ -99,7 +105,7 @@ def _tiling(scan: Scan, roles: Roles, outer: int, channels: int, inner: int, inp
             if roles.is_whole
             else power_of_two(threads // 32, lanes // 32 or 1, max(most_warps, lanes // 32))
         )
-        chunk = power_of_two(128 // (held * max(inputs, 2)), 2, 16)
+        chunk = power_of_two((256 if held == 16 else 128) // (held * max(inputs, 2)), 2, 16 if lanes <= 32 else 4)
         settings.append({"CHUNK": min(chunk, power_of_two(scan.sizes[TIME])), "LANES": lanes, "num_warps": warps})
     lanes = settings[0]["LANES"]
     choices = {"CHUNK": (4, 8, 16), "LANES": (max(lanes // 2, 1), min(2 * lanes, inner)), "num_warps": (1, 2, 4, 8)}

@@ -26,6 +26,8 @@ from kopt.synth.kernels.scan.tables import tabulate
 
 aten = torch.ops.aten
 
+_MOST_REPEATS = 4
+
 Launching = Callable[[Graph, Scan, Roles, Use, Context], list[fx.Node]]
 
 
@@ -71,10 +73,13 @@ def _roll(graph: Graph, loop: Loop, context: Context, launch: Launching) -> bool
         end, lifter = last.next, Lifter(graph, loop)
         with graph.before(end):
             scan = derivation.scan(lifter)
-            roles = Roles.of(scan)
-            if roles is None:
-                return False
-            outputs = launch(graph, scan, roles, _use(derivation), context)
+            parts = [scan] if scan.repeats <= _MOST_REPEATS else [scan.with_only([each]) for each in scan.outputs]
+            outputs: list[fx.Node] = []
+            for part in parts:
+                roles = Roles.of(part)
+                if roles is None or not part.states or part.repeats > _MOST_REPEATS:
+                    return False
+                outputs += launch(graph, part, roles, _use(derivation), context)
             replaced = _replacements(graph, derivation, outputs, lifter)
     except (NoScan, NotLiftable):
         return False

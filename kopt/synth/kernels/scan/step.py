@@ -5,14 +5,15 @@ Nothing here is text or a tile. A kernel is emitted from it, and a backward scan
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from torch import fx
 
 from kopt.synth.codegen.opcodes import Formula
-from kopt.synth.graph.sizes import Size
+from kopt.synth.graph.sizes import Size, typical
 from kopt.synth.graph.specs import TensorSpec
 
 TIME = 0  # the number of the axis that counts the steps, in the order in which they run
@@ -84,6 +85,26 @@ class Scan:
     def reduced(self) -> frozenset[int]:
         """The axes that one program must hold whole."""
         return frozenset().union(*(each.reduced for each in self.values))
+
+    @property
+    def repeats(self) -> float:
+        """How many times over a kernel that spans all its axes would compute its largest value."""
+        axes = [each.axes - {TIME} for each in self.values]
+        elements = [
+            math.prod(typical(self.sizes[axis]) for axis in each) for each in (*axes, range(1, len(self.sizes)))
+        ]
+        return elements[-1] / max(elements[:-1])
+
+    def with_only(self, outputs: Sequence[Output]) -> Scan:
+        """The states and the axes that these do not need are left out. Such an axis keeps its number, with size 1."""
+        states: list[State] = []
+        while True:
+            part = Scan(self.sizes, tuple(states), tuple(outputs))
+            if len(states) == len(needed := [each for each in self.states if each.before in part.values]):
+                break
+            states = needed
+        used = {TIME}.union(*(each.axes for each in part.values), *(each.access.order for each in outputs))
+        return replace(part, sizes=tuple(size if axis in used else 1 for axis, size in enumerate(self.sizes)))
 
     def mapped(self, change: Callable[[Value], Value]) -> Scan:
         """With each value changed, after its arguments."""
