@@ -46,6 +46,8 @@ class RedZones(TorchDispatchMode):
     real value, and they are safe as indices.
     """
 
+    filled = _FILLED
+
     def __init__(self, device: torch.device, *, finite: bool = False, wide_inputs: bool = False) -> None:
         super().__init__()
         self._device = device
@@ -71,7 +73,7 @@ class RedZones(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind = func.overloadpacket
-        if (kind not in UNSET and kind not in _FILLED) or func._schema.is_mutable or is_capturing():
+        if (kind not in UNSET and kind not in self.filled) or func._schema.is_mutable or is_capturing():
             return func(*args, **(kwargs or {}))
         self._retire(everything=False)
         kwargs = kwargs or {}
@@ -81,10 +83,10 @@ class RedZones(TorchDispatchMode):
         # Of an empty buffer only the layout is wanted, and it may be gigabytes.
         made = func(*args, **(kwargs | {"device": torch.device("meta")} if kind in UNSET else kwargs))
         if type(made) is not Tensor or made.layout != torch.strided or made.numel() == 0:
-            return made if kind in _FILLED else func(*args, **kwargs)
+            return made if kind in self.filled else func(*args, **kwargs)
         shape, stride, dtype = tuple(made.shape), made.stride(), made.dtype
         guarded = self.allocate(shape, stride, dtype, f"a buffer of shape {shape} from {kind.__name__}")
-        if kind in _FILLED:
+        if kind in self.filled:
             span(guarded).copy_(span(made))
         else:
             finite_byte = _SMALL_FLOAT_BYTE if dtype.is_floating_point else 0

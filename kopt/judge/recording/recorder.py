@@ -142,9 +142,11 @@ class Recorder:
             self._makers[storage].add(name)
         if before is None:  # only now is it known to be a good call: a test may make bad ones on purpose
             return result
+        # A kernel that reads zeros outside its inputs may seem to do nothing, and its call can yet be mended.
+        is_innermost = self._must_launch and given and not any(name in each for each in recording.beneath.values())
         if self._must_launch and self.log.launches == launches:
             recording.remark = f"its calls of `{name}` launch no kernel"
-        elif not results and sums == [int(checksum(tensor.detach())) for tensor in given]:
+        elif not (results or is_innermost) and sums == [int(checksum(tensor.detach())) for tensor in given]:
             recording.remark = f"its calls of `{name}` return no tensor and change none"
         else:
             self._keep(name, before, takes_module)

@@ -15,11 +15,12 @@ from unittest import mock
 
 import torch
 import triton.testing
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kopt.errors import InputError
 from kopt.judge.candidate.launches import Watcher
-from kopt.judge.candidate.redzones import RedZones
+from kopt.judge.candidate.redzones import RedZones, aten
 from kopt.judge.recording.recorder import Recorder, Recording
 from kopt.judge.reference.operator_oracle import LaunchLog
 from kopt.judge.task import loading
@@ -33,6 +34,7 @@ from kopt.source.selftests import parts_of
 
 # Tests and benchmarks are cut off this long after their first call.
 _WATCH_SECONDS = 20
+_MOST_WITH_ROOM = 64  # tensors at a time, as each may take megabytes
 
 
 class _SeenEnough(KeyboardInterrupt):
@@ -49,6 +51,16 @@ class _ZeroedBuffers(TorchFunctionMode):
         return result
 
 
+class _RoomAround(RedZones):
+    """A test's stray reads and writes must neither end the process, nor spoil the heap or a later call's inputs."""
+
+    filled = RedZones.filled | {aten.rand, aten.rand_like, aten.randn, aten.randn_like, aten.randint, aten._to_copy}
+
+    def allocate(self, shape: Any, stride: Any, dtype: torch.dtype, label: str, edge_byte: int | None = None) -> Tensor:
+        self._wide_inputs = len(self._live) < _MOST_WITH_ROOM
+        return super().allocate(shape, stride, dtype, label, edge_byte=0)  # as an index, zero leads nowhere else
+
+
 def record(task: Task, device: torch.device) -> Recording:
     """Raises `InputError` if the file makes no call that can be used."""
     script = _Script(task, device)
@@ -57,7 +69,7 @@ def record(task: Task, device: torch.device) -> Recording:
             stack.enter_context(setting)
         # A GPU's backward pass would run on another thread, which can set no alarm and hears none.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        stack.enter_context(RedZones(device))  # a stray write must spoil neither the heap nor a later call's inputs
+        stack.enter_context(_RoomAround(device))
         if device.type != "cuda" or not any(word in task.text for word in ("cuda", "get_active_torch_device")):
             stack.enter_context(on_device(device))
         stack.enter_context(mock.patch.object(sys, "argv", [task.path]))

@@ -121,6 +121,8 @@ def blame(task: Task, device: torch.device, what: str, error: BaseException) -> 
         )
     if _LACKS_PART_OF_TRITON.search(cause):
         return f"{task.path} is written for another release of Triton than {triton.__version__}: {cause}"
+    if isinstance(error, CompilationError):
+        return f"{task.path} has a kernel that Triton {triton.__version__} does not compile: {cause}"
     return f"{task.path} {what}: {cause}"
 
 
@@ -131,6 +133,8 @@ def explain(error: BaseException, module: str) -> str:
     if isinstance(error, CompilationError) and len(causes) > 1:
         # Triton's own message shows the place and often leaves the cause to the chained error.
         message += f"\n{causes[-1]}"
+    if "CUDA error" in message and is_device_fault(error):
+        message = message.partition("\n")[0]  # the rest is torch's advice for debugging
     if len(message) > _DETAIL_LIMIT - 400:
         message = f"{message[:600]}\n...\n{message[-900:]}"
     frames = [
