@@ -58,6 +58,7 @@ def main() -> None:
     parser.add_argument("--draw", type=int, default=0, help="how many files to draw at random")
     parser.add_argument("--positions", choices=POSITIONS, default="all", help="which of the sorted names, from 0")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--overlap", type=int, help="files at once; by default as many as kopt takes")
     parser.set_defaults(time_limit=10)
     options = parser.parse_args()
 
@@ -68,7 +69,9 @@ def main() -> None:
         parser.error(f"name some files, or pass --draw with a number from 1 to {len(deck)}")
     files += random.Random(options.seed).sample(deck, options.draw)
     began = time.monotonic()
-    reports = optimise(files, options.out, options)
+    reports = optimise(
+        files, options.out, options, *(["--set", f"overlap={options.overlap}"] if options.overlap else [])
+    )
     print_table(reports)
     print(f"The campaign took {time.monotonic() - began:.0f} s.")
 

@@ -20,6 +20,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     out: Text | None = None
     device: Annotated[tuple[Text, ...], Meta(min_length=1)] = ("auto",)
     threads: Count | None = None
+    overlap: Count | None = None  # tasks at once on a machine; None goes by its cores
     ray: Text | None = None
     library: Text | None = None  # a folder. Loading the settings gives the user's default; without that, None is off
 

@@ -74,12 +74,12 @@ class LocalWorkers:
         self.placements = [self._placement(device, cores) for device, cores in zip(devices, timing_cores, strict=True)]
         self.compile_slots = len(self.compile_cores)
         self.seeding = anyio.Semaphore(max(2, self.compile_slots))
-        self.measure_slots = _overlapping(devices, self.compile_slots // 2)
+        self.measure_slots = settings.overlap or _overlapping(devices, self.compile_slots // 2)
         self.autotune_delay_s = _autotune_delay_s(settings, lazy_baselines)
         self.lazy_baselines = lazy_baselines
         self.goes_ahead = goes_ahead
         # An operator has no seeders and no compiled baselines, so one core keeps it going, where a module needs two.
-        self._open_tasks = anyio.Semaphore(_overlapping(devices, self.compile_slots))
+        self._open_tasks = anyio.Semaphore(settings.overlap or _overlapping(devices, self.compile_slots))
         self._open_modules = anyio.Semaphore(self.measure_slots)
         self.compilers = Compilers(self.compile_slots)
         self.best_seeds = BestSeeds()
