@@ -61,7 +61,7 @@ def play(spawn: Spawn, engine: Channel) -> None:
             _referee(spawn, engine)
         case "runner" | "baseline_runner":
             _runner(spawn, engine)
-        case "compiler":
+        case "compiler" | "baseline_compiler":
             job = engine.receive(messages.Compile)
             engine.send(dry_run.compile_kernels(spawn, job, engine))
         case "sweeper":

@@ -116,6 +116,21 @@ def test_a_table_that_is_too_short_for_its_tests_indices_is_lengthened(record):
     assert shapes == [(16, 1024)] and "with longer ones: args[0] from [4, 1024] to [16, 1024]. " in chosen.notes[0]
 
 
+def test_rows_are_lengthened_where_a_far_offset_leads_along_them(record):
+    windows = """
+        @triton.jit
+        def window_kernel(x, stride, start, y):
+            i, j = tl.program_id(0), tl.arange(0, 16)
+            tl.store(y + i * 16 + j, 2 * tl.load(x + i * stride + tl.load(start) + j))
+
+        def window(x, start, y):
+            window_kernel[(len(x),)](x, x.stride(0), start, y)
+
+        window(torch.randn(2, 1024), torch.tensor([60000]), torch.zeros(2, 16))
+    """
+    assert record(operator(launcher=windows))[1] == [(2, 65536)]
+
+
 def test_a_crash_names_its_signal_and_the_users_line(bench, record):
     text = operator("if __name__ == '__main__':\n    twice(torch.randn(4096))")
     cause = "illegal memory access" if bench.on_gpu else r"Segmentation fault \(SIGSEGV\)"
@@ -162,3 +177,32 @@ def test_a_file_in_a_package_that_launches_a_compiled_handle_is_judged(bench, tm
 
     info, outcome = bench.portal.call(judge)
     assert info.inputs[0].shape == (512,) and isinstance(outcome, Measurement)
+
+
+@pytest.mark.slow
+def test_an_autotuner_is_compiled_once_and_not_run_on_shapes_that_are_only_checked(bench, tmp_path):
+    tuning = """
+        def check_size(args):
+            assert args["n"] == 4096 or args["BLOCK"] == 128, "it was tuned for another size"
+
+        configs = [triton.Config({"BLOCK": size}, pre_hook=check_size) for size in (128, 256)]
+        tuned_kernel = triton.autotune(configs, key=["n"])(twice_kernel)
+
+        def twice(x):
+            y = torch.empty_like(x)
+            tuned_kernel[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, y, len(x))
+            return y
+    """
+    task = task_of(tmp_path, operator(INPUTS, launcher=tuning).replace("2 * tl.load", "7 * tl.load"))
+
+    def binaries():
+        return set(bench.pool.fork_server.scratch.kernel_cache.rglob("twice_kernel.ttir"))
+
+    async def judge():
+        async with bench.pool.open(task, seeds=False) as evaluator:
+            before, candidate = binaries(), Candidate(f"# moved down\n{task.source}", "")
+            assert await evaluator.compile(candidate) is None and binaries() == before
+            return await evaluator.measure(candidate)
+
+    outcome = bench.portal.call(judge)
+    assert isinstance(outcome, Measurement), outcome

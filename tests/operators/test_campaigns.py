@@ -32,3 +32,8 @@ def test_an_original_that_is_rejected_fails_the_run_with_the_cause(tmp_path):
     result, _ = run(tmp_path, lambda *_: Failure(Reason.INPUT_CHANGED, "It writes to args[0]."))
     assert result.exit_code == 3
     assert "is itself rejected (input_changed). It writes to args[0]." in result.tasks[0].error
+
+
+def test_the_original_does_not_win_against_itself_by_noise(tmp_path):
+    result, _ = run(tmp_path, lambda task, source: 0.5 if source.count("BLOCK=") == source.count("=256") else 1.0)
+    assert result.exit_code == 0 and result.tasks[0].winner.trial is None

@@ -14,6 +14,7 @@ from kopt.engine.campaign.variants import choose_parts
 from kopt.engine.log import log
 from kopt.engine.retry import retrying
 from kopt.engine.search.knobs import space_of
+from kopt.engine.search.knobs.original import ORIGINAL
 from kopt.engine.state.search import Search
 from kopt.errors import WorkerFault
 from kopt.export import operator_file
@@ -125,6 +126,9 @@ class Auditor:
             trial = next((trial for trial in finalists if trial.number not in passed), None)
             if trial is None or self._promise(trial) <= self._bar():
                 return
+            if self._is_only_the_original(trial):
+                passed.add(trial.number)
+                continue
             outcome: Measurement | Failure | None = self._passes().get(trial.number)
             if not isinstance(outcome, Measurement) or (has_time and not _is_conclusive(outcome)):
                 outcome = await self._audit_trial(trial, is_final, has_time)
@@ -140,6 +144,11 @@ class Auditor:
                 self._par(outcome.baselines_ms), DISAPPOINTING * self._promise(trial)
             ):
                 return
+
+    def _is_only_the_original(self, trial: Trial) -> bool:
+        """An operator's own code could win only by noise. Over ranges, it may yet be the ground for other variants."""
+        has_rivals = self._info.workload.ranges and self._search.counts.accepted > 1
+        return self._search.task.kind == "operator" and trial.key == f"seed/{ORIGINAL}" and not has_rivals
 
     async def _prefer_leaner(self) -> None:
         held = self.winner

@@ -33,7 +33,7 @@ from kopt.hw.worker.messages import EXIT, Message, Preload, Spawn, Started
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _REAP_EVERY_S = 0.2
 # Linux may schedule each session as one group, and nice values then count only within it.
-_SHARE_A_SESSION = ("fork_server", "referee", "seeder", "compiler")
+_SHARE_A_SESSION = ("fork_server", "referee", "seeder", "compiler", "baseline_compiler")
 
 
 @dataclass

@@ -21,7 +21,16 @@ OWN_INPUTS = "its own inputs"  # the one risk that cannot be left out
 
 Hold = Literal["none", "shared", "exclusive"]
 Role = Literal[
-    "fork_server", "referee", "runner", "baseline_runner", "compiler", "sweeper", "seeder", "profiled", "doctor"
+    "fork_server",
+    "referee",
+    "runner",
+    "baseline_runner",
+    "compiler",
+    "baseline_compiler",
+    "sweeper",
+    "seeder",
+    "profiled",
+    "doctor",
 ]
 
 

@@ -57,6 +57,7 @@ class Call(Message, frozen=True):
     is_first: bool = False
     hold_all_but: tuple[str, ...] | None = None  # keep the other results, to see whether later calls touch them
     redzones: bool = True  # torch.compile does not compile under them
+    tunes: bool = True  # or else an operator's autotuners take their first configurations, as for its answers
 
 
 class CallMuted(Message, frozen=True):

@@ -187,7 +187,8 @@ class Runner:
         addresses = frozenset(address(tensor) for tensor in given if isinstance(tensor, Tensor))
         watch = Watch(self._computing, addresses, classify=how.classify, delay_elsewhere=True, clock=how.is_first)
         watch.may_move_inputs = isinstance(self._model, Entry)
-        with self._watcher.watching(watch):
+        skips_tuning = not how.tunes and self._loaded.task.kind == "operator"
+        with self._watcher.watching(watch), untuned() if skips_tuning else nullcontext():
             seen = self._run(self._redzones if how.redzones else None, watch)
         self._redzones.check()
         if how.is_first:

@@ -73,13 +73,14 @@ class Checker:
         hold: bool = False,
         weights: bool = False,
         redzones: bool = True,
+        tunes: bool = True,
     ) -> Seen:
         """One call. With `weights`, those that the reference leaves alone are compared too."""
         try:
             inputs = self.set_up(case, same_addresses=same_addresses)
             self._calls += 1
             seen = self.runner.ask(
-                commands.Call(classify, self._calls == 1, case.views if hold else None, redzones)
+                commands.Call(classify, self._calls == 1, case.views if hold else None, redzones, tunes)
             ).seen
             untouched: dict[Any, Expected] = {
                 ("input", index): compare.expect_unchanged(label, tensor)

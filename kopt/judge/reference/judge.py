@@ -71,7 +71,7 @@ class _Judgement:
         self._runner.ask(commands.DropHeld())
         error = checker.worst_error
         for case in state.extras.other_shapes if job.thorough and not job.is_baseline else ():
-            checker.check(case)
+            checker.check(case, tunes=False)
         if not job.audit and self._leads(timings, names[0]):
             self._check_extras(state.extras.sized(cases, audit=False))
         probes = self._time_probes(sized, names) if job.audit and not job.ceded else []
@@ -128,7 +128,8 @@ class _Judgement:
     def _check_at(self, case: Case) -> None:
         """At other sizes in the ranges. A file that falls back there must not be credited with them."""
         is_ceded = self._is_ceded(case)
-        seen = self._checker.check(case, classify=not is_ceded, redzones=not is_ceded)
+        is_timed = self._job.audit or self._state.is_point(case)
+        seen = self._checker.check(case, classify=not is_ceded, redzones=not is_ceded, tunes=is_timed)
         if not seen.ran_kernels and not is_ceded:
             self._lacks_a_kernel(f"It launches no Triton kernel {case.description}.")
 
@@ -138,7 +139,7 @@ class _Judgement:
             return
         usual_error = checker.worst_error  # these cases have tolerances of their own
         for case in () if job.thorough else state.extras.other_shapes:
-            checker.check(case)
+            checker.check(case, tunes=False)
         for case in sized:
             self._check_at(case)
         # A file that cedes the main point has passed these without its regions.

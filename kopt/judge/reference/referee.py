@@ -37,7 +37,7 @@ from kopt.judge.reference.oracle import Oracle
 from kopt.judge.reference.remote import RemoteRunner
 from kopt.judge.reference.risks import Risks
 from kopt.judge.reference.training import with_training_conditions
-from kopt.judge.task import setup
+from kopt.judge.task import autotuning, setup
 from kopt.judge.task.compiling import give_way_while_compiling
 from kopt.judge.task.dropout import FunctionalDropout
 from kopt.judge.task.loading import Rejection
@@ -69,7 +69,7 @@ class Referee:
     def prepare(self, job: Prepare) -> Prepared:
         loaded = setup.load_on_device(self._spawn)
         device = loaded.device
-        setup.load_libraries(device, ("conv", "matmul") if self._task.kind == "module" else ())
+        setup.load_libraries(device, ("conv", "matmul") if self._task.kind == "module" else ("matmul",))
         if self._task.kind == "operator":
             give_way_while_compiling(self._lease)
         self._lease.change("shared")
@@ -77,6 +77,8 @@ class Referee:
         is_operator = self._task.kind == "operator"
         oracle = OperatorOracle(loaded) if is_operator else Oracle(loaded, self._spawn.device.memory_bytes)
         oracle.before_each_run = lambda: self._lease.offer(lambda: synchronize(device))
+        if is_operator:
+            autotuning.before_each_benchmark(oracle.before_each_run)
         generator = CaseGenerator(oracle, Risks(self._engine.send, job.left_out))
         launches = operators.first_launches(generator) if is_operator else ()
         cases = generator.check_task()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -42,3 +42,14 @@ def _run_first(tuner: Any, *args: Any, **kwargs: Any) -> Any:
 def shorten_benchmarks() -> None:
     """A candidate's autotuner starts again in every process, and at every shape that it is checked on."""
     triton.testing.do_bench = functools.partial(triton.testing.do_bench, **_BRIEF_MS)
+
+
+def before_each_benchmark(pause: Callable[[], None]) -> None:
+    """Dozens of them in a row would keep other tasks from the device for seconds."""
+    do_bench = triton.testing.do_bench
+
+    def after_a_pause(*args: Any, **kwargs: Any) -> Any:
+        pause()
+        return do_bench(*args, **kwargs)
+
+    triton.testing.do_bench = after_a_pause

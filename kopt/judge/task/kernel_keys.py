@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import ast
+import copy
 import functools
 import inspect
+import os
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import triton.language as tl
+from triton.runtime.cache import FileCacheManager
 from triton.runtime.jit import JITCallable
 
 
@@ -31,6 +35,21 @@ def ignore_layout() -> None:
                 function._src, function.starting_line_number = text, line
 
     JITCallable.cache_key = property(cache_key)
+
+
+def also_read(folder: str) -> None:
+    """For the rest of the process: what Triton's cache lacks is looked for in this other one."""
+
+    def or_else(look_up: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+        def look_up_in_both(own: Any, name: str) -> Any:
+            other = copy.copy(own)
+            other.cache_dir = os.path.join(folder, own.key)
+            return look_up(own, name) or look_up(other, name)
+
+        return look_up_in_both
+
+    FileCacheManager.get_file = or_else(FileCacheManager.get_file)
+    FileCacheManager.get_group = or_else(FileCacheManager.get_group)
 
 
 @functools.lru_cache(1024)  # every knob variant defines the same functions again

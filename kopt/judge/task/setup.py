@@ -20,14 +20,14 @@ from kopt.judge.task import autotuning, kernel_keys, loading, precision, tasks
 from kopt.judge.task.tasks import LoadedTask
 from kopt.judge.task.values import checksum
 
-# A `baseline_runner` runs only the task's own code, and so may use the baselines' compile cache.
+# A `baseline_runner` or `baseline_compiler` runs only the task's own code, and so may use the baselines' cache.
 _RUNS_CANDIDATES = ("runner", "compiler", "sweeper", "profiled", "doctor")
 
 
 def become(spawn: Spawn) -> sandbox.Containment:
     """Call it while the process has one thread, before it touches CUDA."""
     os.sched_setaffinity(0, spawn.cores)
-    os.environ["CUDA_VISIBLE_DEVICES"] = "" if spawn.role == "compiler" else spawn.cuda_selector
+    os.environ["CUDA_VISIBLE_DEVICES"] = "" if spawn.role.endswith("compiler") else spawn.cuda_selector
     os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     log = os.open(Path(spawn.scratch, "output.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
@@ -35,7 +35,12 @@ def become(spawn: Spawn) -> sandbox.Containment:
     os.close(log)
     faulthandler.enable(2, all_threads=False)
     containment = sandbox.Containment()
+    is_operator = spawn.task is not None and spawn.task.kind == "operator"
+    if is_operator or spawn.role in _RUNS_CANDIDATES:
+        kernel_keys.ignore_layout()
     if spawn.role in _RUNS_CANDIDATES:
+        if is_operator:  # its candidates start from the baseline's kernels
+            kernel_keys.also_read(triton.knobs.cache.dir)
         # What candidates can write to is kept apart from what the baselines are built from.
         os.environ.update(
             HOME=spawn.scratch,
@@ -44,7 +49,6 @@ def become(spawn: Spawn) -> sandbox.Containment:
             TORCHINDUCTOR_CACHE_DIR=spawn.scratch,
         )
         os.environ["TMPDIR"] = tempfile.tempdir = spawn.scratch
-        kernel_keys.ignore_layout()
         writable = [spawn.scratch, spawn.kernel_cache]
         if spawn.role == "profiled" and spawn.device.kind == "cuda":
             sandbox.confine_writes(writable)  # ncu needs the user's privileges, and a socket to its own front end
@@ -56,7 +60,7 @@ def become(spawn: Spawn) -> sandbox.Containment:
     torch.set_num_threads(spawn.device.units if spawn.device.kind == "cpu" else 1)
     if spawn.task is not None:
         precision.loosen(spawn.task.precision)
-        if spawn.role == "runner" and spawn.task.kind == "operator":
+        if is_operator and spawn.role.endswith("runner"):
             autotuning.shorten_benchmarks()
     if spawn.device.kind == "cpu":
         cpu.activate()

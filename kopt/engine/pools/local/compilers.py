@@ -9,7 +9,7 @@ from kopt.engine.log import log
 from kopt.engine.pools.local.processes import Placement, WorkerGone
 from kopt.engine.pools.local.spawner import Spawner
 from kopt.engine.pools.local.urgency import Urgency
-from kopt.hw.worker.messages import COMPILE_LIMIT_S, Compile, Compiled, KernelFault
+from kopt.hw.worker.messages import COMPILE_LIMIT_S, Compile, Compiled, KernelFault, Role
 from kopt.records import Failure, Reason
 
 _DRY_RUN_LIMIT_S = 30.0
@@ -24,22 +24,22 @@ class Compilers:
         self._turns = {urgency: anyio.Semaphore(slots) for urgency in Urgency}
 
     async def run(
-        self, spawner: Spawner, placement: Placement, job: Compile, urgency: Urgency
+        self, spawner: Spawner, placement: Placement, job: Compile, urgency: Urgency, role: Role = "compiler"
     ) -> tuple[KernelFault, ...]:
         async with self._turns[urgency]:
             start = anyio.current_time()
             self._running += 1
             try:
-                return await self._run(spawner, placement, job, urgency)
+                return await self._run(spawner, placement, job, urgency, role)
             finally:
                 self._running -= 1
                 self.busy_s += anyio.current_time() - start
 
     async def _run(
-        self, spawner: Spawner, placement: Placement, job: Compile, urgency: Urgency
+        self, spawner: Spawner, placement: Placement, job: Compile, urgency: Urgency, role: Role
     ) -> tuple[KernelFault, ...]:
         task = spawner.task
-        worker = await spawner.spawn("compiler", placement, spawner.cores)
+        worker = await spawner.spawn(role, placement, spawner.cores)
         worker.give_way(urgency)
         # Kernels differ so in their compile times that twice a fair share keeps the cores full.
         width = min(self.slots, -(-2 * self.slots // self._running)) if urgency else self.slots

@@ -71,6 +71,8 @@ class LocalEvaluator:
         prepared = await judge.prepare()
         self._calls, self._compile_placement = prepared.calls, replace(placement, device=prepared.info.device)
         self._is_prepared.set()
+        if self._task.kind == "operator" and "autotune" in self._task.source:
+            await self._compile_the_original()
         for seed in operator_seeds(self._task, prepared.info) if seeds and self._task.kind == "operator" else ():
             self._seeding.add(seed)
         self._sweeping = Sweeping(self._spawner, placement, judge.footprint, prepared.info)
@@ -180,6 +182,12 @@ class LocalEvaluator:
         for plan, event in began.items():
             self._in_background(self._seeding.follow(plan, self._spawner, placement, self._pool.seeding, event))
         return list(began.values())
+
+    async def _compile_the_original(self) -> None:
+        """Side by side. Its autotuner would compile each configuration in turn, when the baseline is first called."""
+        enter_phase("compiling the original")
+        job = messages.Compile(self._task.source, self._calls)
+        await self._pool.compilers.run(self._spawner, self._compile_placement, job, Urgency.FIRST, "baseline_compiler")
 
     def _compile_ahead(self, seed: Seed) -> None:
         if seed.source and seed.rank == 0 and not self._judges:  # the search has not begun
