@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from kopt.synth.codegen.emit import Emitter
+from kopt.synth.codegen.program import Program
 from tests.recipes.decoders import DECODERS, decoder
 from tests.recipes.snippets import H100, Snippet, Whole, assert_accurate, leftovers, rewritten, seed_for
 from tests.synth.helpers import assert_agrees, load, seed_of
@@ -19,12 +21,31 @@ ATTEND = "F.scaled_dot_product_attention(x, self.a, self.b"
 def test_a_layer_is_a_few_kernels(name):
     graph = rewritten(Whole(decoder(**DECODERS[name])), "decoding", **H100)
     assert not set(leftovers(graph)) & (LEFT_TO_FUSE | WRITES)
-    assert len(graph.launches()) == {"plain": 11, "a place for each row": 7}.get(name, 5)
+    assert len(graph.launches()) == {"plain": 12, "a place for each row": 8, "a growing cache": 5}.get(name, 6)
 
 
 @pytest.mark.parametrize("name", [pytest.param(each, marks=[SLOW] * (each != "plain")) for each in DECODERS])
 def test_a_decoder_is_as_exact_as_it_was(name):
     assert_accurate(seed_for(Whole(decoder(**DECODERS[name])), "decoding", **H100), calls=1)
+
+
+def test_the_guard_pauses_only_before_the_last_launch():
+    source = decoder(layers=2)
+    emitter = Emitter(rewritten(Whole(source), "decoding", **H100), Program(source))
+    emitter._may_pause = True  # as on a GPU
+    lines, _ = emitter.plain_body()
+    assert [line.partition("(")[0] for line in lines[-2:]] == ["before_writing", "update_caches"]
+
+
+@SLOW
+@pytest.mark.parametrize(("second", "late"), [(1, 2), (0, 1)], ids=["its own part", "the same part"])
+def test_two_layers_with_their_caches_in_one_tensor(second, late):
+    layer = "self.a[{0}, 0].index_copy_(2, {1}, y); self.a[{0}, 1].index_copy_(2, {1}, x); "
+    layer += "x = F.scaled_dot_product_attention(x, self.a[{0}, 0], self.a[{0}, 1]); "
+    forward = f"{layer.format(0, 'z')}w = 199 - z; {layer.format(second, 'w')}x"
+    snippet = Snippet(QUERIES, forward, "nn.Buffer(randn(2, 2, 2, 2, 200, 16))")
+    assert sum(len(each.meta["val"]) == 3 for each in rewritten(snippet, "decoding", **H100).launches()[:2]) == late
+    assert_accurate(seed_for(snippet, "decoding", **H100))
 
 
 def test_repeated_layers_share_their_kernels():

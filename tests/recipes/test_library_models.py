@@ -161,7 +161,7 @@ def test_decoders(rewritten, name, settings, cache):
     forward = "return self.model(x, past_key_values=cache).logits"
     source = library_model(name, settings, forward, f"torch.randint(300, (2, 1)), {cache}(2)", "x, cache")
     graph = rewritten(source, "decoding")
-    assert len(graph.launches()) == 11 + (cache == "static")  # which counts its lengths
+    assert len(graph.launches()) == 11 + 2 * (cache == "static")  # which is written last, and counts its lengths
     assert not {"index_copy_", "rsqrt", "neg", "linear"} & set(leftovers(graph))
 
 

@@ -105,7 +105,9 @@ class Draft:
         lines = list(self.lines)
         if graph.counters:
             counters = [node for node in graph.nodes if node.meta.get("source") in graph.counters]
-            lines += [line for node in counters for line in emitter.load(node)]
+            for node in counters:
+                emitter.load(node)
+                lines += emitter.before_writing(node)
             lines.append(f"torch._foreach_add_([{', '.join(emitter.names[node] for node in counters)}], 1)")
         tensors = dict.fromkeys([*self._tensors.values(), *emitter.carried.values()])
         parameters = ["device", "weights", "prepared", *(emitter.names[node] for node in tensors), *self._sizes]

@@ -13,7 +13,7 @@ from torch import fx
 
 from kopt.synth.codegen.program import Program
 from kopt.synth.codegen.sizes import emit_size
-from kopt.synth.graph.ir import Graph, is_call, is_view, nodes_in, storages, value
+from kopt.synth.graph.ir import Graph, is_call, is_view, nodes_in, storages, value, written_by
 from kopt.synth.graph.launcher import Launch
 from kopt.synth.graph.sizes import SYMBOLIC, Formula
 
@@ -83,6 +83,7 @@ class Emitter:
         self.pauses = False  # whether the statements call `before_writing`
         self._may_pause = may_pause and graph.device.type == "cuda"
         self._written = graph.written_storages()
+        self._given = {key for node in graph.nodes if node.op == "placeholder" for key in storages(node)}
         self._loaded: set[fx.Node] = set()
         self._slots: dict[str, str] = {}
         self._prepare_functions: dict[str, str] = {}
@@ -115,9 +116,10 @@ class Emitter:
         lines: list[str] = []
         for node in calls:
             for argument in node.all_input_nodes:
-                lines += self.load(argument)
+                self.load(argument)
             if node.op == "output":
                 break
+            lines += [line for each in written_by(node) for line in self.before_writing(each)]
             lines.append(self.statement(node, self.names))
             self.has_launched |= not is_view(node)
             spent = [each for each in node.all_input_nodes if last_reader[each] is node and not is_given(each)]
@@ -125,18 +127,20 @@ class Emitter:
                 lines.append(f"del {', '.join(self.names[each] for each in spent)}")
         return lines, [self.names[node] for node in nodes_in(self.graph.output.args)]
 
-    def load(self, node: fx.Node) -> list[str]:
-        """The statements that must run before a node is first read. A weight or a prepared value gets its name."""
+    def load(self, node: fx.Node) -> None:
+        """Before a node is first read. A weight or a prepared value gets its name."""
         if node in self._loaded or not is_given(node):
-            return []
+            return
         self._loaded.add(node)
         if node.op != "placeholder":
             self._prepare(node)
-            return []
-        if node.meta["kind"] == "state" and (path := path_of(node)) not in self.carried:
+        elif node.meta["kind"] == "state" and (path := path_of(node)) not in self.carried:
             self.weights[path] = node
             self.names[node] = f"weights[{path!r}]"
-        if not (self._may_pause and storages(node) & self._written):
+
+    def before_writing(self, node: fx.Node) -> list[str]:
+        """The statements that must run before one that may change this tensor."""
+        if not (self._may_pause and storages(node) & self._written & self._given):
             return []
         # The guard checks the module while the device is busy with what changes nothing.
         self._may_pause, self.pauses = False, self.has_launched

@@ -54,6 +54,7 @@ class WrapperLifter(ast.NodeTransformer):
         self._given: dict[str, Any] = {}  # graph nodes, by Inductor's names for them
         self._buffers: dict[str, str] = {}
         self._pending: list[str] = []  # what must run before the statement being rewritten
+        self._only_reads = False  # whether the expression being rewritten is known not to be written to
 
     def lift(self) -> tuple[list[str], list[str]]:
         """Statements, and an expression for each tensor that they compute."""
@@ -138,7 +139,8 @@ class WrapperLifter(ast.NodeTransformer):
             self.program.share("import math")
             return node
         if name in self._given:
-            self._pending += self.emitter.load(self._given[name])
+            self.emitter.load(self._given[name])
+            self._pending += [] if self._only_reads else self.emitter.before_writing(self._given[name])
             return ast.Name(self.emitter.names[self._given[name]])
         if isinstance(node.ctx, ast.Store) and name not in self._buffers:
             self._buffers[name] = self.program.name(name, local=True)
@@ -165,10 +167,13 @@ class WrapperLifter(ast.NodeTransformer):
         if re.match(r"torch\.ops\.(inductor|inductor_prims|higher_order)\.", function):
             raise NotLiftable(f"Inductor's host code needs {function}")
 
-        args = [ast.unparse(self.visit(each)) for each in node.args]
-        named = {each.arg: ast.unparse(self.visit(each.value)) for each in node.keywords}
-        if function.startswith(f"torch.ops.{NAMESPACE}."):
-            launch = self.generated.launches[function.split(".")[3]]
+        is_ours = function.startswith(f"torch.ops.{NAMESPACE}.")
+        launch = self.generated.launches[function.split(".")[3]] if is_ours else None
+        only_reads = self._only_reads or (launch is not None and not launch.target.mutates)
+        args = [self._argument(each, only_reads) for each in node.args]
+        named = {each.arg: self._argument(each.value, only_reads) for each in node.keywords}
+        if launch is not None:
+            self.emitter.has_launched = True
             args += [named[f"tensor{index}"] for index in range(len(args), len(args) + len(named))]
             return _parse(self.emitter.launch(launch, args) + "[0]" * returns_one_in_a_tuple(launch))
         if function.startswith("empty_strided_"):
@@ -186,12 +191,18 @@ class WrapperLifter(ast.NodeTransformer):
             function = ast.unparse(self.visit(node.func))
         return _parse(f"{function}({', '.join([*args, *(f'{key}={each}' for key, each in named.items())])})")
 
+    def _argument(self, node: ast.expr, only_reads: bool) -> str:
+        outer, self._only_reads = self._only_reads, only_reads
+        text = ast.unparse(self.visit(node))
+        self._only_reads = outer
+        return text
+
     def _kernel_launch(self, original_name: str, node: ast.Call) -> ast.expr:
         given = dict(zip(self._sources[original_name].parameters, node.args, strict=True))
         sizes = {name: self._size(each) for name, each in given.items() if _SIZE_PARAMETER.fullmatch(name)}
         kernel = self._kernel(original_name, sizes)
         self.launches += 1
-        texts = {name: ast.unparse(self.visit(given[name])) for name in kernel.passed}
+        texts = {name: self._argument(given[name], name.startswith("in_ptr")) for name in kernel.passed}
         args = [*texts.values(), *kernel.symbols, *(f"{key}={each!r}" for key, each in kernel.options.items())]
         if self.emitter.graph.device.type == "cuda":
             args.append("num_stages=1")

@@ -23,10 +23,11 @@ from kopt.synth.elements.values import FALSE, ZERO, Substitution, Value, where
 from kopt.synth.graph.ir import Graph, is_call, value, written_by
 from kopt.synth.graph.ordering import move_readers
 from kopt.synth.graph.sizes import largest, typical
-from kopt.synth.graph.specs import spec_of
+from kopt.synth.graph.specs import dense_spec, spec_of
 from kopt.synth.kernels.decode import attention_kernels as kernels
 from kopt.synth.kernels.decode.caches import Append, find_appends
 from kopt.synth.kernels.decode.inlining import NormReader, Statements, checks_indices, operations_in, serving, size_of
+from kopt.synth.kernels.decode.late_writes import LateWrite, can_wait
 from kopt.synth.patterns.attention import Attention, Heads
 from kopt.synth.patterns.masks import hides, is_hidden
 
@@ -76,7 +77,8 @@ def _with_one_query(attention: Attention) -> tuple[Attention, Index]:
     return folded, address
 
 
-def substitute(graph: Graph, attention: Attention, context: Context) -> None:
+def substitute(graph: Graph, attention: Attention, context: Context) -> LateWrite | None:
+    """It returns the cache's update, if that is still to be made."""
     attention, address = _with_one_query(attention)
     appends = find_appends(graph, attention)
     result, sized = attention.result, partial(size_of, graph)
@@ -97,11 +99,14 @@ def substitute(graph: Graph, attention: Attention, context: Context) -> None:
     news = {"keys": attention.key, "values": attention.values} if copies else {}
     grown = {name: use.output(spec_of(value(each.tensor)), f"new_{name}") for name, each in news.items()}
     layouts = tuple(_layout(graph, each) for each in (*olds, *(news.values() or olds)))
+    group, overlaps = attention.key.group, context.target.has_dependent_launch
+    programs, dtype = sized(attention.batch) * (attention.heads // group), value(attention.key.tensor).dtype
+    if sets_aside := context.target.is_gpu and can_wait(graph, appends, result):
+        grown["rows"] = use.output(dense_spec((programs, attention.depth + attention.width), dtype), "newest")
+        grown["places"] = use.output(dense_spec((programs,), torch.int64), "places")
 
     functions = _functions(use, attention, appends, read)
     has_checks = checks_indices([*read, attention.scores, attention.mask, *(each.place for each in appends)])
-    group, overlaps = attention.key.group, context.target.has_dependent_launch
-    programs, dtype = sized(attention.batch) * (attention.heads // group), value(attention.key.tensor).dtype
     blocks = {"BLOCK_G": power_of_two(group, 16), "BLOCK_D": power_of_two(attention.depth, 16)}
     common = {"write": functions.pop("write"), "OVERLAPS": overlaps, "BLOCK_W": power_of_two(attention.width, 16)}
     row_bytes = (blocks["BLOCK_D"] + power_of_two(attention.width, 16)) * dtype.itemsize
@@ -121,6 +126,7 @@ def substitute(graph: Graph, attention: Attention, context: Context) -> None:
         **common,
         **blocks,
         COPIES=copies,
+        SETS_ASIDE=sets_aside,
         LONGEST=largest(sized(attention.keys - int(copies))),
         PREFETCHES=overlaps and not checks_indices([attention.mask]),
         PRECISION=context.dot(dtype, dtype, may_round=context.matmul_tf32).precision,
@@ -143,12 +149,16 @@ def substitute(graph: Graph, attention: Attention, context: Context) -> None:
     )
     end = result.next
     with graph.before(end):
-        launch = use.launch(graph, mutates=[each.old.tensor for each in appends if each.is_in_place])
-        results = [graph.item(launch, at) for at in range(3)] if copies else [launch]
+        launch = use.launch(graph, mutates=[each.old.tensor for each in appends if not grown])
+        results = [graph.item(launch, at) for at in range(3)] if grown else [launch]
     for at, each in enumerate(appends):
         each.call.replace_all_uses_with(results[1 + at] if copies else written_by(each.call)[0])
     graph.replace(result, results[0], absorbed=[each.call for each in appends])
     move_readers(results, end)
+    if not sets_aside:
+        return None
+    sizes = (attention.heads // group, attention.depth, attention.width)
+    return LateWrite((olds[0].tensor, olds[1].tensor), layouts[:2], results[1], results[2], sizes)
 
 
 def _layout(graph: Graph, heads: Heads) -> tuple[Any, ...]:

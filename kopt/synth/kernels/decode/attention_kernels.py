@@ -51,14 +51,15 @@ def attend_to_cache(
     parts, out, grown, operands, keys, values, layouts, length, visible, heads, group, depth, width,
     read_query: tl.constexpr, read_key: tl.constexpr, read_value: tl.constexpr, locate: tl.constexpr,
     adjust: tl.constexpr, hides: tl.constexpr, write: tl.constexpr,
-    COPIES: tl.constexpr, OVERLAPS: tl.constexpr, PREFETCHES: tl.constexpr, PRECISION: tl.constexpr,
+    COPIES: tl.constexpr, SETS_ASIDE: tl.constexpr, OVERLAPS: tl.constexpr, PREFETCHES: tl.constexpr,
     BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_W: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
-    AHEAD: tl.constexpr, INDEX: tl.constexpr, LONGEST: tl.constexpr,
+    AHEAD: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr, LONGEST: tl.constexpr,
 ):  # fmt: skip
     """The caches hold `length` positions, for `heads` heads that a `group` of queries each shares.
 
     The newest position, if there is one, is attended to if it is below `visible`. It goes into the caches, or into two
     `grown` ones, to which the kernel COPIES the rest. `layouts` lists the two that it reads, then the two it writes.
+    If it SETS_ASIDE the newest position for `store_newest`, `grown` takes its rows and its places.
     """
     let_next_start(OVERLAPS)
     batch, own = (tl.program_id(0) // heads).to(INDEX), (tl.program_id(0) % heads).to(INDEX)
@@ -92,7 +93,12 @@ def attend_to_cache(
         mass = tl.where(peak == float("-inf"), 0.0, 1.0)
         total = mass * new_value.to(tl.float32)
     first, last = visible_turns(batch, split, length, operands, hides, LONGEST, SPLITS, BLOCK)
-    if locate is not None:
+    if SETS_ASIDE:
+        row = grown[0] + tl.program_id(0) * (depth + width)
+        tl.store(row + d, new_key, mask=(split == 0) & (d < depth))
+        tl.store(row + depth + w, new_value, mask=(split == 0) & (w < width))
+        tl.store(grown[1] + tl.program_id(0) + tl.zeros((1, 1), tl.int32), newest, mask=split == 0)
+    elif locate is not None:
         tl.store(new_keys + place_in_cache(layouts[2], batch, own, newest, d), new_key, (split == 0) & (d < depth))
         tl.store(
             new_values + place_in_cache(layouts[3], batch, own, newest, w), new_value, mask=(split == 0) & (w < width)
@@ -153,3 +159,24 @@ def launch_attend_to_cache(
     if splits > 1:
         warps = 1 if splits * block_w <= 2048 else 4
         merge_kernel[(programs * group,)](parts, out, *operands, splits, num_warps=warps, **overlap_options(overlaps))
+
+
+@triton.jit
+def store_newest(operands, layers, layouts, heads, depth, width, BLOCK: tl.constexpr):
+    """A layer is its two caches, the rows and the places that were set aside, and an offset into each cache."""
+    keys, values, rows, places = layers[0][0] + layers[0][4], layers[0][1] + layers[0][5], layers[0][2], layers[0][3]
+    for at in tl.static_range(1, len(layers)):
+        is_own = tl.program_id(1) == at
+        keys = tl.where(is_own, layers[at][0] + layers[at][4], keys)
+        values = tl.where(is_own, layers[at][1] + layers[at][5], values)
+        rows, places = tl.where(is_own, layers[at][2], rows), tl.where(is_own, layers[at][3], places)
+    program, feature = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    batch, head, place = program // heads, program % heads, tl.load(places + program)
+    row = rows + program * (depth + width) + feature
+    key, value = tl.load(row, mask=feature < depth), tl.load(row + depth, mask=feature < width)
+    tl.store(keys + place_in_cache(layouts[0], batch, head, place, feature), key, mask=feature < depth)
+    tl.store(values + place_in_cache(layouts[1], batch, head, place, feature), value, mask=feature < width)
+
+
+def launch_store_newest(kernel: triton.JITFunction, operands: tuple, programs: int, layers: int) -> None:
+    kernel[programs, layers](*operands, num_warps=1)

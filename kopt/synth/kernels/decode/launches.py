@@ -209,6 +209,8 @@ def _vector_tiling(width: int, block_k: int, held: int, context: Context) -> Kno
     block_n = max(1, _HELD_BYTES * 32 * warps // (block_k * held))
     block_n = min(block_n, power_of_two(ceil_div(width, 2 * context.units)))
     tiles = [(block_n, warps), (2 * block_n, warps), (max(block_n // 2, 1), warps), (2 * block_n, min(2 * warps, 16))]
+    if 0.9 * context.units <= ceil_div(width, 2 * block_n) <= context.units:  # just one program for each
+        tiles.insert(0, tiles.pop())
     return Knobs([{"BLOCK_N": columns, "num_warps": each} for columns, each in tiles])
 
 

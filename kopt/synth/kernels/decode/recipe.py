@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph
 from kopt.synth.kernels.decode import attention, launches, projections
+from kopt.synth.kernels.decode.late_writes import write_last
 from kopt.synth.kernels.decode.lengths import advance_lengths_last
 from kopt.synth.patterns.attention import ANCHORS, Attention, attention_at
 from kopt.synth.patterns.linears import LINEARS, linear_of
@@ -17,8 +18,8 @@ def rewrite(graph: Graph, context: Context) -> None:
     edits = graph.edits
     if any(_cached_attentions(graph)):
         advance_lengths_last(graph, context)
-    for found in _cached_attentions(graph):
-        attention.substitute(graph, found, context)
+    writes = [attention.substitute(graph, found, context) for found in _cached_attentions(graph)]
+    write_last(graph, [each for each in writes if each])
     later = projections.after_many_tokens(graph)
     for node in graph.find(*LINEARS):
         if node not in later and (linear := linear_of(node)) and projections.is_decoding(graph, linear):
