@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
@@ -206,8 +207,7 @@ def test_random_layers_agree_at_any_settings_that_they_offer(number, on):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("method", ["own", "cudnn"])
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize(("name", "method"), [*product(CASES, ["own"]), *product(QUICK, ["cudnn"])])
 def test_is_as_accurate_as_the_module_on_a_gpu(name, method):
     seed = seed_for(narrowed(CASES[name]), RECIPES, "cuda", channels_last=True, chosen={"16-bit convolutions": method})
     assert_accurate(seed, "cuda", CASES[name].training)

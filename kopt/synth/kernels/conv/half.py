@@ -36,6 +36,7 @@ from kopt.synth.rewrites.concatenation import layout_for
 aten = torch.ops.aten
 
 _MOST_OUTPUTS_AFTER_PROLOGUE = 320
+_LEAST_GATED_AREA = 32
 
 
 def rewrite(graph: Graph, context: Context) -> None:
@@ -203,7 +204,11 @@ def _substitute(graph: Graph, convolution: Convolution, source: Source, context:
     wants_sample = layout.stride[1] != 1 or any(
         _is_per_sample(each, convolution.rank) for each in head.operands + tail.operands
     )
-    per_sample = norms.is_per_sample(norm) or (fills_tiles and wants_sample)
+    # A gate would otherwise be loaded for each place, at each step.
+    is_gated = typical(area) >= _LEAST_GATED_AREA and any(
+        _is_per_sample(each, convolution.rank) for each in head.operands
+    )
+    per_sample = norms.is_per_sample(norm) or is_gated or (fills_tiles and wants_sample)
     if _only_mixes_channels(convolution, source):
         # Every place reads only itself, so they are one long row.
         shape, step = (batch, 1, area) if per_sample else (1, 1, batch * area), source.strides[-1]
@@ -222,6 +227,7 @@ def _substitute(graph: Graph, convolution: Convolution, source: Source, context:
         per_sample=per_sample,
         can_box=boxed_input is not None,
         ends_in_zeros=source.window.stride[-1] == 1 and source.groups == 1,
+        has_prologue=bool(head.nodes),
         dot=context.dot(dtype, dtype),
         context=context,
     )
@@ -241,7 +247,7 @@ def _substitute(graph: Graph, convolution: Convolution, source: Source, context:
     common |= functions | {"PER_SAMPLE": per_sample, "INDEX": use.index_type(source.node)}
     kernel = use.kernel(
         kernels.half_convolution,
-        tiling.knobs(has_library, has_prologue=bool(head.nodes)),
+        tiling.knobs(has_library),
         **common,
         channels=channels,
         depth=depth,

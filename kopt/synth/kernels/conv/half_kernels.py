@@ -17,7 +17,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kopt.synth.codegen.grids import ceil_div
-from kopt.synth.kernels.conv.norm_kernels import new_partials, store_partials
+from kopt.synth.kernels.conv.norm_kernels import new_partial_rows, store_partial_row
 from kopt.synth.kernels.decode.overlap_kernels import prefetch_lines, take_turn
 
 
@@ -159,14 +159,14 @@ def add_dot(y, a, w, TURNED: tl.constexpr):
 
 
 @triton.jit
-def store_moments(partials, y, has_place, c, has_c, tile, tiles, outputs, AXIS: tl.constexpr):
+def store_moments(partials, y, has_place, c, has_c, tile, outputs, AXIS: tl.constexpr):
     """Of each channel, over the places along `AXIS`."""
     y = tl.where(has_place, y.to(tl.float32), 0.0)
     # One pass is enough. What cancels in fp32 is far less than what rounding to 16 bits loses.
     total, squares = tl.sum(y, AXIS, keep_dims=True), tl.sum(y * y, AXIS, keep_dims=True)
     size = tl.sum(has_place.to(tl.float32))
     mean = total / size
-    store_partials(partials, mean, squares - total * mean, size, c, has_c, outputs, tile, tiles)
+    store_partial_row(partials, mean, squares - total * mean, size, c, has_c, outputs, tile)
 
 
 @triton.jit
@@ -197,13 +197,15 @@ def half_convolution(
     With `SPLIT` over 1, `out` takes each program's part of the sums, and `finish_convolution` does the rest.
     """
     BOX: tl.constexpr = box_of(BLOCK_M, MOST_BOX[0], MOST_BOX[1]) if TMA == 2 else None
+    # Under 64 rows a dot is another instruction. Beside it, Triton 3.6 refills a buffer that the wide one still reads.
+    TURNS: tl.constexpr = TURNED * (EXTRA_N == 0 or EXTRA_N >= 64) * (EXTRA_N == 0 or BLOCK_N >= 64)
     # Programs that read the same places are neighbours, so all but the first find them in L2.
     phases: tl.constexpr = count_of(PHASES)
     column_tiles = tl.cdiv(outputs // groups, BLOCK_N + EXTRA_N)
     number, group = tl.program_id(0) // (column_tiles * groups), tl.program_id(0) // column_tiles % groups
     first = group * (outputs // groups) + tl.program_id(0) % column_tiles * (BLOCK_N + EXTRA_N)
     tile, phase = number // phases, number % phases
-    n, place, has_place = tile_places(tile.to(INDEX), batch, area // phases, axes, BOX, PER_SAMPLE, BLOCK_M, TURNED)
+    n, place, has_place = tile_places(tile.to(INDEX), batch, area // phases, axes, BOX, PER_SAMPLE, BLOCK_M, TURNS)
     _, read, has_read = tile_places(tile.to(INDEX), batch, area // phases, axes, BOX, PER_SAMPLE, BLOCK_M, 0)
     shifts = phase_shifts(phase, axes, PHASES)
     if TMA == 2:
@@ -215,11 +217,11 @@ def half_convolution(
     tap_steps = tl.cdiv(channels, BLOCK_K)  # a box stays within one tap, and ends in zeros if need be
     steps = depth // channels * tap_steps if TMA == 2 else tl.cdiv(depth, BLOCK_K)
     first_step = tl.program_id(1) * tl.cdiv(steps, SPLIT) if SPLIT > 1 else 0
-    y = tl.zeros((BLOCK_N, BLOCK_M) if TURNED else (BLOCK_M, BLOCK_N), tl.float32)
+    y = tl.zeros((BLOCK_N, BLOCK_M) if TURNS else (BLOCK_M, BLOCK_N), tl.float32)
     if EXTRA_N:
-        extra = tl.zeros((EXTRA_N, BLOCK_M) if TURNED else (BLOCK_M, EXTRA_N), tl.float32)
+        extra = tl.zeros((EXTRA_N, BLOCK_M) if TURNS else (BLOCK_M, EXTRA_N), tl.float32)
     place = place if PHASES is None else among_phases(place, phase, axes, PHASES)
-    c, end = first.to(INDEX) + tl.expand_dims(tl.arange(0, BLOCK_N), TURNED), (group + 1) * (outputs // groups)
+    c, end = first.to(INDEX) + tl.expand_dims(tl.arange(0, BLOCK_N), TURNS), (group + 1) * (outputs // groups)
     if PREFETCH:
         prefetch_filters(all_filters, phases * outputs * depth)
     if PDL:
@@ -246,14 +248,14 @@ def half_convolution(
         if EXTRA_N:
             extra_first = phase * outputs + first + BLOCK_N
             extra_w = filter_rows(extra_filters, extra_first, start, phases * outputs, depth, TMA, EXTRA_N, BLOCK_K)
-        y = add_dot(y, a, w, TURNED)
+        y = add_dot(y, a, w, TURNS)
         if EXTRA_N:
-            extra = add_dot(extra, a, extra_w, TURNED)
+            extra = add_dot(extra, a, extra_w, TURNS)
     if PDL == 1:
         tl.extra.cuda.gdc_launch_dependents()
-    places, tiles = n * area + place, tl.num_programs(0) // (column_tiles * groups)
+    places = n * area + place
     if EXTRA_N:
-        extra_c = first.to(INDEX) + BLOCK_N + tl.expand_dims(tl.arange(0, EXTRA_N), TURNED)
+        extra_c = first.to(INDEX) + BLOCK_N + tl.expand_dims(tl.arange(0, EXTRA_N), TURNS)
         has_extra = extra_c < end
         if SPLIT > 1:
             store_part(out, extra, places, extra_c, has_place & has_extra, batch * area, outputs)
@@ -263,9 +265,9 @@ def half_convolution(
             if out_boxes is None:
                 write(out, extra, n, place, extra_c, has_place, has_extra, operands)
             else:
-                store_box(extra_boxes, extra, sample, top, left, first + BLOCK_N, TURNED)
+                store_box(extra_boxes, extra, sample, top, left, first + BLOCK_N, TURNS)
             if partials is not None:
-                store_moments(partials, extra, has_place, extra_c, has_extra, number, tiles, outputs, TURNED)
+                store_moments(partials, extra, has_place, extra_c, has_extra, number, outputs, TURNS)
     if SPLIT > 1:
         store_part(out, y, places, c, has_place & (c < end), batch * area, outputs)
     else:
@@ -275,9 +277,9 @@ def half_convolution(
         if out_boxes is None:
             write(out, y, n, place, c, has_place, c < end, operands)
         else:
-            store_box(out_boxes, y, sample, top, left, first, TURNED)
+            store_box(out_boxes, y, sample, top, left, first, TURNS)
         if partials is not None:
-            store_moments(partials, y, has_place, c, c < end, number, tiles, outputs, TURNED)
+            store_moments(partials, y, has_place, c, c < end, number, outputs, TURNS)
 
 
 @triton.jit
@@ -301,7 +303,7 @@ def finish_convolution(
     y = epilogue(y, fetched, n, place, c.to(INDEX), has_place, c < outputs, operands).to(out.dtype.element_ty)
     write(out, y, n, place, c.to(INDEX), has_place, c < outputs, operands)
     if partials is not None:
-        store_moments(partials, y, has_place, c, c < outputs, tile, tl.num_programs(0) // column_tiles, outputs, 0)
+        store_moments(partials, y, has_place, c, c < outputs, tile, outputs, 0)
 
 
 def launch_half_convolution(
@@ -322,7 +324,7 @@ def launch_half_convolution(
         return shape[0] * ceil_div(places // shape[0], rows) if per_sample else ceil_div(places, rows)
 
     def finished(parts: torch.Tensor, count: int, rows: int, columns: int) -> torch.Tensor | None:
-        partials = new_partials(out, outputs, runs_of(rows)) if takes_moments else None
+        partials = new_partial_rows(out, outputs, runs_of(rows)) if takes_moments else None
         grid = (runs_of(rows) * ceil_div(outputs, columns),)
         finish[grid](parts, out, partials, *operands, rows, columns, count, waits, launch_pdl=waits)
         return partials
@@ -346,11 +348,11 @@ def launch_half_convolution(
         None if not block else TensorDescriptor.from_tensor(filters, [block, step]) if knobs["TMA"] else filters
         for block in blocks
     ]
-    partials = new_partials(out, outputs, tiles) if takes_moments and split == 1 else None
+    partials = new_partial_rows(out, outputs, tiles) if takes_moments and split == 1 else None
     parts = out if split == 1 else out.new_empty((split, places, outputs), dtype=torch.float32)
     grid = (tiles * groups * ceil_div(outputs // groups, knobs["BLOCK_N"] + knobs["EXTRA_N"]), split)
     kernel[grid](x, *both, filters, parts, *out_boxes, partials, *operands, launch_pdl=waits, **knobs)
-    return partials if split == 1 else finished(parts, split, 16, 64)
+    return partials if split == 1 else finished(parts, split, 32 if takes_moments else 16, 64)
 
 
 def aligned_copy(weight: torch.Tensor, shape: tuple) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """Kernels that take a norm's statistics, and turn them into a scale and a shift for a later kernel to apply.
 
 Kernels that work tile by tile leave `partials`: for each tile, every channel's mean, every channel's sum of squared
-deviations, and the number of places. Tiles are its last axis.
+deviations, and the number of places. Tiles are its last axis, though not always the innermost in memory.
 """
 # mypy: allow-untyped-defs
 
@@ -25,6 +25,19 @@ def store_partials(partials, mean, squares, size, c, has_c, channels, tile, tile
     tl.store(partials + 2 * channels * tiles + tile, tl.cast(size, tl.float32))
 
 
+def new_partial_rows(like: torch.Tensor, channels: int, tiles: int) -> torch.Tensor:
+    """With each tile's numbers side by side. Scattered, those of a wide tile take longer to store than its values."""
+    return like.new_empty((tiles, 2 * channels + 8), dtype=torch.float32).T
+
+
+@triton.jit
+def store_partial_row(partials, mean, squares, size, c, has_c, channels, tile):
+    row = partials + tile * (2 * channels + 8)
+    tl.store(row + c, mean, mask=has_c)
+    tl.store(row + channels + c, squares, mask=has_c)
+    tl.store(row + 2 * channels, tl.cast(size, tl.float32))
+
+
 @triton.jit
 def tile_moments(pieces, masks, size, AXIS: tl.constexpr):
     """Of a tile in several pieces. Each has a mask for its places, which run along `AXIS`, and `size` counts them."""
@@ -42,8 +55,9 @@ def tile_moments(pieces, masks, size, AXIS: tl.constexpr):
 
 @triton.jit
 def norm_factors_kernel(
-    partials, scales, shifts, weight, bias, running_mean, running_var, channels, tiles, own_tiles, count, momentum, eps,
-    MEMBERS: tl.constexpr, BLOCK_C: tl.constexpr, LANES: tl.constexpr, OVERLAPS: tl.constexpr,
+    partials, scales, shifts, weight, bias, running_mean, running_var, channels, channel_stride, tile_stride,
+    own_tiles, count, momentum, eps, MEMBERS: tl.constexpr, BLOCK_C: tl.constexpr, LANES: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """Turns the tiles' moments into a norm's scale and shift. A group of `MEMBERS` channels shares its statistics."""
     group, sample = tl.program_id(0), tl.program_id(1)
@@ -60,11 +74,11 @@ def norm_factors_kernel(
     for start in range(0, MEMBERS * own_tiles, LANES):
         at = start + tl.arange(0, LANES)
         inside = at < MEMBERS * own_tiles
-        channel = group if MEMBERS == 1 else group * MEMBERS + at // own_tiles
-        tile = sample * own_tiles + (at if MEMBERS == 1 else at % own_tiles)
-        size = tl.load(partials + 2 * channels * tiles + tile, mask=inside, other=0.0).to(tl.float64)
-        centre = tl.load(partials + channel * tiles + tile, mask=inside, other=0.0).to(tl.float64)
-        spread = tl.load(partials + (channels + channel) * tiles + tile, mask=inside, other=0.0).to(tl.float64)
+        channel = group if MEMBERS == 1 else group * MEMBERS + at % MEMBERS
+        tile = partials + (sample * own_tiles + (at if MEMBERS == 1 else at // MEMBERS)) * tile_stride
+        size = tl.load(tile + 2 * channels * channel_stride, mask=inside, other=0.0).to(tl.float64)
+        centre = tl.load(tile + channel * channel_stride, mask=inside, other=0.0).to(tl.float64)
+        spread = tl.load(tile + (channels + channel) * channel_stride, mask=inside, other=0.0).to(tl.float64)
         total += size * centre
         squares += spread + size * centre * centre
     share = 1.0 / tl.cast(count, tl.float64)
@@ -89,7 +103,7 @@ def launch_norm_factors(
     entries = members * tiles // samples
     lanes = 64 if entries <= 64 else 256 if entries <= 256 else 1024
     norm_factors_kernel[channels // members, samples](
-        partials, scales, shifts, *state, channels, tiles, tiles // samples, count, momentum, eps,
+        partials, scales, shifts, *state, channels, *partials.stride(), tiles // samples, count, momentum, eps,
         members, power_of_two(members), lanes, overlaps, num_warps=max(1, lanes // 128), **overlap_options(overlaps),
     )  # fmt: skip
 
@@ -110,9 +124,9 @@ def channel_pass(
     if write is not None:
         write(out, x, n, place, c, operands)
     if partials is not None:
-        size, tiles = tl.minimum(area - tile % own_tiles * BLOCK_P, BLOCK_P), tl.num_programs(0) // channel_tiles
+        size = tl.minimum(area - tile % own_tiles * BLOCK_P, BLOCK_P)
         mean, squares = tile_moments((x,), (place < area,), size, 0)
-        store_partials(partials, mean, squares, size, c, c < channels, channels, tile, tiles)
+        store_partial_row(partials, mean, squares, size, c, c < channels, channels, tile)
 
 
 def launch_channel_pass(
@@ -120,7 +134,7 @@ def launch_channel_pass(
     batch: int, area: int, channels: int, takes_moments: bool, overlaps: bool,
 ) -> torch.Tensor | None:  # fmt: skip
     tiles = batch * ceil_div(area, knobs["BLOCK_P"])
-    partials = new_partials(operands[0], channels, tiles) if takes_moments else None
+    partials = new_partial_rows(operands[0], channels, tiles) if takes_moments else None
     kernel[(tiles * ceil_div(channels, knobs["BLOCK_C"]),)](
         out, partials, *operands, **knobs, **overlap_options(overlaps)
     )

@@ -114,6 +114,6 @@ def _chain_to(graph: Graph, x: fx.Node, norm: fx.Node) -> Chain:
 
 def _knobs(channels: int, area: int, takes_moments: bool) -> Knobs:
     block_c = next((each for each in (64, 32) if channels % each == 0), power_of_two(channels, 1, 64))
-    shapes = ((8192, 8), (4096, 4), (8192, 4), (16384, 8)) if takes_moments else ((2048, 4), (4096, 4))
+    shapes = ((8192, 4), (8192, 8), (4096, 4), (16384, 8)) if takes_moments else ((2048, 4), (4096, 4))
     tiles = [(power_of_two(area, 16, tile // block_c), warps) for tile, warps in shapes]
     return Knobs([{"BLOCK_P": rows, "BLOCK_C": block_c, "num_warps": warps} for rows, warps in tiles])

@@ -199,7 +199,8 @@ class _Planner:
         return Store(buffer, address_of([axes], [1]), expr)
 
     def _state_stores(self, gathering: Expr, kernel: Kernel, extra: Sequence[Axis] = ()) -> list[Store]:
-        axes = [*(axis for dim in kernel.dims for axis in dim.axes if axis in gathering.free), *extra]
+        own = [axis for dim in kernel.dims for axis in dim.axes if axis in gathering.free]
+        axes = [*extra, *own] if _reduces_narrow_columns(kernel) else [*own, *extra]  # a program's stores adjoin
         if gathering.op == "scan":
             return [self._scratch(gathering, axes, "scanned")]
         states = [
@@ -249,6 +250,13 @@ def _scales_narrow_rows(kernel: Kernel) -> bool:
     loads, (*_, outer, inner) = [each for each in kernel.exprs if each.op == "load"], kernel.dims
     has_factors = any(inner.stride(each.address) and not outer.stride(each.address) for each in loads)
     return has_factors and any(each.detail.dtype.itemsize == 2 for each in loads)
+
+
+def _reduces_narrow_columns(kernel: Kernel) -> bool:
+    """As a channels-last 16-bit network does over its places. Each program then has many results."""
+    if not kernel.dims or kernel.dims[-1].role != "parallel" or not kernel.whole | kernel.long:
+        return False
+    return any(each.op == "load" and each.detail.dtype.itemsize == 2 for each in kernel.exprs)
 
 
 def _is_light(team: Kernel) -> bool:
@@ -311,4 +319,6 @@ def _check_scans(kernel: Kernel, limits: Limits) -> None:
 def warps_for(kernel: Kernel) -> int:
     if kernel.team:
         return 8 if kernel.tile > 4096 else 4
+    if _reduces_narrow_columns(kernel) and kernel.tile <= 8192:  # every warp has a share of each result to exchange
+        return power_of_two(kernel.tile // 512, most=4)
     return power_of_two(kernel.tile // (256 if kernel.long else 512), most=16)
