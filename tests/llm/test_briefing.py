@@ -122,6 +122,7 @@ def test_a_class_is_decorated_once_and_told_what_calls_write():
     assert replayed == cached.replace("@managed(", '@managed(replay="eval", ')
     assert (
         with_replay(replayed, TASK, info) is None
+        and with_replay(cached, TASK, replace(info, baselines_ms={"eager": 1, "compile_graph": 1})) == replayed
         and with_replay(cached, TASK, replace(info, baselines_ms={"eager": 1})) is None
     )
 

@@ -262,6 +262,7 @@ def test_a_quiet_mailbox_still_gets_the_prompts_that_follow_from_its_replies(bri
     assert "SAVES = -0.2" in prompt and ("yet to beat generated kernels" in prompt) == (kind == "both")
 
 
+@pytest.mark.slow
 def test_a_run_with_no_key_takes_the_regions_that_pay_from_the_library(briefing, tmp_path):
     replies = {"region_mixer/1": saving(MIXER, 0.2), "region_gate/1": saving(GATE, 0.15)}
     proposer = FakeProposer(respond=lambda _, name: replies.get(name.removeprefix("double/region/"), "{}"))

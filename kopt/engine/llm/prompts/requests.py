@@ -13,6 +13,7 @@ from kopt.engine.llm.prompts.excerpts import Excerpt, differences, excerpt
 from kopt.engine.llm.prompts.findings import Analysis
 from kopt.engine.llm.prompts.folding import folded
 from kopt.engine.llm.prompts.roles import Role
+from kopt.engine.llm.replies.managing import can_replay
 from kopt.engine.llm.replies.reader import entry_names
 from kopt.records import Briefing, Failure, HotRegion, Profile, Request, Task, TaskInfo, Trial
 from kopt.records.target import target_of
@@ -154,6 +155,7 @@ def _request(
         "briefing": context.briefing,
         "target": target_of(info.device.arch),
         "worst_element_factor": WORST_ELEMENT_FACTOR,
+        "can_replay": can_replay(info),
         "times_title": times_title,
         "task": task,
         "info": info,

@@ -22,12 +22,17 @@ def with_weight_cache(source: str, task: Task, info: TaskInfo) -> str:
     return _decorated(source, kind, info, replay=False)
 
 
+def can_replay(info: TaskInfo) -> bool:
+    """Eager code may copy constants from the host, and so have no graph, where the compiler's has one."""
+    return any(name.endswith("graph") for name in info.baselines_ms) and not info.conditions.varying
+
+
 def with_replay(source: str, task: Task, info: TaskInfo) -> str | None:
     """None if it is replayed already, if the reference cannot be, or if replay could be wrong unseen by the judge."""
     if is_any_frame(source):
         return _replayed_frame(source)
     kind = _plain_class(source, task)
-    if kind is None or "graph" not in info.baselines_ms or info.conditions.varying:
+    if kind is None or not can_replay(info):
         return None
     if re.search(r"\breplay(ed\(|=|\(\))|make_graphed_callables", source):
         return None

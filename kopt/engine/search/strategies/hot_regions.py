@@ -72,13 +72,10 @@ class RegionSearch:
         if seed is None or seed.status != "accepted":
             return
         async with self._splicing:
-            rival = self._leader(lambda source: any(is_written(source, each) for each in self._briefing.regions))
-            if rival is None:
-                return
             best = seed
             for region in self._briefing.regions:
-                if is_written(_source(rival), region):
-                    spliced = await self._splice(f"{FRAME_KEY}/{region.name}", best, rival, region)
+                if donor := self._leader(partial(is_written, region=region)):
+                    spliced = await self._splice(f"{FRAME_KEY}/{region.name}", best, donor, region)
                     best = spliced if spliced and spliced.score > best.score else best
 
     async def _improve(self, region: HotRegion) -> None:
@@ -106,23 +103,26 @@ class RegionSearch:
             return None
         parent = leader
         if leader and number % 2 == 0 and not is_written(_source(leader), region):  # mend a slow answer, by turns
-            parent = self._leader(lambda source: is_written(source, region)) or leader
+            parent = self._leader(partial(is_written, region=region)) or leader
         request = prompts.region(context, region, parent, number, faster=None if parent is leader else leader)
         return Proposal("llm:region", (parent,) if parent else (), request=request)
 
     async def _adopt(self, key: str, trial: Trial, region: HotRegion) -> bool:
         """Whether its code for the region beats the fastest other frame, which may have changed since it was asked."""
         session = self._session
+        rival = None
+        if is_frame(_source(trial), self._briefing.regions):  # the answer may have been a whole file
+            own = _design(_source(trial), region)
+            async with self._splicing:
+                rival = self._leader(lambda source: _design(source, region) != own)
+                spliced = rival and await self._splice(f"{key}/splice", rival, trial, region)
+            trial = spliced if spliced and spliced.score > trial.score else trial
+        # Only now is it tuned: among slower regions it would have had no prospects, and so no sweep.
         trial = await first_tuning(session, trial)
         session.seeds.append(trial)  # other operators may breed from it
-        if not is_frame(_source(trial), self._briefing.regions):  # the answer was a whole file
-            return False
-        own = _design(_source(trial), region)
-        async with self._splicing:
-            if (rival := self._leader(lambda source: _design(source, region) != own)) is None:
-                return True
-            spliced = await self._splice(f"{key}/splice", rival, trial, region)
-        return max(trial.score, spliced.score if spliced else 0.0) > rival.score * (1 + session.config.min_gain)
+        if rival is None:
+            return is_frame(_source(trial), self._briefing.regions)
+        return trial.score > rival.score * (1 + session.config.min_gain)
 
     async def _splice(self, key: str, base: Trial, donor: Trial, region: HotRegion) -> Trial | None:
         def build(_: None, rng: random.Random) -> Proposal | None:
