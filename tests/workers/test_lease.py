@@ -15,15 +15,20 @@ async def dawdle(rng):
 
 @pytest.mark.parametrize("seed", range(25))
 async def test_a_timing_is_always_alone_and_nobody_starves(seed):
-    rng, lease, holding, served = random.Random(seed), DeviceLease(), {}, []
+    rng, holding, paused, served = random.Random(seed), {}, set(), []
+    lease = DeviceLease(latecomers_s=seed % 2 / 4, pause=lambda name, on: (paused.add if on else paused.remove)(name))
 
     async def worker(name):
         for hold in rng.choices(["shared", "exclusive", "none"], k=20):
             holding.pop(name, None)
-            await lease.change(name, hold)
+            preempts = rng.random() < 0.5
+            is_contested = await lease.change(name, hold, preempts=preempts)
             if hold != "none":
                 holding[name] = hold
-            assert "exclusive" not in holding.values() or len(holding) == 1
+            if hold == "exclusive":
+                assert holding.keys() - paused == {name} and is_contested == bool(paused)
+                assert preempts or not paused
+            assert "exclusive" not in holding.values() or len(holding.keys() - paused) == 1
             await dawdle(rng)
         holding.pop(name, None)
         lease.release(name)
@@ -41,7 +46,17 @@ async def test_a_timing_is_always_alone_and_nobody_starves(seed):
             group.start_soon(quitter)
             for name in range(6):
                 group.start_soon(worker, name)
-    assert sorted(served) == list(range(6))
+    assert sorted(served) == list(range(6)) and not paused
+
+
+async def test_a_timing_that_may_preempt_pauses_a_check_that_never_gives_way():
+    pauses = []
+    lease = DeviceLease(latecomers_s=0.01, pause=lambda *pause: pauses.append(pause))
+    await lease.change("check", "shared")
+    assert await lease.change("timing", "exclusive", preempts=True)
+    assert pauses == [("check", True)]
+    assert not await lease.change("timing", "shared")
+    assert pauses == [("check", True), ("check", False)]
 
 
 async def test_a_waiting_timing_is_not_passed_by_later_checks():

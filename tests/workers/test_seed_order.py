@@ -1,8 +1,6 @@
-import anyio
 import pytest
 
 from kopt.engine.pools.local.seeding import Seeding
-from kopt.engine.pools.local.urgency import BestSeeds
 from kopt.records import Seed
 
 
@@ -15,20 +13,3 @@ async def test_seeds_come_by_rank_and_every_reading_repeats_the_last():
     seeding.add(Seed("best", "", rank=0))
     for _ in range(2):
         assert [seed.origin async for seed in seeding.seeds()] == ["early", "best", "middle", "late"]
-
-
-@pytest.mark.anyio
-async def test_tuning_waits_for_every_best_seed_in_hand():
-    seeds, order = BestSeeds(), []
-
-    async def tune():
-        await seeds.until_judged()
-        order.append("tuning")
-
-    async with anyio.create_task_group() as group:
-        with seeds.in_hand():
-            with seeds.in_hand():
-                group.start_soon(tune)
-            await anyio.wait_all_tasks_blocked()
-            order.append("seed")
-    assert order == ["seed", "tuning"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import select
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -10,9 +11,11 @@ from typing import Any
 
 import msgspec
 
+from kopt.hw.worker.idle import wait_until_idle
 from kopt.hw.worker.messages import HEADER, MAX_MESSAGE_BYTES, Granted, Hold, Phase, WantDevice
 
 _OFFER_EVERY_S = 0.05
+_SLICE_S = 0.05
 
 
 class Channel:
@@ -27,6 +30,18 @@ class Channel:
 
     def send_bytes(self, body: bytes) -> None:
         self.socket.sendall(HEADER.pack(len(body)) + body)
+
+    def wait(self, timeout_s: float) -> float:
+        """Until there is something to read. Returns the time taken, less that in which this process was paused."""
+        poll, waited_s, is_ready = select.poll(), 0.0, False
+        poll.register(self.socket, select.POLLIN)
+        while not is_ready:
+            if waited_s >= timeout_s:
+                raise TimeoutError
+            began = time.monotonic()
+            is_ready = bool(poll.poll(_SLICE_S * 1e3))
+            waited_s += min(time.monotonic() - began, _SLICE_S)
+        return waited_s
 
     def receive_bytes(self, timeout_s: float | None = None) -> bytes:
         """Raises `EOFError` when the other side is gone, and `TimeoutError`."""
@@ -66,7 +81,8 @@ class Lease:
 
     def _ask_for(self, hold: Hold) -> None:
         self._engine.send(WantDevice(hold))
-        self._engine.receive(Granted)
+        if self._engine.receive(Granted).is_contested:
+            wait_until_idle()
         self.held, self._granted_at = hold, time.monotonic()
 
     def announce(self, phase: str) -> None:

@@ -178,7 +178,7 @@ class WantDevice(Message, frozen=True):
 
 
 class Granted(Message, frozen=True):
-    pass
+    is_contested: bool = False  # other workers were paused for it, and may have left work on the device
 
 
 class Compiling(Message, frozen=True):

@@ -98,9 +98,8 @@ class RemoteRunner:
         return message
 
     def _hear(self, compiling: bool) -> Answer | Compiling | BufferTurn:
+        self._left[compiling] -= self._channel.wait(self._left[compiling])
         start = time.monotonic()
-        if self._left[compiling] <= 0:
-            raise TimeoutError
         try:
             return self._channel.receive(Answer | Compiling | BufferTurn, self._left[compiling])
         finally:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import statistics
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, nullcontext
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 
@@ -28,8 +30,11 @@ from kopt.records.sweep import Reading
 if TYPE_CHECKING:
     from kopt.engine.pools.local.pool import LocalWorkers
 
+T = TypeVar("T")
+
 # A setting that compiles far more slowly than its task's candidates has spilled, and would be slow to run too.
 _LEAST_SETTING_LIMIT_S = 20.0
+_RIVAL_TIMES = 255
 _MEASUREMENTS_KEPT = 64  # for profiles, which only leaders get
 # A candidate's deadline: time to build it and to load libraries, and so many calls of the reference.
 _BASE_DEADLINE_S = 30.0
@@ -52,7 +57,9 @@ class LocalEvaluator:
         self._seeding = Seeding(self._compile_ahead)
         self._is_prepared = anyio.Event()
         self._completion: asyncio.Future[None] | None = None  # of the baselines, where the search goes ahead of it
+        self._compiled_ahead: dict[str, asyncio.Future[Failure | None]] = {}  # by source
         self._longest_compile_s = 0.0
+        self._rival_ms: deque[float] | None = None  # the anchor's latest times, once a trial has stood without it
         self.has_all_baselines = False
         self.on_final_audit: Callable[[], None] = lambda: None
         self._passed: dict[str, bool] = {}  # structures that passed the thorough check, and whether by --allow-torch
@@ -171,7 +178,7 @@ class LocalEvaluator:
         for job in self._jobs:
             job.cancel()
 
-    def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Future[None]:
+    def _in_background(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
         self._jobs = [job for job in self._jobs if not job.done()]
         self._jobs.append(self._pool.fork_server.in_background(work))
         return self._jobs[-1]
@@ -191,7 +198,7 @@ class LocalEvaluator:
 
     def _compile_ahead(self, seed: Seed) -> None:
         if seed.source and seed.rank == 0 and not self._judges:  # the search has not begun
-            self._jobs.append(self._pool.fork_server.in_background(self.compile(Candidate(seed.source, ""))))
+            self._compiled_ahead[seed.source] = self._in_background(self._compile(seed.source))
 
     def seeds(self) -> AsyncIterator[Seed]:
         return self._seeding.seeds()
@@ -216,21 +223,20 @@ class LocalEvaluator:
         return await anext(seeding.seeds(), Seed("regions", None, "The forward pass cannot be traced whole."))
 
     async def compile(self, candidate: Candidate) -> Failure | None:
+        return await (self._compiled_ahead.pop(candidate.source, None) or self._compile(candidate.source))
+
+    async def _compile(self, source: str) -> Failure | None:
         await self._is_prepared.wait()
-        began, job = anyio.current_time(), messages.Compile(candidate.source, self._calls)
-        with self._ahead_of_tuning(candidate):
-            urgency = self._seeding.urgency_of(candidate.source)
-            faults = await self._pool.compilers.run(self._spawner, self._compile_placement, job, urgency)
+        began, job = anyio.current_time(), messages.Compile(source, self._calls)
+        urgency = self._seeding.urgency_of(source)
+        faults = await self._pool.compilers.run(self._spawner, self._compile_placement, job, urgency)
         self._longest_compile_s = max(self._longest_compile_s, anyio.current_time() - began)
         return next((fault.failure for fault in faults if fault.is_certain), None)
-
-    def _ahead_of_tuning(self, candidate: Candidate) -> AbstractContextManager[None]:
-        return self._pool.best_seeds.in_hand() if self._seeding.is_best_of_its_plan(candidate.source) else nullcontext()
 
     async def compile_settings(self, source: str) -> dict[str, Failure]:
         limit_s = min(max(_LEAST_SETTING_LIMIT_S, 2 * self._longest_compile_s), messages.COMPILE_LIMIT_S)
         job = messages.Compile(source, self._calls, limit_s=limit_s, for_sweep=True)
-        await self._pool.best_seeds.until_judged()
+        await self._sweeping.get_ready()
         faults = await self._pool.compilers.run(self._spawner, self._compile_placement, job, Urgency.TUNING)
         return {fault.kernel: fault.failure for fault in faults}
 
@@ -244,18 +250,21 @@ class LocalEvaluator:
 
     async def measure(self, candidate: Candidate, best_ms: float | None = None) -> Measurement | Failure:
         anchor, is_provisional = self.info.strongest, not self.has_all_baselines
-        best_ratio = None if best_ms is None else best_ms / self.info.baselines_ms[anchor]
+        best_ratio = None if best_ms is None else best_ms / self._usual_ms(anchor)
         thorough = candidate.structure not in self._passed
-        with self._ahead_of_tuning(candidate):
-            order = Order(candidate.source, self._deadline_s, anchor, best_ratio, thorough)
-            verdict = await self._free_judge().judge(order)
+        order = Order(candidate.source, self._deadline_s, anchor, best_ratio, thorough)
+        verdict = await self._free_judge().judge(order)
         if (found := verdict.measurement) is None:
             assert verdict.failure is not None
             return verdict.failure
         rival, rival_ms = next(iter(found.baselines_ms.items()))
         # Eager's time on a GPU is mostly the host's, and far less steady than the candidate's own.
         is_raw = is_provisional and self.info.device.kind == "cuda"
-        scale = 1.0 if is_raw or rival not in self.info.baselines_ms else self.info.baselines_ms[rival] / rival_ms
+        if is_raw:
+            self._rival_ms = deque(maxlen=_RIVAL_TIMES)
+        elif self._rival_ms is not None and rival == anchor:
+            self._rival_ms.append(rival_ms)
+        scale = 1.0 if is_raw or rival not in self.info.baselines_ms else self._usual_ms(rival) / rival_ms
         self._last[candidate.structure] = measurement = replace(
             found,
             latency_ms=found.latency_ms * scale,
@@ -266,6 +275,12 @@ class LocalEvaluator:
         if len(self._last) > _MEASUREMENTS_KEPT:
             del self._last[max(self._last, key=lambda structure: self._last[structure].latency_ms)]
         return measurement
+
+    def _usual_ms(self, baseline: str) -> float:
+        """An error in its first timing would set all later trials apart from those whose times stand as they are."""
+        if self._rival_ms and baseline == self.info.strongest:
+            return statistics.median(self._rival_ms)
+        return self.info.baselines_ms[baseline]
 
     async def audit(
         self, source: str, ceded: tuple[Region, ...] = (), is_baseline: bool = False, final: bool = False

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from typing import Any
 
 import anyio
 
@@ -12,46 +14,65 @@ from kopt.engine.waiting import Changes
 from kopt.hw.worker.messages import Hold
 
 _PATIENCE_OF_A_MINORITY = 4
+_LOOK_EVERY_S = 0.05
 
 
 class DeviceLease:
     """One timing at a time has the device to itself; checks share it with each other.
 
-    The two kinds take turns in batches, so that neither starves and the device seldom waits for a last straggler.
-    Checks may join a batch for `latecomers_s` even while timings wait, and for longer while they outnumber them: most
-    of a check is the host's work. A long check asks again now and then, and so waits for those timings.
+    The two kinds take turns in batches, so that neither starves. Most of a check is the host's work, which can go on
+    for seconds between two chances to give way. So once the checks have had `latecomers_s`, timings that may preempt
+    them go ahead, while `pause` holds them still. Any other timing waits until they have all asked again or left, and
+    more checks may join meanwhile: for `latecomers_s`, or longer while they outnumber the timings.
     `on_exclusive` hears of each timing's owner as it starts, and of None as it ends.
     """
 
     def __init__(
-        self, on_exclusive: Callable[[object | None], None] = lambda _: None, latecomers_s: float = 0.25
+        self,
+        on_exclusive: Callable[[object | None], None] = lambda _: None,
+        latecomers_s: float = 0.25,
+        pause: Callable[[Any, bool], None] = lambda owner, is_paused: None,
     ) -> None:
         self._latecomers_s = latecomers_s
-        self._checks_began = 0.0
-        self._on_exclusive = on_exclusive
+        self._batch_began = self._checks_began = 0.0  # the latter is when they were last resumed, too
+        self._on_exclusive, self._pause = on_exclusive, pause
         self._holders: dict[object, Hold] = {}
         self._waiting: dict[object, Hold] = {}
+        self._preempting: set[object] = set()
+        self._paused: list[object] = []
         self._batch: deque[object] = deque()  # timings that go before any waiting check
         self._checks_went_last = False
         self._changes = Changes()
         self._busy_s = 0.0
         self._busy_since: float | None = None
 
-    async def change(self, owner: object, hold: Hold) -> None:
+    async def change(self, owner: object, hold: Hold, *, preempts: bool = False) -> bool:
+        """Whether checks were paused for it. What they had queued on the device may still be running."""
         self.release(owner, hand_on=False)
         if hold != "none":
             self._waiting[owner] = hold
+        if preempts and hold == "exclusive":
+            self._preempting.add(owner)
         self._hand_on()
         try:
-            await self._changes.until(lambda: owner not in self._waiting)
+            while owner in self._waiting:
+                with anyio.move_on_after(_LOOK_EVERY_S if owner in self._preempting else math.inf) as look:
+                    await self._changes.next()
+                if look.cancelled_caught:
+                    self._hand_on()
         except BaseException:
             self.release(owner)
             raise
+        return hold == "exclusive" and bool(self._paused)
 
     def release(self, owner: object, *, hand_on: bool = True) -> None:
         self._waiting.pop(owner, None)
+        self._preempting.discard(owner)
         if owner in self._batch:
             self._batch.remove(owner)
+        if owner in self._paused:  # it had spoken just before
+            self._paused.remove(owner)
+            self._pause(owner, False)
         if self._holders.pop(owner, None) == "exclusive":
             self._on_exclusive(None)
         if hand_on:
@@ -61,19 +82,38 @@ class DeviceLease:
         return self._busy_s + (0.0 if self._busy_since is None else anyio.current_time() - self._busy_since)
 
     def _hand_on(self) -> None:
-        checks = [owner for owner, hold in self._waiting.items() if hold == "shared"]
-        timings = [owner for owner, hold in self._waiting.items() if hold == "exclusive"]
-        patience = _PATIENCE_OF_A_MINORITY if len(timings) < len(self._holders) else 1
-        batch_is_young = anyio.current_time() - self._checks_began < patience * self._latecomers_s
-        if not self._holders:
-            if not self._batch and (self._checks_went_last or not checks):
-                self._batch.extend(timings)
-            self._grant([self._batch.popleft()] if self._batch else checks)
-            self._checks_began = anyio.current_time()
-        elif "exclusive" not in self._holders.values() and (not timings or batch_is_young):
-            self._grant(checks)
+        if "exclusive" not in self._holders.values():
+            if self._paused and not self._batch:
+                self._resume_checks()
+            self._grant(self._next_in_turn())
         self._busy_s = self.busy_seconds()
         self._busy_since = anyio.current_time() if self._holders else None
+
+    def _next_in_turn(self) -> list[object]:
+        checks = [owner for owner, hold in self._waiting.items() if hold == "shared"]
+        timings = [owner for owner, hold in self._waiting.items() if hold == "exclusive"]
+        checked_s = anyio.current_time() - self._checks_began
+        if not self._batch and not self._holders and (self._checks_went_last or not checks):
+            self._batch.extend(timings)
+        elif not self._batch and self._holders and checked_s >= self._latecomers_s:
+            self._batch.extend(owner for owner in timings if owner in self._preempting)
+            self._paused = list(self._holders) if self._batch else []
+            for owner in self._paused:
+                self._pause(owner, True)
+        if self._batch:
+            return [self._batch.popleft()]
+        if not self._holders:
+            self._checks_began = self._batch_began = anyio.current_time()
+            return checks
+        if self._preempting.issuperset(timings):
+            return checks
+        patience = _PATIENCE_OF_A_MINORITY if len(timings) < len(self._holders) else 1
+        return checks if anyio.current_time() - self._batch_began < patience * self._latecomers_s else []
+
+    def _resume_checks(self) -> None:
+        for owner in self._paused:
+            self._pause(owner, False)
+        self._paused, self._checks_began, self._checks_went_last = [], anyio.current_time(), True
 
     def _grant(self, owners: list[object]) -> None:
         for owner in owners:
@@ -81,7 +121,8 @@ class DeviceLease:
             self._checks_went_last = hold == "shared"
             if hold == "exclusive":
                 self._on_exclusive(owner)
-        self._changes.announce()
+        if owners:
+            self._changes.announce()
 
 
 class DeviceMemory:

@@ -13,10 +13,9 @@ from kopt.engine.phases import QUEUED, enter_phase
 from kopt.engine.pools.local.compilers import Compilers
 from kopt.engine.pools.local.evaluator import LocalEvaluator
 from kopt.engine.pools.local.lease import DeviceLease, DeviceMemory
-from kopt.engine.pools.local.processes import ForkServer, Placement
+from kopt.engine.pools.local.processes import ForkServer, Placement, Worker
 from kopt.engine.pools.local.profiling import Profiler
 from kopt.engine.pools.local.recording import with_calls
-from kopt.engine.pools.local.urgency import BestSeeds
 from kopt.hw import devices as hardware
 from kopt.records import Device, Task
 
@@ -82,12 +81,12 @@ class LocalWorkers:
         self._open_tasks = anyio.Semaphore(settings.overlap or _overlapping(devices, self.compile_slots))
         self._open_modules = anyio.Semaphore(self.measure_slots)
         self.compilers = Compilers(self.compile_slots)
-        self.best_seeds = BestSeeds()
         self._tenants: Counter[int] = Counter()  # tasks by device index
 
     def _placement(self, device: Device, timing_cores: tuple[int, ...]) -> Placement:
         crowded = bool(set(timing_cores) & set(self.compile_cores))
-        lease = DeviceLease(self.fork_server.pause_others) if crowded and len(self.devices) == 1 else DeviceLease()
+        stops_all = crowded and len(self.devices) == 1
+        lease = DeviceLease(self.fork_server.pause_others) if stops_all else DeviceLease(pause=Worker.pause)
         memory = DeviceMemory(int(_MEMORY_SHARE * hardware.free_memory(device)))
         cores = timing_cores if device.kind == "cpu" else self.compile_cores
         return Placement(device, hardware.cuda_selector(device), cores, timing_cores, lease, memory)

@@ -140,9 +140,9 @@ class Worker:
                         await borrowed.aclose()
                     elif memory and hold == "none":
                         await borrowed.enter_async_context(self.placement.memory.borrow(memory))
-                    await self.placement.lease.change(self, message.hold)
+                    is_contested = await self.placement.lease.change(self, message.hold, preempts=_may_preempt(job))
                     hold = message.hold
-                    self.send(messages.Granted())
+                    self.send(messages.Granted(is_contested))
                 elif isinstance(message, messages.Compiling) and not self.compiling:
                     limit_s, self.compiling = messages.COMPILE_LIMIT_S, True
                 elif isinstance(message, messages.Seeded) and on_seed is not None:
@@ -182,6 +182,11 @@ class Worker:
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, number)
 
+    def pause(self, is_paused: bool) -> None:
+        """With its runner, which it would wake if it were stopped second."""
+        for worker in filter(None, (self, self.partner)):
+            worker.signal(signal.SIGSTOP if is_paused else signal.SIGCONT)
+
     def end(self) -> None:
         if self._ended:
             return
@@ -192,6 +197,13 @@ class Worker:
         self.placement.lease.release(self)
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.on_end(self)
+
+
+def _may_preempt(job: Message) -> bool:
+    """An audit's figures are reported, so its timing waits until every check has seen its own work end."""
+    return isinstance(job, messages.Sweep | messages.TimeBaselines) or (
+        isinstance(job, messages.Judge) and not job.audit
+    )
 
 
 def _details_of(job: Message, answer: Any) -> dict[str, Any]:

@@ -40,11 +40,8 @@ class Seeding:
         self._on_seed(seed)
         self._news.announce()
 
-    def is_best_of_its_plan(self, source: str) -> bool:
-        return source in self._best.values()
-
     def urgency_of(self, source: str) -> Urgency:
-        if source not in self._plans or self.is_best_of_its_plan(source) or not self._best:
+        if source not in self._plans or source in self._best.values() or not self._best:
             return Urgency.FIRST
         return self._urgency_of_the_rest(self._plans[source])
 

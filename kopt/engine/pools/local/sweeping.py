@@ -25,6 +25,12 @@ class Sweeping:
         self._variants = 0
         self._turn = anyio.Lock()
 
+    async def get_ready(self) -> None:
+        """The first worker makes its CUDA context while the first settings compile."""
+        if self._worker is None and not self._turn.locked():
+            async with self._turn:
+                await self._ready_worker()
+
     async def sweep(
         self, sources: Sequence[str], launchers: tuple[str, ...], limit_s: float
     ) -> list[Reading | Failure]:

@@ -121,6 +121,9 @@ class KnobSearch:
         """Tuning that has stopped paying goes on only where there is no new structure to give the time to."""
         session = self._session
         tuners = [tuner for tuner in candidates(session.portfolio, number) if tuner.has_moves and not tuner.is_blind]
+        # Only the best prospect may fill every place, and not while a likely winner is yet to be judged.
+        leader = None if session.first_seeds else next(iter(session.portfolio.by_prospect()), None)
+        tuners = [tuner for tuner in tuners if tuner is leader or tuner not in session.sweeping]
         if paying := [tuner for tuner in tuners if tuner.is_paying and session.portfolio.can_win(tuner)]:
             return paying[0]
         goes_on = self._to_the_end and not (session.seeding or session.asking or session.sweeping)

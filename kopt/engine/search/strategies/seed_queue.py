@@ -25,7 +25,8 @@ _CORES_A_LATER_SEED = 3
 class SeedQueue:
     """A few at a time: a long list queued at once would leave no trial, and no time, to tune the best of it.
 
-    Each lane has turns of its own, so that no seed waits for a slow one that is less likely to win.
+    Each lane has turns of its own, so that no seed waits for a slow one that is less likely to win. Trailing seeds
+    start only when no later one is left.
     """
 
     def __init__(self, session: Session) -> None:
@@ -49,6 +50,7 @@ class SeedQueue:
                             continue
                         self._waiting.remove(turn[1])
                         self._running.append(turn)
+                        session.first_seeds += turn[0] == "first"
                         group.start_soon(self._judge, *turn)
         session.seeding = False
         session.wake()
@@ -72,7 +74,7 @@ class SeedQueue:
         if (budget := study.settings.trials) is not None and len(self._running) >= min(most, max(2, budget // 4)):
             return None
         later = min(most, math.ceil(study.compile_cores / _CORES_A_LATER_SEED))
-        widths = {"first": most, "later": later, "trailing": 1}
+        widths = {"first": most, "later": later, "trailing": int(not busy["later"])}
         # How its family's first seed does decides a later one's lane.
         unjudged = {seed.family for lane, seed in self._running if lane == "first"} - self._best_ms.keys()
         turns = [(self._lane_of(seed), seed) for seed in self._waiting if not seed.rank or seed.family not in unjudged]
@@ -92,6 +94,7 @@ class SeedQueue:
         if trial is not None and trial.measurement is not None:
             self._best_ms[seed.family] = min(trial.measurement.latency_ms, self._best_ms.get(seed.family, math.inf))
             session.seeds.append(trial)
-            session.wake()
+        session.first_seeds -= lane == "first"
+        session.wake()
         self._running.remove((lane, seed))
         self._changes.announce()

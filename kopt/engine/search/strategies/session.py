@@ -16,7 +16,7 @@ from kopt.engine.llm import prompts
 from kopt.engine.search.operators import Breeding
 from kopt.engine.search.operators.llm_edits import roles_with
 from kopt.engine.search.population import structure
-from kopt.engine.search.tuning import Portfolio
+from kopt.engine.search.tuning import Portfolio, Tuner
 from kopt.records import Profile, Reply, Request, Seed, Trial
 
 _RESTORED = 200  # the trials that a resume reads back, however many there were
@@ -71,7 +71,8 @@ class Session:
         self.framing = anyio.Lock()  # held while the frame of generated regions is made
         self.seed_scope = anyio.CancelScope()
         self._history: deque[Trial] = deque(maxlen=_HISTORY)
-        self.sweeping = 0  # sweeps in flight
+        self.first_seeds = 0  # those of the first rank that are in flight
+        self.sweeping: list[Tuner] = []  # for each sweep in flight
         self.trials_owed = 0  # to combinations of the settings that sweeps have timed
         self._wakeup = anyio.Event()
         self.restored = self._leaders()

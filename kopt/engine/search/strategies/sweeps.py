@@ -38,13 +38,13 @@ async def sweep(session: Session, tuner: Tuner) -> bool:
     compiles = min(max(compiles, _COMPILES[0]), _COMPILES[-1])
     if not (variants := tuner.plan(rng, compiles)):
         return False
-    session.sweeping += 1
+    session.sweeping.append(tuner)
     try:
         variants = [each for each in await together(partial(_compiled, session, tuner, v) for v in variants) if each]
         if variants:
             await _time(session, tuner, variants)
     finally:
-        session.sweeping -= 1
+        session.sweeping.remove(tuner)
     session.portfolio.share(tuner)
     study.remember(f"sweeps/{tuner.space.structure}", tuner.notes())
     earned = 1 if is_thrifty(session) else _TRIALS_A_SETTING * sum(map(len, variants))
