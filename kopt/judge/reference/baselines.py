@@ -14,7 +14,7 @@ from kopt.hw.worker.channel import Lease
 from kopt.hw.worker.messages import Hold
 from kopt.judge.reference.cases import CaseGenerator
 from kopt.judge.reference.compare import Tally
-from kopt.judge.reference.compilers import Call, compiled, compiling
+from kopt.judge.reference.compilers import Call, compile_side_by_side, compiled, compiling
 from kopt.judge.reference.graphs import GraphBaseline
 from kopt.judge.reference.oracle import Case
 from kopt.judge.reference.samples import TF32
@@ -25,6 +25,7 @@ from kopt.judge.task.values import Inputs, result_leaves, synchronize
 
 ATTENTION_BACKENDS = {"cuda": ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"), "cpu": ("MATH",)}
 
+_MANY_CALLS = 200  # and so enough kernels to repay a pool of compilers
 _GRAPHS = "CUDA graphs"
 _MATMULS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "multi_head_attention_forward")
 # A baseline is held to the reference only loosely: this is to notice a broken one, never to weaken a rival.
@@ -57,6 +58,7 @@ class Baselines:
         self.cudnn_benchmark = self._on_gpu and any(op.startswith("conv") for op in self._ops)
         self.attention: dict[str, str] = {}  # by baseline, where a backend beats torch's own choice
         self.is_choosing = False  # whether `attention` holds a backend on trial
+        self.is_stopgap = False  # whether another referee builds the baselines that audits use
         self._model = twin(self._oracle.model)
         self._families: dict[str, Call] = {}
         self._calls: dict[tuple[str, str], Call] = {}  # by name and sizes
@@ -160,10 +162,12 @@ class Baselines:
         if family not in self._families:
             model = self._oracle.as_allowed(self._model, case.inputs())
             is_plain = family == self.reference
+            if not is_plain and self._on_gpu and sum(self._ops.values()) >= _MANY_CALLS:
+                compile_side_by_side()
             call = model if is_plain else compiled(model, family, has_ranges=self._has_ranges)
             self._families[family] = self._oracle.as_judged(self._model, call)
         # cuDNN benchmarks its algorithms in the first run, and must not be disturbed.
-        first_run: Hold = "exclusive" if self.cudnn_benchmark else "shared"
+        first_run: Hold = "exclusive" if self.cudnn_benchmark and not self.is_stopgap else "shared"
         synchronize(self._oracle.loaded.device)
         with (
             self._lease.holding(first_run),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +18,16 @@ from kopt.hw.worker.messages import Hold
 Call = Callable[..., Any]
 
 _COMPILE_LIMIT_S = 900
+_MOST_COMPILERS = 8
 _RECOMPILES = 128  # one for each point and each mode, and those that sizes of 0 and 1 bring
+
+
+def compile_side_by_side() -> None:
+    """From now on, in Inductor's own pool of processes, which takes seconds to start and ends with this one."""
+    from torch._inductor import async_compile, config
+
+    config.compile_threads = min(_MOST_COMPILERS, len(os.sched_getaffinity(0)))
+    async_compile.AsyncCompile.use_process_pool()  # it gets ready while the model is traced
 
 
 def compiled(model: Call, family: str, *, has_ranges: bool) -> Call:

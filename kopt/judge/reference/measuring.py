@@ -134,8 +134,18 @@ class TaskState:
                 times.append(clock.total_ms())
         return min(times)
 
+    def _warm_up(self, name: str, case: Case) -> None:
+        """A backend's first call loads or builds its kernels, which other tasks need not wait for."""
+        with self.oracle.weights_on_device():
+            if (call := self.baselines.get(name, case)) is not None:
+                self.baselines.reset(case)
+                args, kwargs = case.inputs().copy().arguments()
+                self.baselines.under_options(name, call)(*args, **kwargs)
+
     def _try_timing(self, name: str, case: Case) -> Timings:
         try:
+            if self.kind == "cuda":
+                self._warm_up(name, case)
             return self.time_baselines([name], case, timing.SEARCH[self.kind])
         except RuntimeError as error:  # a backend may claim inputs that it then fails on
             if is_device_fault(error):

@@ -106,6 +106,7 @@ class Referee:
     def time_baselines(self, job: TimeBaselines) -> Prepared:
         state, info = self._state, self._prepared.info
         device, baselines = state.oracle.loaded.device, state.baselines
+        baselines.is_stopgap = job.which == "uncompiled"
         self._lease.change("shared")
         if baselines.has_attention and not self._is_attention_chosen:
             state.choose_attention()
