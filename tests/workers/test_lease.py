@@ -1,9 +1,13 @@
+import itertools
 import random
+import socket
+from types import SimpleNamespace
 
 import anyio
 import pytest
 
 from kopt.engine.pools.local.lease import DeviceLease, DeviceMemory
+from kopt.hw.worker.channel import Channel
 
 pytestmark = pytest.mark.anyio
 
@@ -142,3 +146,13 @@ async def test_a_long_check_that_asks_again_lets_a_waiting_timing_go_first():
         await lease.change("check", "shared")
         order.append("check")
     assert order == ["timing", "check"]
+
+
+def test_the_time_that_a_worker_was_paused_for_counts_against_no_deadline(monkeypatch):
+    monkeypatch.setattr("kopt.hw.worker.channel.time", SimpleNamespace(monotonic=itertools.count(step=100).__next__))
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        with pytest.raises(TimeoutError):
+            Channel(ours).wait(0.06)
+        Channel(theirs).send("late")
+        assert Channel(ours).wait(1.0) < 0.1

@@ -223,7 +223,8 @@ class LocalEvaluator:
         return await anext(seeding.seeds(), Seed("regions", None, "The forward pass cannot be traced whole."))
 
     async def compile(self, candidate: Candidate) -> Failure | None:
-        return await (self._compiled_ahead.pop(candidate.source, None) or self._compile(candidate.source))
+        ahead = self._compiled_ahead.pop(candidate.source, None)
+        return await (self._compile(candidate.source) if ahead is None else ahead)
 
     async def _compile(self, source: str) -> Failure | None:
         await self._is_prepared.wait()
