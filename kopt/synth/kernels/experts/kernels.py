@@ -91,27 +91,30 @@ def columns_of_expert(stack, expert, column):
 def multiply_by_expert(
     x, order, counts, out, operands, count, width, depth, stride, slots, weights, biases, activate: tl.constexpr,
     GATHERS: tl.constexpr, SCATTERS: tl.constexpr, PRECISION: tl.constexpr, SLOTS: tl.constexpr, INDEX: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    WOVEN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """Reads a row for each token if it GATHERS, and writes one for each pair if it SCATTERS. Other rows are sorted.
 
-    With two stacks of `weights`, `activate` takes both results, as a gated activation does.
+    With two stacks of `weights`, `activate` takes both results, as a gated activation does. With one that is
+    WOVEN, it takes the even columns and the odd ones.
     """
     expert, first, end, across = locate_expert_tile(counts, count, tl.cdiv(width, BLOCK_N), SLOTS, BLOCK_M)
     if expert < count:
         place = (first + tl.arange(0, BLOCK_M)[:, None]).to(INDEX)
-        column = (across * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]).to(INDEX)
+        READ: tl.constexpr = BLOCK_N * (1 + WOVEN)
+        column = (across * READ + tl.arange(0, READ)[None, :]).to(INDEX)
+        has_column = column < width * (1 + WOVEN)
         pair = tl.load(order + place, mask=place < end, other=0).to(INDEX)
         rows = x + (pair // slots if GATHERS else tl.minimum(place, end - 1)) * stride
         gates = columns_of_expert(weights[0], expert, column)
-        gate = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        gate = tl.zeros((BLOCK_M, READ), tl.float32)
         up = gate
         if len(weights) > 1:
             ups = columns_of_expert(weights[1], expert, column)
         for start in range(0, depth, BLOCK_K):
             k = (start + tl.arange(0, BLOCK_K)).to(INDEX)
             has_k = (k < depth) | (depth % BLOCK_K == 0)
-            inside = has_k[:, None] & (column < width)
+            inside = has_k[:, None] & has_column
             a = tl.load(rows + k[None, :], mask=has_k[None, :], other=0.0)
             b = tl.load(gates + k[:, None] * weights[0][4], mask=inside, other=0.0)
             gate = tl.dot(a, b, gate, input_precision=PRECISION)
@@ -119,9 +122,12 @@ def multiply_by_expert(
                 b = tl.load(ups + k[:, None] * weights[1][4], mask=inside, other=0.0)
                 up = tl.dot(a, b, up, input_precision=PRECISION)
         if biases[0] is not None:
-            gate += tl.load(columns_of_expert(biases[0], expert, column), mask=column < width, other=0.0)
+            gate += tl.load(columns_of_expert(biases[0], expert, column), mask=has_column, other=0.0)
         if biases[1] is not None:
-            up += tl.load(columns_of_expert(biases[1], expert, column), mask=column < width, other=0.0)
+            up += tl.load(columns_of_expert(biases[1], expert, column), mask=has_column, other=0.0)
+        if WOVEN:
+            gate, up = tl.split(tl.reshape(gate, (BLOCK_M, BLOCK_N, 2)))
+            column = (across * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]).to(INDEX)
         target = out + (pair if SCATTERS else place) * width + column
         tl.store(target, activate(gate, up, operands), mask=(place < end) & (column < width))
 

@@ -89,7 +89,13 @@ def multiply(
     depth, width = value(x).shape[1], value(calls[-1]).shape[-1] if calls else branches[0][0].projection.width
     operations = ["grouped_mm", *map(operation_of, calls)]
     use = Use(fused_name(operations), fusion_summary(operations))
-    given = dict(zip((each[0].node for each in branches), ("gate", "up"), strict=False))
+    results = len(branches)
+    woven = sorted(branches, key=lambda each: each[0].start)
+    is_woven = [(each[0].start, each[0].step) for each in woven] == [(0, 2), (1, 2)]
+    is_woven = is_woven and woven[0][0].projection == woven[1][0].projection
+    given = dict(zip((each[0].node for each in (woven if is_woven else branches)), ("gate", "up"), strict=False))
+    if is_woven:  # every other column would be read element by element
+        branches = [[Branch(each.node, each.projection) for each in woven[0]]]
     activate = use.function("activation", ["gate", "up"], [*emit_calls(calls, given, "gate", str), "return gate"])
     out = use.output(dense_spec((rows, width), dtype))
     biases = [_stack(graph, each, "bias") if each[0].projection.bias else None for each in branches]
@@ -101,9 +107,9 @@ def multiply(
 
     def footprint(setting: Setting) -> Footprint:
         m, n, k = (setting[f"BLOCK_{axis}"] for axis in "MNK")
-        return dot_footprint(context.target, dot, (m, n * len(branches), k), setting["num_stages"])
+        return dot_footprint(context.target, dot, (m, n * results, k), setting["num_stages"])
 
-    tiling = _tiling(pairs.served, count, width, len(branches), context)
+    tiling = _tiling(pairs.served, count, width, results, context)
     kernel = use.kernel(
         kernels.multiply_by_expert,
         tiling.within(context.target, footprint),
@@ -117,6 +123,7 @@ def multiply(
         activate=activate,
         GATHERS=slots is not None,
         SCATTERS=scatters,
+        WOVEN=int(is_woven),
         PRECISION=dot.precision,
         SLOTS=power_of_two(count),
         INDEX=use.index_type(x),
