@@ -47,8 +47,10 @@ def ways_to_launch(graph: Graph, arithmetic_s: float, lifted_launches: int | Non
     launches, device_s = costs_of(graph, arithmetic_s, lifted_launches)
     host_s = launches * LAUNCH_S
     copies_s = 2 * _bytes(graph.output.all_input_nodes) / _BYTES_PER_S
-    if launches < 2:
-        return [False]
+    if launches < 2:  # one replay and a small copy may still cost the host less than Triton's launch
+        return [False, True] if launches and max(device_s, copies_s) < LAUNCH_S else [False]
+    if launches > 2 and device_s < _LONG_S and 3 * copies_s < LAUNCH_S:
+        return [True, False]  # the first kernel starts sooner, and little is copied
     if host_s < copies_s or host_s < 0.15 * device_s:
         starts_sooner = device_s < _LONG_S and copies_s < LAUNCH_S
         return [False, True] if graph.sizes.free or starts_sooner else [False]  # smaller calls may gain too
