@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -95,4 +96,7 @@ def main() -> NoReturn:
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that every command cleans up, as after Ctrl-C
+    # Threads parse and export large sources, while workers wait for the event loop to hand them the device.
+    sys.setswitchinterval(0.001)
+    gc.set_threshold(20_000)
     sys.exit(execute(sys.argv[1:]))

@@ -1,6 +1,8 @@
 """Turns a proposal into a candidate, and keeps from the workers what cannot run or has run already."""
 
+import asyncio
 import re
+from functools import partial
 
 from kopt.engine.llm.prompts import region_of
 from kopt.engine.llm.replies import read_candidate, with_weight_cache
@@ -13,13 +15,14 @@ from kopt.source.tasks import MAX_SOURCE_BYTES
 
 # Comments and docstrings. Other strings are matched so that a "#" in one starts no comment, and are captured.
 _REMARKS = re.compile("|".join(["#.*", '"""(?s:.*?)"""', "'''(?s:.*?)'''", '"([^"\\n]*)"', "'([^'\\n]*)'"]))
+_SLOW_TO_PARSE = 2**14  # characters. A whole model's seed would hold the event loop for half a second.
 _LAYOUT = b" \t\r\n\f\\;"
 
 
 async def screen(job: Job) -> None:
     await job.search.shared.make_durable(job.reply_stored_at)
     try:
-        _screen(job)
+        await _screen(job)
     except (RecursionError, ValueError) as error:
         # A stored reply is read again by every resume, so one that meets Python's own limits must not pass for a bug.
         if isinstance(error, ValueError) and "integer string conversion" not in str(error):
@@ -29,7 +32,7 @@ async def screen(job: Job) -> None:
         )
 
 
-def _screen(job: Job) -> None:
+async def _screen(job: Job) -> None:
     search, proposal = job.search, job.proposal
     assert proposal is not None
     source: str | Failure
@@ -53,13 +56,19 @@ def _screen(job: Job) -> None:
     # A knob move names its structure, which has been through here before.
     structure = proposal.structure if job.reply is None and proposal.parents else None
     if structure is None:
-        if failure := check(source, search.task):
+        analyse = partial(_structure_or_failure, source, search.task)
+        found = await asyncio.to_thread(analyse) if len(source) > _SLOW_TO_PARSE else analyse()
+        if isinstance(found, Failure):
             job.candidate = Candidate(source, digest(source))
-            job.outcome = failure
+            job.outcome = found
             return
-        structure = structure_of(source)
+        structure = found
     job.candidate = Candidate(source, structure)
     _claim_program(job, fingerprint(job.candidate))
+
+
+def _structure_or_failure(source: str, task: Task) -> str | Failure:
+    return check(source, task) or structure_of(source)
 
 
 def check(source: str, task: Task) -> Failure | None:

@@ -14,7 +14,7 @@ import msgspec
 from kopt.hw.worker.idle import wait_until_idle
 from kopt.hw.worker.messages import HEADER, MAX_MESSAGE_BYTES, Granted, Hold, Phase, WantDevice
 
-_OFFER_EVERY_S = 0.05
+_OFFER_EVERY_S = 0.2
 _SLICE_S = 0.05
 
 

@@ -32,6 +32,13 @@ class _Inert:
         pass
 
 
+def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    """The real one asks the device which backend to take. Those lay the result out as the query is."""
+    if query.shape[-1] == value.shape[-1]:
+        return torch.empty_like(query)
+    return query.new_empty((*query.shape[:-1], value.shape[-1]))
+
+
 def pretend_gpu(device: Device) -> None:
     """For the rest of the process: answer what host code commonly asks of a GPU, and make Triton compile for it."""
     from triton.backends.nvidia.driver import CudaDriver
@@ -66,6 +73,7 @@ def pretend_gpu(device: Device) -> None:
     # These stay classes, as libraries name them in annotations such as `Stream | None`.
     for name in ("Stream", "Event", "CUDAGraph", "graph", "device", "_DeviceGuard"):
         setattr(torch.cuda, name, type(name, (_Inert,), {}))
+    torch.nn.functional.scaled_dot_product_attention = _attention
     torch._C._cuda_getCurrentRawStream = lambda _: 0
 
     driver = CudaDriver()
