@@ -21,7 +21,7 @@ class RMS(nn.Module):
 
 
 def heads(x):
-    return x.unflatten(-1, (-1, HEAD)).transpose(1, 2)
+    return (x if x.dim() == 4 else x.unflatten(-1, (-1, HEAD))).transpose(1, 2)
 
 
 def repeated(x):
@@ -98,8 +98,10 @@ def get_init_inputs():
 """
 
 PRE_NORM = "x = x + self.attend(self.norm1(x), *context); return x + self.feed(self.norm2(x))"
+PARALLEL = "return self.feed(self.norm2(x)) + self.attend(self.norm1(x), *context) + x"
 POST_NORM = "x = self.norm1(x + self.attend(x, *context)); return self.norm2(x + self.feed(x))"
 FUSED = "self.qkv(x).split([HEADS * HEAD, KV_HEADS * HEAD, KV_HEADS * HEAD], -1)"
+BY_HEAD = "self.qkv(x).unflatten(-1, (HEADS, 3 * HEAD)).chunk(3, -1)"
 MEAN = "(x * mask[..., None].to(x.dtype)).sum(1) / mask.sum(1, keepdim=True).to(x.dtype)"
 KEYS = "mask[:, None, None].bool()"
 HOLES = "(at < lengths) & (torch.rand(batch, length) < 0.7) | (at == lengths - 1)"

@@ -23,10 +23,11 @@ SDPA = "F.scaled_dot_product_attention(x, x, x, is_causal=True)"
 WRITTEN_OUT = "(x @ x.mT / 8).softmax(-1) @ x"
 MANY_TOKENS = "torch.randn(999, 24).half(), torch.randn(999, 5)"
 WIDE_LAYER = {
-    "sizes": (1024, 8, 2, 128, 4096),
+    "sizes": (1024, 4, 2, 128, 4096),
+    "turned": 8,
     "turn": "halves(self.head_norm(x), angles)",
     "attention": sdpa(f"(at <= at[:, None]) & {KEYS}"),
-    "activation": "F.gelu(self.gate(x)) * self.up(x)",
+    "activation": "F.gelu(self.gate(x)) * self.up(x).sigmoid()",
     "result": MEAN,
     "shapes": [(8, 512)],
 }
@@ -41,7 +42,7 @@ CASES = {
     "split attention": (Snippet("randn(8, 8, 1024, 128)", SDPA), {}),
     "small attention": (Snippet("randn(2, 2, 200, 128)", SDPA), {}),
     "16-bit attention": (Snippet("randn(8, 8, 4096, 128).half()", WRITTEN_OUT), {}),
-    "16-bit layer": (Whole(transformer(**WIDE_LAYER)), {}),
+    "16-bit layer": (Whole(transformer(**WIDE_LAYER)), {"chosen": {"warps": "specialised"}}),
     "convolution and group norm": (
         Snippet("randn(32, 64, 64, 64)", "self.b(self.a(x))", "nn.Conv2d(64, 128, 3); nn.GroupNorm(8, 128)"),
         {"cudnn_tf32": False},

@@ -11,7 +11,18 @@ from kopt.synth.context import Context
 from kopt.synth.graph.launcher import Launch
 from kopt.synth.recipes import RECIPES
 from kopt.synth.rewriting import rewrite
-from tests.recipes.layer_models import FUSED, HOLES, KEYS, MEAN, POST_NORM, sdpa, transformer, written_out
+from tests.recipes.layer_models import (
+    BY_HEAD,
+    FUSED,
+    HOLES,
+    KEYS,
+    MEAN,
+    PARALLEL,
+    POST_NORM,
+    sdpa,
+    transformer,
+    written_out,
+)
 from tests.recipes.snippets import H100, Snippet, context_for, errors
 from tests.synth.helpers import assert_agrees, graph_of, load, seed_of
 
@@ -24,12 +35,19 @@ DECODER = {
     "dtype": "bfloat16",
 }
 ENCODER = {"block": POST_NORM, "attention": sdpa(KEYS), "result": MEAN, "mask": HOLES}
+COUNTED = (
+    "self.words(tokens.gather(1, mask * at)) + self.words(((kept := (tokens < 9).int()).cumsum(1).int() * kept).long())"
+)
 CAUSAL = "(at <= at[:, None])"
 
 # The parts of a model, and how many kernels it has. A layer's five come between the embedding's and the last norm's.
 MODELS = {
     "decoder": (DECODER, 7),
-    "padded encoder": (ENCODER, 8),
+    "padded encoder": (ENCODER, 10),
+    "parallel, fused head by head": (
+        {"projections": BY_HEAD, "block": PARALLEL, "turn": "halves(x, angles)", "turned": 8},
+        7,
+    ),
     "fused projections, partly turned": (
         {
             "projections": FUSED,
@@ -71,7 +89,7 @@ MODELS = {
         {**ENCODER, "attention": written_out(KEYS), "result": "x[:, 0]", "mask": "at >= lengths", "layers": 2},
         15,
     ),
-    "padded decoder": ({**DECODER, "attention": sdpa(f"{CAUSAL} & {KEYS}"), "result": MEAN, "mask": HOLES}, 9),
+    "padded decoder": ({**DECODER, "attention": sdpa(f"{CAUSAL} & {KEYS}"), "result": MEAN, "mask": HOLES}, 10),
 }
 USED = ("moved_picks", "real_rotations", "decoding", "layers")
 QUICK = ("decoder", "padded encoder")
@@ -111,6 +129,28 @@ def test_models_on_a_gpu(name):
     assert launches(assert_as_exact(transformer(**MODELS[name][0]), "cuda"))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("knobs", [{"BLOCK_M": 128, "TEAMS": 1}, {"BLOCK_M": 64, "TEAMS": 2}])
+def test_specialised_warps_on_a_gpu(knobs):
+    if Context.of(torch.device("cuda")).target.matrix_instruction != "wgmma":
+        pytest.skip("needs a Hopper GPU")
+    parts = {"sizes": (840, 12, 4, 64, 1000), "turned": 8, "shapes": [(11, 333)]}
+    graph = assert_as_exact(transformer(**ENCODER | {"turn": "halves(x, angles)"} | parts), "cuda", knobs)
+    assert sum("hopper_matmul" in node.target.launcher.source for node in graph.launches()) == 4
+
+
+@pytest.mark.parametrize(
+    ("width", "inner", "tokens", "expected"),
+    [(384, 512, 1400, "aaaa"), (1024, 1024, 1400, "ssss"), (1024, 8192, 1400, "sssl"), (1024, 8192, 2048, "ssss")],
+)
+def test_the_library_takes_deep_matmuls_whose_tiles_would_leave_the_gpu_idle(width, inner, tokens, expected):
+    source = transformer(**DECODER | {"sizes": (width, width // 64, 2, 64, inner), "shapes": [(1, tokens)]})
+    texts = [node.target.launcher.source for node in planned(source, chosen={"warps": "specialised"}).launches()]
+    first_settings = [text.partition("_KNOBS = ")[2].partition("}")[0] for text in texts if "_matmul(" in text]
+    kinds = ["s" if "TEAMS" in each else "l" if '"LIBRARY": 1' in each else "a" for each in first_settings]
+    assert "".join(kinds) == expected  # specialised warps, the library, or warps that are all alike
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("knobs", "norms"),
@@ -129,9 +169,11 @@ def test_other_settings(knobs, norms):
 @pytest.mark.slow
 @pytest.mark.parametrize("context", [H100, {}])
 def test_free_batch_and_length(context):
-    source = transformer(**ENCODER | {"turn": "halves(x, angles)", "shapes": [(4, 70), (2, 5), (3, 64)]})
+    parts = {"turn": "halves(x, angles)", "start": COUNTED, "shapes": [(4, 70), (2, 5), (3, 64)]}
+    source = transformer(**ENCODER | parts)
     seed, applied = seed_of(source, ["layers"], training=False, **context)
     assert applied == ("layers",) and "skip_padding" in seed and "tl.cos" in seed
+    assert all(isinstance(node.target, Launch) for node in overhead.device_calls(planned(source)))
     assert_agrees(seed, training=False, tolerance=3e-3)
 
 
@@ -202,7 +244,7 @@ def test_rows_with_no_tokens_and_bad_tokens_in_the_padding():
 
 def test_an_unknown_activation_costs_only_its_own_fusion():
     graph = assert_as_exact(transformer(**ENCODER | {"activation": "self.up(x).atan()"}))
-    assert len(launches(graph)) == 8 and "skip_padding" in launches(graph)
+    assert len(launches(graph)) == 10 and "skip_padding" in launches(graph)
 
 
 HALF = "nn.Linear(32, 32).half()"
@@ -222,6 +264,9 @@ HALF = "nn.Linear(32, 32).half()"
             "randn(3, 14, 32).half()",
             "y = self.a(x.roll((1, -3), (0, 1))).view(3, 14, 2, 16); torch.cat([x.new_zeros(0), y.transpose(1, 2)], 2)",
             HALF,
+        ),
+        Snippet(
+            "randn(5, 7, 32).half()", "y = self.a(x); y.mean(1), y.sum(0, True), y - y.mean(1, True), y.sum(2)", HALF
         ),
         Snippet(
             "randn(2, 2, 20, 16).half(), randn(2, 2, 150, 16).half(), randn(2, 1, 20, 150).half().clamp(max=0) * 1e5",

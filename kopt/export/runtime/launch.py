@@ -9,7 +9,7 @@ import triton
 def launch_directly(scope: dict[str, Any]) -> None:
     """Gives the kernels among these globals a shorter way from `kernel[grid](...)` to their compiled code."""
     for kernel in list(scope.values()):
-        if type(kernel) is triton.JITFunction and "run" not in vars(kernel):
+        if isinstance(kernel, triton.JITFunction) and "run" not in vars(kernel):
             kernel.run = _direct_run(kernel)
 
 

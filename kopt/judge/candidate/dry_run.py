@@ -111,6 +111,6 @@ def _as_it_is_now(value: Any) -> Any:
 def _signature(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_signature, value))
-    if isinstance(value, TensorDescriptor):
+    if hasattr(value, "block_shape"):  # Gluon has descriptors of its own
         return value.base.dtype, tuple(value.block_shape)
     return (value.dtype, value.data_ptr() % 16) if isinstance(value, torch.Tensor) else value

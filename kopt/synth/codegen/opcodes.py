@@ -56,6 +56,7 @@ class Op(Enum):
     CHECKED = "checked({}, {})"  # the second, if the first says that an index is in range
     ROUND_FP16 = "{}.to(tl.float16).to(tl.float32)"
     ROUND_BF16 = "{}.to(tl.bfloat16).to(tl.float32)"
+    WRAP_INT32 = "tl.cast({}, tl.int32).to(tl.int64)"
 
     EQ = "{} == {}"
     NE = "{} != {}"

@@ -178,7 +178,8 @@ class Use:
             lines = [f'"""{summary or self.summary}"""', *_call_lines(body.fn.__name__, passed)]
             # Left to itself, Triton would compile again for a size of 1, and for a multiple of 16.
             unspecialised = [*getattr(body, "do_not_specialize", ()), *sorted(self._symbols & set(parameters))]
-            decorator = f"@triton.jit(do_not_specialize={unspecialised!r})" if unspecialised else "@triton.jit"
+            decorator = "@gluon.jit" if body.is_gluon() else "@triton.jit"
+            decorator += f"(do_not_specialize={unspecialised!r})" * bool(unspecialised)
             tables = f"{knobs.tables(name)}\n\n\n" if knobs else ""
             return tables + function_text(name, parameters, lines, decorator)
 

@@ -96,6 +96,9 @@ class Code:
             mask, valid = self.mask(item, item.args[1]), f"({index} >= 0) & ({index} < {emit_size(item.detail)})"
             self.lines.append(f'tl.device_assert({valid}, "index out of range"{mask and f", mask={mask}"})')
             return index
+        if item.op is Kind.SUM:
+            wide = f"tl.cast({args[0]}, tl.int64)" if item.type is Type.INT else args[0]
+            return f"tl.sum(tl.where(has_{item.detail.variable}, {wide}, 0), {item.detail.axis}, keep_dims=True)"
         if item.op is Op.CONVERT:
             return f"tl.cast({args[0]}, {item.type.value})"
         text = (item.detail if isinstance(item.op, Kind) else item.op.value).format(*args)

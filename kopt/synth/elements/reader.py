@@ -80,12 +80,21 @@ def pointwise(node: fx.Node, read: Callable[[fx.Node], Value]) -> Value | None:
     if is_call(node, *CASTS) and types[0] is types[1] is Type.FLOAT:
         return read(node.args[0])
     if is_call(node, *CASTS) and types[0] is Type.INT:
-        is_lossless = types[1] is not Type.FLOAT and tensors[0].itemsize > tensors[1].itemsize
-        return read(node.args[0]).to(Type.INT) if is_lossless else None
+        if types[1] is not Type.FLOAT and tensors[0].itemsize > tensors[1].itemsize:
+            return read(node.args[0]).to(Type.INT)
+        is_narrowed = (tensors[1].dtype, tensors[0].dtype) == (torch.int64, torch.int32)
+        return apply(Op.WRAP_INT32, read(node.args[0])) if is_narrowed else None
     op = _ON_INTEGERS.get(node.target.overloadpacket)
     is_whole = all(isinstance(each, fx.Node | int | torch.SymInt) for each in node.args) and not node.kwargs
-    if op and is_whole and len(node.args) <= 2 and all(each.dtype == torch.int64 for each in tensors[1:]):
-        return apply(op, *(read(each) if isinstance(each, fx.Node) else _number(each) for each in node.args))
+    is_narrow = all(each.dtype == torch.int32 for each in tensors)
+    if (
+        op
+        and is_whole
+        and len(node.args) <= 2
+        and (is_narrow or all(each.dtype == torch.int64 for each in tensors[1:]))
+    ):
+        result = apply(op, *(read(each) if isinstance(each, fx.Node) else _number(each) for each in node.args))
+        return apply(Op.WRAP_INT32, result) if is_narrow else result
     call = pointwise_of(node)
     return values.evaluated(call.formula, [read(each) for each in call.inputs]) if call else None
 
@@ -181,6 +190,10 @@ class Reader:
         if is_call(node, aten.embedding):
             row = self._gathered(named["indices"], position[:-1], value(source).shape[0], condition)
             return self.element(source, [row, position[-1]], condition)
+        if is_call(node, aten.gather.default) and position and value(source).dim():
+            size = value(source).shape[named["dim"]]
+            position[named["dim"]] = self._gathered(named["index"], position, size, condition)
+            return self.element(source, position, condition)
         if is_call(node, aten.index.Tensor):
             return self._indexed(node, position, condition)
         return pointwise(node, lambda each: self.element(each, position, condition))

@@ -28,6 +28,7 @@ class Kind(Enum):
     CHECKED = "a limit. Its first argument is asserted to be a valid index, wherever its second holds"
     TILE = "the text of a function of a whole tile, such as a mean over each head"
     ROW = "the text of a function that gives one number for each row of a tile"
+    SUM = "the `variable` over which its argument is summed, and the tile's `axis` along which that counts"
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +56,8 @@ class Value:
         """Those of the kernel that it varies with."""
         own = self.detail[1] if self.op is Kind.GIVEN else [each.source for each in counters_in(self.index)]
         found = frozenset(each for each in own if isinstance(each, str)).union(*(each.variables for each in self.parts))
+        if self.op is Kind.SUM:
+            return found - {self.detail.variable}
         return found - {"column"} if self.op is Kind.ROW else found
 
     def to(self, wanted: Type) -> Value:

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import fx
 
-from kopt.synth.codegen.grids import ceil_div, power_of_two
+from kopt.synth.codegen.grids import power_of_two
 from kopt.synth.codegen.knobs import Footprint, Knobs, Setting, dot_footprint
 from kopt.synth.codegen.opcodes import Op, Type
 from kopt.synth.codegen.uses import Name, Use, fusion_summary
@@ -181,14 +181,14 @@ def _survey(placement: Placement, found: Attention, packing: Packing | None) -> 
 
 def _knobs(placement: Placement, found: Attention, tile: int, *, has_library: bool, is_packed: bool) -> Knobs:
     context: Context = placement.context
-    batch, queries, keys = (typical(placement.plan.size(each)) for each in (found.batch, found.queries, found.keys))
-    target = context.target
+    queries, keys = (typical(placement.plan.size(each)) for each in (found.queries, found.keys))
+    target, is_plain = context.target, has_library  # masks and changes of the scores need registers of their own
 
     def setting(rows: int, columns: int, warps: int, stages: int) -> Setting:
         own = {"LIBRARY": 0} if has_library else {}
         own |= {"BLOCK_M": power_of_two(queries, 16, rows), "BLOCK_N": power_of_two(keys, 16, columns)}
         own |= {"TMA": 1} if target.has_tma and not is_packed else {}
-        own |= {"RELEASE": 0} if target.has_dependent_launch else {}
+        own |= {"RELEASE": 1} if target.has_dependent_launch else {}
         return own | {"num_warps": warps, "num_stages": stages} if target.is_gpu else own
 
     def footprint(own: Setting) -> Footprint:
@@ -200,10 +200,13 @@ def _knobs(placement: Placement, found: Attention, tile: int, *, has_library: bo
         settings = [setting(64, 64, 1, 1), setting(32, 128, 1, 1)]
     elif tile > 128:
         settings = [setting(64, 32, 4, 2), setting(128, 64, 8, 2)]
-    elif keys >= 2048 and batch * found.heads * ceil_div(queries, 128) >= 2 * context.units:
-        settings = [setting(128, 128, 8, 3), setting(128, 64, 8, 3), setting(64, 64, 4, 3)]
     else:
-        settings = [setting(64, 64, 4, 3 if keys > 128 else 2), setting(128, 64, 8, 3), setting(64, 32, 4, 3)]
+        # Small programs, several to a multiprocessor, overlap one's softmax with another's dots.
+        settings = [setting(64, 64, 4, 3 if keys > 128 else 2), setting(64, 32, 4, 3), setting(128, 64, 8, 3)]
+        if tile <= 64 and is_plain and keys >= 128 and (keys >= 512 or -keys % 128 <= 32):
+            settings.insert(0, setting(64, 128, 4, 2))
+        elif tile <= 64 and 0 < keys % 64 <= 32 and 64 < keys < 256:
+            settings[:2] = settings[1::-1]  # a last step that is mostly empty would be much of the work
     if has_library:
         settings.insert(1, {**settings[0], "LIBRARY": 1})
     choices = {

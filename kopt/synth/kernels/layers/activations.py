@@ -26,7 +26,9 @@ _DEEPEST = 10  # calls between a written-out GELU's result and its argument
 
 
 def cheaper(item: Value) -> Value | None:
-    """For a GELU, built in or written out in any order."""
+    """For a sigmoid, and for a GELU, built in or written out in any order."""
+    if item.op is Op.SIGMOID:
+        return make(Kind.TILE, Type.FLOAT, item.args, "sigmoid_by_root({})")
     found = (item.op, item.args[0]) if item.op in _GELUS else _written_out(item) if item.op is Op.MUL else None
     if found is None:
         return None

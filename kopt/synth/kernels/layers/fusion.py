@@ -157,7 +157,7 @@ class Fusion:
         if self._is_whole_row(feature):
             kind, text = Kind.ROW, f"row_mean({{}}, has_column, {size})"
         elif self._is_run(feature, size) and (size < self.part.width or len(found.position) > 3):
-            kind, text = Kind.TILE, f"head_mean({{}}, {size})"
+            kind, text = Kind.TILE, f"head_mean({{}}, {size}, lanes)"
         else:
             return None
         if not found.value.variables >= {"row", "column"} and kind is Kind.TILE:

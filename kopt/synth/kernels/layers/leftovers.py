@@ -1,4 +1,4 @@
-"""Gives stages to the small calls that are left among a model's layers: tables of angles, masks, copies into a cache.
+"""Gives stages to the small calls that are left among a model's layers: tables of angles, masks, copies, pooling.
 
 Without them a seed would have to wait for the compiler, whose kernels cannot start while the one before them ends.
 """
@@ -13,13 +13,14 @@ from torch import fx
 from kopt.synth.codegen.formulas import FLOATS
 from kopt.synth.codegen.pointwise import operation_of
 from kopt.synth.elements import indices
-from kopt.synth.elements.reader import Reader, Unreadable
+from kopt.synth.elements.reader import Unreadable
 from kopt.synth.elements.values import loads_in
 from kopt.synth.graph.ir import is_view, storages, value
 from kopt.synth.graph.sizes import depends_on_data, is_fixed, typical
 from kopt.synth.kernels.layers.fusion import Fusion, Held, digits_of
 from kopt.synth.kernels.layers.planning import Plan, readers_of
 from kopt.synth.kernels.layers.stages import Part, Stage, is_read_across, tensors_in
+from kopt.synth.kernels.layers.sums import SummingReader, terms_in
 
 _MOST_PARTS = 4
 _SMALL = 2**16  # elements, which may be read in any order
@@ -62,7 +63,7 @@ def _fusion_of(plan: Plan, node: fx.Node, launches: Collection[fx.Node]) -> Fusi
         return None
     part = Part(indices.product(sizes[:-1]), sizes[-1])
     position = indices.index_at(part.row * part.width + part.column, tensor.shape, order)
-    reader = Reader(graph, lambda each: not graph.is_weight(each))
+    reader = SummingReader(graph, lambda each: not graph.is_weight(each), indices.product(sizes))
     try:
         content = reader.element(node, position)
     except Unreadable:
@@ -73,7 +74,8 @@ def _fusion_of(plan: Plan, node: fx.Node, launches: Collection[fx.Node]) -> Fusi
         return is_own or each.op == "placeholder" or graph.is_weight(each) or not value(each).is_floating_point()
 
     reads = tensors_in([content])
-    is_slow = typical(tensor.numel()) > _SMALL and any(map(is_read_across, loads_in([content])))
+    terms = max((each.block for each in terms_in([content])), default=1)
+    is_slow = typical(tensor.numel()) * terms > _SMALL and any(map(is_read_across, loads_in([content])))
     if node not in reader.inlined or is_slow or not all(map(is_settled, reads)) or digits_of(position, part) is None:
         return None
     return Fusion(part, {node: Held(position, content, node)}, reader, {}, lambda _: False)

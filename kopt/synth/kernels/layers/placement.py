@@ -21,6 +21,7 @@ from kopt.synth.kernels.layers import activations, tile_kernels
 from kopt.synth.kernels.layers.padding import Packing
 from kopt.synth.kernels.layers.planning import Plan
 from kopt.synth.kernels.layers.stages import Output, Stage
+from kopt.synth.kernels.layers.sums import VARIABLES, terms_in
 
 _ALIGNMENT = 16  # elements
 
@@ -137,7 +138,8 @@ def code_for(
 
     chunks = max((each.extent for each in counters if each.source == "chunk"), default=0)
     use.include(tile_kernels)
-    code = Code(use.operand, results, [*masked, "chunk"], loaded, adapt)
+    code = Code(use.operand, results, [*masked, "chunk", *VARIABLES], loaded, adapt)
+    code.lines += [line for each in terms_in(results) for line in each.lines]
     if chunks:
-        code.lines += [f"chunk = tl.arange(0, {power_of_two(chunks)})[None, :]", f"has_chunk = chunk < {chunks}"]
+        code.lines += [f"chunk = lanes({power_of_two(chunks)})", f"has_chunk = chunk < {chunks}"]
     return code

@@ -21,6 +21,7 @@ from kopt.synth.graph.ir import Graph, is_call, is_random, is_view, only_user, r
 from kopt.synth.graph.sizes import depends_on_data, is_fixed
 from kopt.synth.kernels.layers.fusion import Fusion, Held, Pattern, digits_of
 from kopt.synth.kernels.layers.stages import Matrix, Part, Stage, add_stage, tensors_in
+from kopt.synth.kernels.layers.sums import SummingReader
 from kopt.synth.patterns import attention
 from kopt.synth.patterns.linears import LINEARS
 from kopt.synth.patterns.norms import Norm, find_norms
@@ -50,6 +51,7 @@ class Plan:
         found: list[Pattern] = [*find_ropes(graph).values(), *find_norms(graph).values()]
         self.patterns = {call: each for each in found for call in each.calls}
         self.last_rows: Stage | None = None
+        self.may_skip_rows = False  # an attention so far has a mask for each sequence, which may hide padding
 
     def size(self, count: Count) -> Any:
         """As the graph's calls take it."""
@@ -164,6 +166,7 @@ class Plan:
         position = [there.index(each) for each in found.position]
         if digits_of(position, part) is None:
             return
+        self.may_skip_rows |= "batch" in found.mask.variables
         names = [operation_of(each) for each in found.calls if not is_view(each) and not is_call(each, *CASTS)]
         stage = add_stage(self.graph, Stage(names, [part], attention=found), found.result)
         matrix = stage.add_output(self.graph, part, ZERO, self.size(part.rows), part.width, value(found.result).dtype)
@@ -191,7 +194,7 @@ class Plan:
         if size > _WIDEST_ROW:
             return
         is_taken_over = all(not user < at for user in source.users) and not is_view(source)
-        reader = Reader(self.graph, partial(self._serves_only, source if is_taken_over else None, {source}))
+        reader = SummingReader(self.graph, partial(self._serves_only, source if is_taken_over else None, {source}))
         try:
             held = Held(position, reader.element(source, position), source)
         except Unreadable:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,16 +10,20 @@ from torch import fx
 
 from kopt.synth.codegen.formulas import HALVES
 from kopt.synth.codegen.grids import ceil_div
+from kopt.synth.context import Context
 from kopt.synth.elements import indices
 from kopt.synth.elements.indices import Index, count_of
 from kopt.synth.elements.reader import Position, Reader, Unreadable
-from kopt.synth.elements.values import TRUE, Kind, Substitution
+from kopt.synth.elements.values import TRUE, Kind, Substitution, integer
 from kopt.synth.graph.ir import Graph, is_view, storages, value
 from kopt.synth.graph.sizes import depends_on_data, is_fixed
 from kopt.synth.kernels.layers.fusion import Fusion, Held, digits_of
 from kopt.synth.kernels.layers.planning import Plan
 from kopt.synth.kernels.layers.stages import SUMS, Part, Rows, Stage
+from kopt.synth.kernels.matmul.half_tiling import Problem
+from kopt.synth.kernels.matmul.hopper_tiling import is_library_faster
 from kopt.synth.patterns.linears import Linear, linear_of, sharing_input
+from kopt.synth.patterns.norms import Norm
 
 aten = torch.ops.aten
 
@@ -31,14 +34,17 @@ _ALIGNMENT = 8  # elements
 
 @dataclass(frozen=True)
 class _Columns:
-    """Some adjacent columns of a layer's result, and the tensor that they make up."""
+    """Some columns of a layer's result, and the tensor that they make up."""
 
     linear: Linear
     node: fx.Node
-    start: int
     width: int
     position: Position  # in `node`
     whole: Position  # in the layer's result
+
+    @property
+    def are_adjacent(self) -> bool:
+        return self.whole[-1] == Index.counting("column", self.width) + self.whole[-1].start
 
 
 def half_linear_of(graph: Graph, node: fx.Node) -> Linear | None:
@@ -52,7 +58,7 @@ def half_linear_of(graph: Graph, node: fx.Node) -> Linear | None:
     return linear if is_large and is_half and is_dense and not any(map(depends_on_data, given.shape)) else None
 
 
-def add_projections(plan: Plan, node: fx.Node) -> None:
+def add_projections(plan: Plan, node: fx.Node, context: Context) -> None:
     def can_take(linear: Linear) -> bool:
         is_free = half_linear_of(plan.graph, linear.node) and not storages(linear.node) & plan.written
         return bool(is_free) and plan.are_ready(filter(None, [linear.input, linear.weight, linear.bias]), node)
@@ -67,6 +73,8 @@ def add_projections(plan: Plan, node: fx.Node) -> None:
         fusions = _paired(plan, columns, rows, node)
     except Unreadable:
         return
+    if len(columns) == 1 and _is_for_the_library(plan, fusions[0][0], rows, context):
+        fusions[0][0].steps.clear()
     plan.bring_forward([linear.weight for linear in linears], node)
     with plan.graph.before(node):
         for fusion, own in fusions:
@@ -74,6 +82,16 @@ def add_projections(plan: Plan, node: fx.Node) -> None:
     operations = [name for fusion, own in fusions for name in (*["linear"] * len(own), *fusion.operations)]
     stage = Stage(operations, [fusion.part for fusion, _ in fusions], rows)
     plan.commit(stage, [fusion for fusion, _ in fusions], node)
+
+
+def _is_for_the_library(plan: Plan, fusion: Fusion, rows: Rows, context: Context) -> bool:
+    """Whether the norm that follows had better add the residual, so that the library can do the rest."""
+    results = fusion.results()
+    is_normed = any(isinstance(each, Norm) and [each.source] == results for each in plan.patterns.values())
+    if plan.may_skip_rows or not is_normed or not set(fusion.operations) <= {"add", "mul", "cast"}:
+        return False
+    problem = Problem.of(Stage([], [fusion.part], rows), plan.size(rows.rows), [[]], is_packed=False)
+    return not problem.has_free_rows and is_library_faster(problem, context, leaves_residual=True)
 
 
 def _rows_of(graph: Graph, node: fx.Node) -> tuple[Rows, Position] | None:
@@ -106,12 +124,12 @@ def _columns_of(plan: Plan, linear: Linear, rows: Rows, leading: Position, at: f
     result = value(linear.node)
     whole = [*leading, Index.counting("column", result.shape[-1])]
     slices = [_slice(linear, each, leading) for each in _leaves(plan, linear.node)] if result.is_contiguous() else []
-    found = sorted(filter(None, slices), key=lambda each: each.start)
-    is_apart = all(one.start + one.width <= other.start for one, other in itertools.pairwise(found))
-    is_split = 1 < len(found) == len(slices) <= _MOST_LAYERS and is_apart
+    found = sorted(filter(None, slices), key=lambda each: each.whole[-1].start)
+    is_split = 1 < len(found) == len(slices) <= _MOST_LAYERS and sum(each.width for each in found) <= result.shape[-1]
+    is_split = is_split and (plan.graph.is_weight(linear.weight) or all(each.are_adjacent for each in found))
     if is_split and any(fusion.operations for fusion, _ in _paired(plan, found, rows, at)):
         return found
-    return [_Columns(linear, linear.node, 0, result.shape[-1], whole, whole)]
+    return [_Columns(linear, linear.node, result.shape[-1], whole, whole)]
 
 
 def _leaves(plan: Plan, node: fx.Node) -> list[fx.Node]:
@@ -130,7 +148,7 @@ def _slice(linear: Linear, node: fx.Node, leading: Position) -> _Columns | None:
     down = [dim for dim in order if indices.magnitude(strides[dim]) >= total]
     across = [dim for dim in order if dim not in down]
     width, rows = (indices.product(tensor.shape[dim] for dim in dims) for dims in (across, down))
-    if type(width) is not int or start + width > total or rows != indices.product(result.shape[:-1]):
+    if type(width) is not int or rows != indices.product(result.shape[:-1]):
         return None
     row, column = indices.flatten(leading, result.shape[:-1]), Index.counting("column", width)
     found = {
@@ -139,11 +157,10 @@ def _slice(linear: Linear, node: fx.Node, leading: Position) -> _Columns | None:
         for dim, index in zip(dims, indices.unflatten(flat, [tensor.shape[dim] for dim in dims]), strict=True)
     }
     position = [found[dim] for dim in range(tensor.dim())]
-    is_block = indices.address(position, strides) == row * total + column and digits_of(position, Part(rows, width))
+    own = indices.address(position, strides) - row * total + start
+    is_block = integer(own).variables == {"column"} and own.is_below(total) and digits_of(position, Part(rows, width))
     is_aligned = width >= _LEAST_SIZE and not (linear.is_transposed and start % _ALIGNMENT)
-    return (
-        _Columns(linear, node, start, width, position, [*leading, column + start]) if is_block and is_aligned else None
-    )
+    return _Columns(linear, node, width, position, [*leading, own]) if is_block and is_aligned else None
 
 
 def _paired(plan: Plan, columns: list[_Columns], rows: Rows, at: fx.Node) -> list[tuple[Fusion, Sequence[_Columns]]]:
@@ -164,7 +181,7 @@ def _paired(plan: Plan, columns: list[_Columns], rows: Rows, at: fx.Node) -> lis
 
 def _are_alike(first: _Columns, other: _Columns) -> bool:
     weights = [(value(each.linear.weight).stride(), each.linear.is_transposed) for each in (first, other)]
-    return first.width == other.width and weights[0] == weights[1]
+    return (first.width, first.are_adjacent, weights[0]) == (other.width, other.are_adjacent, weights[1])
 
 
 def _fusion(plan: Plan, columns: Sequence[_Columns], rows: Rows, at: fx.Node) -> Fusion:
@@ -183,7 +200,11 @@ def _fusion(plan: Plan, columns: Sequence[_Columns], rows: Rows, at: fx.Node) ->
 
 def _weight_of(graph: Graph, columns: _Columns) -> fx.Node:
     """As [outputs, inputs]. Rows that start at odd addresses load several times more slowly, so those are copied."""
-    weight = columns.linear.weight
+    weight, start = columns.linear.weight, columns.whole[-1].start
+    is_transposed = columns.linear.is_transposed
+    if not columns.are_adjacent:  # as where each head's query, key and value lie together
+        chosen = _numbers_of(graph, columns.whole[-1])
+        weight = graph.once(graph.call(aten.index_select.default, weight, int(is_transposed), chosen))
     tensor = value(weight)
     inner = 1 if tensor.stride(1) == 1 else 0
     if tensor.stride(1 - inner) % _ALIGNMENT and graph.is_weight(weight):
@@ -195,8 +216,17 @@ def _weight_of(graph: Graph, columns: _Columns) -> fx.Node:
         )
         rows = graph.call(aten.slice.Tensor, padded, 1, 0, size)
         weight = rows if inner else graph.call(aten.t.default, rows)
-    if columns.linear.is_transposed:
+    if is_transposed:
         weight = graph.call(aten.t.default, weight)
     if columns.width != value(weight).shape[0]:
-        weight = graph.call(aten.slice.Tensor, weight, 0, columns.start, columns.start + columns.width)
+        weight = graph.call(aten.slice.Tensor, weight, 0, start, start + columns.width)
     return weight
+
+
+def _numbers_of(graph: Graph, index: Index) -> fx.Node:
+    """All its values, in the order of its counter."""
+    numbers = graph.call(aten.full.default, [1], index.start, dtype=torch.int64, device=graph.device)
+    for digit, step in reversed(index.steps):
+        own = graph.call(aten.arange.start_step, 0, digit.size * step, step, device=graph.device)
+        numbers = graph.call(aten.add.Tensor, graph.call(aten.unsqueeze.default, numbers, -1), own)
+    return graph.call(aten.reshape.default, numbers, [-1])

@@ -33,7 +33,7 @@ def rewrite(graph: Graph, context: Context) -> None:
         if node in anchors:
             plan.add_attention(anchors[node])  # matched anew: what it reads has been replaced meanwhile
         elif is_call(node, *LINEARS) and node not in in_attention:
-            add_projections(plan, node)
+            add_projections(plan, node, context)
         elif (pattern := plan.patterns.get(node)) and pattern.calls[0] is node:
             plan.add_rows(pattern)
 

@@ -13,8 +13,10 @@ from kopt.synth.kernels.layers import tile_kernels
 from kopt.synth.kernels.layers.padding import without_padding
 from kopt.synth.kernels.layers.placement import Placement, code_for
 from kopt.synth.kernels.layers.stages import Part, Stage, is_read_across, tensors_in
+from kopt.synth.kernels.layers.sums import Terms, terms_in
 
 _WIDEST_TILE = 1024  # where nothing needs the whole row
+_MOST_TERMS = 8192  # of the sums in one tile
 _ELEMENTS_A_THREAD = 16
 
 
@@ -29,7 +31,7 @@ def launch_rows(placement: Placement, stage: Stage) -> None:
         or any(each.op is Kind.CHECKED for each in walk(stage.values))
     )
     outs = {each: use.output(placement.layout(each), f"out_{at}") for at, each in enumerate(stage.outputs)}
-    shapes = tuple((size(part.rows), part.width, _tile_width(part)) for part in stage.parts)
+    shapes = tuple((size(part.rows), part.width, _tile_width(part), _most_rows(part)) for part in stage.parts)
     functions = [_function(placement, use, stage, part, is_by_token) for part in stage.parts]
     kernel = use.kernel(
         tile_kernels.row_pass,
@@ -52,7 +54,16 @@ def launch_rows(placement: Placement, stage: Stage) -> None:
 
 
 def _tile_width(part: Part) -> int:
-    return max(power_of_two(part.run), power_of_two(part.width, 1, _WIDEST_TILE))
+    pooled = [max(16, _MOST_TERMS // each.block) for each in _terms_of(part) if each.axis == 0]
+    return max(power_of_two(part.run), power_of_two(part.width, 1, min([_WIDEST_TILE, *pooled])))
+
+
+def _most_rows(part: Part) -> int:
+    return min([_MOST_TERMS, *(_MOST_TERMS // each.block if each.axis else 1 for each in _terms_of(part))])
+
+
+def _terms_of(part: Part) -> list[Terms]:
+    return terms_in(each.value for each in part.outputs)
 
 
 def _function(placement: Placement, use: Use, stage: Stage, part: Part, is_by_token: bool) -> Name:

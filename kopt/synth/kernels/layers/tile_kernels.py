@@ -39,9 +39,14 @@ def is_below(index, count, BLOCK: tl.constexpr):
     if isinstance(count, tl.tensor):
         return index < count
     elif count % BLOCK == 0:
-        return tl.full(index.shape, True, tl.int1)
+        return index == index
     else:
         return index < count
+
+
+@triton.jit
+def lanes(COUNT: tl.constexpr):
+    return tl.arange(0, COUNT)[None, :]
 
 
 @triton.jit
@@ -68,13 +73,13 @@ def row_mean(x, has_column, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def head_mean(x, WIDTH: tl.constexpr):
+def head_mean(x, WIDTH: tl.constexpr, lanes: tl.constexpr):
     """Each element becomes the mean of its run of `WIDTH` columns.
 
     After a reshape, Triton may move a tile of sums through shared memory. These choices it settles as it compiles.
     """
     tl.static_assert(x.shape[1] >= WIDTH, "a tile must hold whole heads")
-    head = tl.arange(0, x.shape[1])[None, :] // WIDTH
+    head = lanes(x.shape[1]) // WIDTH
     means = x
     for each in tl.static_range(x.shape[1] // WIDTH):
         means = tl.where(head == each, row_mean(x, head == each, WIDTH), means)
@@ -82,12 +87,11 @@ def head_mean(x, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def store_moments(out, y, corner, row, has_row, WIDTH: tl.constexpr, IS_CENTRED: tl.constexpr):
+def store_moments(out, y, corner, row, has_row, WIDTH: tl.constexpr, IS_CENTRED: tl.constexpr, lanes: tl.constexpr):
     """For each 64 columns of a row, the sum of squares. If centred, it is about their own mean, which follows it."""
     EACH: tl.constexpr = 2 if IS_CENTRED else 1
     SLOTS: tl.constexpr = (WIDTH + 63) // 64 * EACH
-    column, slot = tl.arange(0, y.shape[1])[None, :], tl.arange(0, y.shape[1] // 64 * EACH)[None, :]
-    moments = tl.zeros((y.shape[0], slot.shape[1]), tl.float32)
+    column, slot, moments = lanes(y.shape[1]), lanes(y.shape[1] // 64 * EACH), 0.0
     for each in tl.static_range(y.shape[1] // 64):
         inside, centred = (column // 64 == each) & is_below(corner[1] + column, WIDTH, 64), y
         if IS_CENTRED:
@@ -121,11 +125,18 @@ def gelu_in_16_bits(x, IS_TANH: tl.constexpr):
 
 
 @triton.jit
+def sigmoid_by_root(x):
+    """A division would take five instructions."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
 def row_pass(
     outs, operands, live_rows, parts, IS_DEPENDENT: tl.constexpr, INDEX: tl.constexpr,
     BLOCK: tl.constexpr, RELEASE: tl.constexpr = 0,
 ):  # fmt: skip
-    """Each part is a count of rows, their width, a tile's width, and the function that computes and stores a tile.
+    """Each part is a count of rows, their width, a tile's width and most rows, and a function that stores a tile.
 
     `live_rows` may point to a smaller count.
     """
@@ -138,11 +149,11 @@ def row_pass(
 
 @triton.jit
 def row_tile(
-    outs, operands, live_rows, tile, rows, WIDTH: tl.constexpr, BLOCK_N: tl.constexpr, finish: tl.constexpr,
-    INDEX: tl.constexpr, BLOCK: tl.constexpr,
+    outs, operands, live_rows, tile, rows, WIDTH: tl.constexpr, BLOCK_N: tl.constexpr, MOST_ROWS: tl.constexpr,
+    finish: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Returns how many tiles the part has."""
-    BLOCK_M: tl.constexpr = max(1, BLOCK // BLOCK_N)
+    BLOCK_M: tl.constexpr = min(MOST_ROWS, max(1, BLOCK // BLOCK_N))
     across: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
     corner = (tile // across * BLOCK_M, tile % across * BLOCK_N)
     count = rows if live_rows is None else tl.load(live_rows)
@@ -156,5 +167,7 @@ def row_tile(
 def launch_row_pass(
     kernel: triton.JITFunction, knobs: dict, outs: tuple, operands: tuple, parts: tuple, options: tuple
 ) -> None:
-    tiles = sum(ceil_div(rows, max(1, knobs["BLOCK"] // tile)) * ceil_div(width, tile) for rows, width, tile in parts)
+    tiles = 0
+    for rows, width, tile, most_rows in parts:
+        tiles += ceil_div(rows, min(most_rows, max(1, knobs["BLOCK"] // tile))) * ceil_div(width, tile)
     kernel[(tiles,)](*outs, *operands, **knobs, **dict(options))

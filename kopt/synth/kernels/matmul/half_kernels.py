@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from kopt.synth.codegen.grids import ceil_div, tile_in_band
+from kopt.synth.kernels.decode.overlap_kernels import prefetch_lines
 from kopt.synth.kernels.layers.tile_kernels import (
     await_inputs,
     describe_if_aligned,
@@ -70,15 +71,25 @@ def multiply_tile(
 
 
 @triton.jit
+def prefetch_weights(spans, line, programs):
+    """The first `programs` bring them into L2, a line for each of `line`. A span is a pointer and a count."""
+    STEP: tl.constexpr = 64 * line.shape[0]
+    if tl.program_id(0) < programs:
+        for at in tl.static_range(len(spans)):
+            for first in range(tl.program_id(0) * STEP, spans[at][1], programs * STEP):
+                prefetch_lines(spans[at][0] + tl.minimum(first + line * 64, spans[at][1] - 1))
+
+
+@triton.jit
 def half_matmul(
-    a, weights, outs, sums, operands, rows, live_rows, depth, a_stride, sum_strides, sum_starts, parts,
+    a, weights, outs, sums, operands, rows, live_rows, depth, a_stride, sum_strides, sum_starts, parts, spans, units,
     IS_DEPENDENT: tl.constexpr, INDEX: tl.constexpr,
     LIBRARY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SPLIT: tl.constexpr,
-    PERSISTENT: tl.constexpr = 0, TMA: tl.constexpr = 0, EARLY: tl.constexpr = 0, RELEASE: tl.constexpr = 0,
+    PERSISTENT: tl.constexpr = 0, TMA: tl.constexpr = 0, EARLY: tl.constexpr = 0,
 ):  # fmt: skip
     """`live_rows` may point to a count that is less than `rows`. With `SPLIT`, it leaves its `sums` to be finished."""
+    prefetch_weights(spans, tl.arange(0, 128), tl.minimum(tl.num_programs(0), units))
     await_inputs(IS_DEPENDENT)
-    release_next(IS_DEPENDENT and RELEASE == 1)
     count = rows if live_rows is None else tl.load(live_rows)
     first = tl.program_id(0)
     for part in tl.static_range(len(parts)):
@@ -96,7 +107,7 @@ def half_matmul(
             if (first >= 0) & (first < tiles):
                 multiply_tile(
                     a, weights[part], outs[part], own_sums, operands, first, count, depth, a_stride, sum_strides,
-                    *parts[part], IS_DEPENDENT and RELEASE == 2, INDEX, EARLY, SPLIT,
+                    *parts[part], IS_DEPENDENT, INDEX, EARLY, SPLIT,
                     BLOCK_M, BLOCK_N // len(weights[part]), BLOCK_K,
                 )  # fmt: skip
             first -= tiles
