@@ -98,7 +98,8 @@ SCANS = {
         state, total, out = q.new_zeros(2, 3, 12, 8), q.new_zeros(2, 3, 8), []
         for t in range(9):
             state, total = state + v[:, :, t, :, None] * k[:, :, t, None], total + k[:, :, t]
-            out.append((state * q[:, :, t, None]).sum(-1) / ((total * q[:, :, t]).sum(-1, keepdim=True) + 1e-6))
+            mass = (total * q[:, :, t]).sum(-1, keepdim=True)
+            out.append((state * q[:, :, t, None]).sum(-1) / torch.maximum(mass, torch.ones_like(mass)))
         return torch.stack(out, 2), total
         """
     ),

@@ -32,7 +32,10 @@ def test_other_loops_are_left_alone(name):
 
 
 def test_a_state_and_its_normaliser_share_their_threads():
-    assert "outer=6, channels=12" in seed_for(Whole(SCANS["a normaliser"]), "scans", **H100)
+    graph = rewritten(Whole(SCANS["a normaliser"]), "scans", **H100)
+    [launch] = graph.launches()
+    assert "outer=6," in launch.target.launcher.source
+    assert len(launch.meta["val"]) == 2  # and nothing is stored for `ones_like`
 
 
 def test_states_that_are_discretised_ahead_are_never_stored():

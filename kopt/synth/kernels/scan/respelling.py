@@ -9,6 +9,8 @@ from torch import fx
 
 from kopt.synth.codegen.formulas import CASTS
 from kopt.synth.graph.ir import Graph, arguments, is_call, storages, value
+from kopt.synth.graph.sizes import depends_on_data
+from kopt.synth.kernels.scan.loops import FILLS, fill_of
 from kopt.synth.patterns.contractions import ADDED, CONTRACTIONS, equation_of
 
 aten = torch.ops.aten
@@ -18,12 +20,27 @@ _SPREADS = (*CASTS, aten.unsqueeze, aten.expand, aten.expand_as, aten.reshape, a
 
 def respell(graph: Graph) -> None:
     edits = graph.edits
+    _detach_fills(graph)
     _drop_unread_indices(graph)
     _unstack_pairs(graph)
     _apply_transitions(graph)
     if graph.edits > edits:
         graph.prune()
         graph.refresh()
+
+
+def _detach_fills(graph: Graph) -> None:
+    """`zeros_like(state)` would count as a reader, for which the state of every step is stored."""
+    for node in graph.find(*FILLS):
+        tensor, number = value(node), fill_of(node)
+        if not node.all_input_nodes or number is None or any(map(depends_on_data, tensor.shape)):
+            continue
+        if tensor.is_contiguous() or not storages(node) & graph.written_storages():
+            with graph.before(node):
+                fill = graph.call(
+                    aten.full.default, list(tensor.shape), number, dtype=tensor.dtype, device=tensor.device
+                )
+                graph.replace(node, fill)
 
 
 def _drop_unread_indices(graph: Graph) -> None:
