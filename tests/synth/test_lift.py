@@ -57,6 +57,19 @@ def test_lifted_seeds_repeat_the_module(name, device):
     assert_agrees(seed, device, tolerance=1e-5 if device == "cpu" else 2e-3)
 
 
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
+def test_kernels_that_differ_only_in_their_size_keep_their_own_grids(device):
+    """Sizes that every block divides need no mask, and so appear nowhere in the code."""
+    forward = "return ((x @ y).tanh() @ z).tanh()"
+    seed, _ = seed_of(
+        task(forward, "torch.randn(1024, 64) / 8, torch.randn(64, 64), torch.randn(64, 256) / 8", signature="x, y, z"),
+        [],
+        device,
+        compiled=True,
+    )
+    assert_agrees(seed, device)
+
+
 def test_a_seed_is_plain_triton_and_torch(device):
     seed, _ = seed_of(CONVOLUTION_BLOCK, [], compiled=True, channels_last=True)
     imports = [node for node in ast.walk(ast.parse(seed)) if isinstance(node, ast.Import | ast.ImportFrom)]

@@ -35,6 +35,10 @@ class Axis:
     parameter: str = ""  # that is given it, where it depends on the data
 
     @property
+    def extent(self) -> Size:
+        return self.size if self.free is None else self.free
+
+    @property
     def largest(self) -> int:
         if self.free is None:
             return self.size
@@ -73,11 +77,7 @@ class Kernel:
 
         def size(prefix: str) -> str:
             axis = self.axes[prefix]
-            return (
-                (given or {})[axis.parameter]
-                if axis.parameter
-                else emit_size(axis.size if axis.free is None else axis.free)
-            )
+            return (given or {})[axis.parameter] if axis.parameter else emit_size(axis.extent)
 
         def blocks(prefix: str) -> str:
             axis = self.axes[prefix]

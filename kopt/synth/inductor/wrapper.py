@@ -209,13 +209,15 @@ class WrapperLifter(ast.NodeTransformer):
         return _parse(f"{kernel.name}[{kernel.grid(self.program, texts)}]({', '.join(args)}, **{kernel.table})")
 
     def _kernel(self, original_name: str, sizes: dict[str, Size]) -> Kernel:
-        """Launches with the same code share a kernel, and so its knobs, whichever layer or graph they are in."""
+        """Launches with the same code and grid share a kernel and its knobs, whichever layer or graph they are in."""
         use = original_name, repr([None if depends_on_data(size) else size for size in sizes.values()])
         if use not in self._read:
             source, device = self._sources[original_name], self.emitter.graph.device
             kernel = source.read(sizes, self.program, device, is_wide=self._is_wide)
             set_blocks(kernel, device)
-            code = repr((ast.unparse(kernel.function.args), kernel.body, kernel.grid_type, kernel.choices))
+            # The grid counts too: a size that needs no mask appears nowhere in the body.
+            extents = [each.parameter or emit_size(each.extent) for each in kernel.axes.values()]
+            code = repr((ast.unparse(kernel.function.args), kernel.body, kernel.grid_type, extents, kernel.choices))
             if self.program.lifted.setdefault(code, kernel) is kernel:
                 name_kernel(kernel, self._origins.get(original_name, []), self.program)
                 self.program.define(kernel)
