@@ -76,6 +76,10 @@ def pretend_gpu(device: Device) -> None:
     torch.nn.functional.scaled_dot_product_attention = _attention
     torch._C._cuda_getCurrentRawStream = lambda _: 0
 
+    # These have no form for fake tensors.
+    torch.cudnn_convolution_relu = torch.conv2d
+    torch.cudnn_convolution_add_relu = lambda x, weight, residual, alpha, *others: torch.conv2d(x, weight, *others)
+
     driver = CudaDriver()
     driver.get_current_stream = lambda _=None: 0
     driver.get_current_target = lambda: GPUTarget("cuda", 10 * major + minor, 32)
