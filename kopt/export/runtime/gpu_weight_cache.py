@@ -51,13 +51,16 @@ class _GpuUpdates(_Updates):
         """Nothing may wait for the device while a graph is being recorded."""
         return not _in_capture(self.device)
 
-    def take_sample(self) -> list[bytes]:
+    def take_sample(self, meanwhile: Callable[[], None] = lambda: None) -> list[bytes]:
         if not self.regions:
-            return super().take_sample()
+            return super().take_sample(meanwhile)
         self.side.wait_event(self.ready)
         self.launch(self.table, self.marks, stream=self.side.cuda_stream)
-        self.side.synchronize()
-        return [self.read_marks(), *super().take_sample()]
+        try:
+            on_host = super().take_sample(meanwhile)
+        finally:
+            self.side.synchronize()  # whatever was raised may free the table
+        return [self.read_marks(), *on_host]
 
 
 def _in_capture(device: torch.device) -> bool:

@@ -112,7 +112,7 @@ class _Settings:
                 self.visit(table[name], f"{path}.{name}".lstrip("."), name)
 
     def open_object(self, value: Any, path: str, name: str) -> None:
-        self.watch.attributes.append((value, "__class__"))
+        self.watch.objects.append(value)
         self.groups[name].append((path, self.name_namespace(self.kind if value is self.root else type(value), path)))
         # The root's own hooks and wrappers run around the guard.
         around = {"forward", "__init__", "_apply"} if value is self.root else set()

@@ -18,6 +18,7 @@ class _Watch:
     def __init__(self) -> None:
         self.tables: list[tuple[Any, Container | None, str]] = []  # containers, the keys that count, and their paths
         self.attributes: list[tuple[Any, str]] = []
+        self.objects: list = []  # whose classes count
         self.readers: list[Callable[[], Any]] = []
         self.tensors: list[torch.Tensor] = []
 
@@ -27,7 +28,7 @@ class _Watch:
         self.lists = [each for each in self.tables if not isinstance(each[0], (dict, tuple)) and each[0]]
         self.empty, self.versioned = [each[0] for each in self.tables if not each[0]], [each[0] for each in self.dicts]
         self.versions, self.entries = [*map(_dict_version, self.versioned)], [*map(self.entries_of, self.dicts)]
-        self.named = [*zip(*self.attributes, strict=True)]
+        self.named = [*zip(*self.attributes, strict=True)] or [(), ()]
         self.members, self.values = self.read_members(), self.read_values()
         self.layouts, self.same_layouts = self.read_layouts(), _recogniser(*self.tensors)
         # Work that was launched ahead of the check may still read memory that the module has let go.
@@ -57,7 +58,8 @@ class _Watch:
         return [*itertools.chain(*items)] if is_dict else [*(value for _, value in items), table]
 
     def read_members(self) -> list:
-        return [*map(getattr, *self.named, itertools.repeat(None)), *itertools.chain(*map(self.entries_of, self.lists))]
+        attributes = map(getattr, *self.named, itertools.repeat(None))
+        return [*map(type, self.objects), *attributes, *itertools.chain(*map(self.entries_of, self.lists))]
 
     def read_values(self) -> list:
         return [*map(torch.Tensor.data_ptr, self.tensors), *map(operator.call, self.readers)]

@@ -40,11 +40,12 @@ class _Updates:
     def can_check(self) -> bool:
         return True
 
-    def take_sample(self) -> list[bytes]:
+    def take_sample(self, meanwhile: Callable[[], None] = lambda: None) -> list[bytes]:
+        meanwhile()
         return [*map(operator.call, self.samplers)]
 
-    def happened(self) -> bool:
-        return [*map(_version_of, self.counted)] != self.versions or self.take_sample() != self.sample
+    def happened(self, meanwhile: Callable[[], None] = lambda: None) -> bool:
+        return self.take_sample(meanwhile) != self.sample or [*map(_version_of, self.counted)] != self.versions
 
 
 class _Reading(dict):
@@ -93,8 +94,7 @@ class WeightCache:
         return work(self.values, lambda: None)
 
     def check(self, also: Callable[[], None]) -> None:
-        also()
-        if self.updates.happened():
+        if self.updates.happened(meanwhile=also):
             raise _Stale
 
     def compute(self) -> Any:
