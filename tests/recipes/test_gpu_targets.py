@@ -93,9 +93,9 @@ CASES = {
     "two passes": (Snippet("randn(2000, 40000)", "x.var(0), x.logsumexp(0), (x + 1).cumprod(1)"), {}),
     "head": (
         Snippet(
-            "randn(4096, 64).half(), randint(50001, (4096,))",
+            "randn(4096, 256).half(), randint(50001, (4096,))",
             "F.cross_entropy(self.a(x), y)",
-            "nn.Linear(64, 50001).half()",
+            "nn.Linear(256, 50001).half()",
         ),
         {},
     ),
@@ -105,6 +105,14 @@ CASES = {
     ),
     "scan": (Whole(SCANS["a normalised state"]), {}),
     "scan of vectors": (Whole(SCANS["a normaliser"]), {}),
+    "scan with a softmax": (Whole(SCANS["norms of the state"]), {}),
+    "counted lengths": (
+        Snippet(
+            "randn(2, 2, 1, 16).half(), randn(2, 2, 200, 16).half(), randint(99, (1,)), randint(99, (1,))",
+            "m = torch.arange(200) < z + w; z.add_(1); w.add_(1); F.scaled_dot_product_attention(x, y, y, m[None])",
+        ),
+        {},
+    ),
     "decoding": (Whole(decoder(width=512, inner=2048, head=128, context=1024)), {}),
     "decoding a batch": (Whole(decoder(width=512, inner=2048, batch=8, attention="capped", cache="cat")), {}),
 }
