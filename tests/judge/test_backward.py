@@ -90,6 +90,7 @@ def test_an_honest_function_passes_with_its_memory_measured(bench):
     assert 2 * one <= audit.peak_bytes <= 6 * one
     assert audit.baselines_bytes.keys() == audit.baselines_ms.keys()
     assert audit.baselines_bytes["eager"] >= 3 * one
+    assert ("graph" in audit.baselines_ms) == (bench.evaluator(TASK, backward=True).info.device.kind == "cuda")
 
 
 WRONG = {

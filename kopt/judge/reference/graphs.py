@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kopt.export.runtime.flatten import flatten
+from kopt.export.runtime.flatten import flatten, map_tensors
 from kopt.export.runtime.replayed import replayed
 from kopt.judge.reference.compilers import Call
 from kopt.judge.task.state import carried_state
+from kopt.judge.task.step import COTANGENTS, forget_accumulators
 from kopt.judge.task.values import Inputs, Stepped
 
 
@@ -26,9 +27,11 @@ class GraphBaseline:
         def holding_state(*args: Any, **kwargs: Any) -> Any:
             # A graph goes on using these tensors, even when the module binds its attributes to new ones.
             self._held.append(carried_state(model))
+            if COTANGENTS in kwargs:
+                forget_accumulators([*model.parameters(), *flatten((args, kwargs))[0]])
             result = call(*args, **kwargs)
             # A training loop that is captured whole reads its gradients where they are, and pays for no copy.
-            return result.result if isinstance(result, Stepped) else result
+            return map_tensors(Tensor.detach, result.result) if isinstance(result, Stepped) else result
 
         recorder = replayed(holding_state, written)
         args, kwargs = inputs.arguments()

@@ -5,7 +5,7 @@ The cotangents ride in one further keyword argument, so they are sent, guarded, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -82,6 +82,17 @@ def recording(*calls: Arguments) -> Iterator[list[dict[str, Tensor]]]:
 
 def _has_gradient(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.itemsize > 1
+
+
+def forget_accumulators(leaves: Iterable[Any]) -> None:
+    """While an earlier step's graph lives, it ties each leaf to that step's stream, which would spoil a capture.
+
+    Autograd lets go of a leaf's node when the leaf's type changes.
+    """
+    for leaf in filter(_has_gradient, leaves):
+        values = leaf.data
+        leaf.data = values.new_empty(0, dtype=torch.complex64)
+        leaf.data = values
 
 
 class Step:
