@@ -4,7 +4,7 @@
     python benchmarks/training.py benchmarks/training/fp32_block.py --time-limit 120
 
 Where liger-kernel is installed, the language model's exported file is then timed beside it. That task needs
-transformers, and its judge about 45 GB. `benchmarks/adamw.py` compares the losses of a whole training run.
+transformers, and its judge most of an 80 GB card. `benchmarks/adamw.py` compares the losses of a whole training run.
 """
 
 import importlib.util

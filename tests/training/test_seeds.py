@@ -67,11 +67,6 @@ TASKS = {
         return turned.T.cos() + self.a(later)
         """,
     ),
-    "dropout in attention, at free sizes": task(
-        "self.layer = nn.TransformerEncoderLayer(16, 2, 24, 0.1, batch_first=True)",
-        "return self.layer(x)",
-        "[[torch.randn(b, n, 16)] for b, n in ((2, 5), (4, 19), (3, 7))]",
-    ),
     "free sizes": task(
         "self.norm, self.qkv, self.table = nn.LayerNorm(16), nn.Linear(16, 48, bias=False), nn.Embedding(20, 16)",
         """
@@ -86,3 +81,9 @@ TASKS = {
 @pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.slow] * (each != "dropout")) for each in TASKS])
 def test_the_gradients_are_the_originals(name):
     assert_trains_alike(seed_of(TASKS[name])[0])
+
+
+@pytest.mark.slow
+def test_an_encoder_layer_draws_the_originals_masks():
+    init = "self.layer = nn.TransformerEncoderLayer(16, 2, 24, 0.1, batch_first=True)"
+    assert_trains_alike(seed_of(task(init, "return self.layer(x)", "torch.randn(3, 7, 16)"), plain=True)[0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +25,13 @@ from kopt.synth.training.masks import DRAWS, Masks
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
+# Settings of the partitioner. A budget is a share of what it would save if memory were free.
+SAVED: dict[str, dict[str, Any]] = {
+    "all": {"activation_memory_budget": 1.0},
+    "costly": {"activation_memory_budget": 1.0, "ban_recompute_materialized_backward": False},
+    "half": {"activation_memory_budget": 0.5},
+    "little": {"activation_memory_budget": 0.25},
+}
 # The forms that recipes know. A view would also fail once a rewrite changes its argument's strides.
 _RENAMED = {
     aten.view.default: aten.reshape.default,
@@ -47,9 +55,9 @@ class Halves:
     works_ahead: bool  # whether the forward half does much of the backward's work
 
 
-def halves_of(joint: Joint, budget: float = 1.0) -> Halves:
-    """`budget` is the share of the usual saved memory that may be kept. The rest is recomputed."""
-    first, second = _partition(joint, budget)
+def halves_of(joint: Joint, keeping: str = "all") -> Halves:
+    """`keeping` is a key of `SAVED`. The rest is recomputed."""
+    first, second = _partition(joint, keeping)
     source = joint.source
 
     forward = _Half(joint)
@@ -108,17 +116,36 @@ def _tangents(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.find_nodes(op="placeholder") if node.name.startswith("tangents")]
 
 
-def _partition(joint: Joint, budget: float) -> tuple[fx.Graph, fx.Graph]:
+def _partition(joint: Joint, keeping: str) -> tuple[fx.Graph, fx.Graph]:
     module = fx.GraphModule(joint.module, copy.deepcopy(joint.module.graph))
     for node in module.graph.nodes:
         if is_call(node, operator.getitem) and is_call(node.args[0], LAUNCH):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE  # the partitioner takes an unknown call to be free
+    for node in _tables(module.graph):
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     weights = [at for at, each in enumerate(joint.primals) if getattr(each, "meta", {}).get("kind") == "state"]
-    with config.patch(activation_memory_budget=budget), joint.sizes.noting():
+    with config.patch(SAVED[keeping]), joint.sizes.noting():
         first, second = min_cut_rematerialization_partition(
             module, [], num_fwd_outputs=joint.outputs, static_lifetime_input_indices=weights
         )
     return first.graph, second.graph
+
+
+def _tables(graph: fx.Graph) -> Iterator[fx.Node]:
+    """Sines and cosines that are broadcast, as RoPE's are. Unless they are stored, each reader computes them again."""
+
+    def size(node: fx.Node) -> int:
+        return typical(found.numel()) if torch.is_tensor(found := node.meta.get("val")) else 0
+
+    waves: set[fx.Node] = set()
+    for node in graph.nodes:
+        is_step = any(each in waves and size(each) == size(node) for each in node.all_input_nodes)
+        if is_call(node, aten.sin, aten.cos) or (is_step and all(map(waves.__contains__, node.all_input_nodes))):
+            waves.add(node)
+            if any(size(user) >= 2 * size(node) for user in node.users):
+                while is_view(node):
+                    node = node.args[0]
+                yield node
 
 
 def _without_needless_copies(outputs: list[fx.Node]) -> list[fx.Node]:

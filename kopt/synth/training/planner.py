@@ -32,12 +32,11 @@ from kopt.synth.tracing import trace_task
 from kopt.synth.training import embeddings
 from kopt.synth.training.assemble import Step, step_source
 from kopt.synth.training.forward import check_differentiable, with_gradients
-from kopt.synth.training.halves import halves_of
+from kopt.synth.training.halves import SAVED, halves_of
 from kopt.synth.training.joint import Joint, joint_of
 from kopt.synth.training.rules import RULES
 
 _OWN_LAYOUT = {"layout_optimization": False}  # the saved tensors' layouts are settled before Inductor sees a half
-_SAVED = {"all": 1.0, "most": 0.7, "little": 0.35}  # shares of what the partitioner would save if memory were free
 _ABOUT_MEMORY = ("saved", "head chunks", "fp32 heads")  # questions whose last answer needs the least
 _BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 HALF_RECIPES = (Recipe("embeddings", embeddings.rewrite), *RECIPES)
@@ -171,7 +170,9 @@ class TrainingPlanner:
         for number, (graph, rates) in enumerate(self.cases):
             derived = rewritten(graph, choice.rules, choice.channels_last)
             joint = self._joint(number, derived, context, keeps_masks=bool(rates))
-            halves = halves_of(joint, _SAVED[context.choose("saved", list(_SAVED))])
+            # Beside a head, recomputing what is cheap takes next to none of the time, and memory is what runs out.
+            ways = sorted(SAVED, key=lambda way: way != ("costly" if "heads" in made.applied else "all"))
+            halves = halves_of(joint, context.choose("saved", ways))
             lifted, host_s, device_s = [], 0.0, 0.0
             for half in (halves.forward, halves.backward):
                 lifted.append(_lift(done := rewritten(half, recipes), program))

@@ -90,11 +90,11 @@ def _tiling(scan: Scan, roles: Roles, outer: int, channels: int, inner: int, inp
     # device is full. Larger shares then save shuffles.
     share = min(inner, power_of_two(outer * channels * inner // (384 * context.units), 4, 16))
     settings = []
-    for own_share, most_warps in (
-        (share, 8 if share == 16 else 4),
-        (share, 4 if share == 16 else 8),
-        (min(inner, 2 * share), 2),
-    ):
+    ways = [(share, 8 if share == 16 else 4), (share, 4 if share == 16 else 8), (min(inner, 2 * share), 2)]
+    accesses = [each.access for each in scan.values] + [each.access for each in scan.outputs]
+    if share == 4 and any({TIME, *roles.channel, *roles.inner} <= each.strides.keys() for each in accesses):
+        ways.insert(0, ways.pop())  # each step moves a whole state, as in training, and wider accesses gain more
+    for own_share, most_warps in ways:
         lanes = min(
             inner // own_share, 32 if inner <= 32 * 32 and (inner <= 128 or outer * channels >= context.units) else 512
         )

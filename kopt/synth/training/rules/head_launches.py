@@ -113,5 +113,5 @@ class ChunkedHead:
             loads = dot_footprint(target, dot, (m, n, k), setting["num_stages"])
             return Footprint(loads.shared_bytes + 2 * m * n + 8 * m, 2 * loads.tensor_memory_columns)
 
-        tiles = [(128, 256, 64, 8, 3), (256, 128, 64, 8, 3), (128, 256, 32, 8, 6), (128, 128, 64, 8, 5)]
+        tiles = [(256, 128, 64, 8, 3), (128, 256, 64, 8, 3), (128, 256, 32, 8, 6), (128, 128, 64, 8, 5)]
         return Knobs([dict(zip(_TILE_KNOBS, each, strict=True)) for each in tiles]).within(target, footprint)
