@@ -29,9 +29,9 @@ def test_a_file_with_no_knob_is_told_that(tmp_path):
 
 
 def test_an_original_that_is_rejected_fails_the_run_with_the_cause(tmp_path):
-    result, _ = run(tmp_path, lambda *_: Failure(Reason.INPUT_CHANGED, "It writes to args[0]."))
+    result, _ = run(tmp_path, lambda *_: Failure(Reason.WRONG_VALUES, "It is off by 3."))
     assert result.exit_code == 3
-    assert "is itself rejected (input_changed). It writes to args[0]." in result.tasks[0].error
+    assert "is itself rejected (wrong_values). It is off by 3. Its results differ" in result.tasks[0].error
 
 
 def test_the_original_does_not_win_against_itself_by_noise(tmp_path):

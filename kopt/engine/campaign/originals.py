@@ -13,6 +13,7 @@ _RESTORE = (
     " Its autotuner runs the kernel many times in the first call: list the arguments that the kernel updates in "
     "`restore_value`, or those that it adds to in `reset_to_zero`."
 )
+_RACE = " Its results differ from call to call, as when two programs write to one place."
 
 
 def review(search: Search) -> None:
@@ -22,9 +23,9 @@ def review(search: Search) -> None:
     if trial is None or trial.candidate is None:
         return
     if failure := trial.failure:
-        is_repeated = failure.reason == Reason.WRONG_VALUES and "autotune" in trial.candidate.source
         verdict = f"The original `{task.entry}` of {task.path} is itself rejected ({failure.reason}). {failure.detail}"
-        verdict += _RESTORE * is_repeated
+        if failure.reason == Reason.WRONG_VALUES:
+            verdict += _RESTORE if "autotune" in trial.candidate.source else _RACE
         if not search.counts.accepted:
             raise UnfitTask("original_rejected", verdict)
         search.note(verdict)

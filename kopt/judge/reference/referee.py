@@ -119,6 +119,8 @@ class Referee:
         half = "16" in self._task.precision or any("float16" in str(spec.dtype) for spec in (*info.inputs, *info.state))
         with state.alone():
             flops, bandwidth = survey.ceilings(device, info.tolerance, half)
+        if self._task.kind == "operator":
+            torch.cuda.empty_cache()  # measuring those took more memory than most operators ever need
         times_operations = job.which != "reference" and self._task.kind != "operator" and not self._is_successor
         info = replace(
             info,
