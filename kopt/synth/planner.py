@@ -40,6 +40,7 @@ PLANS = ("recipes", "compiler")  # independent jobs, the more promising first
 
 _BUILT_IN = [recipe for recipe in RECIPES if recipe.built_in]
 _PLAIN_CALLS = 12  # with more left than this, library calls aside, the compiler's fusion decides the outcome
+_LAUNCHES_A_CALL = 4  # with so many kernels for each call that is left, the compiler has little to add
 _LATER = 2  # added to the rank of a seed that is unlikely to win
 _VARIANTS = 7  # in one layout, and with or without the compiler
 _VARIANTS_S = 45.0  # no further variant is begun after this long
@@ -146,8 +147,10 @@ class Planner:
             seeds = list(self._fault_notes(variant.rewritten))
             left = _left_to_fuse(variant.rewritten.graph)
             # Where calls are left to fuse, this is only a stopgap until the compiler has done so.
-            if variant.rewritten.graph.launches() and (left == 0 or (left <= _PLAIN_CALLS and rank == 0)):
-                seeds += self._offer_plain(variant.origin(), self._cases(variant), rank + _LATER * bool(left))
+            launches = len(variant.rewritten.graph.launches())
+            if launches and (left == 0 or (left <= _PLAIN_CALLS and rank == 0)):
+                is_stopgap = left * _LAUNCHES_A_CALL > launches
+                seeds += self._offer_plain(variant.origin(), self._cases(variant), rank + _LATER * is_stopgap)
             yield seeds
             if left > _PLAIN_CALLS and rank == 0:
                 return

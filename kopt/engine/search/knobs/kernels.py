@@ -54,7 +54,7 @@ def usage_of(file: File, kernel: ast.FunctionDef, depth: int = 3) -> Usage:
                     usage.grid_steps[factor.id] |= found
         elif isinstance(node, ast.Call):
             called = last_name(node)
-            usage.has_dot |= called in ("dot", "dot_scaled")
+            usage.has_dot |= called in ("dot", "dot_scaled", "warp_specialize")  # the last hides its functions' dots
             usage.strides_grid |= called == "num_programs"
             if called in _SHAPE_MAKERS:
                 usage.shapes |= names_in(node)

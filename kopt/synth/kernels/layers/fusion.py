@@ -182,7 +182,9 @@ class Fusion:
         if is_in_tile and found.value.variables >= {"row", "column"} and (rope.is_interleaved or not is_loaded):
             partner = values.make(Kind.TILE, Type.FLOAT, [found.value], f"swap_columns({{}}, {rope.distance})")
         elif is_loaded and not rope.is_interleaved:
-            there = column - feature + divmod(feature + rope.distance, rope.width)[1]
+            # Spelled so that Triton sees runs of adjacent columns, and loads them as vectors.
+            side, pair = divmod(divmod(feature, rope.width)[1], rope.distance)
+            there = divmod(column, size)[0] * size + pair + (side * -1 + 1) * rope.distance
             partner, run = Substitution({"column": there})(found.value), 1
         else:
             return None

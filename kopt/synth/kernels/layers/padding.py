@@ -30,7 +30,8 @@ from kopt.synth.kernels.layers.planning import Plan, readers_of
 from kopt.synth.kernels.layers.stages import Part, Rows, Stage, add_stage, producer_of, stages_of, tensors_in
 from kopt.synth.patterns.masks import hides, is_hidden
 
-_LONGEST = 16384  # one program numbers the tokens, and holds a sequence
+_LONGEST = 16384  # a program holds a whole sequence
+_MOST_RECOUNTED = 2**31  # sequences times tokens
 _MOST_ELEMENTS = 2**30  # of a matrix; rows are numbered in 32 bits
 _BLOCK = 4096  # tokens
 
@@ -47,13 +48,15 @@ class Packing:
     count: fx.Node
 
 
-def pack(plan: Plan) -> Packing | None:
+def pack(plan: Plan, is_dependent: bool) -> Packing | None:
     """Adds the launch that numbers the tokens, and the stages that move rows in and out."""
     stages = stages_of(plan.graph)
     first = next((each.attention for each in stages if each.attention), None)
     if first is None or first.queries != first.keys or largest(plan.size(first.keys)) > _LONGEST:
         return None
     batch, length, rows = first.batch, first.keys, indices.product([first.batch, first.keys])
+    if largest(plan.size(batch)) * largest(plan.size(rows)) > _MOST_RECOUNTED:
+        return None
     members = [each for each in stages if all(part.rows == rows for part in each.parts)]
     matrices = {output.node for each in members for output in each.outputs}
     by_torch = _pointwise_calls(plan.graph, matrices)
@@ -84,7 +87,7 @@ def pack(plan: Plan) -> Packing | None:
 
     plan.bring_forward(reads, members[0].node)
     with plan.graph.before(members[0].node):
-        numbered = _number_tokens(plan, batch, length, wanted, own_score)
+        numbered = _number_tokens(plan, batch, length, wanted, own_score, is_dependent)
     packing = Packing(members, matrices, masks[0] if len(masks) == 1 else None, **numbered)
     for stage in stages:
         if stage.input and stage not in members and stage.input.tensor in matrices:
@@ -280,7 +283,9 @@ def _copy_input(plan: Plan, stage: Stage, rows: Rows, name: str) -> Stage:
     return copy
 
 
-def _number_tokens(plan: Plan, batch: Count, length: Count, wanted: Value, own_score: Value) -> dict[str, fx.Node]:
+def _number_tokens(
+    plan: Plan, batch: Count, length: Count, wanted: Value, own_score: Value, is_dependent: bool
+) -> dict[str, fx.Node]:
     use = Use("skip_padding", "Numbers the tokens that are not padding.")
     code = Code(use.operand, [wanted, own_score], ["batch", "key"])
     result = f"return {code.text(wanted)}, {code.text(own_score)}"
@@ -296,9 +301,10 @@ def _number_tokens(plan: Plan, batch: Count, length: Count, wanted: Value, own_s
         sequences=sequences,
         length=positions,
         judge=judge,
+        IS_DEPENDENT=is_dependent,
         BLOCK_B=power_of_two(largest(sequences), 1, max(1, _BLOCK // block)),
         BLOCK_S=block,
     )
-    use.call(packing_kernels.launch_number_tokens, kernel=kernel, knobs=kernel.knobs, outs=outs)
+    use.call(packing_kernels.launch_number_tokens, kernel=kernel, knobs=kernel.knobs, outs=outs, sequences=sequences)
     launch = use.launch(plan.graph)
     return {name: plan.graph.item(launch, at) for at, name in enumerate(sizes)}

@@ -42,7 +42,7 @@ def rewrite(graph: Graph, context: Context) -> None:
         for stage in foldable:
             folding.fold(graph, stage)
     earlier = set(graph.launches())
-    _launch(Placement(plan, context, padding.pack(plan)))
+    _launch(Placement(plan, context, padding.pack(plan, context.target.has_dependent_launch)))
     graph.refresh()
     plan = Plan(graph)
     add_leftovers(plan, set(graph.launches()) - earlier)

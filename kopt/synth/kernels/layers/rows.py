@@ -15,7 +15,7 @@ from kopt.synth.kernels.layers.placement import Placement, code_for
 from kopt.synth.kernels.layers.stages import Part, Stage, is_read_across, tensors_in
 from kopt.synth.kernels.layers.sums import Terms, terms_in
 
-_WIDEST_TILE = 1024  # where nothing needs the whole row
+_NARROWEST_TILE, _WIDEST_TILE = 128, 1024  # where nothing needs the whole row
 _MOST_TERMS = 8192  # of the sums in one tile
 _ELEMENTS_A_THREAD = 16
 
@@ -55,7 +55,10 @@ def launch_rows(placement: Placement, stage: Stage) -> None:
 
 def _tile_width(part: Part) -> int:
     pooled = [max(16, _MOST_TERMS // each.block) for each in _terms_of(part) if each.axis == 0]
-    return max(power_of_two(part.run), power_of_two(part.width, 1, min([_WIDEST_TILE, *pooled])))
+    tile = power_of_two(part.width, 1, min([_WIDEST_TILE, *pooled]))
+    while tile > _NARROWEST_TILE and -part.width % tile > part.width // 8:  # too much of the last would be masked
+        tile //= 2
+    return max(power_of_two(part.run), tile)
 
 
 def _most_rows(part: Part) -> int:
