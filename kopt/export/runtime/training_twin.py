@@ -26,6 +26,7 @@ class TrainingTwin(Twin):
 
         def run(tensors: list, args: tuple, kwargs: dict[str, Any]) -> Any:
             guard.check()
+            twin.updates.start()
             if twin.updates.happened():
                 with torch.autograd._unsafe_preserve_version_counter(weights):
                     twin.update()
