@@ -15,6 +15,8 @@ from kopt.export.runtime.guard import Verified
 from kopt.export.runtime.module_guard import with_guard
 from kopt.judge.candidate.redzones import RedZones
 from kopt.judge.reference.conditions import conditions_of
+from kopt.judge.reference.graphs import GraphBaseline
+from kopt.judge.task.values import Inputs
 from kopt.runtime import Replay, ReplayedBaseline, replayed
 from kopt.synth.codegen.assemble import Draft
 from tests.synth.helpers import assert_close, build, load
@@ -114,6 +116,18 @@ def test_each_new_cache_is_soon_read_where_it_is(device):
             torch.testing.assert_close(fast(cache, x), 4 * xs[:step].sum(0))
         assert 0 not in next(reversed(fast.replay.graphs.values())).copied
     assert len(fast.replay.graphs) <= 1 + module._MOST_DIRECT_GRAPHS
+
+
+def test_a_graph_baseline_is_recorded_without_running_past_a_caches_end(device, monkeypatch):
+    def prefill(cache, count):
+        cache.index_copy_(0, count + torch.arange(3, device=device), torch.ones(3, device=device))
+        return count.add_(3) * 2
+
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
+    inputs = Inputs.of(((torch.zeros(4, device=device), torch.tensor(0, device=device)), {}))
+    baseline = GraphBaseline(prefill, torch.nn.Module(), inputs, ["args[0]", "args[1]"])
+    baseline.record_again(inputs)
+    assert baseline(inputs.tensors[0], inputs.tensors[1].zero_()) == 6
 
 
 def test_overlapping_inputs_that_are_written_stay_right(device):

@@ -14,6 +14,7 @@ from kopt.judge.reference.compilers import Call
 from kopt.judge.task.state import carried_state
 from kopt.judge.task.step import COTANGENTS, forget_accumulators
 from kopt.judge.task.values import Inputs, Stepped
+from kopt.judge.task.variation import is_integral
 
 
 class GraphBaseline:
@@ -22,6 +23,9 @@ class GraphBaseline:
     def __init__(self, call: Call, model: nn.Module, inputs: Inputs, written: Collection[str]) -> None:
         """`call` has run at this shape. Raises `RuntimeError` if it cannot be replayed."""
         _refuse_host_syncs(call, inputs.copy())
+        # A count of a cache's positions would run past its end.
+        changed = [place for place, label in enumerate(inputs.labels()) if label in written]
+        self._counts = {at: inputs.tensors[at].clone() for at in changed if is_integral(inputs.tensors[at])}
         self._held: list[dict[str, Tensor]] = []
 
         def holding_state(*args: Any, **kwargs: Any) -> Any:
@@ -47,6 +51,8 @@ class GraphBaseline:
         for _ in range(2):  # addresses must be seen to repeat
             if key not in self._replay.graphs and not self._replay.failure:
                 self._replay.graphs.clear()
+                for place, start in self._counts.items():
+                    inputs.tensors[place].copy_(start)
                 self(*args, **kwargs)
         if self._replay.failure:
             raise RuntimeError(self._replay.failure)
