@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -15,10 +15,11 @@ from kopt.backend.deferred import defer_logits
 from kopt.backend.flat_model import flat_function, model_source
 from kopt.backend.guards import guard_hooks_and_layers
 from kopt.backend.patterns import Match, Mismatch, pattern_of
-from kopt.backend.server import Server, laid_out, picker
+from kopt.backend.server import REMEMBERED_SIZES, Server, laid_out, picker
+from kopt.backend.shortcuts import DETOUR, Detour
 from kopt.backend.sizes import dense_strides, function_of, text_of, tuple_text
 from kopt.backend.splicing import Splice
-from kopt.backend.subgraphs import Subgraph, shape_of, subgraphs_of
+from kopt.backend.subgraphs import Subgraph, opens_its_graph, shape_of, subgraphs_of
 from kopt.backend.tally import Tally
 from kopt.records import Bundle
 
@@ -59,17 +60,23 @@ class _ServedCall(SubgraphCall):
         super().__init__(subgraph)
         self._tally = tally
         self._choices = [
-            (match, server, picker(match.outputs), _layouts(subgraph, server)) for match, server in choices
+            (lru_cache(REMEMBERED_SIZES)(match.__call__), server, picker(match.outputs), _layouts(subgraph, server))
+            for match, server in choices
         ]
+        self._mismatch, self.detour = choices[-1][0].mismatch, Detour(self._serve)
         strides = (dense_strides(value_of(node), shape_of(node)) for node in subgraph.outputs)
         self._strides = function_of(subgraph.symbols, tuple_text(tuple_text(map(text_of, each)) for each in strides))
 
     def __call__(self, tensors: Sequence[Tensor], symbols: tuple) -> Sequence[Tensor]:
+        outputs: Sequence[Tensor] = (self.detour.instead or self._serve)(tensors, symbols)
+        return outputs
+
+    def _serve(self, tensors: Sequence[Tensor], symbols: tuple) -> Sequence[Tensor]:
         for match, server, outputs_of, layouts in self._choices:
             if (sizes := match(symbols)) is not None:
                 outputs = outputs_of(server.run(tensors, sizes, layouts or server.layouts_of(tensors)))
                 return laid_out(outputs, self._strides(*symbols))
-        self._tally.miss(*self._choices[-1][0].mismatch(symbols).args)
+        self._tally.miss(*self._mismatch(symbols).args)
         return super().__call__(tensors, symbols)
 
 
@@ -97,7 +104,10 @@ class Compiler:
         for subgraph in reversed(self._subgraphs(module.graph)):
             try:
                 if choices := self._choices(subgraph):
-                    _ServedCall(subgraph, choices, self.tally).install()
+                    served = _ServedCall(subgraph, choices, self.tally)
+                    if missed is None and opens_its_graph(subgraph) and not subgraph.needs_gradients:
+                        module.meta[DETOUR] = served.detour
+                    served.install()
             except Mismatch as mismatch:
                 missed = mismatch
         module.recompile()

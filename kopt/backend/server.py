@@ -10,7 +10,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ from kopt.export.runtime.support import _strided
 from kopt.export.runtime.writes import overlap_check
 from kopt.records import Bundle, TensorSpec
 
+REMEMBERED_SIZES = 1024
 _MOST_PLANS = 4096
 _ALIGNMENT = 16
 _ONLY_UNCOMPILED = "this winner needs its module, so it runs only after kopt.apply, and not inside a whole graph"
@@ -57,7 +58,7 @@ class Server:
         self.is_covered = coverage_of(pattern)
         self.state_places, self.input_places = [*pattern.weights, *pattern.buffers], call_places(pattern)
         self.state_of, self.inputs_of = picker(self.state_places), picker(self.input_places)
-        self.input_strides = _strides_function(self.names, self.inputs_of(pattern.inputs))
+        self.input_strides = lru_cache(REMEMBERED_SIZES)(_strides_function(self.names, self.inputs_of(pattern.inputs)))
         self.output_strides = _strides_function(self.names, pattern.outputs)
         changed = {*bundle.info.conditions.written, *(pattern.inputs[place].path for place in pattern.written)}
         self.written = [place for place, spec in enumerate(pattern.inputs) if spec.path in changed]

@@ -211,6 +211,12 @@ def subgraphs_of(graph: fx.Graph, among: Container[fx.Node] | None = None) -> li
     ]
 
 
+def opens_its_graph(subgraph: Subgraph) -> bool:
+    """Whether no other call on tensors comes before its end."""
+    calls = calls_in(subgraph.steps[0].node.graph, subgraph.device)
+    return all(step.node is node for step, (node, _, _) in zip(subgraph.steps, calls, strict=False))
+
+
 def calls_in(graph: fx.Graph, device: torch.device) -> Iterator[tuple[fx.Node, torch.dtype | None, bool]]:
     """Each call that works on tensors, with the type of autocast and the mode of autograd that it runs under."""
     kind = device.type

@@ -8,11 +8,18 @@ import torch
 
 import kopt
 from kopt.api.saved import apply_bundles
+from kopt.backend import shortcuts
 from tests.backend.quick import bundles_for
 from tests.runtime.changing import SETTINGS, TASK, UPDATES
 from tests.synth.helpers import load
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*original code")
+
+
+@pytest.fixture(autouse=True)
+def with_shortcuts_at_any_cost(monkeypatch):
+    for name in "_WATCH_COST", "_RENEWAL_COST", "_REPEAT_COST":
+        monkeypatch.setattr(shortcuts, name, 0)
 
 
 @pytest.fixture(scope="module")
@@ -25,12 +32,13 @@ def file():
 
 def is_fast(file, model):
     """It must be right either way."""
-    x, before = torch.randn(4, 8), kopt.stats(model).fast_calls
-    statistics = copy.deepcopy(model.batch_norm.state_dict())
-    wanted = file.Model.forward(model, x)
-    if model.batch_norm.training:
-        model.batch_norm.load_state_dict(statistics)
-    torch.testing.assert_close(model(x), wanted, atol=1e-4, rtol=1e-4)
+    before = kopt.stats(model).fast_calls
+    for x in torch.randn(4, 4, 8):  # after the last, the next call would take the shortest way
+        statistics = copy.deepcopy(model.batch_norm.state_dict())
+        wanted = file.Model.forward(model, x)
+        if model.batch_norm.training:
+            model.batch_norm.load_state_dict(statistics)
+        torch.testing.assert_close(model(x.clone()), wanted, atol=1e-4, rtol=1e-4)
     return kopt.stats(model).fast_calls > before
 
 

@@ -1,6 +1,7 @@
 """Calls that write in place were verified only on tensors that lie apart."""
 
 import bisect
+import collections
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -35,10 +36,10 @@ def overlap_check(writes: Collection[str], inputs: dict[str, Any], state: dict[s
     regions = sorted((tensor.data_ptr(), tensor.data_ptr() + _bytes_spanned(tensor)) for tensor in exposed)
     starts = [start for start, _ in regions]
     ends = [0, *itertools.accumulate((end for _, end in regions), max)]
-    accepted: list[int] = []
+    accepted: collections.deque[list[int]] = collections.deque(maxlen=8)  # small inputs take turns at a few addresses
 
     def check(tensors: Sequence) -> None:
-        if (addresses := [*map(torch.Tensor.data_ptr, tensors)]) == accepted:
+        if (addresses := [*map(torch.Tensor.data_ptr, tensors)]) in accepted:
             return
         earlier: list[tuple[int, int, str]] = []
         for start, place, path, size in sorted((addresses[each[0]], *each) for each in layouts if each[2]):
@@ -49,7 +50,7 @@ def overlap_check(writes: Collection[str], inputs: dict[str, Any], state: dict[s
                 if written & {path, other} and not _interleaved(tensors[its_place], tensors[place]):
                     raise _Unverified("overlap", f"{path} overlaps {other}, and the call writes to one of them")
             earlier.append((start + size, place, path))
-        accepted[:] = addresses
+        accepted.appendleft(addresses)
 
     return check
 

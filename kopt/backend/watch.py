@@ -1,0 +1,250 @@
+"""Notices that something has changed which some of Dynamo's guards read. It decides nothing: the guards do."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import functools
+import operator
+import re
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C._dynamo.guards import DictGuardManager, TensorGuards
+
+from kopt.backend.memory import Words, own_dict
+
+_Getter = Callable[[Any], Any]
+
+_CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+_ALIASING = {"NO_TENSOR_ALIASING", "OBJECT_ALIASING"}
+_OF_IDENTITY = {"TYPE_MATCH", "ID_MATCH", "NONE_MATCH", "NOT_NONE", "TRUE_MATCH", "FALSE_MATCH", *_ALIASING}
+_OF_ENTRIES = {"LENGTH_CHECK", "DICT_LENGTH", "DICT_CONTAINS", "DICT_VERSION"}
+_ATTRIBUTES = {
+    "TypeMRO": "__mro__",
+    "Code": "__code__",
+    "Closure": "__closure__",
+    "FuncDefaults": "__defaults__",
+    "FuncKwDefaults": "__kwdefaults__",
+}
+_PLAIN_LOOKUPS = (object.__getattribute__, types.ModuleType.__getattribute__)
+_IMMUTABLE_CLASS = 1 << 8
+_MISSING = object()
+
+
+class Unwatchable(Exception):
+    """A guard reads something by a way that is not known here."""
+
+
+def is_about_arguments(source: str) -> bool:
+    return "L['args']" in source or "L['kwargs']" in source
+
+
+def only_layout_counts(manager: Any) -> bool:
+    """Of a tensor's guards. Marks such as `mark_dynamic` leaves change no result."""
+    return not any(_has_guards(child) for child in manager.get_child_managers()) and all(
+        _kind(guard) in {"TENSOR_MATCH", *_OF_IDENTITY} or "_dynamo_" in str(guard.verbose_code_parts())
+        for guard in manager.get_leaf_guards()
+    )
+
+
+def layouts_of(tensors: Iterable[Tensor]) -> Callable[..., bool]:
+    """What compares classes, types, devices, shapes, strides, requires_grad, and modes. It refuses a repeat."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+
+
+class _Links:
+    """Ways from objects to what they hold."""
+
+    def __init__(self) -> None:
+        self.getters: list[_Getter] = []
+        self.holders: list[Any] = []
+        self.values: list[Any] = []
+
+    def add(self, getter: _Getter, holder: Any, value: Any = None) -> None:
+        self.getters.append(getter), self.holders.append(holder), self.values.append(value)  # type: ignore[func-returns-value]
+
+    def read(self) -> Iterator[Any]:
+        return map(operator.call, self.getters, self.holders)
+
+    def hold(self) -> bool:
+        try:
+            return all(map(operator.is_, self.read(), self.values)) or all(map(_is_same, self.read(), self.values))
+        except Exception:  # a property may do anything
+            return False
+
+
+class Watch:
+    """Make it while the guards hold. It refers to no tensor and no root, and a root must be alive when it is asked.
+
+    What lies in dicts is watched by their versions. All else is read again, and guards of other kinds run again.
+    """
+
+    def __init__(self, roots: Iterable[tuple[Any, Any]]) -> None:
+        """Each root is a guard manager and its value."""
+        self._objects: dict[int, Any] = {}
+        self._dicts: dict[int, dict] = {}
+        self._in_dicts, self._elsewhere, self._tensors, self._guards = _Links(), _Links(), _Links(), _Links()
+        self._read_already: set[tuple] = set()
+        for manager, value in (roots := list(roots)):
+            self._visit(manager, value)
+        self._identities, self._versions = (
+            Words.of_objects(self._objects.values()),
+            Words.of_dicts(self._dicts.values()),
+        )
+        for _, value in roots:
+            self._objects.pop(id(value), None)
+        self._layouts = layouts_of(self._tensors.read())
+        if self.tensors() is None:
+            raise Unwatchable
+
+    def tensors(self) -> list[Tensor] | None:
+        """All that the guards read, in a fixed order. None if anything has changed."""
+        if self._versions.hold() and self._identities.hold() and self._elsewhere.hold() and self._guards.hold():
+            tensors = [*self._tensors.read()]
+            return tensors if self._layouts(*tensors) else None
+        return None
+
+    def renew(self) -> bool:
+        """The guards have just held. Returns whether they still read the same objects, so that this can go on."""
+        if not (self._identities.hold() and self._in_dicts.hold()):
+            return False
+        self._versions.accept()
+        self._layouts = layouts_of(self._tensors.read())
+        return self.tensors() is not None
+
+    def _visit(self, manager: Any, value: Any) -> None:
+        self._note(value)
+        for guard in _guards_of(manager):
+            if not _is_settled(guard, value):
+                self._guards.add(guard, value, True)
+        for kind, key, child in _children(manager):
+            getter, holder, is_watched = _way(value, kind, key)
+            if isinstance(item := getter(holder), Tensor):
+                if not (is_watched and type(item) in (Tensor, nn.Parameter) and only_layout_counts(child)):
+                    raise Unwatchable
+                _guards_of(child)
+                if (id(item),) not in self._read_already:  # a guard holds tied weights together
+                    self._read_already.add((id(item),))
+                    self._tensors.add(getter, holder)
+                continue
+            if (id(holder), kind, key) not in self._read_already:
+                self._read_already.add((id(holder), kind, key))
+                if not is_watched:
+                    self._elsewhere.add(getter, holder, item)
+                elif kind != "Type" and kind != "GetGenericDict" and not _is_constant(item):
+                    self._in_dicts.add(getter, holder, item)
+            self._visit(child, item)
+
+    def _note(self, value: Any) -> None:
+        """It, and the dicts in which its attributes are looked up."""
+        if id(value) in self._objects or type(value) in _CONSTANTS:
+            return
+        if isinstance(value, dict):
+            self._dicts[id(value)] = value
+        if type(value) in (dict, collections.OrderedDict) or (isinstance(value, type) and _is_immutable(value)):
+            return
+        self._objects[id(value)] = value
+        own = own_dict(value)
+        tables = [own.get(name) for name in ("_parameters", "_buffers", "_modules")] if own else []
+        for each in (own, *tables * isinstance(value, nn.Module), type(value)):
+            self._note(each)
+        for each in value.__mro__ if isinstance(value, type) else ():
+            self._note(each)
+
+
+def _guards_of(manager: Any) -> list[Any]:
+    """Raises if one compares an argument with something else: those two are checked apart."""
+    guards: list[Any] = manager.get_leaf_guards()
+    for guard in (each for each in guards if _kind(each) == "OBJECT_ALIASING"):
+        first, _, second = guard.verbose_code_parts()[0].partition("  #")[0].partition(" is ")
+        if is_about_arguments(first) != is_about_arguments(second):
+            raise Unwatchable
+    return guards
+
+
+def _kind(guard: Any) -> str:
+    return type(guard).__name__
+
+
+def _has_guards(manager: Any) -> bool:
+    is_leaf = isinstance(manager, DictGuardManager) or manager.get_leaf_guards()
+    return bool(is_leaf) or any(map(_has_guards, manager.get_child_managers()))
+
+
+def _children(manager: Any) -> Iterator[tuple[str, Any, Any]]:
+    """The kind and the key of the way to each. One with no guards only has to exist, which its holder's dicts show."""
+    for accessor, child in zip(manager.get_accessors(), manager.get_child_managers(), strict=True):
+        if _has_guards(child):
+            yield *parsed(accessor.repr()), child
+    if isinstance(manager, DictGuardManager):
+        for index, pair in manager.get_key_value_managers().items():
+            yield from ((kind, index, child) for kind, child in zip(("Key", "Value"), pair, strict=True) if child)
+
+
+@functools.lru_cache(4096)
+def parsed(accessor: str) -> tuple[str, Any]:
+    """Its kind and its key, from how Dynamo prints it."""
+    found = re.fullmatch(r"(\w+)GuardAccessor(?:\((.*)\))?", accessor)
+    if not found:
+        raise Unwatchable
+    kind, key = found.groups()
+    try:
+        return kind, ast.literal_eval(key) if kind.endswith("GetItem") else key
+    except (ValueError, SyntaxError):
+        raise Unwatchable from None
+
+
+def _way(value: Any, kind: str, key: Any) -> tuple[_Getter, Any, bool]:
+    """A getter and what it is called with, and whether nothing but a watched word can change what it gives."""
+    if kind in ("DictGetItem", "TupleGetItem", "ListGetItem", "GetItem"):
+        if kind == "DictGetItem" and type(value) is not dict:
+            return lambda table: dict.__getitem__(table, key), value, True
+        return operator.itemgetter(key), value, type(value) in (dict, tuple)
+    if kind in ("Key", "Value"):  # an OrderedDict's order changes with no new version
+        return lambda table: [*(table.keys() if kind == "Key" else table.values())][key], value, type(value) is dict
+    if kind in ("Type", "TypeDict", "GetGenericDict"):
+        return type if kind == "Type" else own_dict, value, True
+    if kind in _ATTRIBUTES:
+        return operator.attrgetter(_ATTRIBUTES[kind]), value, False
+    if kind not in ("GetAttr", "GenericGetAttr"):
+        raise Unwatchable
+    is_plain = kind == "GenericGetAttr" or type(value).__getattribute__ in _PLAIN_LOOKUPS
+    own, inherited = own_dict(value) or {}, _inherited(key, type(value))
+    if is_plain and not isinstance(value, type):
+        if key in own and not hasattr(type(inherited), "__set__"):
+            return operator.itemgetter(key), own, True
+        if key not in own and inherited is not _MISSING and not hasattr(type(inherited), "__get__"):
+            return functools.partial(_inherited, key), type(value), True
+    return (
+        (operator.attrgetter(key) if kind == "GetAttr" else lambda it: object.__getattribute__(it, key)),
+        value,
+        False,
+    )
+
+
+def _inherited(name: str, kind: type) -> Any:
+    return next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), _MISSING)
+
+
+def _is_settled(guard: Any, value: Any) -> bool:
+    """Whether its answer stands while the watched words do."""
+    kind = _kind(guard)
+    if kind in _OF_IDENTITY or (kind == "EQUALS_MATCH" and _is_constant(value)):
+        return True
+    return kind in _OF_ENTRIES and type(value) in (dict, collections.OrderedDict, tuple)
+
+
+def _is_constant(value: Any) -> bool:
+    return all(map(_is_constant, value)) if type(value) is tuple else type(value) in _CONSTANTS
+
+
+def _is_immutable(kind: type) -> bool:
+    return bool(kind.__flags__ & _IMMUTABLE_CLASS)
+
+
+def _is_same(found: Any, known: Any) -> bool:
+    return found is known or (type(found) is types.MethodType and found == known)
