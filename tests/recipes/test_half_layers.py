@@ -35,9 +35,7 @@ DECODER = {
     "dtype": "bfloat16",
 }
 ENCODER = {"block": POST_NORM, "attention": sdpa(KEYS), "result": MEAN, "mask": HOLES}
-COUNTED = (
-    "self.words(tokens.gather(1, mask * at)) + self.words(((kept := (tokens < 9).int()).cumsum(1).int() * kept).long())"
-)
+COUNTED = "self.words(tokens.gather(1, ((kept := (tokens < 25).int()).cumsum(1).int() * kept - kept).long()))"
 CAUSAL = "(at <= at[:, None])"
 
 # The parts of a model, and how many kernels it has. A layer's five come between the embedding's and the last norm's.

@@ -74,6 +74,11 @@ class Problem:
         """Of the tiles."""
         return max(weights * power_of_two(run, 32) for _, weights, run in self.parts)
 
+    @property
+    def is_aligned(self) -> bool:
+        """Whether rows are whole vectors of 16 bytes."""
+        return all(size % 8 == 0 for size in (self.depth, *(width for width, *_ in self.parts)))
+
     def tiles(self, block_m: int, block_n: int) -> int:
         across = sum(ceil_div(width, block_n // weights) for width, weights, _ in self.parts)
         return ceil_div(self.rows, block_m) * across

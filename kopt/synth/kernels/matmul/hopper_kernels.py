@@ -34,8 +34,11 @@ def layout_of_sums(warps, columns=8):
 
 
 @gluon.constexpr_function
-def coalesced_layout(warps, columns):
-    return gl.BlockedLayout([1, 8], [256 // columns, columns // 8], [warps, 1], [1, 0])
+def coalesced_layout(warps, columns, width):
+    """A thread has as many adjacent elements as one instruction can store in rows of this width."""
+    vector = min(8, width & -width)
+    across = min(32, columns // vector)
+    return gl.BlockedLayout([1, vector], [32 // across, across], [warps, 1], [1, 0])
 
 
 @gluon.jit
@@ -167,7 +170,7 @@ def sum_tile(ring, turn, depth, TEAMS: gl.constexpr, IS_TRANSPOSED: gl.constexpr
 @gluon.jit
 def finish_tile(
     ring, turn, tile, outs, operands, rows, depth,
-    width, strides, fetch: gl.constexpr, finish: gl.constexpr, RUN: gl.constexpr, WEIGHTS: gl.constexpr,
+    width: gl.constexpr, strides, fetch: gl.constexpr, finish: gl.constexpr, RUN: gl.constexpr, WEIGHTS: gl.constexpr,
     INDEX: gl.constexpr, TEAMS: gl.constexpr, EARLY: gl.constexpr,
 ):  # fmt: skip
     """The epilogue works on one piece at a time, which spares registers, and loads `EARLY` pieces ahead."""
@@ -178,7 +181,7 @@ def finish_tile(
     ACROSS: gl.constexpr = BLOCK_N // COLUMNS
     PIECES: gl.constexpr = BLOCK_M // ROWS * ACROSS
     SUMS: gl.constexpr = layout_of_sums(gl.num_warps())
-    COALESCED: gl.constexpr = coalesced_layout(gl.num_warps(), COLUMNS)
+    COALESCED: gl.constexpr = coalesced_layout(gl.num_warps(), COLUMNS, width)
     down, across = tile_in_band(tile, gl.cdiv(rows, BLOCK_M), gl.cdiv(width, BLOCK_N))
     corners, places, fetched = (), (), ()
     for at in gl.static_range(PIECES):

@@ -15,15 +15,17 @@ from kopt.synth.kernels.matmul.half_tiling import Problem
 
 _LEAST_DEPTH = 768  # below it epilogues take most of the time, and several plain programs overlap theirs better
 _PRESETS = 3
-_STEP_US = {(128, 128): 0.295, (64, 128): 0.185, (64, 64): 0.15}  # for 64 of the summed axis
+_STEP_US = {(128, 128): 0.305, (64, 128): 0.185, (64, 64): 0.13}  # for 64 of the summed axis
 _LAUNCH_US = 2.4
 _LIBRARY_LAUNCH_US, _LIBRARY_FLOPS_A_UNIT = 3.8, 5.9e6
+_LIBRARY_STEP_US = 0.1  # however few its rows
 _ROW_PASS_US, _ROW_PASS_ELEMENTS = 1.0, 1.25e6  # what a residual and a norm cost more in a kernel of their own
 
 
 def suits(problem: Problem, context: Context) -> bool:
     is_hopper = context.target.matrix_instruction == "wgmma"
-    return is_hopper and problem.depth >= _LEAST_DEPTH and _narrowest(problem) <= 128 and problem.itemsize <= 4
+    spills = problem.itemsize > 4 or (problem.tile_loads > 0 and not problem.is_aligned)
+    return is_hopper and problem.depth >= _LEAST_DEPTH and _narrowest(problem) <= 128 and not spills
 
 
 def knobs_for(problem: Problem, context: Context) -> Knobs:
@@ -40,11 +42,12 @@ def ring_bytes(problem: Problem, context: Context) -> int:
 
 def is_library_faster(problem: Problem, context: Context, *, leaves_residual: bool = False) -> bool:
     """Its tiles need not be powers of two, so it fills the GPU where ours leave a third of it idle."""
-    if problem.is_packed or not suits(problem, context):
+    if problem.is_packed or not problem.is_aligned or not suits(problem, context):
         return False
     elements = problem.rows * sum(width for width, *_ in problem.parts)
     library = len(problem.parts) * _LIBRARY_LAUNCH_US + problem.tile_loads
-    library += 2 * elements * problem.depth / (_LIBRARY_FLOPS_A_UNIT * context.units)
+    arithmetic = 2 * elements * problem.depth / (_LIBRARY_FLOPS_A_UNIT * context.units)
+    library += max(arithmetic, len(problem.parts) * problem.depth * _LIBRARY_STEP_US / 64)
     library += _ROW_PASS_US + elements / _ROW_PASS_ELEMENTS if leaves_residual else 0.0
     return library + 1 < _ranked(problem, context)[0][0]
 
