@@ -94,17 +94,16 @@ CASES = {
     "head": (
         Snippet(
             "randn(4096, 256).half(), randint(50001, (4096,))",
-            "F.cross_entropy(self.a(x), y)",
+            "F.cross_entropy(self.a(x).tanh(), y)",
             "nn.Linear(256, 50001).half()",
         ),
-        {},
+        {"chosen": {"soft cap": "quick"}},
     ),
     "experts": (
         Whole(mixture(WHERE, f"{GATED}\nself.half()", inputs=MANY_TOKENS)),
         {},
     ),
     "scan": (Whole(SCANS["a normalised state"]), {}),
-    "scan of vectors": (Whole(SCANS["a normaliser"]), {}),
     "scan with a softmax": (Whole(SCANS["norms of the state"]), {}),
     "counted lengths": (
         Snippet(

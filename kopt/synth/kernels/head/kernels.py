@@ -13,6 +13,12 @@ from kopt.synth.codegen.grids import ceil_div, power_of_two
 
 
 @triton.jit
+def quick_tanh(x):
+    """One instruction, with a relative error of at most 2**-11."""
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
 def load_head_block(
     matrix, first, k, rows, depth, stride,
     TMA: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr, BLOCK_K: tl.constexpr,

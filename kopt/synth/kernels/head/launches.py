@@ -34,6 +34,7 @@ class Factors:
     x: fx.Node
     weight: fx.Node
     operands: dict[tuple[int, fx.Node], fx.Node]  # by the number of the step that reads each. The bias has -1.
+    has_quick_tanh: bool = False
 
     @classmethod
     def of(cls, graph: Graph, head: Head) -> Factors:
@@ -67,7 +68,9 @@ class Factors:
         loads = {key: tile.load(use.operand(each), each) for key, each in self.operands.items()}
         lines = tile.mask_lines() * bool(loads) + ([f"z += {loads[-1, head.bias]}"] if head.bias else [])
         for at, step in enumerate(head.steps):
-            if call := pointwise_of(step):
+            if self.has_quick_tanh and is_call(step, aten.tanh):
+                lines.append("z = quick_tanh(z)")
+            elif call := pointwise_of(step):
                 lines.append(f"z = {call.formula.emit([loads.get((at, each), 'z') for each in call.inputs])}")
         return use.function(
             "logits", ["z", "row", "column"], [*(each for each in lines if each != "z = z"), "return z"]

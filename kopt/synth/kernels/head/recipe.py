@@ -6,6 +6,7 @@ arithmetic on a few numbers a row, which is written as ATen calls for the later 
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -79,9 +80,18 @@ def needs_of(reading: Reading) -> set[str]:
     return {"peak"} if reading.kind == "max" else set()
 
 
+def _may_round_tanh(head: Head, context: Context) -> bool:
+    """In a soft cap of logits that the module itself has rounded to 16 bits."""
+    is_rounded = value(head.matmul).dtype in HALVES and any(is_call(each, aten.tanh) for each in head.steps)
+    if not is_rounded or not context.target.is_gpu or "bfloat16" not in context.target.matrix_types:
+        return False
+    options = ("quick", "exact")  # the CPU backend, which runs what is planned for a GPU too, has no such instruction
+    return context.choose("soft cap", options if context.device.type == "cuda" else options[::-1]) == "quick"
+
+
 def _substitute(graph: Graph, head: Head, class_weights: fx.Node | None, context: Context) -> None:
     with graph.before(head.readings[0].node):
-        factors = Factors.of(graph, head)
+        factors = replace(Factors.of(graph, head), has_quick_tanh=_may_round_tanh(head, context))
         wanted = set().union(*map(needs_of, head.readings))
         rows = Rows(graph, factors, reduce_logits(graph, factors, wanted, class_weights, context))
     for reading in head.readings:
