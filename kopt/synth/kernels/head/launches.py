@@ -65,7 +65,7 @@ class Factors:
     def finish(self, use: Use) -> Name:
         head = self.head
         tile = Tile((head.rows, head.classes), {"row": [0], "column": [1]})
-        loads = {key: tile.load(use.operand(each), each) for key, each in self.operands.items()}
+        loads = {key: f"without_layout({tile.load(use.operand(each), each)})" for key, each in self.operands.items()}
         lines = tile.mask_lines() * bool(loads) + ([f"z += {loads[-1, head.bias]}"] if head.bias else [])
         for at, step in enumerate(head.steps):
             if self.has_quick_tanh and is_call(step, aten.tanh):
@@ -81,7 +81,7 @@ class Factors:
             return use.function("weigh", ["z", "column"], ["return z"])
         tile = Tile((self.head.classes,), {"column": [0]})
         weights = tile.load(use.operand(class_weights, "class_weights"), class_weights)
-        return use.function("weigh", ["z", "column"], [*tile.mask_lines(), f"return z * {weights}"])
+        return use.function("weigh", ["z", "column"], [*tile.mask_lines(), f"return z * without_layout({weights})"])
 
 
 def reduce_logits(
@@ -195,6 +195,7 @@ def _tiling(factors: Factors, is_heavy: bool, context: Context) -> Knobs:
     """A heavy epilogue needs the registers that the largest tiles would take."""
     rows, classes = typical(factors.head.rows), typical(factors.head.classes)
     tall = power_of_two(rows, 16, 128)
+    is_heavy |= any(sum(size != 1 for size in value(each).shape) > 1 for each in factors.operands.values())
     tiles: Sequence[tuple[int, ...]]
     if not context.target.is_gpu:
         tiles = [(tall, 128, 128, 1, 1), (power_of_two(rows, 16, 256), 256, 64, 1, 1)]
