@@ -72,9 +72,20 @@ def test_the_batch_and_the_length_of_a_growing_cache_may_be_free():
         f"self.a.index_copy_(2, z, y); self.b.index_copy_(2, z, x); total = self.a.sum(2); {ATTEND}), total",
         f"self.a.index_copy_(2, z, y); self.b.index_copy_(2, 199 - z, x); {ATTEND})",
         f"self.a.index_copy_(2, z, y); self.b.index_copy_(2, z, x); z.zero_(); {ATTEND})",
+        "rows, heads = torch.arange(2)[:, None], torch.arange(2); "
+        f"self.a[rows, heads, z] = y[:, :, 0]; self.b[rows, heads, z] = x[:, :, 0]; {ATTEND})",
         f"out = {ATTEND}); self.a.index_copy_(2, z, y); self.b.index_copy_(2, z, x); out",
     ],
-    ids=["holes", "a bias", "a negative place", "another reader", "two places", "a changed place", "a later write"],
+    ids=[
+        "holes",
+        "a bias",
+        "a negative place",
+        "another reader",
+        "two places",
+        "a changed place",
+        "three indices",
+        "a later write",
+    ],
 )
 def test_masks_and_writes_keep_their_meaning(forward):
     snippet = Snippet(QUERIES, forward, CACHES)

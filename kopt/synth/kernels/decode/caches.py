@@ -156,10 +156,15 @@ def _put(reader: Reader, writer: fx.Node, position: Position, dim: int) -> tuple
         return None
     together = torch.broadcast_shapes(*(value(each).shape for each in given.values()))
     others = [at for at in given if at != dim]
-    if len(others) > 1 or indices.product(together) != indices.product(shape[at] for at in others):
+    if indices.product(together) != indices.product(shape[at] for at in others):
         return None
-    chosen = indices.unflatten(position[others[0]] if others else Index(), together)
-    if others and reader.element(given[others[0]], chosen) is not integer(position[others[0]]):
+    chosen = [Index()] * len(together)
+    for at in others:  # each must count through its dimension, along axes of its own
+        own = [*[1] * len(together), *value(given[at]).shape][-len(together) :] if together else []
+        if indices.product(own) != count_of(shape[at]):
+            return None
+        chosen = [sum(pair, Index()) for pair in zip(chosen, indices.unflatten(position[at], own), strict=True)]
+    if any(reader.element(given[at], chosen) is not integer(position[at]) for at in others):
         return None
     # The indexed dimensions stay where they are if they are neighbours, and otherwise come first.
     kept = [each for at, each in enumerate(position) if at not in given]
