@@ -64,6 +64,11 @@ CASES = {
         "h = self.a(F.pad(x, (0, 1, 2, 1))); self.d(F.pad(h * self.c(self.b(h.mean((2, 3), True))).sigmoid(), (0, 2)))",
         "nn.Conv2d(16, 32, 3, 2); nn.Conv2d(32, 6, 1); nn.Conv2d(6, 32, 1); nn.Conv2d(32, 8, 1)",
     ),
+    "squeezed over many places": Snippet(
+        f"randn(2, 24, 70, 66){LAST} + 1",
+        "self.b(x * self.a(x.mean((2, 3), True)).sigmoid()).amax((2, 3))",
+        "nn.Conv2d(24, 24, 1); nn.Conv2d(24, 8, 1)",
+    ),
     "upsampled": Snippet(
         "randn(2, 32, 3, 5)",
         "self.c(F.interpolate(self.b(self.a(F.interpolate(x, scale_factor=2.0))), (18, 20), mode='nearest-exact'))",
