@@ -69,6 +69,12 @@ CASES = {
         "self.b(x * self.a(x.mean((2, 3), True)).sigmoid()).amax((2, 3))",
         "nn.Conv2d(24, 24, 1); nn.Conv2d(24, 8, 1)",
     ),
+    "split, padded by a call, and pooled to the edge": Snippet(
+        "randn(2, 3, 17, 18)",
+        "u, v = self.a(F.pad(x, (0, 1, 0, 1))).split([8, 32], 1); h = self.c(F.pad(self.b(v), (1, 2, 0, 1))); "
+        "F.avg_pool2d(h, 3, 2, 1, True, False) + F.avg_pool2d(h * u, 3, 2, 1, True)",
+        "nn.Conv2d(3, 40, 3, 2); nn.Conv2d(32, 8, 3, padding=1); nn.Conv2d(8, 8, (2, 4), groups=8)",
+    ),
     "upsampled": Snippet(
         "randn(2, 32, 3, 5)",
         "self.c(F.interpolate(self.b(self.a(F.interpolate(x, scale_factor=2.0))), (18, 20), mode='nearest-exact'))",
@@ -267,6 +273,13 @@ def test_skip_connections_are_gathered_in_the_pass_that_reads_them():
 @pytest.mark.parametrize("name", ["1-D", "norms in fp32, and padding with copies"])
 def test_other_spellings_are_fused_too(name):
     assert not {"conv1d", "conv_transpose1d", "pad", "to", "contiguous"} & set(calls(CASES[name]))
+
+
+def test_a_slice_and_a_padding_are_not_copied():
+    snippet = CASES["split, padded by a call, and pooled to the edge"]
+    graph = rewritten(narrowed(snippet), "half_convolutions depthwise pools", **PLAN)
+    assert not {"pad", "avg_pool2d", "conv2d"} & set(leftovers(graph))
+    assert leftovers(graph).count("contiguous") == 1  # of the result
 
 
 def test_a_dense_block_grows_one_tensor():

@@ -22,7 +22,7 @@ from kopt.synth.graph.sizes import typical
 from kopt.synth.graph.specs import TensorSpec, dtype_of
 from kopt.synth.kernels.conv import depthwise_kernels as kernels
 from kopt.synth.kernels.conv.matching import Convolution, Window, convolution_of
-from kopt.synth.kernels.conv.neighbours import Neighbours, neighbours_of
+from kopt.synth.kernels.conv.neighbours import Neighbours, neighbours_of, with_own_padding
 
 aten = torch.ops.aten
 
@@ -41,7 +41,10 @@ def rewrite(graph: Graph, context: Context) -> None:
 
 def replace(graph: Graph, convolution: Convolution, context: Context) -> bool:
     """Gives the convolution a kernel, if it is depthwise and this seed wants one."""
-    neighbours = neighbours_of(graph, convolution) if _is_depthwise(convolution) else None
+    if not _is_depthwise(convolution):
+        return False
+    convolution = with_own_padding(graph, convolution) if context.channels_last else convolution
+    neighbours = neighbours_of(graph, convolution)
     options = ("own", "library") if context.target.is_gpu else ("library", "own")
     if neighbours is None or context.choose("depthwise", options) != "own":
         return False

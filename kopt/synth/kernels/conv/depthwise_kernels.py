@@ -125,11 +125,18 @@ def launch_depthwise(
 
 
 @triton.jit
+def taps_counted(start, axis, COUNTS_PADDING: tl.constexpr):
+    margin = axis[4] if COUNTS_PADDING else 0
+    return tl.minimum(start + axis[6], axis[1] + margin) - tl.maximum(start, -margin)
+
+
+@triton.jit
 def window_pool(
     x, out, operands, places, channels, sample_stride, down, across, write: tl.constexpr, IS_MAX: tl.constexpr,
-    INDEX: tl.constexpr, OVERLAPS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
+    COUNTS_PADDING: tl.constexpr, INDEX: tl.constexpr, OVERLAPS: tl.constexpr,
+    BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
-    """Of a channels-last tensor. An average counts the padding."""
+    """Of a channels-last tensor."""
     program = tl.program_id(0).to(INDEX)
     place = program // tl.cdiv(channels, BLOCK_C) * BLOCK_P + tl.arange(0, BLOCK_P)[:, None]
     c = program % tl.cdiv(channels, BLOCK_C) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
@@ -145,7 +152,9 @@ def window_pool(
             inside &= place < places
             seen = tl.load(x + (row * down[2] + column * across[2]), inside & (c < channels), empty).to(tl.float32)
             y = maximum(y, seen) if IS_MAX else y + seen
-    write(out, y if IS_MAX else y * (1 / (down[6] * across[6])), place, c, operands)
+    if not IS_MAX:
+        y *= 1 / (taps_counted(top, down, COUNTS_PADDING) * taps_counted(left, across, COUNTS_PADDING))
+    write(out, y, place, c, operands)
 
 
 def launch_window_pool(

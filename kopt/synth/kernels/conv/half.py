@@ -26,7 +26,7 @@ from kopt.synth.kernels.conv import half_kernels as kernels
 from kopt.synth.kernels.conv.half_sources import VECTOR, Source, divides, place_stride, source_of
 from kopt.synth.kernels.conv.half_tiling import HalfTiling
 from kopt.synth.kernels.conv.matching import FORWARD, TRANSPOSED, Convolution, Window, convolution_of
-from kopt.synth.kernels.conv.neighbours import Neighbours, norm_after
+from kopt.synth.kernels.conv.neighbours import Neighbours, norm_after, with_own_padding
 from kopt.synth.kernels.conv.rounding import half_method
 from kopt.synth.rewrites import growing
 from kopt.synth.rewrites import layout as layouts
@@ -120,7 +120,7 @@ def _replace(graph: Graph, convolution: Convolution, context: Context) -> None:
         return  # a gate's few values are not worth packing, and the direct kernel reads them as they are
     # The library pads a few odd channels in a pass of its own, and then spends most of its time on the zeros.
     if method == "own" or channels < VECTOR:
-        padded = convolution if convolution.transposed else _with_own_padding(graph, convolution)
+        padded = _reading_in_place(graph, convolution)
         with graph.before(node):
             source = source_of(graph, padded, context)
         if source is not None:
@@ -130,23 +130,16 @@ def _replace(graph: Graph, convolution: Convolution, context: Context) -> None:
         _separate_bias(graph, convolution)
 
 
-def _with_own_padding(graph: Graph, convolution: Convolution) -> Convolution:
-    """Zeros that a call adds around the input, often on one side only, become the convolution's padding."""
-    pad = convolution.input
-    if not is_call(pad, aten.pad, aten.constant_pad_nd) or not graph.can_delay(pad, graph.output):
-        return convolution
-    named = arguments(pad)
-    amounts = [*named["pad"], *[0] * (2 * convolution.rank - len(named["pad"]))]
-    is_spatial = len(amounts) == 2 * convolution.rank and all(isinstance(each, int) and each >= 0 for each in amounts)
-    if (
-        not is_spatial
-        or named.get("mode", "constant") != "constant"
-        or named["value"]
-        or storages(pad) & graph.written_storages()
-    ):
-        return convolution
-    padding = tuple(own + more for own, more in zip(convolution.padding, amounts[-2::-2], strict=True))
-    return replace(convolution, input=pad.args[0], padding=padding)
+def _reading_in_place(graph: Graph, convolution: Convolution) -> Convolution:
+    """The library needs a copy of a slice of channels, or of a padded image. The kernel needs neither."""
+    copy = convolution.input
+    if is_call(copy, aten.contiguous) and graph.can_delay(copy, graph.output):
+        x, tensor = copy.args[0], value(copy.args[0])
+        is_slice = place_stride(spec_of(tensor)) and always(tensor.storage_offset() % VECTOR == 0)
+        is_padded = tensor.shape[1] % VECTOR and is_call(x, aten.pad, aten.constant_pad_nd)
+        if (is_slice or is_padded) and not storages(copy) & graph.written_storages():
+            convolution = replace(convolution, input=x)
+    return convolution if convolution.transposed else with_own_padding(graph, convolution)
 
 
 def _separate_bias(graph: Graph, convolution: Convolution) -> None:

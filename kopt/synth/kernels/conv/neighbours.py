@@ -6,7 +6,7 @@ next kernel applies as it reads. So the norm's statistics cost no pass over memo
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import fx
@@ -16,7 +16,7 @@ from kopt.synth.codegen.formulas import CASTS, is_pointwise
 from kopt.synth.codegen.pointwise import Chain, epilogue, prologue
 from kopt.synth.codegen.uses import Name, Use
 from kopt.synth.context import Context
-from kopt.synth.graph.ir import Graph, is_call, only_user, storages, value
+from kopt.synth.graph.ir import Graph, arguments, is_call, only_user, storages, value
 from kopt.synth.graph.specs import TensorSpec
 from kopt.synth.kernels.conv import norms
 from kopt.synth.kernels.conv.matching import Convolution
@@ -93,6 +93,25 @@ def neighbours_of(graph: Graph, convolution: Convolution) -> Neighbours | None:
     if not graph.can_delay_all(head.nodes, end) or not (only_mixes_channels or _is_light(head)):
         head = Chain(convolution.input)
     return Neighbours(convolution, head, tail, norm)
+
+
+def with_own_padding(graph: Graph, convolution: Convolution) -> Convolution:
+    """Zeros that a call adds around the input, often on one side only, become the convolution's padding."""
+    pad = convolution.input
+    if not is_call(pad, aten.pad, aten.constant_pad_nd) or not graph.can_delay(pad, graph.output):
+        return convolution
+    named = arguments(pad)
+    amounts = [*named["pad"], *[0] * (2 * convolution.rank - len(named["pad"]))]
+    is_spatial = len(amounts) == 2 * convolution.rank and all(isinstance(each, int) and each >= 0 for each in amounts)
+    if (
+        not is_spatial
+        or named.get("mode", "constant") != "constant"
+        or named["value"]
+        or storages(pad) & graph.written_storages()
+    ):
+        return convolution
+    padding = tuple(own + more for own, more in zip(convolution.padding, amounts[-2::-2], strict=True))
+    return replace(convolution, input=pad.args[0], padding=padding)
 
 
 def norm_after(graph: Graph, source: fx.Node, calls: list[fx.Node]) -> fx.Node | None:

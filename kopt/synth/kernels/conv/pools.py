@@ -29,12 +29,13 @@ def rewrite(graph: Graph, context: Context) -> None:
         return
     for node in graph.find(aten.max_pool2d, aten.avg_pool2d):
         named, x, window = arguments(node), value(node.args[0]), window_of(node)
-        is_plain = is_call(node, aten.max_pool2d) or (
-            (named["count_include_pad"] or not any(window.padding))
-            and not (named["ceil_mode"] or named["divisor_override"])
-        )
         is_channels_last = x.dim() == 4 and x.stride(1) == 1 and x.numel() > 0
-        if is_plain and is_channels_last and x.dtype in FLOATS and math.prod(window.kernel) <= _MOST_TAPS:
+        if (
+            is_channels_last
+            and not named.get("divisor_override")
+            and x.dtype in FLOATS
+            and math.prod(window.kernel) <= _MOST_TAPS
+        ):
             _substitute(graph, node, window, context)
 
 
@@ -57,6 +58,7 @@ def _substitute(graph: Graph, node: fx.Node, window: Window, context: Context) -
         across=across,
         write=write,
         IS_MAX=is_call(node, aten.max_pool2d),
+        COUNTS_PADDING=bool(arguments(node).get("count_include_pad")),
         OVERLAPS=context.target.has_dependent_launch,
         INDEX=use.index_type(node.args[0]),
     )
