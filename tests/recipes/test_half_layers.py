@@ -30,7 +30,7 @@ DECODER = {
     "norm": "RMS",
     "bias": False,
     "sizes": (64, 4, 2, 16, 80),
-    "turn": "halves(self.head_norm(x), angles)",
+    "turn": "torch.cat([x.new_zeros(0), halves(self.head_norm(x), angles)], 2)",  # joined to an empty cache
     "activation": "F.silu(self.gate(x)) * self.up(x)",
     "dtype": "bfloat16",
 }

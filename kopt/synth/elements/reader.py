@@ -55,7 +55,8 @@ def is_widening(node: fx.Node) -> bool:
 
 def only_moves(node: fx.Node) -> bool:
     """Whether each element of its result is one of its first argument's."""
-    return is_call(node, *RESHAPES, *_REPEATS) or is_widening(node)
+    is_lone_part = is_call(node, aten.cat) and len(node.args[0]) == 1  # as when a cache starts empty
+    return is_call(node, *RESHAPES, *_REPEATS) or is_widening(node) or is_lone_part
 
 
 def is_moved_in_each_call(node: fx.Node) -> bool:
