@@ -276,10 +276,10 @@ def test_other_spellings_are_fused_too(name):
 
 
 def test_a_slice_and_a_padding_are_not_copied():
-    snippet = CASES["split, padded by a call, and pooled to the edge"]
-    graph = rewritten(narrowed(snippet), "half_convolutions depthwise pools", **PLAN)
-    assert not {"pad", "avg_pool2d", "conv2d"} & set(leftovers(graph))
-    assert leftovers(graph).count("contiguous") == 1  # of the result
+    snippet = narrowed(CASES["split, padded by a call, and pooled to the edge"])
+    graph = rewritten(snippet, "half_convolutions depthwise pools", **PLAN)
+    left = [node.target.__name__ for node in overhead.device_calls(graph) if node not in graph.launches()]
+    assert left == ["mul.Tensor", "contiguous.default"]  # the latter gives the result its layout
 
 
 def test_a_dense_block_grows_one_tensor():
