@@ -36,6 +36,7 @@ DECODER = {
 }
 ENCODER = {"block": POST_NORM, "attention": sdpa(KEYS), "result": MEAN, "mask": HOLES}
 COUNTED = "self.words(tokens.gather(1, ((kept := (tokens < 25).int()).cumsum(1).int() * kept - kept).long()))"
+COUNTED += " + self.words.weight.index_select(0, mask.flatten()).unflatten(0, mask.shape)"
 CAUSAL = "(at <= at[:, None])"
 
 # The parts of a model, and how many kernels it has. A layer's five come between the embedding's and the last norm's.

@@ -191,9 +191,10 @@ class Reader:
         if is_call(node, aten.embedding):
             row = self._gathered(named["indices"], position[:-1], value(source).shape[0], condition)
             return self.element(source, [row, position[-1]], condition)
-        if is_call(node, aten.gather.default) and position and value(source).dim():
-            size = value(source).shape[named["dim"]]
-            position[named["dim"]] = self._gathered(named["index"], position, size, condition)
+        if is_call(node, aten.gather.default, aten.index_select.default) and position and value(source).dim():
+            dim = named["dim"]
+            chooser = position if is_call(node, aten.gather) else [position[dim]]
+            position[dim] = self._gathered(named["index"], chooser, value(source).shape[dim], condition)
             return self.element(source, position, condition)
         if is_call(node, aten.index.Tensor):
             return self._indexed(node, position, condition)

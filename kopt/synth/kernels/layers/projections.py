@@ -19,7 +19,7 @@ from kopt.synth.graph.ir import Graph, is_view, storages, value
 from kopt.synth.graph.sizes import depends_on_data, is_fixed
 from kopt.synth.kernels.layers.fusion import Fusion, Held, digits_of
 from kopt.synth.kernels.layers.planning import Plan
-from kopt.synth.kernels.layers.stages import SUMS, Part, Rows, Stage
+from kopt.synth.kernels.layers.stages import SUMS, Part, Rows, Stage, producer_of, tensors_in
 from kopt.synth.kernels.matmul.half_tiling import Problem
 from kopt.synth.kernels.matmul.hopper_tiling import is_library_faster
 from kopt.synth.patterns.linears import Linear, linear_of, sharing_input
@@ -91,7 +91,9 @@ def _is_for_the_library(plan: Plan, fusion: Fusion, rows: Rows, context: Context
     if plan.may_skip_rows or not is_normed or not set(fusion.operations) <= {"add", "mul", "cast"}:
         return False
     problem = Problem.of(Stage([], [fusion.part], rows), plan.size(rows.rows), [[]], is_packed=False)
-    return not problem.has_free_rows and is_library_faster(problem, context, leaves_residual=True)
+    makers = map(producer_of, tensors_in([fusion.held[results[0]].value]))
+    follows_norm = any(each and each.plain_norm for each in makers)  # which only an epilogue can apply again
+    return not problem.has_free_rows and is_library_faster(problem, context, row_passes=1 + follows_norm)
 
 
 def _rows_of(graph: Graph, node: fx.Node) -> tuple[Rows, Position] | None:

@@ -40,15 +40,18 @@ def ring_bytes(problem: Problem, context: Context) -> int:
     return min(192 * 1024, context.target.shared_bytes - 1024 - 128 * columns * problem.itemsize)
 
 
-def is_library_faster(problem: Problem, context: Context, *, leaves_residual: bool = False) -> bool:
-    """Its tiles need not be powers of two, so it fills the GPU where ours leave a third of it idle."""
+def is_library_faster(problem: Problem, context: Context, *, row_passes: int = 0) -> bool:
+    """Its tiles need not be powers of two, so it fills the GPU where ours leave a third of it idle.
+
+    `row_passes` counts the norms that would then need kernels of their own.
+    """
     if problem.is_packed or not problem.is_aligned or not suits(problem, context):
         return False
     elements = problem.rows * sum(width for width, *_ in problem.parts)
     library = len(problem.parts) * _LIBRARY_LAUNCH_US + problem.tile_loads
     arithmetic = 2 * elements * problem.depth / (_LIBRARY_FLOPS_A_UNIT * context.units)
     library += max(arithmetic, len(problem.parts) * problem.depth * _LIBRARY_STEP_US / 64)
-    library += _ROW_PASS_US + elements / _ROW_PASS_ELEMENTS if leaves_residual else 0.0
+    library += row_passes * (_ROW_PASS_US + elements / _ROW_PASS_ELEMENTS)
     return library + 1 < _ranked(problem, context)[0][0]
 
 
