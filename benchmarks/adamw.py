@@ -22,7 +22,7 @@ from kopt.judge.task import tasks
 from kopt.records import Task
 from kopt.synth.training.planner import TrainingPlanner
 
-WORDS, BATCH, LENGTH = 1024, 4, 32
+WORDS, BATCH, LENGTH = 1024, 4, 64
 SMALL = f"""
 
 def get_inputs():
