@@ -243,7 +243,9 @@ class Planner:
             except NotCapturable as error:
                 yield Seed(origin, None, f"The forward pass cannot be traced: {error}")
                 return
-            yield Seed(f"{origin}+graph" if replayed else origin, source, note, example, rank + _LATER * position)
+            # Where launches are the likely cost, the form that pays for each of them goes after every variant.
+            later = position * (_LATER if replayed else _VARIANTS)
+            yield Seed(f"{origin}+graph" if replayed else origin, source, note, example, rank + later)
 
     def _fault_notes(self, rewritten: Rewritten) -> Iterator[Seed]:
         for name, error in rewritten.faults:
