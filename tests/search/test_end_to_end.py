@@ -12,7 +12,8 @@ from tests.engine.fakes import kernel, make_task
 from tests.search.harness import Workers, code, judge, outcome_of
 
 EXPECTED_ORIGIN = {
-    "auto": "llm:rescue",
+    "auto": "llm:de",
+    "regions": "llm:de",
     "hill": "llm:hill",
     "ga": "llm:ga",
     "de": "llm:de",

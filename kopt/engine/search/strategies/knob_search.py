@@ -179,9 +179,10 @@ class KnobSearch:
             proposal = self._by_method(tuners[0], rng)
         if proposal is None and is_owed:
             proposal = self._combination(rng)
-        return proposal or guided(
-            session, rng, [each for each in tuners if each.is_blind and self._is_due(each, tuners)]
-        )
+        blind = [each for each in tuners if each.is_blind and self._is_due(each, tuners)]
+        if (proposal := proposal or guided(session, rng, blind)) is None:
+            session.trials_owed = 0  # there is nothing to spend them on, and sweeps may be waiting for that
+        return proposal
 
     def _is_due(self, tuner: Tuner, tuners: Sequence[Tuner]) -> bool:
         return self._session.portfolio.can_win(tuner) or all(each.is_blind or not each.has_moves for each in tuners)
