@@ -23,6 +23,7 @@ _ALIGNMENT = 16  # bytes; cuBLAS has its fast kernels only for rows that start a
 _WORTH_PADDING = 64  # multiply-adds for each element that has to be copied in the call
 _FEW_ROWS = 8
 _SMALL_MATMUL = 2**24  # multiply-adds
+_WORTH_ONEDNN = 2**21  # likewise: each of its calls takes some microseconds longer to start
 _BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -104,6 +105,25 @@ def widen_on_cpu(graph: Graph, context: Context) -> None:
                 graph.replace(node, graph.call(aten.to.dtype, graph.call(node.target, *args, **kwargs), dtype))
     if "library type" in context.offered:
         simplify(graph)  # projections share their input
+
+
+def choose_linears_on_cpu(graph: Graph, context: Context) -> None:
+    """PyTorch gives fp32 matmuls to its BLAS. On AMD's processors that runs at less than half of oneDNN's rate."""
+    if context.target.is_gpu or not torch.backends.mkldnn.is_available():
+        return
+    for node in graph.find(aten.linear):
+        source, weight, bias = (arguments(node)[name] for name in ("input", "weight", "bias"))
+        given = [value(each) for each in (source, weight, bias) if each is not None]
+        is_plain = all(each.dtype == torch.float32 and each.is_contiguous() for each in given)
+        if not is_plain or [each.dim() for each in given[1:]] not in ([2], [2, 1]) or graph.is_weight(node):
+            continue
+        rows = typical(math.prod(value(source).shape[:-1]))
+        is_large = rows >= _FEW_ROWS and rows * typical(value(weight).numel()) >= _WORTH_ONEDNN
+        is_whole = smallest(value(node).numel()) > 0 and (bias is None or len(value(bias)) == len(value(weight)))
+        if is_large and is_whole and context.choose("linear layers", ("oneDNN", "BLAS")) == "oneDNN":
+            with graph.before(node):
+                call = torch.ops.mkldnn._linear_pointwise.default
+                graph.replace(node, graph.call(call, source, weight, bias, "none", [], ""))
 
 
 def choose_attention(graph: Graph, context: Context) -> None:

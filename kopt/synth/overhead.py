@@ -10,7 +10,7 @@ from torch import fx
 from kopt.synth.codegen.emit import calls_of
 from kopt.synth.graph.ir import Graph, is_call, is_view, reads_data, value
 from kopt.synth.graph.launcher import Launch
-from kopt.synth.graph.shapes import ATTENTIONS, CONVOLUTIONS, MATMULS, RECURRENT, leaves_of
+from kopt.synth.graph.shapes import ATTENTIONS, CONVOLUTIONS, MATMULS, RECURRENT, is_onednn_call, leaves_of
 from kopt.synth.graph.sizes import depends_on_data, typical
 
 aten = torch.ops.aten
@@ -31,7 +31,7 @@ def device_calls(graph: Graph) -> list[fx.Node]:
 
 def is_library_call(node: fx.Node) -> bool:
     """Whether Inductor leaves it to a library too."""
-    return is_call(node, *MATMULS, *CONVOLUTIONS, *ATTENTIONS, *RECURRENT)
+    return is_onednn_call(node) or is_call(node, *MATMULS, *CONVOLUTIONS, *ATTENTIONS, *RECURRENT)
 
 
 def ways_to_launch(graph: Graph, arithmetic_s: float, lifted_launches: int | None = None) -> list[bool]:

@@ -72,5 +72,6 @@ RECIPES = (
     Recipe("pointwise_runs", pointwise_runs.rewrite),
     Recipe("concatenation", concatenation.rewrite),
     Recipe("counters", counters.rewrite),
+    Recipe("library_linears", library_calls.choose_linears_on_cpu, built_in=True),
     Recipe("library_attention", library_calls.choose_attention, built_in=True),
 )

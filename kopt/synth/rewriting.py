@@ -95,7 +95,7 @@ def rewrite(original: Graph, recipes: Sequence[Recipe], context: Context) -> Rew
 def _as_reported(error: Exception, graph: Graph) -> Exception:
     """A free size also stops a recipe that hashes it, or that writes it into code which does not take it."""
     if isinstance(error, TypeError | NameError) and any(sizes_in(node.meta.get("val")) for node in graph.fx.nodes):
-        return NeedsFixedSize(str(error))
+        return NeedsFixedSize("it takes no range of sizes")
     return error
 
 

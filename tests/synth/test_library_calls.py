@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from kopt.hw import cpu
 from kopt.records.target import target_of
 from kopt.synth.codegen.emit import calls_of
 from kopt.synth.context import Context
@@ -95,6 +96,18 @@ def test_a_cpu_multiplies_many_rows_in_fp32_and_few_in_their_own_type():
     assert [value(node).itemsize for node in graph.find(aten.linear)] == [4, 4, 2]
     assert sum(is_call(node, aten.to) for node in calls_of(graph)) == 3  # the input once, and two results
     assert_agrees(seed_of(source, ["widening"], chosen=chosen)[0], tolerance=1e-2)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_cpu_gives_large_linear_layers_to_onednn(compiled):
+    cpu.activate()
+    init = "self.a, self.b = nn.Linear(512, 301), nn.Linear(301, 512, bias=False)"
+    forward = "return (self.b(self.a(x * 2).relu()) + x).tanh(), self.a(x[0, 0])"
+    source = ranged(forward, [(1, 1, 512), (3, 9, 512), (5, 20, 512)], init=init)
+    seed, _ = seed_of(source, ["library_linears"], compiled=compiled)
+    assert "mkldnn._linear_pointwise" in seed
+    assert_agrees(seed)
 
 
 @pytest.mark.gpu

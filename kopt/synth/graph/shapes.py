@@ -80,6 +80,10 @@ def inner_operators(target: Any, args: Any, kwargs: Any) -> list[Any]:
     return expansion.met[1:]
 
 
+def is_onednn_call(node: Any) -> bool:
+    return getattr(node.target, "namespace", "") == "mkldnn"
+
+
 def leaves_of(item: Any) -> list[Any]:
     """Of a call's arguments or its result."""
     if isinstance(item, list | tuple | dict):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections import Counter
@@ -23,7 +24,7 @@ from kopt.synth.graph.capture import new_fake_mode
 from kopt.synth.graph.domain import Guard, symbol_of
 from kopt.synth.graph.ir import Graph, arguments, is_call, is_view, nodes_in, value
 from kopt.synth.graph.launcher import Launch
-from kopt.synth.graph.shapes import ATTENTIONS, leaves_of, sizes_in
+from kopt.synth.graph.shapes import ATTENTIONS, is_onednn_call, leaves_of, sizes_in
 from kopt.synth.graph.sizes import SYMBOLIC, Formula, SizeEnv, expression_of, general_answer
 
 aten = torch.ops.aten
@@ -54,6 +55,7 @@ _SETTINGS = {
     "triton.unique_kernel_names": True,
     "triton.autotune_at_compile_time": False,
 }
+_STAND_INS = "kopt_onednn"
 _OPERATOR_NUMBERS = itertools.count()
 
 
@@ -82,7 +84,7 @@ def generate(graph: Graph, settings: Mapping[str, Any], example: Sizes | None = 
     env = graph.sizes.again(example)
 
     def stop_at_code(lowered: GraphLowering) -> None:
-        code = lowered.codegen()[0].value
+        code = lowered.codegen()[0].value.replace(f"{_STAND_INS}.linear.", "mkldnn._linear_pointwise.")
         raise _Finished(code, dict(lowered.constants), lowered.num_channels_last_conv > 0)
 
     def select_convolution(*args: Any, select: Any = torch._C._select_conv_backend, **kwargs: Any) -> Any:
@@ -182,13 +184,25 @@ def _as_module(
         elif node.target is torch.Tensor.tolist:
             copies[node] = twin.call_method("tolist", (copies[node.args[0]],))
         else:
-            copies[node] = twin.call_function(node.target, *fx.node.map_aggregate((node.args, node.kwargs), copied))
+            target = _stand_in_for(node.target) if is_onednn_call(node) else node.target
+            copies[node] = twin.call_function(target, *fx.node.map_aggregate((node.args, node.kwargs), copied))
         if node in masks:
             strides = fx.node.map_aggregate(list(value(node).stride()), copied)
             copies[node] = twin.call_function(inductor_prims.force_stride_order, (copies[node], strides))
     calls = (node for node in copies if not is_given(node) and isinstance(node.target, torch._ops.OpOverload))
     names = {(copies[node].args[0] if node in masks else copies[node]).name: node for node in calls}
     return fx.GraphModule(torch.nn.Module(), twin), [*sizes, *inputs], names
+
+
+@functools.cache
+def _stand_in_for(linear: Any) -> Any:
+    """Inductor takes oneDNN's own operator for one that it has made, and requires frozen weights of it."""
+    name = f"{_STAND_INS}::linear"
+    torch.library.define(name, "(" + str(linear._schema).partition("(")[2])
+    torch.library.register_fake(name, lambda source, weight, *_: source.new_empty(*source.shape[:-1], len(weight)))
+    stand_in = getattr(torch.ops, _STAND_INS).linear.default
+    lowering.make_fallback(stand_in, layout_constraint=lowering.require_contiguous, warn=False)
+    return stand_in
 
 
 def _shared_masks(graph: Graph) -> set[fx.Node]:
