@@ -150,6 +150,15 @@ def test_the_graph_that_was_used_longest_ago_makes_room(device, monkeypatch):
     assert [call(3) for _ in range(module._CALLS_TO_EVICT)][-1] == [1, 3]
 
 
+def test_of_many_shapes_only_those_that_come_again_are_recorded(device, monkeypatch):
+    monkeypatch.setattr(module, "_FEW_SHAPES", 1)
+    replay, kept = Replay(device), []
+    for size in 1, 2, 3, 2:
+        kept.append(x := torch.randn(size, device=device))
+        torch.testing.assert_close(replay.run(size, lambda x: [x + 1], [x])[0], x + 1)
+    assert [key for key, _ in replay.graphs] == [1, 2]
+
+
 def test_the_pool_starts_afresh_when_it_outgrows_its_bound(device, monkeypatch):
     monkeypatch.setattr(module, "_POOL_BYTES", 0)
     replay, counts = Replay(device), []

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 _MOST_GRAPHS = 512  # of one Replay
+_FEW_SHAPES = 8  # are recorded when they first come; of more, as a growing cache has, many never come again
 _MOST_DIRECT_GRAPHS = 4  # of one shape
 _CALLS_TO_EVICT = 8  # a shape that has come so often takes the place of the graph that was used longest ago
 _CALLS_TO_MOVE = 4  # likewise for costly inputs that have come so often in a row at new addresses
@@ -235,7 +236,7 @@ class Replay:
                 addresses = (*map(torch.Tensor.data_ptr, inputs),)
                 costly = _costly(inputs, addresses, written)
                 self.recent.extend([(key, addresses), (key, costly)])
-                if not any(costly) and len(self.graphs) < _MOST_GRAPHS:
+                if not any(costly) and len(self.calls) <= _FEW_SHAPES and len(self.graphs) < _MOST_GRAPHS:
                     self.record((key, costly), function, inputs, pauses)
 
     def choose(
