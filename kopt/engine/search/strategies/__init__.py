@@ -10,7 +10,6 @@ from kopt.errors import InputError
 # The module of each. They load on demand, since they bring numpy and the prompts with them.
 _MODULES = {
     "auto": "automatic",
-    "regions": "automatic",
     "hill": "evolve",
     "ga": "evolve",
     "de": "evolve",
@@ -19,6 +18,7 @@ _MODULES = {
     "hybrid": "staged",
     "adaptive": "staged",
     "route": "routing",
+    "regions": "automatic",
 }
 NAMES = tuple(_MODULES)
 
