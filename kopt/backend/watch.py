@@ -235,6 +235,10 @@ def _is_settled(guard: Any, value: Any) -> bool:
     kind = _kind(guard)
     if kind in _OF_IDENTITY or (kind == "EQUALS_MATCH" and _is_constant(value)):
         return True
+    if kind == "NO_HASATTR" and isinstance(value, nn.Module):  # each would raise an AttributeError, which is slow
+        name, own = re.search(r", '(\w+)'\)", guard.verbose_code_parts()[0]), type(value)
+        is_plain = own.__getattribute__ in _PLAIN_LOOKUPS and own.__getattr__ is nn.Module.__getattr__
+        return is_plain and name is not None and _inherited(name[1], own) is _MISSING
     return kind in _OF_ENTRIES and type(value) in (dict, collections.OrderedDict, tuple)
 
 

@@ -35,7 +35,7 @@ class Stepper(nn.Module):
     def forward(self, x, cache, *, is_negative=False):
         for slot in cache.slots:
             x = slot.values.mul_(slot.gain).add_(self.linear(x)).mean(1).tanh()
-        return -x if is_negative else x
+        return -x if is_negative or hasattr(self, "sign") else x
 
 
 @pytest.fixture(scope="module")
@@ -81,8 +81,13 @@ def test_a_change_to_a_cache_is_followed(model, name):
         step(model, *caches)
 
 
-def test_another_flag_is_followed_and_a_dropped_cache_freed(model):
+def test_a_new_attribute_and_another_flag_are_followed_and_a_dropped_cache_freed(model):
     caches = Cache(), Cache()
+    for _ in range(4):
+        step(model, *caches)
+    model.register_buffer("sign", torch.ones(1))
+    step(model, *caches)
+    del model.sign
     for is_negative in [False] * 6 + [True] + [False] * 3:
         step(model, *caches, is_negative=is_negative)
     assert repeats(model)
