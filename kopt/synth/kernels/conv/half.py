@@ -252,6 +252,8 @@ def _substitute(graph: Graph, convolution: Convolution, source: Source, context:
         MOST_BOX=most_box,
         BOUNDED=tuple(bool(source.phases) or _can_leave(*each) for each in axes),
     )
+    # Rows of whole vectors, since a concatenation's next part may lie right beside each.
+    can_store_boxes = source.groups == 1 and not source.phases and dtype_of(layout) in HALVES and outputs % VECTOR == 0
     summary = "Applies the epilogue to the parts of a split sum, or to the library's result."
     partials = use.call(
         kernels.launch_half_convolution,
@@ -267,9 +269,7 @@ def _substitute(graph: Graph, convolution: Convolution, source: Source, context:
         boxed_input=boxed_input,
         most_box=most_box,
         window=astuple(convolution.window),
-        place_stride=place_stride(layout)
-        if source.groups == 1 and not source.phases and dtype_of(layout) in HALVES
-        else 0,
+        place_stride=place_stride(layout) if can_store_boxes else 0,
         per_sample=per_sample,
         takes_moments=norm is not None,
     )
