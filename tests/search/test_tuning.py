@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 from kopt.engine.search import strategies
+from kopt.engine.search.strategies.knob_search import KnobSearch
 from kopt.engine.search.tuning import Tuner
 from kopt.records import Failure, Measurement, PointTiming, Reason, Seed, geometric_mean
 from kopt.records.sweep import KernelTime
@@ -274,3 +275,14 @@ def test_a_bug_in_the_tuner_costs_only_the_tuning(tmp_path, monkeypatch):
     outcome = tune(tmp_path, Landscape({"mm": 1.0}), [source_of(["mm"], tag) for tag in "ab"], seed_gap_s=30)
     assert len(outcome.trials) == 2 and outcome.record.status == "done"
     assert "ZeroDivisionError" in (tmp_path / "kopt.log").read_text()
+
+
+def test_sweeps_do_not_wait_for_trials_that_cannot_be_bred(tmp_path, monkeypatch):
+    start = KnobSearch.run
+
+    def run_in_debt(search):  # as after the first tuning of several replies
+        search._session.trials_owed = 9
+        return start(search)
+
+    monkeypatch.setattr(KnobSearch, "run", run_in_debt)
+    assert len(tune(tmp_path, Landscape({"mm": 1.0}), [source_of(["mm"])], trials=5, time_limit=60).trials) == 5
