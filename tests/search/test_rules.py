@@ -83,7 +83,7 @@ def test_bad_settings_are_refused(table):
 
 
 def test_an_unknown_strategy_is_told_the_choices():
-    with pytest.raises(InputError, match="auto, regions, hill, ga, de, search, analysis, hybrid, adaptive, route"):
+    with pytest.raises(InputError, match="auto, hill, ga, de, search, analysis, hybrid, adaptive, route"):
         strategies.get("anneal")
 
 
