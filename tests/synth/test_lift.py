@@ -198,8 +198,9 @@ def test_repeated_layers_are_compiled_once_and_keep_their_own_weights_and_buffer
         source = ranged(forward, shapes, init=init)
         return lift(graph_of(source, device), source, share_layers=True)
 
-    shallow, deep = lifted_with(7), lifted_with(14)
+    shallow, deep = lifted_with(7), lifted_with(36)
     assert shallow.shares_layers and len(shallow.kernels) == len(deep.kernels)
+    assert deep.draft.source().count("def layer") == 1
     assert deep.draft.source().count("torch.addmm") + deep.draft.source().count("torch.mm") <= 6
     assert_agrees(deep.draft.source(), device, tolerance=1e-4)
 

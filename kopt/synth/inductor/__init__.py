@@ -23,7 +23,7 @@ from kopt.synth.graph.specs import spec_of
 from kopt.synth.inductor.indices import refuse_negative_indices
 from kopt.synth.inductor.inductor import NotLiftable, generate
 from kopt.synth.inductor.kernel import Kernel
-from kopt.synth.inductor.repeats import Run, find_repeats
+from kopt.synth.inductor.repeats import LAYER, Run, find_repeats
 from kopt.synth.inductor.wrapper import WrapperLifter
 
 __all__ = ["Lifted", "NotLiftable", "lift"]
@@ -104,7 +104,7 @@ class _Lifter:
             f"{strided}({text}, {emit_size(each)}), " for text, each in zip(draft.results, strides, strict=True)
         )
         lines = [f'"""Runs {len(runs)} times, on other weights each time."""', *draft.lines, f"return ({results})"]
-        launcher = Launcher("layer", function_text("layer", parameters, lines), sizes=symbols)
+        launcher = Launcher(LAYER, function_text(LAYER, parameters, lines), sizes=symbols)
         replaced: dict[fx.Node, fx.Node] = {}
         for run in runs:
             run.replace(graph, launcher, replaced)

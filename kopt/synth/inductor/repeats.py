@@ -21,6 +21,7 @@ from kopt.synth.graph.shapes import CONVOLUTIONS, MATMULS, layout_key, leaves_of
 from kopt.synth.graph.sizes import depends_on_data, typical
 from kopt.synth.graph.specs import spec_of
 
+LAYER = "layer"  # the launcher that runs become
 _FEWEST_SPARED = 60  # calls; a further run of Inductor costs about as much as a quarter of these
 _MOST_ALIKE = 4  # library calls of one shape in a run, by the last of which it can be found
 
@@ -64,12 +65,14 @@ def find_repeats(graph: Graph) -> list[Run]:
     numbers: dict[str, int] = {}
     kinds = {node: numbers.setdefault(kind_of(node), len(numbers)) for node in calls}
     written = graph.written_storages()
+    shared = {node for node in graph.launches() if node.target.launcher.name == LAYER}  # these repeat too
     choices = []
     for ends in _ways_to_cut(calls, kinds):
         alike: dict[Hashable, list[Run]] = defaultdict(list)
         for start, end in itertools.pairwise(ends):
-            run = _run_of(calls[start:end])
-            alike[form_of(run, kinds)].append(run)
+            if shared.isdisjoint(calls[start:end]):
+                run = _run_of(calls[start:end])
+                alike[form_of(run, kinds)].append(run)
         choices += [runs for runs in alike.values() if _spared(runs) >= _FEWEST_SPARED]
     choices.sort(key=lambda runs: (-_spared(runs), sum(map(bytes_of, runs[0].outputs))))
     return next((runs for runs in choices if all(_stands_alone(run, written) for run in runs)), [])
