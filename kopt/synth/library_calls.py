@@ -118,7 +118,7 @@ def choose_linears_on_cpu(graph: Graph, context: Context) -> None:
         if not is_plain or [each.dim() for each in given[1:]] not in ([2], [2, 1]) or graph.is_weight(node):
             continue
         rows = typical(math.prod(value(source).shape[:-1]))
-        is_large = rows >= _FEW_ROWS and rows * typical(value(weight).numel()) >= _WORTH_ONEDNN
+        is_large = max(rows, _FEW_ROWS) * typical(value(weight).numel()) >= _WORTH_ONEDNN  # few rows wait for memory
         is_whole = smallest(value(node).numel()) > 0 and (bias is None or len(value(bias)) == len(value(weight)))
         if is_large and is_whole and context.choose("linear layers", ("oneDNN", "BLAS")) == "oneDNN":
             with graph.before(node):

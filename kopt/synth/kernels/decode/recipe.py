@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kopt.synth.context import Context
-from kopt.synth.graph.ir import Graph
+from kopt.synth.graph.ir import Graph, value
 from kopt.synth.kernels.decode import attention, launches, projections
 from kopt.synth.kernels.decode.late_writes import write_last
 from kopt.synth.kernels.decode.lengths import advance_lengths_last
 from kopt.synth.patterns.attention import ANCHORS, Attention, attention_at
 from kopt.synth.patterns.linears import LINEARS, linear_of
 from kopt.synth.patterns.norms import find_norms
+
+_LARGE_ON_CPU = 2**16  # weights; a CPU's libraries stream more than these faster than the kernels do
 
 
 def rewrite(graph: Graph, context: Context) -> None:
@@ -23,7 +25,9 @@ def rewrite(graph: Graph, context: Context) -> None:
     later = projections.after_many_tokens(graph)
     for node in graph.find(*LINEARS):
         if node not in later and (linear := linear_of(node)) and projections.is_decoding(graph, linear):
-            launches.substitute(graph, projections.projection_at(graph, linear), context)
+            is_library_faster = not context.target.is_gpu and value(linear.weight).numel() >= _LARGE_ON_CPU
+            if not is_library_faster or context.choose("projections", ("library", "fused")) == "fused":
+                launches.substitute(graph, projections.projection_at(graph, linear), context)
     for norm in find_norms(graph).values() if graph.edits > edits else ():
         if not norm.result._erased and projections.has_few_rows(norm.result):
             launches.substitute_norm(graph, norm, context)
