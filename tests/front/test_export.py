@@ -110,7 +110,8 @@ def test_with_no_winner_it_holds_the_original_and_says_so(tmp_path):
 
 
 @pytest.mark.slow
-def test_neighbours_and_data_files_are_found_from_any_folder(tmp_path):
+def test_neighbours_and_data_files_are_found_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)  # as the judge has it; the exported file runs without
     (tmp_path / "neighbour_of_task.py").write_text("ONE = 1\n")
     (tmp_path / "two.txt").write_text("2")
     original = "import pathlib, torch\nfrom neighbour_of_task import ONE\n"
