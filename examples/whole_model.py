@@ -2,53 +2,33 @@
 
     python examples/whole_model.py
 
-It needs `transformers`, and downloads 90 MB. A second run finds the kernels, and starts at `kopt.apply`.
+It needs `transformers`, downloads 90 MB, and takes a few minutes on a CPU. Without `compare=False` it also times
+torch.compile, which takes some minutes more.
 """
-
-from pathlib import Path
 
 import torch
 from transformers import AutoModel, AutoTokenizer
 
 import kopt
 
-NAME = "sentence-transformers/all-MiniLM-L6-v2"
-KERNELS = Path("runs/minilm-kernels")
-DEVICE, DTYPE = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
-EXAMPLES = [
-    ["A cat sleeps on the warm windowsill.", "Stocks fell."],
-    ["The train to the coast leaves at nine, and it stops in every village on the way.", "Tea?", "It may rain."],
-]
-
-tokenizer = AutoTokenizer.from_pretrained(NAME)
+name = "sentence-transformers/all-MiniLM-L6-v2"
+device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
+tokenizer = AutoTokenizer.from_pretrained(name)
 
 
 def load():
-    return AutoModel.from_pretrained(NAME, dtype=DTYPE).to(DEVICE)
+    return AutoModel.from_pretrained(name, dtype=dtype).to(device)
 
 
 @torch.no_grad()
-def embed(model, texts):
-    batch = tokenizer(texts, padding=True, return_tensors="pt").to(DEVICE)
-    tokens = model(**batch).last_hidden_state * batch["attention_mask"][..., None]
-    return torch.nn.functional.normalize(tokens.sum(1))
+def encode(model, texts):
+    return model(**tokenizer(texts, padding=True, return_tensors="pt").to(device)).last_hidden_state
 
 
-def main():
-    if not KERNELS.exists():
-        # Without compare=False it also times torch.compile, which takes minutes to compile on a small machine.
-        result = kopt.optimize_model(
-            load(), lambda m: [embed(m, each) for each in EXAMPLES], time_limit=60, compare=False
-        )
-        result.save(KERNELS)
+examples = [["A cat sleeps on the windowsill.", "Stocks fell."], ["The train leaves at nine, and is often late."] * 6]
+result = kopt.optimize_model(load(), lambda m: [encode(m, each) for each in examples], time_limit=60, compare=False)
+result.save("runs/kernels")  # text only, to be committed
 
-    model = kopt.apply(load(), KERNELS)
-    texts = ["Where is my kitten napping?", "Your cat is asleep by the window.", "Shares dropped sharply.", "Hello!"]
-    found = embed(model, texts)
-    print(f"Similarity to the first text: {(found @ found[0]).tolist()}")
-    print(f"Greatest difference from the original: {(found - embed(load(), texts)).abs().max():.1e}")
-    print(kopt.stats(model))
-
-
-if __name__ == "__main__":
-    main()
+model = kopt.apply(load(), "runs/kernels")  # in any process, with any weights
+texts = ["Where is my kitten?", "Shares dropped sharply after the announcement.", "Hello!"]  # a new shape
+print((encode(model, texts) - encode(load(), texts)).abs().max(), kopt.stats(model))

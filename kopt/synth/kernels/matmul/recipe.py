@@ -19,6 +19,7 @@ from kopt.synth.rewrites.concatenation import layout_for
 _SPLIT_FLOPS = 2**30  # below this, the extra launch costs more than tensor cores save
 _SPLIT_WEIGHTS = 2**22
 _CPU_FLOPS = 2**24  # above this, a CPU's BLAS gains more than fusion does
+_CPU_ROWS, _CPU_WEIGHTS = 8, 2**16  # with fewer rows and more weights it waits for memory, which libraries do best
 
 
 def rewrite(graph: Graph, context: Context) -> None:
@@ -37,6 +38,7 @@ def rewrite(graph: Graph, context: Context) -> None:
 def _method(graph: Graph, matmul: Matmul, tail: Chain, context: Context) -> str:
     if not context.target.has_tensor_cores:
         is_small = matmul.flops <= _CPU_FLOPS and bool(tail.nodes)
+        is_small = is_small and (matmul.m >= _CPU_ROWS or matmul.b.elements < _CPU_WEIGHTS)
         return context.choose("matmuls", ("fused", "library") if is_small else ("library", "fused"))
     is_packed = graph.is_weight(matmul.b.chain.result)
     # Splitting moves 12 bytes an element, which only a matmul that reuses its operands repays.
