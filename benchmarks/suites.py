@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import signal
 import statistics
 import subprocess
 import sys
@@ -19,7 +20,10 @@ def optimise(tasks: list[Path], out: Path, options: argparse.Namespace, *flags: 
     command = [sys.executable, "-m", "kopt", "run", *map(str, tasks), "--out", str(out), "--proposer", "builtin"]
     command += ["--library", "off", *flags]
     command += ["--time-limit", str(options.time_limit), "--device", options.device]
+    # Ctrl-C reaches kopt too, which then audits what it has and writes its reports.
+    usual = signal.signal(signal.SIGINT, lambda *_: None)
     subprocess.run(command, stdout=sys.stderr, check=False)
+    signal.signal(signal.SIGINT, usual)
     return reports_in(out)
 
 
