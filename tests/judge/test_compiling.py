@@ -1,10 +1,15 @@
 """Workers are born with their task's libraries, and each kernel is compiled once."""
 
+from types import SimpleNamespace
+
 import pytest
+from triton.compiler.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
 
 from kopt.engine.pools.local.processes import Worker
 from kopt.hw.worker.messages import Compiled
-from kopt.records import Candidate, Measurement, Task
+from kopt.judge.candidate.building import Builder, Launch
+from kopt.records import Candidate, Device, Measurement, Task
 from kopt.source.libraries import library_names
 from tests.judge.bench import python
 
@@ -92,3 +97,10 @@ def test_the_names_of_libraries_are_read_from_a_task_and_its_neighbours(tmp_path
 
     (tmp_path / "parts.py").write_text("from os import environ\nenviron['HF_HOME'] = '/models'\n")
     assert library_names(Task("task", str(tmp_path / "task.py"), source)) == ()
+
+
+@pytest.mark.parametrize("kind", [ASTSource, GluonASTSource])
+def test_looking_for_missing_kernels_compiles_none(tmp_path, kind):
+    source, options = SimpleNamespace(hash=lambda: "text"), SimpleNamespace(hash=lambda: "+options")
+    launch = Launch("kernel", lambda: kind.make_ir(source, None, options, None, None, None), False)
+    assert Builder(Device("cpu", "any"), str(tmp_path)).missing([launch]) == [(launch, "text+options")]

@@ -22,6 +22,7 @@ import msgspec
 import triton
 from triton.compiler.compiler import ASTSource
 from triton.compiler.errors import CompilationError
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime import build
 
 from kopt.hw.worker.messages import KernelFault
@@ -59,6 +60,7 @@ class Builder:
         missing: dict[object, tuple[Launch, str]] = {}
         with (
             mock.patch.object(ASTSource, "make_ir", kernel_is_missing),
+            mock.patch.object(GluonASTSource, "make_ir", kernel_is_missing),
             mock.patch.object(build, "_build", launcher_is_missing),
         ):
             for launch in launches:

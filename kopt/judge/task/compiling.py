@@ -8,6 +8,7 @@ from typing import Any
 
 from torch._dynamo.callback import callback_handler
 from triton.compiler.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime import build
 from triton.runtime.jit import JITFunction
 
@@ -55,7 +56,8 @@ def report_compiles(notify: Callable[[bool], None]) -> None:
 
         setattr(owner, name, hooked)
 
-    hook(ASTSource, "make_ir", starts=True)  # reached only when the cache has nothing
+    for source in (ASTSource, GluonASTSource):
+        hook(source, "make_ir", starts=True)  # reached only when the cache has nothing
     hook(JITFunction, "_do_compile", ends=True)
     hook(build, "_build", starts=True, ends=True)  # the C launcher of a GPU kernel
     callback_handler.register_start_callback(lambda _: note_dynamo(True))

@@ -87,6 +87,7 @@ class LocalEvaluator:
         judge.fill_spares()
         is_lazy = self._pool.lazy_baselines
         resident, peak = self._needs(judge)
+        resident -= _PROCESS_BYTES[placement.device.kind] * 3 // 4  # a second referee is one process of the four
         has_room = placement.memory.fits(resident, 2 * peak)
         goes_ahead = self._pool.goes_ahead and self._task.kind == "module" and not is_lazy and has_room
         goes_ahead &= self._task.against_compile
