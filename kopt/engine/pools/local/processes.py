@@ -38,6 +38,7 @@ _PHASES: dict[type, str] = {
     messages.Preload: "importing the task's libraries",
     messages.Survey: "loading the task",
     messages.Prepare: "checking the task",
+    messages.TryShape: "trying the original at other shapes",
     messages.TimeBaselines: "timing baselines",
 }
 
