@@ -27,6 +27,12 @@ TUNABLE = {
     "a cap that a loop makes up for": (
         f"{LOOPING}def twice(x):\n    total_kernel[(1,)](x, x, len(x), min(triton.next_power_of_2(len(x)), 256))"
     ),
+    "a kernel that is chosen at the call": (
+        "@triton.jit\ndef idle_kernel(x, y, n, BLOCK: tl.constexpr):\n"
+        "    tl.store(y + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), 0)\n"
+        "def twice(x, idle=False):\n    chosen = idle_kernel if idle else twice_kernel\n"
+        "    chosen[(triton.cdiv(len(x), 256),)](x, x, len(x), 256)"
+    ),
     "a compiled handle": (
         "def twice(x):\n    compiled = twice_kernel.warmup(x, x, len(x), BLOCK=256, grid=(1,))\n"
         "    compiled[(triton.cdiv(len(x), 256), 1, 1)](x, x, len(x), 256)"

@@ -92,7 +92,7 @@ def hints_for(file: File, found: Findings, seen: Sequence[SeenLaunch]) -> Hints:
         launch = site.launch
         lines = (0, *range(launch.call.lineno, (launch.call.end_lineno or 0) + 1))
         own = [
-            each for each in seen if each.kernel == launch.kernel.name and (each.line in lines or not launch.is_direct)
+            each for each in seen if each.kernel in launch.kernel_names and (each.line in lines or not launch.is_direct)
         ]
         live = set()
         for knob in (*site.absent, *(use.knob for use in site.uses)):
@@ -125,12 +125,15 @@ def _sites(file: File, found: Findings, fixed: set[ast.Constant]) -> list[_Site]
         arguments, complete = arguments_of(file, launch)
         site.uses += _constant_uses(file, launch, site.name, usage, arguments, fixed)
         knobs = [
-            Knob(site.name, size, "block", 0, (name,), (), usage.has_dot) for size in _free_sizes(file, launch, usage)
+            Knob(site.name, size, "block", 0, launch.kernel_names, (), usage.has_dot)
+            for size in _free_sizes(file, launch, usage)
         ]
         for option, default in TRITON_DEFAULTS.items():
             kind: Kind = "warps" if option == "num_warps" else "stages"
             matters = kind == "warps" or usage.has_loop
-            knobs.append(knob := Knob(site.name, option, kind, default, (name,), (), usage.has_dot, matters))
+            knobs.append(
+                knob := Knob(site.name, option, kind, default, launch.kernel_names, (), usage.has_dot, matters)
+            )
             if option in arguments:
                 site.uses += _uses_of(knob, _literals(file, arguments[option]))
             elif complete and (kind == "warps" or (usage.has_loop and usage.has_dot)):
@@ -226,7 +229,7 @@ def _constant_uses(
             # A later kernel may gather a tiled kernel's parts, and take their size without stepping by it.
             fixed.update(literals if kind_by_name(name) is None or name in usage.grid_steps else ())
             continue
-        knob = Knob(site, name, kind, 0, (launch.kernel.name,), (), usage.has_dot)
+        knob = Knob(site, name, kind, 0, launch.kernel_names, (), usage.has_dot)
         passed_again = (bind(call, launch.kernel).get(name) for call in launch.reruns)
         repeats[name] |= {literal: 0 for node in passed_again if node for literal in _literals(file, node)}
         for use in _uses_of(knob, literals):

@@ -65,6 +65,11 @@ class Launch:
     grid: ast.expr
     reruns: tuple[ast.Call, ...] = ()  # of the compiled kernel that the call returns, each with a grid of its own
     is_direct: bool = True  # false for `kernel.warmup(...)`
+    alternatives: tuple[str, ...] = ()  # the other kernels of `(fast if causal else plain)[grid](...)`
+
+    @property
+    def kernel_names(self) -> tuple[str, ...]:
+        return self.kernel.name, *self.alternatives
 
 
 class File:
@@ -249,7 +254,8 @@ class File:
 
         for call, indexed in self._indexed_calls:
             if call in direct:
-                yield Launch(direct[call], call, indexed.slice, reruns_of(call))
+                others = self.kernels.keys() & set(map(last_name, self.origins(indexed.value))) - {direct[call].name}
+                yield Launch(direct[call], call, indexed.slice, reruns_of(call), alternatives=tuple(sorted(others)))
         for call in (*self._calls.get("warmup", ()), *self._calls.get("run", ())):
             grid = next((keyword.value for keyword in call.keywords if keyword.arg == "grid"), None)
             if grid and isinstance(call.func, ast.Attribute) and (kernel := self._kernel_of(call.func.value)):
