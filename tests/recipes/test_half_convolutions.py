@@ -282,6 +282,17 @@ def test_a_slice_and_a_padding_are_not_copied():
     assert left == ["mul.Tensor", "contiguous.default"]  # the latter gives the result its layout
 
 
+@slow
+@pytest.mark.parametrize("on", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_running_statistics_are_written_after_the_guard_has_checked(on):
+    plan = PLAN if on == "cpu" else {"channels_last": True}
+    seed = seed_for(narrowed(CASES["inverted bottleneck in training"]), f"{RECIPES} counters", on, **plan)
+    early, _, late = seed.partition("def compute(")[2].partition("store_statistics(")
+    assert "fused" in early and late and "= fused" not in late
+    assert on == "cpu" or early.split()[-1] == "before_writing()"
+    assert_accurate(seed, on)
+
+
 def test_a_dense_block_grows_one_tensor():
     made = calls(CASES["dense block"])
     assert (made["empty_strided"], made["copy_part"]) == (1, 1)  # of the input
