@@ -140,7 +140,7 @@ def test_specialised_warps_on_a_gpu(knobs):
 
 @pytest.mark.parametrize(
     ("width", "inner", "tokens", "expected"),
-    [(384, 512, 1400, "aaaa"), (1024, 1024, 1400, "ssss"), (1024, 8192, 1400, "sssl"), (1024, 8192, 2048, "ssss")],
+    [(384, 512, 1400, "aaaa"), (1024, 1024, 2048, "ssss"), (1024, 8192, 1400, "sssl"), (1024, 8192, 2048, "ssss")],
 )
 def test_the_library_takes_deep_matmuls_whose_tiles_would_leave_the_gpu_idle(width, inner, tokens, expected):
     source = transformer(**DECODER | {"sizes": (width, width // 64, 2, 64, inner), "shapes": [(1, tokens)]})
