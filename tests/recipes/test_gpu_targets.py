@@ -8,6 +8,7 @@ import pytest
 import kopt.synth.kernels
 from kopt.records.target import target_of
 from kopt.source.outline import outline
+from kopt.synth.kernels.matmul import hopper_tiling
 from kopt.synth.recipes import RECIPES
 from kopt.synth.rewriting import rewrite
 from tests.recipes.cross_compile import compiled_for
@@ -15,7 +16,7 @@ from tests.recipes.decoders import decoder
 from tests.recipes.layer_models import KEYS, MEAN, sdpa, transformer
 from tests.recipes.mixtures import GATED, WHERE, mixture
 from tests.recipes.recurrences import SCANS
-from tests.recipes.snippets import Snippet, Whole, context_for
+from tests.recipes.snippets import H100, Snippet, Whole, context_for, rewritten
 from tests.synth.helpers import graph_of
 
 UNITS = {"sm_80": 108, "sm_89": 128, "sm_90": 132, "sm_100": 148}
@@ -139,6 +140,18 @@ def test_the_first_settings_fit(name, arch):
     for kernel in kernels:
         assert kernel.shared_bytes <= target.shared_bytes, kernel.name
         assert kernel.tensor_memory_columns <= target.tensor_memory_columns, kernel.name
+
+
+@pytest.mark.slow
+def test_specialised_warps_take_a_norm_of_one_row(monkeypatch):
+    monkeypatch.setattr(hopper_tiling, "suits", lambda *_: True)
+    layer = "nn.Linear(256, 256).half()"
+    snippet = Snippet("randn(1, 256).half()", "self.b(F.rms_norm(self.a(x), [256]))", f"{layer}; {layer}")
+    graph = rewritten(snippet, "layers", **H100, chosen={"warps": "specialised"})
+    assert [each.name for each in compiled_for("sm_90", graph)] == [
+        "fused_linear_kernel",
+        "fused_linear_rms_norm_kernel",
+    ]
 
 
 def test_every_recipe_that_adds_kernels_has_a_case():

@@ -63,7 +63,7 @@ class Problem:
             depth=stage.input.width,
             parts=tuple((part.width, len(part.weights), part.run) for part in stage.parts),
             is_packed=is_packed,
-            has_free_rows=is_packed or not is_fixed(rows),
+            has_free_rows=not is_fixed(rows),
             operations=max(count / len(part.weights) for count, part in zip(counts, stage.parts, strict=True)),
             tile_loads=max(map(len, loads)),
             itemsize=max((value(each).itemsize for each in tensors), default=2),
@@ -126,14 +126,14 @@ def _candidates(problem: Problem, context: Context) -> list[tuple[float, Setting
         block_n = max(block_n, problem.narrowest)
         tiles = problem.tiles(block_m, block_n)
         rounds = ceil_div(tiles, context.units)
-        is_paired = rounds > 1 and block_m * block_n <= 128 * 128
+        is_paired = (rounds > 1 or problem.has_free_rows) and block_m * block_n <= 128 * 128
         area = block_m * block_n
         cycles = rounds * (area * problem.depth / (2048 * share) + (area * 0.15 + 1500) / (2 if is_paired else 1))
         warps = 4 if is_paired else warps  # two programs must share the registers
         # Sums and operands that a thread holds together. Beyond about 220 they spill.
         registers = area // (32 * warps) * (1 + problem.tile_loads / 2)
         cycles *= 1.3 if registers > 220 else 1
-        room = 220 if not is_paired else 110 if rounds == 2 or area > 64 * 128 else 74
+        room = 220 if not is_paired else 110 if rounds <= 2 or area > 64 * 128 else 74
         stages = min(8, max(3, ceil_div(problem.depth, 64)), room * 1024 // ((block_m + block_n) * 128))
         setting = {"LIBRARY": 0, "BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": 64, "SPLIT": 1}
         setting |= {"PERSISTENT": 0, "TMA": 2} if target.has_tma else {}

@@ -106,6 +106,16 @@ def fetch_piece(fetch: gl.constexpr, place, coalesced, operands, earlier, ACROSS
 
 
 @gluon.jit
+def in_layout(x, LAYOUT: gl.constexpr):
+    if len(x.shape) == 0:
+        return x
+    elif isinstance(x.type.layout, gl.AutoLayout):  # a norm's statistics, where all rows share them
+        return gl.set_auto_layout(x, LAYOUT)
+    else:
+        return gl.convert_layout(x, LAYOUT)
+
+
+@gluon.jit
 def copy_factors(ring, a, weights, parts, rows, live_rows, depth):
     a_stages, w_stages, filled, emptied, _ = ring
     STAGES: gl.constexpr = a_stages.shape[0]
@@ -197,8 +207,7 @@ def finish_tile(
             fetched += (fetch_piece(fetch, place, coalesced, operands, fetched, (at + EARLY) % ACROSS),)
         loaded = ()
         for each in gl.static_range(len(fetched[at])):
-            tensor = fetched[at][each]
-            loaded += (gl.convert_layout(tensor, SUMS) if len(tensor.shape) else tensor,)
+            loaded += (in_layout(fetched[at][each], SUMS),)
         y = piece_of(sums, at // ACROSS * ROWS, at % ACROSS * COLUMNS, ROWS, COLUMNS)
         gated = piece_of(sums, at // ACROSS * ROWS, at % ACROSS * COLUMNS + BLOCK_N * (WEIGHTS - 1), ROWS, COLUMNS)
         finish(outs, y, gated, loaded, corners[at], *places[at], operands)

@@ -25,7 +25,10 @@ _ROW_PASS_US, _ROW_PASS_ELEMENTS = 1.0, 1.25e6  # what a residual and a norm cos
 
 def suits(problem: Problem, context: Context) -> bool:
     """Plain Triton is faster where small tiles fill the GPU much better."""
-    return _is_covered(problem, context) and 0.87 * _ranked(problem, context)[0][0] < _plain_time(problem, context)
+    if problem.rows <= 64 or not _is_covered(problem, context):
+        return False
+    time, setting = _ranked(problem, context)[0]
+    return setting["BLOCK_M"] == 128 and 0.87 * time < _plain_time(problem, context)
 
 
 def _is_covered(problem: Problem, context: Context) -> bool:
@@ -78,7 +81,7 @@ def _ranked(problem: Problem, context: Context) -> list[tuple[float, Setting]]:
 
 def _rounds(problem: Problem, block_m: int, block_n: int, context: Context) -> list[int]:
     """The most tiles of a multiprocessor, for a few likely counts of rows."""
-    shares = (0.7, 1.0, 1.3) if problem.has_free_rows else (1.0,)
+    shares = (0.7, 1.0, 1.3) if problem.has_free_rows or problem.is_packed else (1.0,)
     return [ceil_div(int(problem.tiles(block_m, block_n) * each) or 1, context.units) for each in shares]
 
 
