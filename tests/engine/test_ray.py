@@ -96,12 +96,19 @@ def cluster(monkeypatch, tmp_path):
 def test_a_campaign_outlives_a_node(cluster, tmp_path):
     (tmp_path / "scale.py").write_text(TASK)
     (tmp_path / "sizes.py").write_text("COUNT = 100_000\n")
-    out, trials = tmp_path / "out", 12
+    out, trials = tmp_path / "out", 14
     # That process would report usage, and probe for a cloud.
     assert not [each for each in cluster.head if any(part.endswith("/dashboard.py") for part in each.cmdline())]
     flags = ["--ray", cluster.address, "--threads", 1, "--trials", trials, "--time-limit", 0]
+    flags += ["--strategy", "ga", "--set", "search.tune_trials=0"]  # whole trials only: sweeps stay on one node
     with running(tmp_path / "scale.py", "--out", out, *flags) as process:
         wait_for(lambda: len({entry["node"] for entry in events(out, "measured")}) == 2, process)
+        # Of the two trials in flight, one is soon stuck on a node that stands still, and so is there when it dies.
+        for each in cluster.other[0].children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                each.suspend()
+        before = len(events(out, "measured"))
+        wait_for(lambda: len(events(out, "measured")) >= before + 3, process)
         kill(cluster.other)
         assert process.wait(PATIENCE_S) == 0
 

@@ -31,6 +31,7 @@ class Branch:
     info: TaskInfo
     has_seeds: bool
     candidates: set[Candidate] = field(default_factory=set)  # sent here to compile, and not yet measured
+    chosen_at: float = 0.0  # among equals, they take turns
 
     async def work(self, method: str, *arguments: Any) -> Any:
         return await self.node.call("work", self.ticket, method, *arguments)
@@ -135,6 +136,7 @@ class ClusterEvaluator:
         self._spread()
         branch = next((each for each in self._live() if candidate in each.candidates), None) or await self._least_busy()
         branch.candidates.add(candidate)
+        branch.chosen_at = anyio.current_time()
         return branch
 
     async def _least_busy(self) -> Branch:
@@ -142,7 +144,9 @@ class ClusterEvaluator:
             async with self._reopening:
                 if not self._live():
                     await self._open_on(await self._cluster.claim(), seeds=False)
-        return min(self._live(), key=lambda branch: len(branch.candidates) / len(branch.node.capacity.devices))
+        return min(
+            self._live(), key=lambda each: (len(each.candidates) / len(each.node.capacity.devices), each.chosen_at)
+        )
 
     async def _sweeping_branch(self) -> Branch:
         """Always the same one, as its node has the kernels."""
