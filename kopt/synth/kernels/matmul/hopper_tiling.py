@@ -70,7 +70,8 @@ def _narrowest(problem: Problem) -> int:
 
 def _ranked(problem: Problem, context: Context) -> list[tuple[float, Setting]]:
     found = []
-    for (block_m, block_n), teams in itertools.product(_STEP_US, (1, 2)):
+    # Each team has its own copy of each epilogue, which is slow to compile and to fetch.
+    for (block_m, block_n), teams in itertools.product(_STEP_US, (1, 2) if len(problem.parts) == 1 else (1,)):
         if block_n >= _narrowest(problem):
             rounds = _rounds(problem, block_m, block_n, context)
             time = statistics.mean(_time(problem, block_m, block_n, teams, each) for each in rounds)
@@ -105,5 +106,4 @@ def _time(problem: Problem, block_m: int, block_n: int, teams: int, rounds: int)
     if teams == 1:
         return _LAUNCH_US + rounds * (sums + epilogue)
     by_turns = ceil_div(rounds, 2) * (sums + epilogue) + sums * (rounds % 2 == 0)
-    code = 0.1 + 1.2 * size * (len(problem.parts) - 1)  # each team has its own copy of each epilogue to fetch
-    return _LAUNCH_US + max(rounds * sums + epilogue, by_turns) + code
+    return _LAUNCH_US + max(rounds * sums + epilogue, by_turns) + 0.1
