@@ -6,7 +6,6 @@
 The recipes were tuned on the tasks in tasks/, and not on those in held_out/. They need transformers and torchvision.
 """
 
-from itertools import groupby
 from pathlib import Path
 
 from suites import check_alone, optimise, parser_for, print_table
@@ -19,9 +18,9 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", type=Path, default=FOLDERS, help="files or folders")
     options = parser.parse_args()
     reports = optimise(options.tasks, options.out, options)
-    for folder, group in groupby(reports, lambda report: Path(report["path"]).parent.name):
-        print(f"\n{folder}\n")
-        print_table(list(group), lambda report: report["task"])
+    for folder in dict.fromkeys(Path(report["path"]).parent for report in reports):
+        print(f"\n{folder.name}\n")
+        print_table([each for each in reports if Path(each["path"]).parent == folder], lambda each: each["task"])
     check_alone(reports, options.standalone)
 
 

@@ -49,6 +49,13 @@ def runs_alone(report: dict) -> bool:
     return result.returncode == 0
 
 
+def over_strongest(report: dict) -> str:
+    if report["standing"] == "unmeasured":
+        return "unmeasured"
+    low, high = report["interval"]
+    return f"{report['speedup']['strongest']:.2f} ({low:.2f} to {high:.2f})"
+
+
 def print_table(reports: list[dict], label: Callable[[dict], str]) -> None:
     print("| Task | ms | Over eager | Over the strongest | Strongest | Error | The winner's seed | Trials |")
     print("|---|--:|--:|--:|---|--:|---|--:|")
@@ -58,13 +65,14 @@ def print_table(reports: list[dict], label: Callable[[dict], str]) -> None:
             continue
         best, speedup = report["best"], report["speedup"]
         print(
-            f"| {label(report)} | {best['latency_ms']:.3g} | {speedup['eager']:.2f} | {speedup['strongest']:.2f} "
+            f"| {label(report)} | {best['latency_ms']:.3g} | {speedup['eager']:.2f} | {over_strongest(report)} "
             f"| {report['strongest_baseline']} | {best['error']:.1e} | `{report['seed']}` "
             f"| {report['trials']['total']} |"
         )
     done = [report for report in reports if report["status"] == "done"]
-    for over in ("eager", "strongest") if done else ():
-        speedups = [report["speedup"][over] for report in done]
+    measured = [report for report in done if report["standing"] != "unmeasured"]
+    for over in ("eager", "strongest") if measured else ():
+        speedups = [report["speedup"][over] for report in measured]
         print(f"\nOver {over}: geometric mean {statistics.geometric_mean(speedups):.2f}, least {min(speedups):.2f}")
     seeded = [report["compiler_seed"] for report in done if report["compiler_seed"] is not None]
     print(f"\nInductor writes Triton for {len(seeded)} tasks; a seed of it was accepted on {sum(seeded)}.", flush=True)
