@@ -13,7 +13,9 @@ from kopt.synth.graph.launcher import Launcher
 from kopt.synth.graph.specs import TensorSpec, dtype_of
 
 # Generated code may call what these define without further ado.
-_HELPERS = tuple(f"kopt.synth.codegen.{name}" for name in ("activations", "grids", "planes", "tf32", "waiting"))
+_HELPERS = tuple(
+    f"kopt.synth.codegen.{name}" for name in ("activations", "grids", "layouts", "planes", "tf32", "waiting")
+)
 _ALWAYS_IMPORTED = {"torch", "triton", "tl"}
 
 

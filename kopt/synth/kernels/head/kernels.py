@@ -32,16 +32,6 @@ def load_head_block(
 
 
 @triton.jit
-def without_layout(x):
-    """A loaded row or column would hand its layout on to the tile's sums, which then go through shared memory."""
-    if len(x.shape) == 2 and x.shape[0] == 1:
-        x = tl.reshape(x, (x.shape[1],))[None, :]
-    elif len(x.shape) == 2 and x.shape[1] == 1:
-        x = tl.reshape(x, (x.shape[0],))[:, None]
-    return x
-
-
-@triton.jit
 def locate_head_tile(tile, tiles_m, tiles_n, BAND: tl.constexpr):
     """Rows vary fastest, within a band of them that stays in L2. So each band reads the weight from memory once."""
     if BAND == 0:
