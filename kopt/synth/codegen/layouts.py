@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Device functions that steer the layouts that Triton chooses."""
 
 import triton
