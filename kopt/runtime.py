@@ -13,6 +13,7 @@ from kopt.export.runtime.replay import Replay
 from kopt.export.runtime.replayed import replayed
 from kopt.export.runtime.step_replay import StepReplay
 from kopt.export.runtime.submodules import Submodules
+from kopt.export.runtime.tapes import Tapes
 from kopt.export.runtime.unverified import guarded
 from kopt.export.runtime.weight_cache import WeightCache
 
@@ -27,6 +28,7 @@ __all__ = [
     "ReplayedBaseline",
     "StepReplay",
     "Submodules",
+    "Tapes",
     "WeightCache",
     "guarded",
     "launch_directly",

@@ -19,6 +19,7 @@ from kopt.source.tidy import pruned
 _RUNTIME = {
     "guard": "Verified _Guard",
     "operator_guard": "_Operator",
+    "launch": "launch_directly",
     "module_guard": "with_guard",
     "dropout": "_DropoutGuard",
     "settings": "_Settings",
@@ -93,9 +94,11 @@ def ending(subject: Subject, original: Section, slow: str, routes: Sequence[Rout
     is_module = subject.task.kind == "module"
     arguments = ", get_init_inputs" * ("get_init_inputs" in original.bound)
     arguments += ", updates=_GpuUpdates" * (subject.info.device.kind == "cuda" and not subject.task.backward)
+    launch = ", lambda: launch_directly(globals())" * (subject.info.device.kind == "cuda")
     variants = []
     for bounds, name, given in routes:
-        own = f"{'Training' * subject.task.backward}Twin({name}{arguments})" if is_module else f"_Operator({name})"
+        twin = f"{'Training' * subject.task.backward}Twin({name}{arguments})"
+        own = twin if is_module else f"_Operator({name}{launch})"
         for variant in given or [own if name else "None"]:
             variants.append(f"Within({variant}, {emit_bounds(bounds)})" if bounds or not name else variant)
     if is_module:

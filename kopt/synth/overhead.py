@@ -19,6 +19,7 @@ _CONVOLUTION_FLOPS = 3e14
 _MATMUL_FLOPS = 1.5e14
 _HALF_MATMUL_FLOPS = 6e14
 LAUNCH_S = 15e-6
+_FEW_LAUNCHES = 4
 _LONG_S = 2e-3  # of a call in which the device's wait for the first launch no longer counts
 _BYTES_PER_S = 2.5e12
 _FUSED_SHARE = 0.5  # of the traffic of separate calls, that which is left after fusion
@@ -47,6 +48,8 @@ def ways_to_launch(graph: Graph, arithmetic_s: float, lifted_launches: int | Non
     launches, device_s = costs_of(graph, arithmetic_s, lifted_launches)
     host_s = launches * LAUNCH_S
     copies_s = 2 * _bytes(graph.output.all_input_nodes) / _BYTES_PER_S
+    if 1 < launches <= _FEW_LAUNCHES and all(map(_can_tape, calls)) and device_s < _LONG_S:
+        return [False, True]  # a tape starts soonest, and copies nothing
     if launches < 2:  # one replay and a small copy may still cost the host less than Triton's launch
         return [False, True] if launches and max(device_s, copies_s) < LAUNCH_S else [False]
     if launches > 2 and device_s < _LONG_S and 3 * copies_s < LAUNCH_S:
@@ -79,6 +82,11 @@ def arithmetic_s(graph: Graph) -> float:
             rate = _HALF_MATMUL_FLOPS if left.itemsize == 2 else _MATMUL_FLOPS
             total += 2 * typical(value(node).numel() * left.shape[-1]) / rate
     return total
+
+
+def _can_tape(call: fx.Node) -> bool:
+    """A guess: one that is wrong only changes the order of two seeds."""
+    return isinstance(call.target, Launch) and "Descriptor" not in "".join(call.target.launcher.shared)
 
 
 def _can_replay(graph: Graph, calls: list[fx.Node]) -> bool:

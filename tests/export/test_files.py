@@ -99,7 +99,7 @@ def test_each_size_goes_to_its_variant_and_is_planned_once(tmp_path):
         best_operator(make_bundle(TASK, replace(INFO, workload=ROWS), variants, AUDIT), TASK), tmp_path
     ).ModelNew()
     assert [model(-torch.ones(n, 8)).mean() for n in (4, 12, 16, 31, 32, 4096)] == [3, 3, -2, -2, 2, 2]
-    assert len(model._kopt_guard.plans) == 6
+    assert len({*map(id, model._kopt_guard.plans.values())}) == 6
 
 
 def test_a_variant_becomes_a_candidate_of_another_task(tmp_path):

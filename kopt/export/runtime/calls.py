@@ -1,11 +1,14 @@
 """Tells the calls that were verified from all others."""
 
 import inspect
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+
+_LEAF_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, int, float, bool, str, type(None), torch.dtype})
 
 
 class _Unverified(Exception):
@@ -15,6 +18,38 @@ class _Unverified(Exception):
 def _recogniser(*tensors: torch.Tensor) -> Callable[..., bool]:
     """In C, it compares classes, types, devices, shapes, strides, requires_grad, and modes such as autocast."""
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def _matcher(args: tuple, kwargs: dict[str, Any]) -> Callable[[tuple, dict], Any] | None:
+    """The quickest way to know this very form of call again: it gives such a call's tensors, or else None."""
+    values = (*args, *kwargs.values())
+    kinds, names, is_tensor = [*map(type, values)], [*kwargs], [*map(torch.is_tensor, values)]
+    tensors, is_other = [*itertools.compress(values, is_tensor)], [not each for each in is_tensor]
+    if not tensors or not _LEAF_TYPES.issuperset(kinds):
+        return None
+    others, recognise = [*map(repr, itertools.compress(values, is_other))], _recogniser(*tensors)
+    has_autocast, has_gradients, modes = torch._C._is_any_autocast_enabled, torch.is_grad_enabled, _modes()
+    forward_ad, count = torch.autograd.forward_ad, len(values)
+
+    def match(args: tuple, kwargs: dict[str, Any]) -> Any:
+        if names or kwargs:
+            if [*kwargs] != names:
+                return None
+            args = (*args, *kwargs.values())
+        if len(args) != count or (has_gradients(), has_autocast(), forward_ad._current_level) != modes:
+            return None
+        if not others:
+            return [*args] if recognise(*args) else None
+        if [*map(type, args)] != kinds or [*map(repr, itertools.compress(args, is_other))] != others:
+            return None
+        tensors = [*itertools.compress(args, is_tensor)]
+        return tensors if recognise(*tensors) else None
+
+    return match
+
+
+def _modes() -> tuple:
+    return torch.is_grad_enabled(), torch._C._is_any_autocast_enabled(), torch.autograd.forward_ad._current_level
 
 
 def _strides_of(layout: tuple) -> tuple[int, ...]:
@@ -67,8 +102,7 @@ class _Call:
     @staticmethod
     def outline(args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, list[torch.Tensor]]:
         """A key of a call's circumstances, shapes and plain values, and its tensors."""
-        level, tensors = torch.autograd.forward_ad._current_level, []
-        key = [torch.is_grad_enabled(), torch._C._is_any_autocast_enabled(), level, *kwargs]
+        key, tensors = [*_modes(), *kwargs], []
         for value in (*args, *kwargs.values()) if kwargs else args:
             if isinstance(value, torch.Tensor):
                 tensors.append(value)

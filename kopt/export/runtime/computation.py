@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -102,14 +103,14 @@ class _Bound:
                 self.odd[path] = _strides_of(layout)
         paths = [*computation.tensor_paths, *getattr(computation.carried, "reads", ())]
         self.written = {place for place, path in enumerate(paths) if path in writes}
+        self.written_weights = [weight for path, weight in self.weights.items() if path in writes]
         is_queued = device.type == "cuda" or bool(computation.replay)  # so the host is free while the work runs
         self.ahead = is_queued and not writes
         self.pauses = is_queued and "before_writing" in inspect.signature(computation.compute).parameters
         self.replay = computation.replay and computation.replay(device)
         self.values: Any = not (computation.prepare or self.odd) and (self.weights, {})
         self.cache = computation.cache and computation.cache(self.prepare, self.weights, device, frozen, self.replay)
-        if computation.launch:
-            computation.launch(computation.compute.__globals__)
+        self.tapes = computation.launch and computation.launch(computation.compute.__globals__)
 
     def memory_of(self, weights: Iterable[torch.Tensor]) -> list[tuple]:
         return [(id(weight), weight.data_ptr(), weight.stride(), weight.shape, weight.dtype) for weight in weights]
@@ -132,16 +133,15 @@ class _Bound:
         return self.computation.compute(self.device, *values, *tensors, *sizes, **pause)
 
     def launch(self, inputs: Sequence, sizes: tuple, values: Any, check: Callable[[], None]) -> Sequence:
-        work = functools.partial(self.compute, values, sizes)
         if self.replay:
+            work = functools.partial(self.compute, values, sizes)
             work = functools.partial(self.replay.run, sizes, work, inputs, self.written)
+        elif self.tapes and (tape := self.tapes.find(sizes, values, inputs, self)):
+            work = functools.partial(tape, *inputs)
         else:
-            work = functools.partial(work, *inputs)
+            work = functools.partial(self.compute, values, sizes, *inputs)
         outputs = work(before_writing=check) if self.pauses else _checked(work, check, self.ahead)
-        if writes := self.computation.writes:  # autograd and other caches learn of the kernels' updates
-            changed = [
-                *map(self.weights.__getitem__, self.weights.keys() & writes),
-                *map(inputs.__getitem__, self.written),
-            ]
-            torch._C._increment_version([tensor for tensor in changed if not tensor.is_inference()])
+        if self.computation.writes:  # autograd and other caches learn of the kernels' updates
+            changed = [*self.written_weights, *map(inputs.__getitem__, self.written)]
+            torch._C._increment_version([*itertools.filterfalse(torch.Tensor.is_inference, changed)])
         return outputs

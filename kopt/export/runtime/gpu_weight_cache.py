@@ -34,8 +34,9 @@ class _GpuUpdates(_Updates):
             grid, self.table = (len(self.regions), 1, 1), torch.tensor(self.regions, device=device)
             self.marks = torch.zeros(grid[0], dtype=torch.int32, device="cpu", pin_memory=True)
             self.read_marks = self.marks.numpy().tobytes
-            self.launch = _kopt_sample_weights[grid](self.table, self.marks)[grid]
             self.side, self.ready = torch.cuda.Stream(device, priority=-1), torch.cuda.Event()
+            self.kernel = kernel = _kopt_sample_weights[grid](self.table, self.marks)
+            self.arguments = *grid, self.side.cuda_stream, kernel.function, kernel.packed_metadata, None, None, None
             self.streams: dict[int, Any] = {}
         super().__init__(weights, device, frozen)
 
@@ -54,8 +55,8 @@ class _GpuUpdates(_Updates):
     def take_sample(self, meanwhile: Callable[[], None] = lambda: None) -> list[bytes]:
         if not self.regions:
             return super().take_sample(meanwhile)
-        self.side.wait_event(self.ready)
-        self.launch(self.table, self.marks, stream=self.side.cuda_stream)
+        self.ready.wait(self.side)
+        self.kernel.run(*self.arguments, self.table, self.marks)
         try:
             on_host = super().take_sample(meanwhile)
         finally:

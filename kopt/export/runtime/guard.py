@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kopt.export.runtime.calls import _Call, _is_plain, _recogniser, _Unverified
+from kopt.export.runtime.calls import _Call, _is_plain, _matcher, _recogniser, _Unverified
 
 
 class Verified(NamedTuple):
@@ -36,8 +36,9 @@ class _Plan(NamedTuple):
 
     recognisers: list[Callable]
     gpu: int | None
+    match: Any
     run: Any
-    refusal: tuple = ()
+    refusal: Any = ()
 
 
 class _Guard:
@@ -46,23 +47,18 @@ class _Guard:
     def __init__(self, name: str, original: Callable, variants: Any, verified: Verified) -> None:
         self.name, self.original, self.variants, self.verified = name, original, variants, verified
         self.signature, self.planning = inspect.signature(original), threading.RLock()
-        self.plans: dict[tuple, _Plan] = {}
+        self.plans: dict[tuple | None, _Plan] = {}  # the one that served the latest call is also under None
         self.state: dict[str, torch.Tensor] = {}
         self.fast_calls, self.reasons = 0, collections.Counter[str]()  # the latter of calls that ran the original
 
     def run(self, args: tuple, kwargs: dict[str, Any]) -> Any:
-        key, tensors = self.verified.call.outline(args, kwargs)
-        plan, refusal = self.plans.get(key), ("settings", "it changes while it runs")
-        for _ in range(3):
+        plan = self.plans.get(None)
+        tensors = plan and plan.match(args, kwargs)
+        refusal: tuple = ("settings", "it changes while it runs")
+        for attempt in 0, 1, 2:
             try:
-                if not (
-                    plan
-                    and all(map(operator.call, plan.recognisers, tensors))
-                    and (plan.gpu is None or plan.gpu == torch._C._cuda_getDevice())
-                ):
-                    with self.planning:
-                        self.plans = self.plans if len(self.plans) < 4096 else {}
-                        plan = self.plans[key] = self.make_plan(args, kwargs, tensors)
+                if attempt or not (plan and tensors and (plan.gpu is None or plan.gpu == torch._C._cuda_getDevice())):
+                    plan, tensors = self.find_plan(args, kwargs, afresh=attempt > 0)
                 if plan.refusal:
                     refusal = plan.refusal
                     break
@@ -73,11 +69,27 @@ class _Guard:
                 self.fast_calls += 1
                 return result
             except _Changed:
-                plan = None
+                pass
             except _Unverified as cause:
                 refusal = cause.args
                 break
-        return self.fall_back(*refusal, args, kwargs)
+        return self.fall_back(refusal[0], refusal[1], args, kwargs)
+
+    def find_plan(self, args: tuple, kwargs: dict[str, Any], afresh: bool) -> tuple[_Plan, list[torch.Tensor]]:
+        key, tensors = self.verified.call.outline(args, kwargs)
+        plans = self.plans  # another thread may replace them, and a plan must not outlive its table
+        if afresh or not (
+            (plan := plans.get(key))
+            and all(map(operator.call, plan.recognisers, tensors))
+            and (plan.gpu is None or plan.gpu == torch._C._cuda_getDevice())
+        ):
+            with self.planning:
+                self.plans = self.plans if len(self.plans) < 4096 else {}
+                plan = self.plans[key] = self.make_plan(args, kwargs, tensors)
+                plans = self.plans
+        if plan.match:
+            plans[None] = plan
+        return plan, tensors
 
     def fall_back(self, reason: str, advice: str, args: tuple, kwargs: dict[str, Any]) -> Any:
         self.count(reason, advice)
@@ -96,7 +108,8 @@ class _Guard:
         self.check_gradients(tensors)
         for tensor in tensors:
             self.check_device(tensor.device, "its inputs")
-        looks = [*map(_recogniser, tensors)], torch.cuda.current_device() if tensors and tensors[0].is_cuda else None
+        gpu = torch.cuda.current_device() if tensors and tensors[0].is_cuda else None
+        looks = [*map(_recogniser, tensors)], gpu, _matcher(args, kwargs)
         try:
             call = self.verified.call(self.signature, self.verified.inputs, self.verified.ranges, args, kwargs)
         except _Unverified as cause:

@@ -5,10 +5,8 @@ from typing import Any
 
 import torch
 
-from kopt.export.runtime.calls import _Call
+from kopt.export.runtime.calls import _LEAF_TYPES, _Call
 from kopt.export.runtime.flatten import flatten, paths_of
-
-_LEAF_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, int, float, bool, str, type(None), torch.dtype})
 
 
 class _NestedCall(_Call):

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from kopt.export.runtime.memory import _allocator, _borrowed
+
 _MOST_GRAPHS = 512  # of one Replay
 _FEW_SHAPES = 8  # are recorded when they first come; of more, as a growing cache has, many never come again
 _MOST_DIRECT_GRAPHS = 4  # of one shape
@@ -107,17 +109,6 @@ def _is_capturing(device: torch.device) -> bool:
     return bool(torch._C._cuda_getCurrentRawStream(device.index)) and torch.cuda.is_current_stream_capturing()
 
 
-def _borrowed(tensor: torch.Tensor) -> torch.Tensor:
-    """A view that does not own its memory, so that other graphs may use that too."""
-    if not tensor.numel():
-        return tensor
-    storage = tensor.untyped_storage()
-    memory = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
-    with torch.inference_mode(False):
-        view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        return view.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
 def _distinct(tensor: torch.Tensor) -> torch.Tensor:
     """Without the repeats that `expand` makes, which cannot be written to."""
     return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
@@ -135,6 +126,33 @@ def _batches(slots: Sequence[torch.Tensor]) -> list[list[int]]:
     for place, slot in enumerate(slots):
         kinds[slot.dtype if slot.numel() <= _SMALL_ELEMENTS or slot.dtype in many else place].append(place)
     return [*kinds.values()]
+
+
+class _Results:
+    """Copies a graph's outputs out of the pool, in few launches."""
+
+    def __init__(self, outputs: Sequence, given: Sequence, device: torch.device) -> None:
+        # A result that is an input, or an earlier result, is that very tensor again.
+        known = [*map(id, given), *map(id, outputs)]
+        own = {id(each): each for each in outputs if known.index(id(each)) >= len(given)}
+        self.others = [each for each in own.values() if not torch.is_tensor(each)]
+        tensors = [each for each in own.values() if torch.is_tensor(each)]
+        order = [*map(id, given), *map(id, tensors), *map(id, self.others)]
+        self.places, self.device = [order.index(id(each)) for each in outputs], device
+        self.sources = [*map(_borrowed, tensors)]
+        like = [torch.empty_like(each, device="meta") for each in tensors]
+        self.layouts = [(*each.shape,) for each in like], [each.stride() for each in like], [x.dtype for x in like]
+        self.batches = [([self.sources[at] for at in batch], batch) for batch in _batches(self.sources)]
+
+    def take(self, inputs: Sequence) -> list:
+        copies = [*map(_allocator(self.device), *self.layouts)]
+        for sources, batch in self.batches:
+            _copy_each([*map(copies.__getitem__, batch)], sources)
+        return [*map([*inputs, *copies, *self.others].__getitem__, self.places)]
+
+
+def _copy_each(targets: list, sources: list) -> None:
+    torch._foreach_copy_(targets, sources) if len(targets) > 1 else targets[0].copy_(sources[0])
 
 
 class _Graph:
@@ -157,30 +175,21 @@ class _Graph:
         self.expanded = any(0 in inputs[place].stride() for place in self.copied)
         self.slots = [_distinct(_borrowed(given[place])) for place in self.copied]
         self.batches = [([self.slots[at] for at in batch], batch) for batch in _batches(self.slots)]
-        # A result that is an input, or an earlier result, is that very tensor again.
-        known = [*map(id, given), *map(id, outputs)]
-        self.repeats = [known.index(id(output)) for output in outputs]
-        self.outputs = [_borrowed(output) if torch.is_tensor(output) else output for output in outputs]
+        self.results = _Results(outputs, given, pool.device)
 
     def run(self, inputs: Sequence, written: Collection[int], pause: Callable | None) -> list[torch.Tensor]:
         if self.copied:
             sources = [_distinct(inputs[place]) if self.expanded else inputs[place] for place in self.copied]
             for slots, batch in self.batches:
-                if len(batch) > 1:
-                    torch._foreach_copy_(slots, [*map(sources.__getitem__, batch)])
-                else:
-                    slots[0].copy_(sources[batch[0]])
+                _copy_each(slots, [*map(sources.__getitem__, batch)])
         self.parts[0].replay()
         if pause:
             pause()
             self.parts[1].replay()
-        for slot, place in zip(self.slots, self.copied, strict=True) if written else ():
-            if place in written:
-                _distinct(inputs[place]).copy_(slot)
-        known = [*inputs]
-        for output, place in zip(self.outputs, self.repeats, strict=True):
-            known.append(known[place] if place < len(known) else output.clone() if torch.is_tensor(output) else output)
-        return known[len(inputs) :]
+        for _, batch in self.batches if written else ():
+            if changed := [at for at in batch if self.copied[at] in written]:
+                _copy_each([sources[at] for at in changed], [self.slots[at] for at in changed])
+        return self.results.take(inputs)
 
 
 class Replay:

@@ -61,6 +61,7 @@ class Draft:
         ranges = ", ".join(f"{symbol_of(each.name)}=({each.low}, {each.high})" for each in graph.domain.ranges)
         guards = " and ".join(map(emit_size, graph.domain.guards))
         written, reads = self._written(), _layouts(emitter.carried, "    ") if emitter.carried else "{}"
+        is_taped = kind == "Computation" and not replayed
         options = {
             "device": f'"{graph.device.type}"',
             "inputs": _table({path: _wanted(item) for path, item in graph.arguments.items()}, "    "),
@@ -78,7 +79,7 @@ class Draft:
             and runtime[f"{'Gpu' * (on_gpu or replayed)}WeightCache"],
             "replay": replayed and runtime["Replay"],
             # With ranges, each new size is launched from Python before it has a graph.
-            "launch": on_gpu and (ranges or not replayed) and runtime["launch_directly"],
+            "launch": on_gpu and (ranges or not replayed) and runtime["Tapes" if is_taped else "launch_directly"],
         }
         given = [*functions, *(f"{key}={text}" for key, text in {**options, **more}.items() if text)]
         blocks.append(f"{names['FORWARD']} = {runtime[kind]}(\n{''.join(f'    {each},{chr(10)}' for each in given)})")

@@ -43,7 +43,7 @@ def with_replay(source: str, task: Task, info: TaskInfo) -> str | None:
 
 def _replayed_frame(source: str) -> str | None:
     """A frame's form was chosen for plain PyTorch. Its regions may since have shrunk, or ceased to wait."""
-    replayed = re.sub(r"(?m)^    launch=\w*launch_directly,$", "    replay=kopt_Replay,", source)
+    replayed = re.sub(r"(?m)^    launch=\w*(launch_directly|Tapes),$", "    replay=kopt_Replay,", source)
     if replayed == source:
         return None
     return re.sub(r"(?m)^(?=from kopt\.runtime import )", f"{_REPLAY_IMPORT}\n", replayed, count=1)
