@@ -12,7 +12,7 @@ import resource
 import select
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,12 @@ from unittest import mock
 
 import msgspec
 import triton
-from triton.compiler.compiler import ASTSource
 from triton.compiler.errors import CompilationError
-from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime import build
 
 from kopt.hw.worker.messages import KernelFault
 from kopt.judge.task import loading
+from kopt.judge.task.compiling import SOURCE_CLASSES
 from kopt.records import Device, Failure, Reason, digest
 from kopt.records.target import target_of
 
@@ -58,11 +57,10 @@ class Builder:
             raise _NotCached("")
 
         missing: dict[object, tuple[Launch, str]] = {}
-        with (
-            mock.patch.object(ASTSource, "make_ir", kernel_is_missing),
-            mock.patch.object(GluonASTSource, "make_ir", kernel_is_missing),
-            mock.patch.object(build, "_build", launcher_is_missing),
-        ):
+        with ExitStack() as patches:
+            for source in SOURCE_CLASSES:
+                patches.enter_context(mock.patch.object(source, "make_ir", kernel_is_missing))
+            patches.enter_context(mock.patch.object(build, "_build", launcher_is_missing))
             for launch in launches:
                 try:
                     self._note(self._build(launch))

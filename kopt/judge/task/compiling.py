@@ -14,6 +14,9 @@ from triton.runtime.jit import JITFunction
 
 from kopt.hw.worker.channel import Lease
 
+# What kernels are compiled from. Their `make_ir` is reached only when the cache has nothing.
+SOURCE_CLASSES = (ASTSource, GluonASTSource)
+
 
 def give_way_while_compiling(lease: Lease) -> None:
     holds = []
@@ -56,8 +59,8 @@ def report_compiles(notify: Callable[[bool], None]) -> None:
 
         setattr(owner, name, hooked)
 
-    for source in (ASTSource, GluonASTSource):
-        hook(source, "make_ir", starts=True)  # reached only when the cache has nothing
+    for source in SOURCE_CLASSES:
+        hook(source, "make_ir", starts=True)
     hook(JITFunction, "_do_compile", ends=True)
     hook(build, "_build", starts=True, ends=True)  # the C launcher of a GPU kernel
     callback_handler.register_start_callback(lambda _: note_dynamo(True))
