@@ -61,7 +61,8 @@ class Evaluator(Protocol):
     async def sweep(self, sources: Sequence[str], launchers: tuple[str, ...]) -> list[Reading | Failure]:
         """Time each kernel of these variants of an accepted source, in turns. The first is known to be sound.
 
-        Torch calls are timed too inside the `launchers`, which are names of functions.
+        Torch calls are timed too inside the `launchers`, which are names of functions. A source that comes alone
+        also gets its kernels' anatomies.
         """
 
     async def measure(self, candidate: Candidate, best_ms: float | None = None) -> Measurement | Failure:

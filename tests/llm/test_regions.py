@@ -12,20 +12,23 @@ from kopt.cli import execute
 from kopt.config.llm import LLMSettings
 from kopt.config.search import SearchSettings
 from kopt.engine.llm import prompts
+from kopt.engine.llm.prompts import breakdown
 from kopt.engine.llm.prompts.folding import folded
 from kopt.engine.llm.replies import read_candidate, with_replay
 from kopt.engine.search import strategies
 from kopt.engine.search.knobs import space_of
 from kopt.export.bundles import winner_alone
+from kopt.judge.candidate.anatomy import instructions_in
 from kopt.records import Briefing, Failure, HotRegion, Reason, Reply, Seed, Task
 from kopt.records.briefing import GENERATED
+from kopt.records.sweep import Anatomy, KernelTime
 from kopt.runtime import Replay
 from kopt.source.regions import graft, is_written, regions_in, transplant, written_code
 from kopt.synth.context import Context
 from kopt.synth.regions.frame import Frame
 from tests.engine.fakes import FakeProposer, campaign, make_task
 from tests.llm.layered import GATE, MIXER, SOURCE, fenced
-from tests.llm.samples import CANDIDATE, INFO, trial
+from tests.llm.samples import CANDIDATE, GPU, INFO, trial
 from tests.search import harness
 from tests.synth.helpers import build, graphs_of, load
 
@@ -262,6 +265,40 @@ def test_a_quiet_mailbox_still_gets_the_prompts_that_follow_from_its_replies(bri
     assert "SAVES = -0.2" in prompt and ("yet to beat generated kernels" in prompt) == (kind == "both")
 
 
+def test_a_later_prompt_times_each_step_of_its_region_and_every_region(briefing, tmp_path):
+    made = Anatomy(512, 4, 162, 3, 100 * 1024, 32_000_000, {"16-byte loads": 8}, {"wgmma m64n64k16": 4})
+    steps = [KernelTime("fused", "region_mixer", 0.09, 3, anatomy=made), KernelTime("", "region_mixer", 0.06, 3, "bmm")]
+    pool, proposer = Describing(briefing), FakeProposer(respond=lambda _, name: saving(MIXER, 0.2))
+    pool.kernel_times = lambda task, source: ((*steps, KernelTime("other", "region_gate", 0.5)),)
+    options = {"tasks": [make_task(source=SOURCE)], "model": ("fake/model",), "kind": "llm"}
+    harness.run(tmp_path, "regions", pool, proposer, {"patience": 1, "repairs": 0}, **options)
+    prompt = next(tmp_path.rglob("region-region_mixer-2.prompt.md")).read_text()
+    assert "`region_mixer` 0.15 ms, `region_gate` 0.5 ms" in prompt and "`other`" not in prompt
+    assert "`fused`: 3 x 30 us, 512 programs, given 32 MB" in prompt and "PyTorch's `bmm`: 3 x 20 us" in prompt
+
+    [on_gpu, _] = breakdown.steps_of(steps, "region_mixer", GPU)
+    assert "3 spilled, 100 KiB shared: a multiprocessor holds 2 at once" in on_gpu and "loops: 4 wgmma" in on_gpu
+
+
+def test_instructions_are_counted_by_kind_inside_and_outside_loops():
+    ptx = """
+	.reg .b32 	%r<9>;
+	@%p1 ld.global.v4.b32 { %r1, %r2, %r3, %r4 }, [ %rd1 + 0 ];
+	@%p2 bra 	$L__BB0_3;
+$L__BB0_2:                              // =>This Inner Loop Header: Depth=1
+	ld.global.L1::evict_last.b16 { %rs1 }, [ %rd2 + 0 ];
+	wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {%r5,%r6}, %rd3, %rd4, %p3, 1, 1, 0, 1;
+	@!%p4 bra 	$L__BB0_2;
+$L__BB0_3:
+	st.global.v2.b32 [ %rd5 + 0 ], { %r5, %r6 };
+	ret;
+"""
+    assert instructions_in(ptx) == (
+        {"instructions": 4, "16-byte loads": 1, "8-byte stores": 1},
+        {"instructions": 3, "2-byte loads": 1, "wgmma m64n128k16": 1},
+    )
+
+
 @pytest.mark.slow
 def test_a_run_with_no_key_takes_the_regions_that_pay_from_the_library(briefing, tmp_path):
     replies = {"region_mixer/1": saving(MIXER, 0.2), "region_gate/1": saving(GATE, 0.15)}
@@ -304,6 +341,7 @@ def test_real_workers_describe_cut_and_splice(tmp_path, monkeypatch, capsys):
     report = json.loads((tmp_path / "out/layered/optimization_report.json").read_text())
     assert report["trials"]["accepted"] == 3  # both answers, and their splice
     assert "args[1]: " in (box / "layered.region.region_gate.1.prompt.md").read_text().partition("example's values")[2]
+    assert re.search(r"`fused\w*`: 3 x .* programs", (box / "layered.region.region_gate.2.prompt.md").read_text())
 
 
 @pytest.mark.slow

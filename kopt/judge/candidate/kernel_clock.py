@@ -6,15 +6,23 @@ import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kopt.judge.candidate.anatomy import anatomy_of
 from kopt.judge.candidate.launches import LAUNCH_COVER_CYCLES, RUNTIME_KERNEL, Watch
 from kopt.judge.candidate.redzones import UNSET, is_capturing
+from kopt.records.sweep import Anatomy
 
-Step = tuple[str, str]  # a kernel's name, or none for a torch call, and its launcher's
+
+class Step(NamedTuple):
+    kernel: str  # empty for a torch call
+    launcher: str
+    operation: str = ""
+
+
 _Span = tuple[Step, Callable[[], float]]  # the latter gives milliseconds, once the device is idle
 
 
@@ -24,6 +32,8 @@ class KernelClock(Watch):
     def __init__(self, device: torch.device) -> None:
         super().__init__(set())
         self.launcher = ""  # it stays set if that launcher raises
+        self.notes_anatomies = False
+        self.anatomies: dict[Step, Anatomy] = {}
         self._on_gpu = device.type == "cuda"
         self._spans: list[_Span] = []
         self._captured: list[_Span] = []
@@ -40,7 +50,12 @@ class KernelClock(Watch):
         torch.cuda.CUDAGraph.capture_end, torch.cuda.CUDAGraph.replay = keep_spans, note_spans
 
     def launch(self, kernel: Any, launcher: Callable[..., Any], args: Sequence[Any]) -> Any:
-        return launcher(*args) if kernel.name == RUNTIME_KERNEL else self.timed(kernel.name, lambda: launcher(*args))
+        if kernel.name == RUNTIME_KERNEL:
+            return launcher(*args)
+        step = Step(kernel.name, self.launcher)
+        if self.notes_anatomies and step not in self.anatomies:
+            self.anatomies[step] = anatomy_of(kernel, args)
+        return self.timed(step, lambda: launcher(*args))
 
     def following(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A launcher whose kernels are noted as its own, and whose torch calls are timed too."""
@@ -57,33 +72,34 @@ class KernelClock(Watch):
 
         return followed
 
-    def timed(self, kernel: str, work: Callable[[], Any]) -> Any:
+    def timed(self, step: Step, work: Callable[[], Any]) -> Any:
         if not self._on_gpu:
             began = time.perf_counter()
             result = work()
             elapsed_ms = (time.perf_counter() - began) * 1e3
-            self._spans.append(((kernel, self.launcher), lambda: elapsed_ms))
+            self._spans.append((step, lambda: elapsed_ms))
             return result
         in_graph = is_capturing()
         start, end = (torch.cuda.Event(enable_timing=True, external=in_graph) for _ in range(2))
         if not in_graph:
-            torch.cuda._sleep(LAUNCH_COVER_CYCLES * (1 if kernel else 2))
+            torch.cuda._sleep(LAUNCH_COVER_CYCLES * (1 if step.kernel else 2))
         start.record()
         result = work()
         end.record()
-        (self._captured if in_graph else self._spans).append(((kernel, self.launcher), lambda: start.elapsed_time(end)))
+        (self._captured if in_graph else self._spans).append((step, lambda: start.elapsed_time(end)))
         return result
 
-    def read(self) -> dict[Step, float]:
-        """The milliseconds since the last reading. Call it once the device is idle."""
+    def read(self) -> dict[Step, list[float]]:
+        """Each launch's milliseconds since the last reading. Call it once the device is idle."""
         spans, self._spans = self._spans, []
-        times = defaultdict[Step, float](float)
+        times = defaultdict[Step, list[float]](list)
         for step, elapsed_ms in spans:
-            times[step] += elapsed_ms()
+            times[step].append(elapsed_ms())
         return times
 
     def reset(self) -> None:
         self.launcher, self._spans, self._captured = "", [], []
+        self.notes_anatomies = False
 
 
 class _TorchCalls(TorchDispatchMode):
@@ -93,4 +109,6 @@ class _TorchCalls(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         work = functools.partial(func, *args, **(kwargs or {}))
-        return work() if func.is_view or func.overloadpacket in UNSET else self._clock.timed("", work)
+        if func.is_view or func.overloadpacket in UNSET:
+            return work()
+        return self._clock.timed(Step("", self._clock.launcher, func.overloadpacket.__name__), work)

@@ -62,7 +62,7 @@ class Watch:
         if not self.classify or kernel.name in self.computing or looks > _LOOKS_AT_A_KERNEL:
             return self._run(kernel, launcher, args)
         with _disable_current_modes():
-            tensors = _tensors_among(args[_FIRST_KERNEL_ARGUMENT:])
+            tensors = tensors_given(args)
             before = [_bytes(sample(tensor)) for tensor in tensors]
             result = self._run(kernel, launcher, args)
             written = [t for t, old in zip(tensors, before, strict=True) if not torch.equal(old, _bytes(sample(t)))]
@@ -127,9 +127,11 @@ class Watch:
         return tuple(uses.values())
 
 
-def _tensors_among(args: Sequence[Any]) -> list[Tensor]:
+def tensors_given(args: Sequence[Any]) -> list[Tensor]:
+    """To a kernel, by a call of its launcher with these arguments."""
+    leaves = tree_leaves(args[_FIRST_KERNEL_ARGUMENT:])
     # Descriptors and reinterpreted tensors keep their memory in `base`.
-    found: list[Any] = [arg if isinstance(arg, Tensor) else getattr(arg, "base", None) for arg in tree_leaves(args)]
+    found: list[Any] = [arg if isinstance(arg, Tensor) else getattr(arg, "base", None) for arg in leaves]
     return [tensor for tensor in found if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.numel()]
 
 

@@ -47,7 +47,7 @@ class _Variant:
     call: Callable[..., Any]
     reset: Callable[[], None]
     samples: list[Tensor] = field(default_factory=list)  # of its results
-    rounds: dict[int, list[dict[Step, float]]] = field(default_factory=dict)  # by point
+    rounds: dict[int, list[dict[Step, list[float]]]] = field(default_factory=dict)  # by point
 
 
 class Sweeper:
@@ -61,6 +61,7 @@ class Sweeper:
 
     def sweep(self, job: Sweep) -> Swept:
         """Raises if the device is lost."""
+        self._clock.anatomies.clear()
         with self._watcher.watching(self._clock):
             outcomes = self._sweep(job)
         synchronize(self._device)
@@ -98,7 +99,8 @@ class Sweeper:
         try:
             variant = self._build(source, job)
             points += [] if points else [self._draw(variant, point.sizes) for point in self._loaded.workload.points]
-            for base, work in points:
+            for point, (base, work) in enumerate(points):
+                self._clock.notes_anatomies = len(job.sources) == 1 and point == self._loaded.workload.main
                 for _ in range(_WARM_CALLS[self._device.type]):
                     self._lease.offer(lambda: synchronize(self._device))
                     stir(base.tensors, work.tensors, _round(base).stirs, None)
@@ -147,10 +149,13 @@ class Sweeper:
     def _reading_of(self, variant: _Variant) -> Reading:
         # On a CPU other programs only ever add time. On a GPU the first round, after other contexts, is the odd one.
         typical = statistics.median if self._device.type == "cuda" else min
-        return tuple(
-            tuple(KernelTime(*step, typical([each.get(step, 0.0) for each in rounds])) for step in rounds[-1])
-            for rounds in variant.rounds.values()
-        )
+        anatomies = self._clock.anatomies
+
+        def time_of(step: Step, rounds: list[dict[Step, list[float]]]) -> KernelTime:
+            ms, launches = typical([sum(each.get(step, ())) for each in rounds]), len(rounds[-1][step])
+            return KernelTime(step.kernel, step.launcher, ms, launches, step.operation, anatomies.get(step))
+
+        return tuple(tuple(time_of(step, rounds) for step in rounds[-1]) for rounds in variant.rounds.values())
 
     @contextmanager
     def _limited_to(self, seconds: float) -> Iterator[None]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from kopt.engine.llm.prompts import digests, reference
+from kopt.engine.llm.prompts import breakdown, digests, reference
 from kopt.engine.llm.prompts.excerpts import Excerpt, differences, excerpt
 from kopt.engine.llm.prompts.findings import Analysis
 from kopt.engine.llm.prompts.folding import folded
@@ -16,6 +16,7 @@ from kopt.engine.llm.prompts.roles import Role
 from kopt.engine.llm.replies.managing import can_replay
 from kopt.engine.llm.replies.reader import entry_names
 from kopt.records import Briefing, Failure, HotRegion, Profile, Request, Task, TaskInfo, Trial
+from kopt.records.sweep import KernelTime
 from kopt.records.target import target_of
 from kopt.records.task import WORST_ELEMENT_FACTOR
 from kopt.source.regions import code_of, is_frame, is_written
@@ -63,12 +64,26 @@ def repair(context: Context, failed: Trial, parent: Trial | None = None) -> Requ
 
 
 def region(
-    context: Context, part: HotRegion, parent: Trial | None, number: int = 1, faster: Trial | None = None
+    context: Context,
+    part: HotRegion,
+    parent: Trial | None,
+    number: int = 1,
+    faster: Trial | None = None,
+    times: Mapping[int, Sequence[KernelTime]] | None = None,
 ) -> Request:
     """`parent` is a frame, which may have failed. Without one, the answer goes into the briefing's.
 
-    `faster` is a frame that beats it with no LLM's code in this region.
+    `faster` is a frame that beats it with no LLM's code in this region. `times` are those of frames' steps, by
+    their trials' numbers.
     """
+
+    def times_of(frame: Trial | None) -> dict[str, Any]:
+        if frame and (found := (times or {}).get(frame.number)):
+            return {"regions": breakdown.by_region(found), "steps": breakdown.steps_of(found, part.name, device)}
+        own = digests.kernels_in(frame, code_of(_source(frame), part.functions)) if frame else []
+        return {"regions": "", "steps": own}
+
+    device = context.info.device
     code = code_of(_source(parent), part.functions) if parent else ""
     written = code if parent and is_written(_source(parent), part) else ""
     history = [each for each in context.history if region_of(each.key, context.briefing) == part]
@@ -81,9 +96,9 @@ def region(
         plain=folded(part.code),
         number=number,
         written=written,
-        counters=digests.kernels_in(parent, code) if parent else [],
+        present=times_of(parent),
         faster=faster,
-        faster_counters=digests.kernels_in(faster, code_of(_source(faster), part.functions)) if faster else [],
+        generated=times_of(faster),
     )
 
 

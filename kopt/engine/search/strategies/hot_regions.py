@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import random
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 import anyio
@@ -19,12 +20,22 @@ from kopt.engine.search.strategies.frames import FRAME_KEY, generated_frame
 from kopt.engine.search.strategies.knob_search import first_tuning
 from kopt.engine.search.strategies.repair import attempt_with_repairs, replayed_if_faster
 from kopt.engine.search.strategies.session import Session
-from kopt.records import HotRegion, Trial
+from kopt.records import Failure, HotRegion, Trial
+from kopt.records.sweep import KernelTime
 from kopt.source.outline import same_code
 from kopt.source.regions import code_of, graft, is_frame, is_written
 
 _LEAST_SHARE = 0.05
 _MOST_REGIONS = 4
+
+
+@dataclass
+class _Shown:
+    """The frames that a prompt tells of."""
+
+    parent: Trial | None  # the one to improve on
+    faster: Trial | None  # one that beats it with no LLM's code in the region
+    times: dict[int, tuple[KernelTime, ...]] = field(default_factory=dict)  # of their steps, by their numbers
 
 
 class RegionSearch:
@@ -86,7 +97,11 @@ class RegionSearch:
             if stalls >= session.config.patience:
                 return
             key = prompts.region_key(region, number)
-            breeding = Breeding(True, partial(self._ask, region, number), session.generation, outlasts_silence=True)
+            shown = self._frames_to_show(region, number)
+            if session.study.recall(f"{key}/gained") is None and key not in session.study.unfinished("region"):
+                await self._time_steps(shown)
+            ask = partial(self._ask, region, number, shown)
+            breeding = Breeding(True, ask, session.generation, outlasts_silence=True)
             trial = await attempt_with_repairs(session, key, breeding)
             if trial is None or (trial.status == "rejected" and not session.may_ask):  # its repair may yet be answered
                 return
@@ -97,14 +112,27 @@ class RegionSearch:
                 session.study.remember(f"{key}/gained", has_gained)
             stalls = 0 if has_gained else stalls + 1
 
-    def _ask(self, region: HotRegion, number: int, _: None, rng: random.Random) -> Proposal | None:
-        leader, context = self._leader(), self._session.context(self._session.llm(number))
-        if leader is None and not self._briefing.frame:
-            return None
-        parent = leader
+    def _frames_to_show(self, region: HotRegion, number: int) -> _Shown:
+        parent = leader = self._leader()
         if leader and number % 2 == 0 and not is_written(_source(leader), region):  # mend a slow answer, by turns
             parent = self._leader(partial(is_written, region=region)) or leader
-        request = prompts.region(context, region, parent, number, faster=None if parent is leader else leader)
+        return _Shown(parent, None if parent is leader else leader)
+
+    async def _time_steps(self, shown: _Shown) -> None:
+        """A trial's own times leave out PyTorch's calls, and those of a replayed frame are of its first call."""
+        study, names = self._session.study, tuple(each.name for each in self._briefing.regions)
+        for frame in filter(None, [shown.parent, shown.faster]):
+            with self._session.refusals():
+                [reading] = await study.sweep([_source(frame)], names, 0)
+                if reading and not isinstance(reading, Failure):
+                    shown.times[frame.number] = reading[study.info.workload.main]
+
+    def _ask(self, region: HotRegion, number: int, shown: _Shown, _: None, rng: random.Random) -> Proposal | None:
+        shown = shown if shown.times else self._frames_to_show(region, number)
+        parent, context = shown.parent, self._session.context(self._session.llm(number))
+        if parent is None and not self._briefing.frame:
+            return None
+        request = prompts.region(context, region, parent, number, shown.faster, shown.times)
         return Proposal("llm:region", (parent,) if parent else (), request=request)
 
     async def _adopt(self, key: str, trial: Trial, region: HotRegion) -> bool:
