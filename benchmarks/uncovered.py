@@ -3,9 +3,10 @@
     python benchmarks/uncovered.py
     python benchmarks/uncovered.py pair_stack --steps first library
 
-Each module has one campaign, which runs with no key, then with the first model-written replies in its mailbox, and then
-with the second ones too. The last step is a new campaign with no key, which has the library. The results of all steps
-are then timed in turns, in one process. A step that is left out keeps its result from an earlier run into `--out`.
+Each module has a campaign with no key and no library. Another runs with the first model-written replies in its mailbox,
+and is resumed with the second ones too. The last step is a new campaign with no key, which has the library that this
+one left. The results of all steps are then timed in turns, in one process. A step that is left out keeps its result
+from an earlier run into `--out`.
 """
 
 import argparse
@@ -70,13 +71,17 @@ MODULES = {"pair_stack": FileTask, "relative_encoder": LiveModule}
 def run_step(module: FileTask | LiveModule, step: str, out: Path, time_limit: float) -> None:
     settings = {"out": str(out / "campaign"), "library": str(out / "winners"), "strategy": "regions"}
     settings["time_limit"] = time_limit
-    if step == "library":
+    if step == "keyless":
+        settings |= {"out": str(out / "alone"), "strategy": "auto", "library": "off"}
+    elif step == "library":
         settings |= {"out": str(out / "later"), "strategy": "auto", "trials": 1}
-    elif step != "keyless":
+    else:
         (box := out / "mailbox").mkdir(parents=True, exist_ok=True)
         for reply in FOLDER.glob(f"replies/*.{'[1]' if step == 'first' else '[12]'}.reply.md"):
             shutil.copy(reply, box)
         settings |= {"model": f"mailbox/{box}", "llm.deadline_s": 2}
+    if step == "first":  # the next prompts need not wait for tuning, which goes on all the same
+        settings["search.tune_trials"] = 0
     (kept := out / step).mkdir(parents=True)
     began = time.monotonic()
     report = module.optimise(settings, kept)
