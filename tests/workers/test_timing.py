@@ -114,3 +114,15 @@ def test_a_crowded_core_means_more_rounds_and_never_a_flattering_figure(log, cro
     timings = take_turns(both, PLAN, Effort(7, 7, 4.0, 1.0, patience=2))
     assert len(timings.turns["eager"]) == (14 if measured else 21)
     assert (timings.median("eager"), is_measured([timings], [1.0])) == (4.0, measured)
+
+
+def test_a_short_call_outlasts_a_spell_of_noise_without_the_baselines_far_behind(log):
+    three = sides(log, 0.03) | {"graph": Scripted(log, "g", 0.2)}
+    run = three[CANDIDATE].run
+    three[CANDIDATE].run = lambda plan: [
+        Sample(ms * (1 + log.count("c") % 2 * (log.count("c") < 200))) for ms, _ in run(plan)
+    ]
+    timings = take_turns(three, PLAN, timing.AUDIT["cuda"])
+    assert is_measured([timings], [1.0])
+    assert (timings.median(CANDIDATE), len(timings.turns["eager"])) == (0.03, 24)
+    assert len(timings.turns["graph"]) == len(timings.turns[CANDIDATE]) > 200

@@ -17,6 +17,7 @@ _CLEAR_LOSS = 1.25
 # A call that is shorter than this still feels the switch between processes, so each turn opens with an untimed one.
 _SHORT_CALL_MS = 10.0
 _DISTURBED = 1.08
+_FAR_BEHIND = 1.5  # a baseline's best sample, over the median of the fastest
 _ROUNDS_BEFORE_A_CHARGE = 12
 _MESSAGE_ALLOWANCE_MS = 2.0
 _ALONE_MS = 20.0
@@ -37,10 +38,12 @@ class Effort:
     spares_for_losers: bool = True
     warm_calls: int = 3  # on new addresses, a graph may be recorded in each of the first two
     patience: int = 0  # how many times as long it may go on, while the speed-up is still unmeasured
+    patience_ms: float = 0.0  # or this long, as the many rounds of a short call pass within one spell of noise
 
     def shared_by(self, points: int) -> Effort:
         """A mean over several points needs fewer samples of each."""
-        return replace(self, total_ms=self.total_ms / math.sqrt(points), spare_rounds=self.spare_rounds // points)
+        total_ms, patience_ms = self.total_ms / math.sqrt(points), self.patience_ms / points
+        return replace(self, total_ms=total_ms, spare_rounds=self.spare_rounds // points, patience_ms=patience_ms)
 
 
 SEARCH = {
@@ -50,7 +53,10 @@ SEARCH = {
 }
 FIRST_LOOK = {"cuda": Effort(3, 9, 3.0, 150.0, spare_rounds=2), "cpu": Effort(5, 12, 12.0, 500.0)}
 PROBE = {"cuda": Effort(5, 5, 1.5, 40.0), "cpu": Effort(5, 5, 6.0, 250.0)}
-AUDIT = {"cuda": Effort(7, 24, 4.0, 400.0, 3, patience=3), "cpu": Effort(7, 24, 15.0, 1500.0, 3, patience=2)}
+AUDIT = {
+    "cuda": Effort(7, 24, 4.0, 400.0, 3, patience=3, patience_ms=6000.0),
+    "cpu": Effort(7, 24, 15.0, 1500.0, 3, patience=2),
+}
 
 
 class _Match:
@@ -74,7 +80,8 @@ class _Match:
             rival = min((name for name in sides if name != CANDIDATE), key=cost.__getitem__)
             self.calls[CANDIDATE] = self.calls[rival] = min(self.calls[CANDIDATE], self.calls[rival])
             self.lead_in[CANDIDATE] = self.lead_in[rival] = max(self.lead_in[CANDIDATE], self.lead_in[rival])
-        round_ms = sum(cost[name] * self.calls[name] for name in sides)
+        self.turn_ms = {name: cost[name] * self.calls[name] for name in sides}
+        round_ms = sum(self.turn_ms.values())
         self.planned = max(effort.least_rounds, min(effort.most_rounds, math.floor(effort.total_ms / round_ms)))
 
     def _turn(self, name: str, plan: Round) -> tuple[list[Sample], float]:
@@ -91,6 +98,22 @@ class _Match:
             if check_last and name == CANDIDATE:
                 check_last()
         self.rounds += 1
+
+    def settle(self, effort: Effort) -> None:
+        """More rounds while the speed-up is unmeasured, twice as many each time, without the baselines far behind."""
+        limit_ms = _FAR_BEHIND * self._fastest_baseline_ms()
+        everyone = self.sides
+        self.sides = {
+            name: side
+            for name, side in everyone.items()
+            if name == CANDIDATE or min(self.timings.samples(name)) < limit_ms
+        }
+        round_ms = sum(self.turn_ms[name] + _MESSAGE_ALLOWANCE_MS for name in self.sides)
+        last = self.rounds + max(effort.patience * self.planned, int(effort.patience_ms / round_ms))
+        while self.rounds < last and not is_measured([self.timings], [1.0]):
+            for _ in range(min(self.rounds, last - self.rounds)):
+                self.play_round()
+        self.sides = everyone
 
     def ratio(self) -> float:
         """The candidate's best sample over the fastest baseline's median: one slow sample must not condemn it."""
@@ -146,9 +169,8 @@ def take_turns(
     for _ in range(effort.spare_rounds):
         if match.was_disturbed(known_ms or {}) and (effort.spares_for_losers or match.leads(give_up_above)):
             match.play_round()
-    for _ in range(effort.patience if match.has_rivals else 0):
-        for _ in range(0 if is_measured([timings], [1.0]) else match.planned):
-            match.play_round()
+    if effort.patience and match.has_rivals:
+        match.settle(effort)
     # One late wake-up must not pass for forgery: that shows in every turn.
     for _ in range(_ROUNDS_BEFORE_A_CHARGE):
         if match.unreported_ms():
