@@ -246,6 +246,11 @@ SCANS = {
     ),
 }
 
+# The last update is dead, and with it `top + decay` of the step before.
+SCANS["three states that are not returned"] = SCANS["three states, kept stable"].replace(
+    "out, num, den, top\n", "out\n"
+)
+
 # These leave some calls to PyTorch, once for all steps.
 PARTIAL = {
     "a first step of its own, and a lag": on_channels(

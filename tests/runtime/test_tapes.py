@@ -66,7 +66,7 @@ def own_driver(device):
 
 def test_it_follows_inputs_and_weights_and_returns_what_the_code_would(device):
     body = [
-        "z = added(x[16:], y.view(2, 16)[0], -0.5)",
+        "z = added(torch.ops.aten.chunk.default(x, 2)[1], y.view(2, 16)[0], -0.5)",
         "out = x.new_empty(3, 16)",
         "added(z, prepared['twice'][16:], out=out[1])",
         "return out[1], x, y[4:].view(7, 4).T, z, z, 7",

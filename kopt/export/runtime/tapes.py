@@ -18,6 +18,7 @@ from kopt.export.runtime.memory import _allocator, _borrowed
 _MOST_TAPES = 1024
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _VIEWS = {"as_strided", "view", "permute", "transpose", "t", "narrow", "select", "squeeze", "unsqueeze", "expand"}
+_VIEWS |= {"slice", "alias", "chunk", "split", "split_with_sizes", "unbind", "unfold", "diagonal", "mT"}
 _VIEWS |= {"reshape", "flatten", "unflatten", "contiguous", "movedim", "detach", "__getitem__"}  # unless they copy
 _QUERIES = {"__get__", "__len__", "size", "stride", "storage_offset", "numel", "dim", "is_contiguous", "element_size"}
 _STREAM = object()
@@ -52,15 +53,17 @@ class _Tape(torch.overrides.TorchFunctionMode):
         self.lines.append(f"return [{', '.join(f'result_{[*distinct].index(id(each))}' for each in outputs)}]")
 
     def __torch_function__(self, function: Any, kinds: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
+        name = getattr(function, "__name__", "").partition(".")[0]  # an ATen call's ends in its overload
         if name not in _ALLOCATIONS | _VIEWS | _QUERIES or any(map(torch.is_tensor, _pytree.tree_leaves(args[1:]))):
             raise _NoTape
         result = function(*args, **(kwargs or {}))
         if name in _ALLOCATIONS:
             layout = ", ".join(map(self.argument, ((*result.shape,), result.stride(), result.dtype)))
             self.lines.append(f"{self.note_buffer(result)} = empty({layout})")
-        elif torch.is_tensor(result) and result.untyped_storage()._cdata != args[0].untyped_storage()._cdata:
-            raise _NoTape
+            return result
+        for each in filter(torch.is_tensor, _pytree.tree_leaves(result)):
+            if each.untyped_storage()._cdata != args[0].untyped_storage()._cdata:
+                raise _NoTape
         return result
 
     def note_buffer(self, tensor: torch.Tensor) -> str:

@@ -34,6 +34,8 @@ WITH_TENSOR = {
     aten.pow.Tensor_Scalar: aten.pow.Tensor_Tensor,
 }
 
+_ABSENT = object()
+
 Instances = dict[fx.Node, fx.Node]  # for each call of the body, the one that does the same in some step
 
 
@@ -52,7 +54,7 @@ class Loop:
     slices: Mapping[fx.Node, Slice]  # that the body reads, each with its index in the first step
     carried: Mapping[fx.Node, fx.Node]  # what it reads of the step before, and the call of the body that renews that
     initial: Mapping[fx.Node, Any]  # for each of the latter, what the first step reads: a tensor or a number
-    steps: Sequence[Instances]  # the last lacks the calls that nothing needs
+    steps: Sequence[Instances]  # the last two lack the calls that nothing needs
     direction: int  # 1 or -1: how the indices of the slices change
 
 
@@ -152,8 +154,9 @@ class _Unrolled:
             steps.insert(0, found)
             first, given = first - 1, needed
         slices = {each: self.slices[each] for each in read if each in self.slices}
-        while len(steps[-1]) == len(body) and self._has_slices(slices, first + len(steps) - middle):
-            known = {each: steps[-1][carried[each]] for each in earlier}
+        # What only prepares the last step's update is as dead as that, so the step before it may lack calls too.
+        while len(steps[-2:][0]) == len(body) and self._has_slices(slices, first + len(steps) - middle):
+            known = {each: steps[-1].get(carried[each], _ABSENT) for each in earlier}
             found, _ = self._match(body, first + len(steps), known, earlier)
             if not any(known[each] in node.all_input_nodes for each in earlier for node in found.values()):
                 break
