@@ -90,6 +90,7 @@ def matmul(
         (torch.float32, torch.float32, (2, 4, 8), "b", "tf32"),
         (torch.float16, torch.float16, (16, 16, 16), "b", "ieee"),
         (torch.bfloat16, torch.float32, (16, 64, 32), "a", "ieee"),
+        (torch.bfloat16, torch.float32, (64, 128, 64), "b", "ieee"),
         (torch.float64, torch.float64, (16, 64, 16), "b", "ieee"),
         (torch.int8, torch.int32, (32, 32, 32), "", "ieee"),
     ],
@@ -101,6 +102,16 @@ def test_dot(dtype, total, tile, transposed, precision):
     grid = (triton.cdiv(70, tile[0]), triton.cdiv(150, tile[1]))
     matmul[grid](a, b, c, (70, 150, 75), a.stride(), b.stride(), *tile, precision)
     assert torch.equal(c.double(), a.double() @ b.double())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rows_of_zeros_still_meet_what_is_not_finite(dtype):
+    a, b = (torch.randint(1, 5, shape).to(dtype) for shape in ((64, 128), (128, 128)))
+    a[21:], b[70, 100], c = 0, torch.inf, torch.zeros(64, 128)
+    a[40, 0] = 1  # alone in its row, and behind rows that hold nothing
+    b = b.T.contiguous().T
+    matmul[(1, 1)](a, b, c, (64, 128, 128), a.stride(), b.stride(), 64, 128, 64, "ieee")
+    torch.testing.assert_close(c, (a[:, :, None].float() * b.float()).sum(1), equal_nan=True, atol=0, rtol=0)
 
 
 @triton.jit

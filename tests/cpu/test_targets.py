@@ -24,6 +24,7 @@ def test_target(isa, compiler, tmp_path, monkeypatch):
     arithmetic.test_common_functions_are_accurate_to_a_few_last_places(torch.float32, 4e-7)
     arithmetic.test_narrow_floats_round_to_nearest_even(torch.float16)
     blocks.test_dot(torch.float32, torch.float32, (32, 128, 32), "ab", "ieee")
+    blocks.test_rows_of_zeros_still_meet_what_is_not_finite(torch.bfloat16)
     first = sum(f"{isa} {compiler}".encode()) * 10
     for seed in range(first, first + 5):
         check(seed, tmp_path)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from kopt.hw.cpu.analysis.variation import Variation
-from kopt.hw.cpu.ir import Block, Kernel, Op, Region, Type, Value, walk
+from kopt.hw.cpu.ir import Block, Kernel, Op, Region, Type, Value, is_view, walk
 
 
 def carry_offsets(kernel: Kernel) -> None:
@@ -83,3 +85,51 @@ def skip_rounding_before_stores(kernel: Kernel) -> None:
         source = op.operands[1].producer if op.name == "tt.store" else None
         if source and source.name == "arith.truncf" and source.operands[0].type.element == "f32":
             op.operands[1] = source.operands[0]
+
+
+def move_bf16_as_bits(kernel: Kernel) -> None:
+    """Makes loads, stores and dots take blocks of bf16 as integers, which can be read and written where they lie.
+
+    Converting them is then a formula, inside the loop that computes with them.
+    """
+    regions = [kernel.body, *(region for op in walk(kernel.body) for region in op.regions)]
+    for block in (block for region in regions for block in region):
+        ops, block.ops = block.ops, []
+        for op in ops:
+            is_access = op.name in ("tt.load", "tt.store") and op.operands[0].type.pointee == "bf16"
+            if (is_access and op.operands[0].type.long_axes) or _is_bf16_dot(op):
+                op.operands = [_as_bits(each, block) for each in op.operands]
+            block.ops.append(op)
+            if op.name == "tt.load" and op.operands[0].type.pointee != op.result.type.element == "bf16":
+                loaded = op.result
+                op.results = [Value(replace(loaded.type, element="i16"), op)]
+                loaded.producer = Op("tt.bitcast", [op.result], [loaded])
+                block.ops.append(loaded.producer)
+
+
+def _is_bf16_dot(op: Op) -> bool:
+    if op.name != "tt.dot" or any(each.type.element != "bf16" for each in op.operands[:2]):
+        return False
+    depth, columns = op.operands[1].type.shape[-2:]
+    return op.result.type.element == "f32" and depth > 1 and columns >= 16
+
+
+def _as_bits(value: Value, block: Block) -> Value:
+    """For a value in bf16, or a pointer to one. Any other stays as it is."""
+    kind, source = value.type, value.producer
+    if "bf16" not in (kind.element, kind.pointee):
+        return value
+    if kind.pointee:
+        op = Op.make("tt.bitcast", [value], replace(kind, pointee="i16"))
+    elif source and source.name == "tt.bitcast" and source.operands[0].type.element == "i16":
+        return source.operands[0]
+    elif source and is_view(source) and source.operands[0].type.shape:
+        op = Op.make(source.name, [_as_bits(source.operands[0], block)], replace(kind, element="i16"), source.text)
+    elif source and source.name == "arith.truncf" and source.operands[0].type.element == "f32":
+        wide = Op.make("arith.extf", source.operands, kind)  # relabels it: taking the bits rounds
+        block.ops.append(wide)
+        op = Op.make("tt.bitcast", [wide.result], replace(kind, element="i16"))
+    else:
+        op = Op.make("tt.bitcast", [value], replace(kind, element="i16"))
+    block.ops.append(op)
+    return op.result

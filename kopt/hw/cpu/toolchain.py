@@ -108,7 +108,11 @@ def _find(requested: str, path: str | None, instruction_set: str) -> Toolchain:
     if instruction_set in _VECTOR_BITS:
         flags.append(f"-mprefer-vector-width={_VECTOR_BITS[instruction_set]}")
     # AMD's processors follow a single pass well by themselves, and lose a tenth of their bandwidth to hints.
-    flags.append(f"-DPREFETCH_SINGLE_PASS={int('AuthenticAMD' not in _processor_words())}")
+    is_amd = "AuthenticAMD" in _processor_words()
+    flags.append(f"-DPREFETCH_SINGLE_PASS={int(not is_amd)}")
+    # Only theirs multiply a pair of bf16 in the time of one f32.
+    has_pairs = is_amd and instruction_set == "avx512" and "avx512_bf16" in _processor_words()
+    flags.append(f"-DMULTIPLIES_PAIRS={int(has_pairs)}")
     if "clang" not in probe.stdout:
         flags += _GCC_FLAGS
     return Toolchain((found, *arguments, *flags), f"{probe.stdout} {platform.machine()} {platform.libc_ver()}")

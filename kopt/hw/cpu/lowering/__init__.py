@@ -55,6 +55,7 @@ def _deep_recursion() -> Iterator[None]:
 @_deep_recursion()
 def lower(kernel: Kernel) -> Lowered:
     rewrites.carry_offsets(kernel)
+    rewrites.move_bf16_as_bits(kernel)
     rewrites.skip_rounding_before_stores(kernel)
     # Profilers show these names. The suffixes keep them apart from C's keywords and from the runtime's names.
     stem = re.sub(r"\W", "_", kernel.name, flags=re.ASCII)

@@ -17,7 +17,8 @@ def dot(context: Context, op: Op) -> None:
     kind = c_type(element)
     *batch, rows, columns = op.result.type.shape
     depth = left.type.shape[-1]
-    factors = [_factor(context, factor, kind) for factor in (left, right)]
+    is_bits = left.type.element == "i16" and element == "f32"  # see `move_bf16_as_bits`
+    factors = [_factor(context, factor, "i16" if is_bits else kind) for factor in (left, right)]
     if _can_overwrite(context, op, addend):
         total = context.buffers[op.result] = context.buffers[addend]
     else:
@@ -25,8 +26,8 @@ def dot(context: Context, op: Op) -> None:
     packed_left = context.temporary(kind, (rows, depth))
     panel = context.temporary(kind, (depth, min(columns, _PANEL_COLUMNS)))
 
-    name = f"dot_{kind}_{rows}x{columns}x{depth}"
-    context.definitions.add(f"DEFINE_DOT({name}, {kind}, {rows}, {columns}, {depth})")
+    name, sizes = f"dot_{'bf16' if is_bits else kind}_{rows}x{columns}x{depth}", f"{rows}, {columns}, {depth}"
+    context.definitions.add(f"DEFINE_BF16_DOT({name}, {sizes})" if is_bits else f"DEFINE_DOT({name}, {kind}, {sizes})")
     with context.code.loops(tuple(batch), simd=False) as outer:
         corner = (*outer, "0", "0")
         matrices = ", ".join(f"&{factor.at(corner)}, {factor.strides[-2]}, {factor.strides[-1]}" for factor in factors)

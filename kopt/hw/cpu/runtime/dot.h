@@ -16,7 +16,28 @@ INLINE void prefetch_strips(const void *matrix, i64 step, i64 strip_bytes, i64 f
             __builtin_prefetch((const char *)matrix + strip * step + byte, 0, 2);
 }
 
-#define DEFINE_DOT(NAME, T, M, N, K)                                                                            \
+/* The rows up to the first of those zeros with which a masked block ends. `size` is a row's bytes. */
+INLINE i64 rows_to_compute(const void *matrix, i64 step, i64 size, i64 rows) {
+    i64 live = rows;
+    for (; live > 0; live--) {
+        const u8 *row = (const u8 *)matrix + (live - 1) * step;
+        u8 any = row[size - 1];
+        if (any) break;
+        _Pragma("omp simd reduction(|:any)") for (i64 i = 0; i < size; i++) any |= row[i];
+        if (any) break;
+    }
+    return MIN(rows, live + 1);
+}
+
+#define MULTIPLY_ADD(sum, a, b) sum += (a) * (b)
+
+/* C += A B for one packed panel, whose factors have K elements of type T. Meanwhile it fetches what is `Ahead`. */
+typedef struct {
+    const void *matrix;
+    i64 step, strip_bytes, strips;
+} Ahead;
+
+#define DEFINE_PANEL(NAME, T, M, N, K, STEP)                                                                    \
     enum {                                                                                                      \
         NAME##_lanes = VECTOR_BYTES / sizeof(T),                                                                \
         NAME##_vectors = MAX(1, MIN(TILE_VECTORS, N / NAME##_lanes)),                                           \
@@ -30,14 +51,48 @@ INLINE void prefetch_strips(const void *matrix, i64 step, i64 strip_bytes, i64 f
         for (i64 k = 0; k < K; k++) {                                                                           \
             const vector_##T *b = (const vector_##T *)(panel + k * NAME##_width);                               \
             UNROLL for (int i = 0; i < rows; i++)                                                               \
-                UNROLL for (int v = 0; v < NAME##_vectors; v++) sums[i][v] += a[i * a_row + k] * b[v];          \
+                UNROLL for (int v = 0; v < NAME##_vectors; v++) STEP(sums[i][v], a[i * a_row + k], b[v]);       \
         }                                                                                                       \
         UNROLL for (int i = 0; i < rows; i++)                                                                   \
             UNROLL for (int v = 0; v < NAME##_vectors; v++) ((vector_##T *)(c + i * N))[v] += sums[i][v];       \
     }                                                                                                           \
                                                                                                                 \
+    INLINE void NAME##_panel(T *c, const T *a, i64 a_row, const T *panel, i64 rows, Ahead next, int is_first) { \
+        i64 share = next.strips * TILE_ROWS / rows + 1, fetched = 0;                                            \
+        for (i64 i = 0; i < rows; fetched += share) {                                                           \
+            prefetch_strips(next.matrix, next.step, next.strip_bytes, fetched, MIN(fetched + share, next.strips)); \
+            if (is_first) prefetch_strips(a, a_row * sizeof(T), K * sizeof(T), i + TILE_ROWS, i + 2 * TILE_ROWS); \
+            /* M is a power of two. A last tile may take in a row of zeros. */                                  \
+            int height = M == 1 ? 1 : MIN(TILE_ROWS, (rows - i + 1) / 2 * 2);                                   \
+            if (M >= TILE_ROWS && height == TILE_ROWS)                                                          \
+                NAME##_tile(c + i * N, a + i * a_row, a_row, panel, TILE_ROWS);                                 \
+            else if (M >= 4 && height == 4)                                                                     \
+                NAME##_tile(c + i * N, a + i * a_row, a_row, panel, 4);                                         \
+            else                                                                                                \
+                NAME##_tile(c + i * N, a + i * a_row, a_row, panel, MIN(M, 2));                                 \
+            i += height;                                                                                        \
+            /* Rows of zeros add nothing, unless the panel holds an infinity or a NaN. */                       \
+            if (i >= rows && i < M) {                                                                           \
+                int has_nan = 0;                                                                                \
+                _Pragma("omp simd reduction(|:has_nan)") for (int j = 0; j < NAME##_width; j++)                 \
+                    has_nan |= c[(i - 1) * N + j] != c[(i - 1) * N + j];                                        \
+                if (has_nan) rows = M;                                                                          \
+            }                                                                                                   \
+        }                                                                                                       \
+    }
+
+/* After the last panel, a loop over K most likely comes back for the block below. Strides are in bytes. */
+INLINE Ahead next_panel(const void *b, i64 row, i64 column, i64 size, i64 next, i64 width, i64 n, i64 k) {
+    const char *start = (const char *)b + (next < n ? next * column : k * row);
+    return column == size ? (Ahead){start, row, width * size, k} : (Ahead){start, column, k * size, width};
+}
+
+#define DEFINE_DOT(NAME, T, M, N, K)                                                                            \
+    DEFINE_PANEL(NAME, T, M, N, K, MULTIPLY_ADD)                                                                \
+                                                                                                                \
     static NOINLINE void NAME(T *c, const T *a, i64 a_row, i64 a_column, const T *b, i64 b_row, i64 b_column,   \
                               T *packed_a, T *panel) {                                                          \
+        const i64 size = sizeof(T);                                                                             \
         if (N < NAME##_lanes) {                                                                                 \
             for (i64 i = 0; i < M; i++)                                                                         \
                 for (i64 k = 0; k < K; k++)                                                                     \
@@ -46,29 +101,73 @@ INLINE void prefetch_strips(const void *matrix, i64 step, i64 strip_bytes, i64 f
             return;                                                                                             \
         }                                                                                                       \
         if (a_column != 1) {                                                                                    \
-            read_tile_##T(packed_a, (i64)a, a_row * sizeof(T), a_column * sizeof(T), M, K);                     \
+            read_tile_##T(packed_a, (i64)a, a_row * size, a_column * size, M, K);                               \
             a = packed_a;                                                                                       \
             a_row = K;                                                                                          \
         }                                                                                                       \
+        i64 rows = rows_to_compute(a, a_row * size, K * size, M);                                               \
         for (i64 j = 0; j < N; j += NAME##_width) {                                                             \
             if (b_column == 1) {                                                                                \
                 for (i64 k = 0; k < K; k++)                                                                     \
                     UNROLL for (int v = 0; v < NAME##_vectors; v++)                                             \
                         ((vector_##T *)(panel + k * NAME##_width))[v] = ((vector_##T *)(b + k * b_row + j))[v]; \
             } else {                                                                                            \
-                read_tile_##T(panel, (i64)(b + j * b_column), b_row * sizeof(T), b_column * sizeof(T), K,       \
-                              NAME##_width);                                                                    \
+                read_tile_##T(panel, (i64)(b + j * b_column), b_row * size, b_column * size, K, NAME##_width);  \
             }                                                                                                   \
-            /* After the last panel, a loop over K most likely comes back for the block below. */               \
-            const T *next = j + NAME##_width < N ? b + (j + NAME##_width) * b_column : b + K * b_row;           \
-            i64 strips = b_column == 1 ? K : NAME##_width, strip_bytes = K * NAME##_width / strips * sizeof(T); \
-            i64 i = 0;                                                                                          \
-            for (; i + TILE_ROWS <= M; i += TILE_ROWS) {                                                        \
-                prefetch_strips(next, MAX(b_row, b_column) * sizeof(T), strip_bytes, i * strips / M,            \
-                                (i + TILE_ROWS) * strips / M);                                                  \
-                if (j == 0) prefetch_strips(a, a_row * sizeof(T), K * sizeof(T), i + TILE_ROWS, i + 2 * TILE_ROWS);\
-                NAME##_tile(c + i * N + j, a + i * a_row, a_row, panel, TILE_ROWS);                             \
-            }                                                                                                   \
-            if (M % TILE_ROWS) NAME##_tile(c + i * N + j, a + i * a_row, a_row, panel, M % TILE_ROWS);          \
+            Ahead next = next_panel(b, b_row * size, b_column * size, size, j + NAME##_width, NAME##_width, N, K); \
+            NAME##_panel(c + j, a, a_row, panel, rows, next, j == 0);                                           \
+        }                                                                                                       \
+    }
+
+/* Factors in bf16 come as bits. Two neighbours along K make a pair, which moves like one f32. */
+INLINE void pack_pairs(u32 *pairs, const u16 *b, i64 b_row, i64 b_column, const int depth, const int width) {
+    if (b_row == 1) {
+        read_tile_f32((f32 *)pairs, (i64)b, 4, 2 * b_column, depth / 2, width);
+        return;
+    }
+    for (i64 k = 0; k < depth; k += 2, pairs += width) {
+        const u16 *even = b + k * b_row, *odd = even + b_row;
+        if (b_column == 1) {
+            SIMD for (int j = 0; j < width; j++) pairs[j] = even[j] | (u32)odd[j] << 16;
+        } else {
+            for (int j = 0; j < width; j++) pairs[j] = even[j * b_column] | (u32)odd[j * b_column] << 16;
+        }
+    }
+}
+
+#if MULTIPLIES_PAIRS
+#define MULTIPLY_ADD_PAIRS(sum, a, b) \
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"((vector_i32){0} + *(const i32 *)&(a)), "v"(b))
+#define DEFINE_BF16_PANEL(NAME, M, N, K) DEFINE_PANEL(NAME, f32, M, N, K / 2, MULTIPLY_ADD_PAIRS)
+#else
+#define DEFINE_BF16_PANEL(NAME, M, N, K) DEFINE_PANEL(NAME, f32, M, N, K, MULTIPLY_ADD)
+#endif
+
+/* N is 16 or more, and K is even. */
+#define DEFINE_BF16_DOT(NAME, M, N, K)                                                                          \
+    DEFINE_BF16_PANEL(NAME, M, N, K)                                                                            \
+                                                                                                                \
+    static NOINLINE void NAME(f32 *c, const i16 *a, i64 a_row, i64 a_column, const i16 *b, i64 b_row,           \
+                              i64 b_column, f32 *packed_a, f32 *panel) {                                        \
+        const f32 *left = packed_a;                                                                             \
+        i64 depth = MULTIPLIES_PAIRS ? K / 2 : K, left_row = depth;                                             \
+        if (!MULTIPLIES_PAIRS)                                                                                  \
+            read_tile_bf16(packed_a, (i64)a, 2 * a_row, 2 * a_column, M, K);                                    \
+        else if (a_column != 1 || a_row % 2)                                                                    \
+            read_tile_i16((i16 *)packed_a, (i64)a, 2 * a_row, 2 * a_column, M, K);                              \
+        else                                                                                                    \
+            left = (const f32 *)a, left_row = a_row / 2;                                                        \
+        i64 rows = rows_to_compute(left, 4 * left_row, 4 * depth, M);                                           \
+        u32 *pairs = (u32 *)panel + (MULTIPLIES_PAIRS ? 0 : K / 2 * NAME##_width);                              \
+        for (i64 j = 0; j < N; j += NAME##_width) {                                                             \
+            pack_pairs(pairs, (const u16 *)b + j * b_column, b_row, b_column, K, NAME##_width);                 \
+            for (i64 k = 0; k < (MULTIPLIES_PAIRS ? 0 : K / 2); k++) /* widens them over their own place */     \
+                SIMD for (int v = 0; v < NAME##_width; v++) {                                                   \
+                    u32 pair = pairs[k * NAME##_width + v];                                                     \
+                    panel[2 * k * NAME##_width + v] = f32_of_bits(pair << 16);                                  \
+                    panel[(2 * k + 1) * NAME##_width + v] = f32_of_bits(pair & 0xffff0000);                     \
+                }                                                                                               \
+            Ahead next = next_panel(b, 2 * b_row, 2 * b_column, 2, j + NAME##_width, NAME##_width, N, K);       \
+            NAME##_panel(c + j, left, left_row, panel, rows, next, j == 0);                                     \
         }                                                                                                       \
     }
