@@ -29,6 +29,26 @@ def test_a_decoder_is_as_exact_as_it_was(name):
     assert_accurate(seed_for(Whole(decoder(**DECODERS[name])), "decoding", **H100), calls=1)
 
 
+@SLOW
+@pytest.mark.parametrize("name", ["a norm over all heads", "merged weights", "fp32"])
+def test_a_decoder_that_is_planned_for_a_cpu(name):
+    seed = seed_for(Whole(decoder(**DECODERS[name])), "decoding")
+    assert "stream_vectors" in seed
+    assert_accurate(seed, calls=1)
+
+
+def test_a_cpu_narrows_weights_only_while_that_changes_no_value():
+    layers = "nn.Linear(203, 170); nn.Linear(203, 170)"
+    task = load(seed_for(Snippet("randn(2, 203)", "F.silu(self.a(x)) * self.b(x)", layers), "decoding"))
+    model, [x], narrow, types = task.ModelNew().bfloat16().float(), task.get_inputs(), task.narrow_if_exact, []
+    task.narrow_if_exact = lambda weights: types.append((kept := narrow(weights))[0].dtype) or kept
+    with torch.no_grad():
+        for _ in range(2):
+            torch.testing.assert_close(model(x), task.Model.forward(model, x))
+            model.b.weight[-1, -1] += 1e-3
+    assert types == [torch.bfloat16, torch.float32]
+
+
 def test_the_guard_pauses_only_before_the_last_launch():
     source = decoder(layers=2)
     emitter = Emitter(rewritten(Whole(source), "decoding", **H100), Program(source))

@@ -23,7 +23,17 @@ from tests.recipes.layer_models import (
     transformer,
     written_out,
 )
-from tests.recipes.snippets import H100, Snippet, context_for, errors
+from tests.recipes.snippets import (
+    H100,
+    Snippet,
+    Whole,
+    assert_accurate,
+    context_for,
+    errors,
+    leftovers,
+    rewritten,
+    seed_for,
+)
 from tests.synth.helpers import assert_agrees, graph_of, load, seed_of
 
 DECODER = {
@@ -120,6 +130,15 @@ def assert_as_exact(source, on="cpu", knobs=None, **fields):
 def test_models(name):
     parts, count = MODELS[name]
     assert len(launches(assert_as_exact(transformer(**parts)))) == count
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["padded decoder", "odd sizes", "slopes, padded on the left"])
+def test_a_cpu_takes_fp32_layers_too(name):
+    source = Whole(transformer(**MODELS[name][0] | {"dtype": "float32"}), training=False)
+    assert not rewritten(source, "layers", **H100).launches()
+    assert not {"linear", "softmax", "scaled_dot_product_attention"} & set(leftovers(rewritten(source, "layers")))
+    assert_accurate(seed_for(source, "layers"), training=False, calls=1)
 
 
 @pytest.mark.gpu

@@ -20,10 +20,10 @@ from kopt.synth.graph.sizes import SYMBOLIC, Formula
 # These take the arguments of their ATen schemas, and are quicker to call than `torch.ops.aten`.
 _TORCH = """abs addmm amax amin argmax argmin batch_norm bmm cat conv1d conv2d conv3d conv_transpose1d conv_transpose2d
 conv_transpose3d convolution cumsum exp flatten group_norm gru instance_norm layer_norm log log_softmax logsumexp lstm
-matmul max_pool1d max_pool2d max_pool3d maximum minimum mm neg permute relu reshape rsqrt sigmoid softmax sqrt stack t
-tanh transpose unsqueeze""".split()  # noqa: SIM905
+matmul max_pool1d max_pool2d max_pool3d maximum minimum mm narrow neg permute relu reshape rsqrt sigmoid softmax sqrt
+stack t tanh transpose unsqueeze""".split()  # noqa: SIM905
 _FUNCTIONAL = "avg_pool2d avg_pool3d gelu hardswish hardtanh leaky_relu linear mish silu".split()  # noqa: SIM905
-_METHODS = ("contiguous", "copy_", "expand", "clone", "item")
+_METHODS = ("contiguous", "copy_", "expand", "clone", "item", "view")
 _OPERATORS = {"add.Tensor": "+", "sub.Tensor": "-", "mul.Tensor": "*", "div.Tensor": "/"}
 
 

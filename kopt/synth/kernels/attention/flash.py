@@ -198,6 +198,7 @@ def _knobs(placement: Placement, found: Attention, tile: int, *, has_library: bo
 
     if not target.is_gpu:
         settings = [setting(64, 64, 1, 1), setting(32, 128, 1, 1)]
+        settings.insert(0 if keys < 128 else 2, setting(32, 32, 1, 1))  # masked scores are computed too
     elif tile > 128:
         settings = [setting(64, 32, 4, 2), setting(128, 64, 8, 2)]
     else:

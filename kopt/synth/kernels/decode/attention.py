@@ -107,7 +107,8 @@ def substitute(graph: Graph, attention: Attention, context: Context) -> LateWrit
 
     functions = _functions(use, attention, appends, read)
     has_checks = checks_indices([*read, attention.scores, attention.mask, *(each.place for each in appends)])
-    blocks = {"BLOCK_G": power_of_two(group, 16), "BLOCK_D": power_of_two(attention.depth, 16)}
+    least_rows = 16 if context.target.is_gpu else 1  # of a dot
+    blocks = {"BLOCK_G": power_of_two(group, least_rows), "BLOCK_D": power_of_two(attention.depth, 16)}
     common = {"write": functions.pop("write"), "OVERLAPS": overlaps, "BLOCK_W": power_of_two(attention.width, 16)}
     row_bytes = (blocks["BLOCK_D"] + power_of_two(attention.width, 16)) * dtype.itemsize
     kernel = use.kernel(

@@ -22,6 +22,7 @@ from kopt.synth.graph.ordering import move_before
 from kopt.synth.graph.sizes import is_fixed
 from kopt.synth.graph.specs import dense_spec
 from kopt.synth.kernels.decode import projection_kernels as kernels
+from kopt.synth.kernels.decode import streaming
 from kopt.synth.kernels.decode.inlining import (
     NormReader,
     Statements,
@@ -30,8 +31,8 @@ from kopt.synth.kernels.decode.inlining import (
     plain_loads,
     serving,
 )
-from kopt.synth.kernels.decode.projections import Columns, Projection, row_stride, rows_of
-from kopt.synth.patterns.linears import sharing_input
+from kopt.synth.kernels.decode.projections import Projection, row_stride, rows_of
+from kopt.synth.patterns.linears import Linear, sharing_input
 from kopt.synth.patterns.norms import Norm
 
 aten = torch.ops.aten
@@ -81,11 +82,16 @@ def _row_of(graph: Graph, x: fx.Node, readers: set[fx.Node], place: fx.Node) -> 
     return reader.element(x, position), operations_in([reader])
 
 
+def are_vectors(x: fx.Node) -> bool:
+    """Whether a layer with this input does without dots."""
+    most = 2 * _MOST_VECTORS if value(x).dtype == torch.float32 else _MOST_VECTORS
+    return is_fixed(rows_of(x)) and rows_of(x) <= most and value(x).shape[-1] <= _LONGEST_VECTOR
+
+
 def _launch(graph: Graph, projection: Projection, place: fx.Node, context: Context) -> fx.Node:
     x, linear = projection.input, projection.parts[0].linear
     rows, depth, dtype = rows_of(x), value(x).shape[-1], value(x).dtype
-    most = 2 * _MOST_VECTORS if dtype == torch.float32 else _MOST_VECTORS
-    is_vector = is_fixed(rows) and rows <= most and depth <= _LONGEST_VECTOR
+    is_vector = are_vectors(x)
     # Its siblings compute the same calls for themselves, which is cheaper than a kernel between.
     element, before = _row_of(graph, x, {each.node for each in sharing_input(linear)}, place)
     if not is_vector:
@@ -94,21 +100,29 @@ def _launch(graph: Graph, projection: Projection, place: fx.Node, context: Conte
     use = Use.fusing([*before, linear.node, *filter(is_pointwise, projection.calls)], linear.node)
     shape = (rows * projection.width,) if len(projection.parts) > 1 else value(place).shape
     out = use.output(dense_spec(shape, value(place).dtype))
-    weights = [each.linear.weight for each in (*projection.parts, projection.second) if each]
-    overlaps = context.target.has_dependent_launch
+    columns = [each for each in (*projection.parts, projection.second) if each]
+    weights = [_by_rows(graph, each.linear) for each in columns]
+    if streams := is_vector and not context.target.is_gpu:
+        weights = streaming.narrowed(graph, weights, context)
+    for weight in weights:
+        use.operand(weight, "weight")
+    matrices = [(w, each.start * row_stride(each.linear), each.count) for w, each in zip(weights, columns, strict=True)]
+    counts, overlaps = tuple(each.count for each in projection.parts), context.target.has_dependent_launch
+    checks = checks_indices([projection.result, *[element] * is_vector])
     common: dict[str, Any] = {
-        "parts": tuple(_matrix(graph, use, each) for each in projection.parts),
-        "second": projection.second and _matrix(graph, use, projection.second),
+        "parts": tuple(matrices[: len(counts)]),
+        "second": projection.second and matrices[-1],
         "stride": row_stride(linear) * projection.parts[0].step,
         "rows": rows,
         "depth": depth,
         **_epilogue(graph, use, projection),
-        "OVERLAPS": overlaps,
-        "IS_CONSTANT": all(_is_constant(graph, each) for each in weights),
+        **(_prologue(graph, use, element, depth) if is_vector else {}),
     }
+    if streams:
+        return streaming.launch(graph, use, out, common, counts, checks, context.units)
+    common |= {"OVERLAPS": overlaps, "IS_CONSTANT": all(_is_constant(graph, each.linear.weight) for each in columns)}
     held = (2 if projection.second else 1) * dtype.itemsize
     if is_vector:
-        common |= _prologue(graph, use, element, depth)
         knobs = _vector_tiling(projection.width, power_of_two(depth), held, context)
         kernel = use.kernel(kernels.project_vectors, knobs, **common, INDEX=use.index_type())
     else:
@@ -125,21 +139,20 @@ def _launch(graph: Graph, projection: Projection, place: fx.Node, context: Conte
         kernel=kernel,
         knobs=kernel.knobs,
         tensors={"out": out} if is_vector else {"x": x, "out": out},
-        counts=tuple(each.count for each in projection.parts),
+        counts=counts,
         overlaps=overlaps,
-        checks=checks_indices([projection.result, *[element] * is_vector]),
+        checks=checks,
     )
     return use.launch(graph)
 
 
-def _matrix(graph: Graph, use: Use, columns: Columns) -> tuple[Any, ...]:
-    linear = columns.linear
+def _by_rows(graph: Graph, linear: Linear) -> fx.Node:
+    """Its weight, with those of each output side by side."""
     weight = linear.weight
     if value(weight).stride(0 if linear.is_transposed else 1) != 1:
         weight = graph.call(aten.t.default, weight) if linear.is_transposed else weight
         weight = graph.once(graph.call(aten.contiguous.default, weight))
-    use.operand(weight, "weight")
-    return weight, columns.start * row_stride(linear), columns.count
+    return weight
 
 
 def _is_constant(graph: Graph, tensor: fx.Node) -> bool:
@@ -203,8 +216,6 @@ def _prepared(graph: Graph, x: fx.Node, element: Value, calls: Sequence[fx.Node]
 
 def _vector_tiling(width: int, block_k: int, held: int, context: Context) -> Knobs:
     """`held` is the bytes of weights for each element of the input and column of the result."""
-    if not context.target.is_gpu:
-        return Knobs([{"BLOCK_N": 4}], {"BLOCK_N": (1, 2, 8, 16)})
     warps = power_of_two(block_k // 512, 1, 4 if block_k <= 4096 else 8 if block_k <= 16384 else 16)
     block_n = max(1, _HELD_BYTES * 32 * warps // (block_k * held))
     block_n = min(block_n, power_of_two(ceil_div(width, 2 * context.units)))

@@ -13,7 +13,7 @@ from kopt.synth.patterns.attention import ANCHORS, Attention, attention_at
 from kopt.synth.patterns.linears import LINEARS, linear_of
 from kopt.synth.patterns.norms import find_norms
 
-_LARGE_ON_CPU = 2**16  # weights; a CPU's libraries stream more than these faster than the kernels do
+_LARGE_ON_CPU = 2**16  # weights; a CPU's libraries stream more than these faster than dots do
 
 
 def rewrite(graph: Graph, context: Context) -> None:
@@ -26,6 +26,7 @@ def rewrite(graph: Graph, context: Context) -> None:
     for node in graph.find(*LINEARS):
         if node not in later and (linear := linear_of(node)) and projections.is_decoding(graph, linear):
             is_library_faster = not context.target.is_gpu and value(linear.weight).numel() >= _LARGE_ON_CPU
+            is_library_faster = is_library_faster and not launches.are_vectors(linear.input)
             if not is_library_faster or context.choose("projections", ("library", "fused")) == "fused":
                 launches.substitute(graph, projections.projection_at(graph, linear), context)
     for norm in find_norms(graph).values() if graph.edits > edits else ():

@@ -1,9 +1,9 @@
-"""Walks through a graph, and puts stages in place of its 16-bit matmuls, its attention, its norms and its rotations."""
+"""Walks through a graph, and puts stages in place of its matmuls, its attention, its norms and its rotations."""
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -45,8 +45,8 @@ class PlainNorm:
 class Plan:
     """Stages are added in the graph's order, each where the first call that it replaces was."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, dtypes: Collection[torch.dtype] = HALVES) -> None:
+        self.graph, self.dtypes = graph, dtypes  # those of the matmuls and the attention that it takes
         self.written = graph.written_storages()
         found: list[Pattern] = [*find_ropes(graph).values(), *find_norms(graph).values()]
         self.patterns = {call: each for each in found for call in each.calls}
@@ -157,7 +157,7 @@ class Plan:
         return changed
 
     def add_attention(self, anchor: fx.Node) -> None:
-        found = flash_attention_at(self.graph, anchor)
+        found = flash_attention_at(self.graph, anchor, self.dtypes)
         if found is None:
             return
         part = Part(indices.product([found.batch, found.queries]), found.heads * found.width)
@@ -245,7 +245,7 @@ def readers_of(node: fx.Node) -> list[fx.Node]:
     return found
 
 
-def flash_attention_at(graph: Graph, anchor: fx.Node) -> attention.Attention | None:
+def flash_attention_at(graph: Graph, anchor: fx.Node, dtypes: Collection[torch.dtype]) -> attention.Attention | None:
     found = attention.attention_at(graph, anchor)
     if found is None or graph.is_weight(found.result):
         return None
@@ -254,9 +254,9 @@ def flash_attention_at(graph: Graph, anchor: fx.Node) -> attention.Attention | N
         is_delayed = graph.can_delay_all(found.calls, cast) and not storages(cast) & graph.written_storages()
         found = replace(found, result=cast, calls=(*found.calls, cast)) if is_delayed else found
     operands = (found.query, found.key, found.values)
-    dtypes = {value(each).dtype for each in (found.result, *(each.tensor for each in operands))}
+    own = {value(each).dtype for each in (found.result, *(each.tensor for each in operands))}
     sizes = (found.heads, found.depth, found.width)
     is_narrow = all(type(each) is int for each in sizes) and max(sizes[1:]) <= _WIDEST_HEAD
     is_dense = all(each.feature_stride == 1 for each in operands)
     is_known = not any(depends_on_data(size) for each in operands for size in value(each.tensor).shape)
-    return found if len(dtypes) == 1 and dtypes <= set(HALVES) and is_narrow and is_dense and is_known else None
+    return found if len(own) == 1 and own <= set(dtypes) and is_narrow and is_dense and is_known else None

@@ -1,14 +1,13 @@
-"""Plans one launch for the 16-bit linear layers that share an input, each with the calls that follow it."""
+"""Plans one launch for the linear layers that share an input, each with the calls that follow it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import fx
 
-from kopt.synth.codegen.formulas import HALVES
 from kopt.synth.codegen.grids import ceil_div
 from kopt.synth.context import Context
 from kopt.synth.elements import indices
@@ -47,23 +46,23 @@ class _Columns:
         return self.whole[-1] == Index.counting("column", self.width) + self.whole[-1].start
 
 
-def half_linear_of(graph: Graph, node: fx.Node) -> Linear | None:
+def plain_linear_of(graph: Graph, node: fx.Node, dtypes: Collection[torch.dtype]) -> Linear | None:
     linear = linear_of(node)
     if linear is None or graph.is_weight(node):
         return None
     given, weight, result = value([linear.input, linear.weight, node])
     is_large = all(is_fixed(size) and size >= _LEAST_SIZE for size in weight.shape)
-    is_half = given.dtype == weight.dtype == result.dtype and given.dtype in HALVES
+    is_taken = given.dtype == weight.dtype == result.dtype and given.dtype in dtypes
     is_dense = 1 in map(count_of, weight.stride()) and all(map(is_fixed, weight.stride()))
-    return linear if is_large and is_half and is_dense and not any(map(depends_on_data, given.shape)) else None
+    return linear if is_large and is_taken and is_dense and not any(map(depends_on_data, given.shape)) else None
 
 
 def add_projections(plan: Plan, node: fx.Node, context: Context) -> None:
     def can_take(linear: Linear) -> bool:
-        is_free = half_linear_of(plan.graph, linear.node) and not storages(linear.node) & plan.written
+        is_free = plain_linear_of(plan.graph, linear.node, plan.dtypes) and not storages(linear.node) & plan.written
         return bool(is_free) and plan.are_ready(filter(None, [linear.input, linear.weight, linear.bias]), node)
 
-    first = half_linear_of(plan.graph, node)
+    first = plain_linear_of(plan.graph, node, plan.dtypes)
     if first is None or not can_take(first) or (found := _rows_of(plan.graph, first.input)) is None:
         return
     rows, leading = found

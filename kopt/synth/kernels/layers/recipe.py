@@ -1,4 +1,4 @@
-"""Whole layers in 16 bits, as a few kernels that each start while the one before it ends.
+"""Whole layers in 16 bits, and on a CPU in fp32 too, as a few kernels that each start while the one before it ends.
 
 First the graph is planned as stages. Then norms are folded into the matmuls around them, and padding is left out. Only
 then does each stage become a launch.
@@ -6,6 +6,9 @@ then does each stage become a launch.
 
 from __future__ import annotations
 
+import torch
+
+from kopt.synth.codegen.formulas import HALVES
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, is_call
 from kopt.synth.kernels.attention.flash import launch_attention
@@ -13,7 +16,7 @@ from kopt.synth.kernels.layers import folding, padding
 from kopt.synth.kernels.layers.leftovers import add_leftovers
 from kopt.synth.kernels.layers.placement import Placement
 from kopt.synth.kernels.layers.planning import Plan, flash_attention_at
-from kopt.synth.kernels.layers.projections import add_projections, half_linear_of
+from kopt.synth.kernels.layers.projections import add_projections, plain_linear_of
 from kopt.synth.kernels.layers.rows import launch_rows
 from kopt.synth.kernels.layers.stages import stages_of
 from kopt.synth.kernels.matmul.half_launches import launch_matmuls
@@ -22,10 +25,14 @@ from kopt.synth.patterns.linears import LINEARS
 
 
 def rewrite(graph: Graph, context: Context) -> None:
-    attentions = {each: found for each in graph.find(*attention.ANCHORS) if (found := flash_attention_at(graph, each))}
-    if not attentions and not any(half_linear_of(graph, each) for each in graph.find(*LINEARS)):
-        return
-    plan, in_attention = Plan(graph), {call for each in attentions.values() for call in each.calls}
+    dtypes = HALVES if context.target.is_gpu else (*HALVES, torch.float32)
+    candidates = graph.find(*attention.ANCHORS)
+    attentions = {each: found for each in candidates if (found := flash_attention_at(graph, each, dtypes))}
+    if not attentions:
+        dtypes = HALVES  # fp32 layers by themselves gain too little over the libraries
+        if not any(plain_linear_of(graph, each, dtypes) for each in graph.find(*LINEARS)):
+            return
+    plan, in_attention = Plan(graph, dtypes), {call for each in attentions.values() for call in each.calls}
     anchors = {found.result: anchor for anchor, found in attentions.items()}
     for node in graph.nodes:
         if node._erased:
@@ -38,7 +45,8 @@ def rewrite(graph: Graph, context: Context) -> None:
             plan.add_rows(pattern)
 
     foldable = folding.foldable_norms(graph)
-    if foldable and context.choose("norms", ("folded", "separate")) == "folded":
+    options = ("folded", "separate") if context.target.is_gpu else ("separate",)  # a CPU's launches cost little
+    if foldable and context.choose("norms", options) == "folded":
         for stage in foldable:
             folding.fold(graph, stage)
     earlier = set(graph.launches())

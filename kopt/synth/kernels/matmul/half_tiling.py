@@ -87,13 +87,8 @@ class Problem:
 def knobs_for(problem: Problem, context: Context, *, library_first: bool = False) -> Knobs:
     widths = [each for each in (32, 64, 128, 256, 512) if problem.narrowest <= each <= max(256, problem.narrowest)]
     if not context.target.is_gpu:
-        tile = {
-            "BLOCK_M": power_of_two(problem.rows, 16, 128),
-            "BLOCK_N": max(128, widths[0]),
-            "BLOCK_K": 128,
-            "SPLIT": 1,
-        }
-        choices = {"BLOCK_M": (32, 64, 256), "BLOCK_N": widths, "BLOCK_K": (32, 64, 256)}
+        tile = _tile_for_a_cpu(problem, widths[0], context.units)
+        choices = {"BLOCK_M": (32, 64, 128, 256), "BLOCK_N": widths, "BLOCK_K": (32, 64, 128, 256)}
         return Knobs([{"LIBRARY": 0, **tile}, {"LIBRARY": 1, **tile}], choices)
     ranked = sorted(_candidates(problem, context), key=lambda each: each[0])
     settings = [setting for _, setting in ranked[:_PRESETS]]
@@ -115,6 +110,19 @@ def knobs_for(problem: Problem, context: Context, *, library_first: bool = False
         return dot_footprint(context.target, context.dot(torch.float16, torch.float16), tile, setting["num_stages"])
 
     return Knobs(settings, choices).within(context.target, footprint)
+
+
+def _tile_for_a_cpu(problem: Problem, narrowest: int, threads: int) -> Setting:
+    """Each tile packs its weights anew, so it is tall. Masked rows cost little, unlike masked columns and steps."""
+    rows, depth = power_of_two(problem.rows, 64 if problem.has_free_rows else 16, 256), 512 // problem.itemsize
+    while depth > 32 and -problem.depth % depth > problem.depth // 16:
+        depth //= 2
+    is_ragged = any(-width % (128 // weights) > width // 16 for width, weights, _ in problem.parts)
+    is_gated = any(weights > 1 for _, weights, _ in problem.parts)
+    columns = max(narrowest, 64 if not is_gated and (is_ragged or problem.tiles(rows, 128) < 4 * threads) else 128)
+    while rows > 32 and problem.tiles(rows, columns) < 2 * threads:
+        rows //= 2
+    return {"BLOCK_M": rows, "BLOCK_N": columns, "BLOCK_K": depth, "SPLIT": 1}
 
 
 def _candidates(problem: Problem, context: Context) -> list[tuple[float, Setting]]:
