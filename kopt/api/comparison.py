@@ -62,14 +62,14 @@ def checking(application: Application) -> Iterator[dict[str, float]]:
     def checked(server: Server) -> Callable:
         serve, seen = server.run, set[tuple]()
 
-        def run(tensors: Sequence[Tensor], sizes: tuple, layouts: Any) -> Sequence[Tensor]:
+        def run(tensors: Sequence[Tensor], sizes: tuple, *known: Any) -> Sequence[Tensor]:
             if sizes in seen or len(seen) == _CHECKED_SIZES:
-                return serve(tensors, sizes, layouts)
+                return serve(tensors, sizes, *known)
             seen.add(sizes)
             copies = [each.clone() if place in server.written else each for place, each in enumerate(tensors)]
             with torch._C._DisableAutocast(), torch.no_grad():
                 wanted = [*server.original(copies, sizes), *(copies[place] for place in server.written)]
-            outputs = serve(tensors, sizes, layouts)
+            outputs = serve(tensors, sizes, *known)
             error = error_between([*outputs, *(tensors[place] for place in server.written)], wanted)
             errors[server.bundle.name] = max(error, errors.get(server.bundle.name, 0.0))
             return outputs

@@ -15,8 +15,8 @@ from kopt.backend.deferred import defer_logits
 from kopt.backend.flat_model import flat_function, model_source
 from kopt.backend.guards import guard_hooks_and_layers
 from kopt.backend.patterns import Match, Mismatch, pattern_of
-from kopt.backend.server import REMEMBERED_SIZES, Server, laid_out, picker
-from kopt.backend.shortcuts import DETOUR, Detour
+from kopt.backend.server import REMEMBERED_SIZES, Server, Stamp, laid_out, picker
+from kopt.backend.shortcuts import DETOUR, Detour, Repeater, is_of_the_model
 from kopt.backend.sizes import dense_strides, function_of, text_of, tuple_text
 from kopt.backend.splicing import Splice
 from kopt.backend.subgraphs import Subgraph, opens_its_graph, shape_of, subgraphs_of
@@ -63,21 +63,31 @@ class _ServedCall(SubgraphCall):
             (lru_cache(REMEMBERED_SIZES)(match.__call__), server, picker(match.outputs), _layouts(subgraph, server))
             for match, server in choices
         ]
-        self._mismatch, self.detour = choices[-1][0].mismatch, Detour(self._serve)
+        self._mismatch, self.detour = choices[-1][0].mismatch, Detour()
+        self._has_own_weights = all(all(map(is_of_the_model, each.state_of(subgraph.inputs))) for _, each in choices)
         strides = (dense_strides(value_of(node), shape_of(node)) for node in subgraph.outputs)
         self._strides = function_of(subgraph.symbols, tuple_text(tuple_text(map(text_of, each)) for each in strides))
 
     def __call__(self, tensors: Sequence[Tensor], symbols: tuple) -> Sequence[Tensor]:
-        outputs: Sequence[Tensor] = (self.detour.instead or self._serve)(tensors, symbols)
-        return outputs
-
-    def _serve(self, tensors: Sequence[Tensor], symbols: tuple) -> Sequence[Tensor]:
+        stamp, instead = self.detour.call
+        if instead and (ready := instead(tensors, symbols, self._repeater)) is not None:
+            return ready
+        stamp = stamp if self._has_own_weights else None
         for match, server, outputs_of, layouts in self._choices:
             if (sizes := match(symbols)) is not None:
-                outputs = outputs_of(server.run(tensors, sizes, layouts or server.layouts_of(tensors)))
+                outputs = outputs_of(server.run(tensors, sizes, layouts or server.layouts_of(tensors), stamp))
                 return laid_out(outputs, self._strides(*symbols))
         self._tally.miss(*self._mismatch(symbols).args)
         return super().__call__(tensors, symbols)
+
+    def _repeater(self, tensors: Sequence[Tensor], symbols: tuple, stamp: Stamp) -> Repeater | None:
+        choice = next((each for each in self._choices if each[0](symbols) is not None), None)
+        if choice is None or not self._has_own_weights:
+            return None
+        match, server, outputs_of, layouts = choice
+        rerun = server.rerun(tensors, match(symbols), layouts or server.layouts_of(tensors), stamp)
+        strides = self._strides(*symbols)
+        return rerun and Repeater(server.inputs_of(tensors), rerun, lambda each: laid_out(outputs_of(each), strides))
 
 
 def _layouts(subgraph: Subgraph, server: Server) -> str:
@@ -98,15 +108,18 @@ class Compiler:
         operators.register([each for each in self.servers if not each.bundle.backward])
 
     def __call__(self, module: fx.GraphModule, example_inputs: Any = None) -> Callable:
-        """Kernels are called directly. All else in the graph runs as eager calls."""
         guard_hooks_and_layers()
+        return self.bind(module)
+
+    def bind(self, module: fx.GraphModule) -> Callable:
+        """Kernels are called directly. All else in the graph runs as eager calls."""
         missed: Mismatch | None = None
         for subgraph in reversed(self._subgraphs(module.graph)):
             try:
                 if choices := self._choices(subgraph):
                     served = _ServedCall(subgraph, choices, self.tally)
                     if missed is None and opens_its_graph(subgraph) and not subgraph.needs_gradients:
-                        module.meta[DETOUR] = served.detour
+                        served.detour = module.meta.get(DETOUR, served.detour)
                     served.install()
             except Mismatch as mismatch:
                 missed = mismatch

@@ -6,10 +6,11 @@ how the inputs are laid out and aligned, and whether they overlap where a kernel
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -33,7 +34,12 @@ REMEMBERED_SIZES = 1024
 _MOST_PLANS = 4096
 _ALIGNMENT = 16
 _ONLY_UNCOMPILED = "this winner needs its module, so it runs only after kopt.apply, and not inside a whole graph"
-_Plan = Callable[[Sequence[Tensor], tuple], Sequence[Tensor]]
+_Work = Callable[[Sequence[Tensor], tuple], Sequence[Tensor]]
+_Plan = tuple[Callable[[Sequence[Tensor]], None] | None, _Work]  # with what must first accept the inputs' addresses
+# The ids of a model's tensors. Calls with this very object have the same weights, in the same memory.
+Stamp = frozenset[int] | None
+# Takes the inputs alone, and the addresses of those that may have moved. It gives None where `run` must decide.
+Rerun = Callable[[Sequence[Tensor], tuple], Sequence[Tensor] | None]
 
 
 def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -63,6 +69,7 @@ class Server:
         changed = {*bundle.info.conditions.written, *(pattern.inputs[place].path for place in pattern.written)}
         self.written = [place for place, spec in enumerate(pattern.inputs) if spec.path in changed]
         self._weights: dict[Hashable, _Weights] = {}
+        self._stamped: tuple[Stamp, Callable[[], _Weights | None]] = None, lambda: None
 
     @cached_property
     def variants(self) -> Variants:
@@ -73,28 +80,67 @@ class Server:
         """The pattern's own calls, with no kernel."""
         return flat_function(self.bundle.original or "", self.pattern)
 
-    def run(self, tensors: Sequence[Tensor], sizes: tuple, layouts: Hashable) -> Sequence[Tensor]:
+    def run(self, tensors: Sequence[Tensor], sizes: tuple, layouts: Hashable, stamp: Stamp = None) -> Sequence[Tensor]:
         """The pattern's outputs, at sizes that it covers. `layouts` stands for the device and the weights' strides."""
-        if torch._C._is_any_autocast_enabled() or torch.is_grad_enabled():  # the pattern has its own casts
-            with torch._C._DisableAutocast(), torch.set_grad_enabled(self.bundle.backward):
-                return self._run(tensors, sizes, layouts)
-        return self._run(tensors, sizes, layouts)
+        weights = self._weights_in(tensors, layouts, stamp)
+        if weights.is_at_home():
+            return self._run(weights, tensors, sizes)
+        with weights.at_home():
+            return self._run(weights, tensors, sizes)
 
-    def _run(self, tensors: Sequence[Tensor], sizes: tuple, layouts: Hashable) -> Sequence[Tensor]:
+    def _run(self, weights: _Weights, tensors: Sequence[Tensor], sizes: tuple) -> Sequence[Tensor]:
+        try:
+            inputs = self._as_audited(self.inputs_of(tensors), sizes)
+            check, work = weights.plan(inputs, sizes)
+            if check:
+                check(inputs)
+            return work(inputs, sizes)
+        except _Unverified as cause:
+            refusal = cause.args
+        self.tally.miss(*refusal)
+        return self.original(tensors, sizes)
+
+    def rerun(self, tensors: Sequence[Tensor], sizes: tuple, layouts: Hashable, stamp: Stamp) -> Rerun | None:
+        """For later calls under this stamp, at these sizes and layouts."""
+        known = weakref.ref(self._weights_in(tensors, layouts, stamp))
+        accepted: set[tuple] = set()
+
+        def run(weights: _Weights, inputs: Sequence[Tensor], moved: tuple) -> Sequence[Tensor] | None:
+            check, work = weights.plan(inputs, sizes)
+            if moved not in accepted:
+                if self._as_audited(inputs, sizes) is not inputs:
+                    return None
+                if check:
+                    check(inputs)
+                if len(accepted) < _MOST_PLANS:
+                    accepted.add(moved)
+            return work(inputs, sizes)
+
+        def rerun(inputs: Sequence[Tensor], moved: tuple) -> Sequence[Tensor] | None:
+            if (weights := known()) is None:
+                return None
+            try:
+                if weights.is_at_home():
+                    return run(weights, inputs, moved)
+                with weights.at_home():
+                    return run(weights, inputs, moved)
+            except _Unverified:
+                return None
+
+        return rerun if stamp and stamp.issuperset(map(id, self.state_of(tensors))) else None
+
+    def _weights_in(self, tensors: Sequence[Tensor], layouts: Hashable, stamp: Stamp) -> _Weights:
+        known_stamp, reference = self._stamped
+        if stamp is known_stamp and (weights := reference()):
+            return weights
         state, known = self.state_of(tensors), self._weights
         weights = known.get(key := (layouts, *map(id, state)))
         if weights is None or weights.addresses != [*map(Tensor.data_ptr, state)]:
             # Layers that share a graph each have weights of their own, and so do models.
             weights = known[key] = _Weights(self, state, tensors[0].device, lambda _: known.pop(key, None))
-        try:
-            if weights.gpu is None or weights.gpu == torch._C._cuda_getDevice():
-                return weights.run(self._as_audited(self.inputs_of(tensors), sizes), sizes)
-            with torch.cuda.device(weights.gpu):
-                return weights.run(self._as_audited(self.inputs_of(tensors), sizes), sizes)
-        except _Unverified as cause:
-            refusal = cause.args
-        self.tally.miss(*refusal)
-        return self.original(tensors, sizes)
+        if stamp and stamp.issuperset(map(id, state)):
+            self._stamped = stamp, weakref.ref(weights)
+        return weights
 
     def layouts_of(self, tensors: Sequence[Tensor]) -> Hashable:
         return tensors[0].device, *map(Tensor.stride, self.state_of(tensors))
@@ -127,22 +173,36 @@ class _Weights:
 
     def __init__(self, server: Server, state: Sequence[Tensor], device: torch.device, on_end: Callable) -> None:
         self._server, self._device = server, device
-        self.gpu = device.index if device.type == "cuda" else None
+        self._gpu = device.index if device.type == "cuda" else None
         self.owners = [weakref.ref(tensor, on_end) for tensor in state]
         self.addresses = [*map(Tensor.data_ptr, state)]
         specs = server.state_of(server.pattern.inputs)
         self._tensors = {spec.path: tensor.detach() for spec, tensor in zip(specs, state, strict=True)}
         self._owner_of = dict(zip(self._tensors, self.owners, strict=True))
-        self._workers: dict[Computation, _Plan] = {}
+        self._workers: dict[Computation, _Work] = {}
         self._plans: dict[tuple, _Plan] = {}
         self._guarded: Guarded | None = None
 
-    def run(self, inputs: Sequence[Tensor], sizes: tuple) -> Sequence[Tensor]:
+    def is_at_home(self) -> bool:
+        """Whether the thread is as kernels need it. The pattern has its own casts."""
+        has_modes = torch._C._is_any_autocast_enabled() or torch.is_grad_enabled()
+        return not has_modes and (self._gpu is None or self._gpu == torch._C._cuda_getDevice())
+
+    @contextlib.contextmanager
+    def at_home(self) -> Iterator[None]:
+        with (
+            torch._C._DisableAutocast(),
+            torch.set_grad_enabled(self._server.bundle.backward),
+            contextlib.nullcontext() if self._gpu is None else torch.cuda.device(self._gpu),
+        ):
+            yield
+
+    def plan(self, inputs: Sequence[Tensor], sizes: tuple) -> _Plan:
         if (plan := self._plans.get(sizes)) is None:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             plan = self._plans[sizes] = self._plan(inputs, sizes)
-        return plan(inputs, sizes)
+        return plan
 
     def _plan(self, inputs: Sequence[Tensor], sizes: tuple) -> _Plan:
         server = self._server
@@ -151,24 +211,18 @@ class _Weights:
         if loaded is None:
             raise _Unverified(BASELINE, "")
         if variant.llm or not isinstance(loaded, tuple) or not all(isinstance(each, Computation) for each in loaded):
-            return self._behind_its_guard()
+            return None, self._behind_its_guard()
         computation = next((each for each in loaded if _covers(each, sizes)), None)
         if computation is None:
             raise _Unverified("shape", "no kernel covers this call; optimise it on such calls")
         work = self._workers.get(computation) or self._workers.setdefault(computation, self._worker(computation))
         if not server.written:
-            return work
+            return None, work
         paths = [spec.path for spec in server.inputs_of(server.pattern.inputs)]
         writes = [server.pattern.inputs[place].path for place in server.written]
-        check = overlap_check(writes, dict(zip(paths, inputs, strict=True)), self._tensors)
+        return overlap_check(writes, dict(zip(paths, inputs, strict=True)), self._tensors), work
 
-        def checked(inputs: Sequence[Tensor], sizes: tuple) -> Sequence[Tensor]:
-            check(inputs)
-            return work(inputs, sizes)
-
-        return checked
-
-    def _worker(self, computation: Computation) -> _Plan:
+    def _worker(self, computation: Computation) -> _Work:
         """A seed is a function of weights and inputs, and needs neither a module nor a guard."""
         server, pattern = self._server, self._server.pattern
         paths = [spec.path for spec in server.inputs_of(pattern.inputs)]
@@ -193,7 +247,7 @@ class _Weights:
 
         return work
 
-    def _behind_its_guard(self) -> _Plan:
+    def _behind_its_guard(self) -> _Work:
         """An LLM's class, or a baseline, runs as it was audited: on a `Model`, behind the exported file's guard."""
         server = self._server
         if server.bundle.binding.subject != "graph":

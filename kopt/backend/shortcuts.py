@@ -13,45 +13,60 @@ As by default in torch, an argument is not checked for being one of the model's 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 import threading
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from kopt.backend.memory import is_readable
-from kopt.backend.watch import Unwatchable, Watch, is_about_arguments, layouts_of, only_layout_counts, parsed
+from kopt.backend.server import Rerun, Stamp, picker
+from kopt.backend.tensor_memory import are_tensors_readable, layouts_of
+from kopt.backend.watch import Unwatchable, Watch, is_about_arguments, only_layout_counts, parsed
 
 MISSED = object()
-DETOUR = "kopt_detour"  # where a backend leaves one, in its graph's `meta`
+DETOUR = "kopt_detour"  # where a backend finds one, in its graph's `meta`
 
 # Credit counts calls. It bounds what is spent on watching a model or a cache that changes all the time.
 _MOST_CREDIT, _WATCH_COST, _RENEWAL_COST, _REPEAT_COST, _REPEAT_GAIN = 1024, 256, 4, 32, 4
 _PLAIN = (type(None), bool, int, float, str)
 
 
+class Repeater(NamedTuple):
+    inputs: Sequence[Tensor]  # of the call that it was made in, without the weights
+    rerun: Rerun
+    finish: Callable[[Sequence[Tensor]], Sequence[Tensor]]  # makes the graph's outputs of what `rerun` gives
+
+
+# Takes a call's tensors and symbols, and what makes a repeater of those. It may give the call's outputs.
+Instead = Callable[[Sequence[Tensor], tuple, Callable[..., Repeater | None]], Sequence[Tensor] | None]
+
+
 class Detour(threading.local):
-    """A graph's first call, if that runs kernels. While `instead` is set, the graph calls it in place of `serve`."""
+    """What a shortcut tells a graph's first call, if that runs kernels: the model's stamp, and whom to ask first."""
 
-    instead: Callable | None = None
+    call: tuple[Stamp, Instead | None] = None, None
 
-    def __init__(self, serve: Callable[[Sequence[Tensor], tuple], Any]) -> None:
-        self.serve = serve
+
+def is_of_the_model(node: fx.Node) -> bool:
+    """Dynamo names a graph's inputs after where it reads them."""
+    return node.op == "placeholder" and str(node.target).lower().startswith(("l_module_", "l_forward_"))
 
 
 class Shortcut:
     """One entry of Dynamo's cache, for a function of `forward`, `module`, `args` and `kwargs`."""
 
-    def __init__(self, guards: Any, function: types.FunctionType, detour: Detour | None) -> None:
+    def __init__(self, guards: Any, function: types.FunctionType, detour: Detour) -> None:
         self._guards, self._function, self._detour = guards, function, detour
         self._of_arguments = guards.root.clone_manager(
             lambda manager: manager is guards.root or is_about_arguments(manager.get_source())
         )
         self._of_torch = guards.root.get_leaf_guards()  # its modes and global hooks
-        self._is_possible, self._credit = is_readable(), _MOST_CREDIT
+        self._is_possible, self._credit = is_readable() and are_tensors_readable(), _MOST_CREDIT
         self._model: tuple[Any, Any, Watch] | None = None
         self._repeat: _Repeat | None = None
         self._last_outline: Any = None
@@ -62,29 +77,28 @@ class Shortcut:
             return MISSED
         forward, module, args, kwargs = scope.values()
         model, repeat = self._model, self._repeat
-        is_known = model is not None and model[0] is forward and model[1] is module
-        if repeat and is_known and (given := repeat.tensors(args, kwargs)) is not None:
-            weights = model[2].tensors()  # type: ignore[index]
-            if weights is not None and all(guard(scope) for guard in self._of_torch):
-                outputs = self._detour.serve(repeat.inputs_of(weights + given), repeat.symbols)  # type: ignore[union-attr]
+        watch = model[2] if model is not None and model[0] is forward and model[1] is module else None
+        if repeat and watch and repeat.stamp is watch.stamp and (call := repeat.tensors(args, kwargs)):
+            is_same = watch.holds() and all(map(operator.call, self._of_torch, itertools.repeat(scope)))
+            if is_same and (outputs := repeat.rerun(*call)) is not None:
                 self._credit = min(self._credit + _REPEAT_GAIN, _MOST_CREDIT)
-                return self._run_with(lambda *_: outputs, scope)
+                return self._run_with(None, lambda *_: repeat.finish(outputs), scope)
         if not self._of_arguments.check(scope):
             return MISSED
         self._repeat, self._credit = None, min(self._credit + 1, _MOST_CREDIT)
-        weights = model[2].tensors() if model and is_known else None
-        if weights is None:
+        stamp = watch and watch.stamp
+        if not (watch and watch.holds()):
             if self._credit <= 0 or not self._guards.root.check(scope):
                 return MISSED
-            self._watch(scope, model[2] if model and is_known else None)
-        elif self._detour and self._credit > _MOST_CREDIT // 2:
+            self._watch(scope, watch)
+        else:
             outline = [
                 *kwargs,
-                *(each.shape if isinstance(each, Tensor) else id(each) for each in _values(args, kwargs)),
+                *[each.shape if isinstance(each, Tensor) else id(each) for each in _values(args, kwargs)],
             ]
-            if outline == self._last_outline:
-                return self._run_and_learn(scope, weights)
+            is_worth_learning = outline == self._last_outline and self._credit > _MOST_CREDIT // 2
             self._last_outline = outline
+            return self._run_with(stamp, self._learner(scope, stamp) if is_worth_learning else None, scope)
         return self._function(forward, module, args, kwargs)
 
     def release(self) -> None:
@@ -109,42 +123,34 @@ class Shortcut:
         except (Unwatchable, LookupError, AttributeError):
             self._model, self._is_possible = None, False
 
-    def _run_and_learn(self, scope: dict[str, Any], weights: list[Tensor]) -> Any:
-        assert self._detour is not None
-        serve, self._credit = self._detour.serve, self._credit - _REPEAT_COST
-        try:
-            repeat = _Repeat(self._guards.root, scope["args"], scope["kwargs"], self._on_end())
-        except (
-            Unwatchable,
-            LookupError,
-            AttributeError,
-            TypeError,
-        ):  # the last, if an argument takes no weak reference
-            return self._function(*scope.values())
+    def _learner(self, scope: dict[str, Any], stamp: Stamp) -> Instead:
+        def learn(tensors: Sequence[Tensor], symbols: tuple, repeater_of: Callable[..., Repeater | None]) -> None:
+            self._credit -= _REPEAT_COST
+            try:
+                repeat = _Repeat(self._guards.root, scope["args"], scope["kwargs"], self._on_end())
+            except (Unwatchable, LookupError, AttributeError, TypeError):  # the last, if one takes no weak reference
+                return
+            call = repeat.tensors(scope["args"], scope["kwargs"])
+            if call and (repeater := repeater_of(tensors, symbols, stamp)):
+                places = {id(tensor): place for place, tensor in enumerate(call[0])}
+                with contextlib.suppress(KeyError):  # Dynamo's code has made an input, as it does of a NumPy array
+                    repeat.inputs_of = picker([places[id(tensor)] for tensor in repeater.inputs])
+                    repeat.stamp, repeat.rerun, repeat.finish = stamp, repeater.rerun, repeater.finish
+                    self._repeat = repeat
 
-        def learning(tensors: Sequence[Tensor], symbols: tuple) -> Any:
-            given = repeat.tensors(scope["args"], scope["kwargs"]) or ()
-            places = {id(tensor): place for place, tensor in enumerate([*weights, *given])}
-            with contextlib.suppress(KeyError):  # Dynamo's code has made an input, as it does of a NumPy array
-                chosen = [places[id(tensor)] for tensor in tensors]
-                repeat.inputs_of = operator.itemgetter(*chosen) if len(chosen) > 1 else lambda each: [each[chosen[0]]]
-                repeat.symbols, self._repeat = symbols, repeat
-            return serve(tensors, symbols)
-
-        return self._run_with(learning, scope)
+        return learn
 
     def _on_end(self) -> Callable[[Any], None]:
         """A cache that its user has dropped must be freed."""
         own = weakref.ref(self)
         return lambda _: setattr(shortcut, "_repeat", None) if (shortcut := own()) else None
 
-    def _run_with(self, instead: Callable, scope: dict[str, Any]) -> Any:
-        assert self._detour is not None
-        self._detour.instead = instead
+    def _run_with(self, stamp: Stamp, instead: Instead | None, scope: dict[str, Any]) -> Any:
+        self._detour.call = stamp, instead
         try:
             return self._function(*scope.values())
         finally:
-            self._detour.instead = None
+            self._detour.call = None, None
 
 
 def _values(args: tuple, kwargs: dict[str, Any]) -> list[Any]:
@@ -154,13 +160,16 @@ def _values(args: tuple, kwargs: dict[str, Any]) -> list[Any]:
 class _Repeat:
     """Recognises a call on the same constants and objects, and on tensors of the same layouts."""
 
-    inputs_of: Callable[[list[Tensor]], Sequence[Tensor]]  # the kernels', among the model's tensors and the call's
-    symbols: tuple
+    stamp: Stamp
+    rerun: Rerun
+    finish: Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
     def __init__(self, root: Any, args: tuple, kwargs: dict[str, Any], on_end: Callable[[Any], None]) -> None:
         given, self._names = _values(args, kwargs), [len(args), *kwargs]
-        self._fresh = [place for place, each in enumerate(given) if isinstance(each, Tensor)]
-        self._constants = [(place, type(each), each) for place, each in enumerate(given) if type(each) in _PLAIN]
+        self.inputs_of: Callable[[list[Tensor]], Sequence[Tensor]] = list  # picks the kernels' from the call's
+        self._fresh_of = picker([place for place, each in enumerate(given) if isinstance(each, Tensor)])
+        self._constants_of = picker([place for place, each in enumerate(given) if type(each) in _PLAIN])
+        self._constants = self._constants_of(given)
         others = [at for at, each in enumerate(given) if not isinstance(each, Tensor) and type(each) not in _PLAIN]
         self._objects = [(place, weakref.ref(given[place], on_end)) for place in others]
         roots = []
@@ -171,23 +180,26 @@ class _Repeat:
         if not all(only_layout_counts(manager) for manager, value in roots if isinstance(value, Tensor)):
             raise Unwatchable
         self._watch = Watch(each for each in roots if not isinstance(each[1], Tensor))
-        fresh = [given[place] for place in self._fresh]
-        self._layouts, self._held = layouts_of(fresh), {*map(id, self._watch.tensors() or ())}
-        if self.tensors(args, kwargs) is None:
-            raise Unwatchable
+        self._layouts = layouts_of(self._fresh_of(given))
 
-    def tensors(self, args: tuple, kwargs: dict[str, Any]) -> list[Tensor] | None:
-        """All of the call's, in a fixed order. None for another kind of call."""
-        given = _values(args, kwargs)
-        if [len(args), *kwargs] != self._names or any(given[at] is not known() for at, known in self._objects):
+    def tensors(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Sequence[Tensor], tuple] | None:
+        """The inputs, and the addresses of the arguments that are tensors. None for another kind of call."""
+        given = [*args, *kwargs.values()]
+        if [len(args), *kwargs] != self._names:
             return None
-        if any(type(given[at]) is not kind or repr(given[at]) != repr(value) for at, kind, value in self._constants):
+        for place, known in self._objects:
+            if given[place] is not known():
+                return None
+        constants, fresh, watch = self._constants_of(given), self._fresh_of(given), self._watch
+        if not (all(map(operator.is_, constants, self._constants)) or all(map(_is_equal, constants, self._constants))):
             return None
-        fresh = [given[place] for place in self._fresh]
-        if not self._held.isdisjoint(map(id, fresh)) or not self._layouts(*fresh):
+        if not (watch.stamp.isdisjoint(map(id, fresh)) and self._layouts(*fresh) and watch.holds()):
             return None
-        held = self._watch.tensors()
-        return None if held is None else held + fresh
+        return self.inputs_of([*watch.tensors(), *fresh]), (*map(Tensor.data_ptr, fresh),)
+
+
+def _is_equal(found: Any, known: Any) -> bool:
+    return type(found) is type(known) and repr(found) == repr(known)
 
 
 def _items(holder: Any, values: Any) -> list[tuple[Any, Any]]:

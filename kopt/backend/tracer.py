@@ -14,7 +14,7 @@ from torch._dynamo import eval_frame
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.fx.experimental import _config as shape_config
 
-from kopt.backend.shortcuts import DETOUR, MISSED, Shortcut
+from kopt.backend.shortcuts import DETOUR, MISSED, Detour, Shortcut
 
 MOST_GRAPHS = 64  # of one function; further kinds of call run the original
 
@@ -60,9 +60,8 @@ class Tracer:
 
         def noting_breaks(module: Any, example_inputs: Any) -> Any:
             frames.is_whole = not module.compile_subgraph_reason.graph_break
-            compiled = backend(module, example_inputs)
-            frames.detour = module.meta.pop(DETOUR, None)
-            return compiled
+            frames.detour = module.meta[DETOUR] = Detour()
+            return backend(module, example_inputs)
 
         context = (
             torch._dynamo.optimize(backend) if as_users_do else torch._dynamo.optimize(noting_breaks, dynamic=True)

@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo.guards import DictGuardManager, TensorGuards
+from torch._C._dynamo.guards import DictGuardManager
 
-from kopt.backend.memory import Words, own_dict
+from kopt.backend.memory import Words, field_of, own_dict
+from kopt.backend.tensor_memory import TensorWords
 
 _Getter = Callable[[Any], Any]
 
@@ -51,11 +52,6 @@ def only_layout_counts(manager: Any) -> bool:
     )
 
 
-def layouts_of(tensors: Iterable[Tensor]) -> Callable[..., bool]:
-    """What compares classes, types, devices, shapes, strides, requires_grad, and modes. It refuses a repeat."""
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
-
-
 class _Links:
     """Ways from objects to what they hold."""
 
@@ -80,41 +76,49 @@ class _Links:
 class Watch:
     """Make it while the guards hold. It refers to no tensor and no root, and a root must be alive when it is asked.
 
-    What lies in dicts is watched by their versions. All else is read again, and guards of other kinds run again.
+    What lies in dicts is watched by their versions, and tensors, functions and cells by their own words. All else is
+    read again, and guards of other kinds run again.
     """
+
+    stamp: frozenset[int]  # its tensors' ids. It stays this very object while they keep their memory and layouts
 
     def __init__(self, roots: Iterable[tuple[Any, Any]]) -> None:
         """Each root is a guard manager and its value."""
         self._objects: dict[int, Any] = {}
         self._dicts: dict[int, dict] = {}
         self._in_dicts, self._elsewhere, self._tensors, self._guards = _Links(), _Links(), _Links(), _Links()
+        self._fields: dict[int, Any] = {}  # by address, with their values, whose ids must not be used again
         self._read_already: set[tuple] = set()
         for manager, value in (roots := list(roots)):
             self._visit(manager, value)
         self._identities, self._versions = (
-            Words.of_objects(self._objects.values()),
+            Words.of_objects(self._objects.values(), self._fields),
             Words.of_dicts(self._dicts.values()),
         )
         for _, value in roots:
             self._objects.pop(id(value), None)
-        self._layouts = layouts_of(self._tensors.read())
-        if self.tensors() is None:
+        if not self._accept_tensors():
             raise Unwatchable
 
-    def tensors(self) -> list[Tensor] | None:
-        """All that the guards read, in a fixed order. None if anything has changed."""
-        if self._versions.hold() and self._identities.hold() and self._elsewhere.hold() and self._guards.hold():
-            tensors = [*self._tensors.read()]
-            return tensors if self._layouts(*tensors) else None
-        return None
+    def holds(self) -> bool:
+        is_linked = self._versions.hold() and self._identities.hold()
+        return is_linked and self._elsewhere.hold() and self._guards.hold() and self._layouts.hold(self._tensors.read)
+
+    def tensors(self) -> list[Tensor]:
+        """All that the guards read, in a fixed order."""
+        return [*self._tensors.read()]
 
     def renew(self) -> bool:
         """The guards have just held. Returns whether they still read the same objects, so that this can go on."""
         if not (self._identities.hold() and self._in_dicts.hold()):
             return False
         self._versions.accept()
-        self._layouts = layouts_of(self._tensors.read())
-        return self.tensors() is not None
+        return self._accept_tensors()
+
+    def _accept_tensors(self) -> bool:
+        tensors = self.tensors()
+        self._layouts, self.stamp = TensorWords(tensors), frozenset(map(id, tensors))
+        return len(self.stamp) == len(tensors) and self.holds()
 
     def _visit(self, manager: Any, value: Any) -> None:
         self._note(value)
@@ -133,7 +137,9 @@ class Watch:
                 continue
             if (id(holder), kind, key) not in self._read_already:
                 self._read_already.add((id(holder), kind, key))
-                if not is_watched:
+                if not is_watched and (field := field_of(holder, _ATTRIBUTES.get(kind, key))):
+                    self._fields[field] = holder, item
+                elif not is_watched:
                     self._elsewhere.add(getter, holder, item)
                 elif kind != "Type" and kind != "GetGenericDict" and not _is_constant(item):
                     self._in_dicts.add(getter, holder, item)
