@@ -6,16 +6,20 @@
     python benchmarks/whole_models.py minilm             # on the CPU: pretrained, on real text
     python benchmarks/whole_models.py smollm             # on the CPU: pretrained, generating
 
-Kernels are saved under --out. If they are there already, there is no search.
+Kernels are saved under --out. If they are there already, there is no search. The search has a process of its own, and
+beside a GPU the baselines compile meanwhile.
 """
 
 import argparse
+import contextlib
 import json
 import random
 import re
 import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -194,13 +198,23 @@ def search(workload: Workload, out: Path, kernels: Path, time_limit: float) -> d
     return say(search_s=time.monotonic() - started, examples_over_eager=result.speedup_over_eager)
 
 
-def warm_up(workload: Workload, kernels: Path) -> Iterator[tuple[str, Any]]:
-    """Each contestant on a model built anew. The first pass compiles, and CUDA graphs are recorded by the third."""
-    for name, make in {"kopt": lambda model: kopt.apply(model, kernels), **workload.baselines}.items():
-        model = make(workload.build())
-        turns = (timed(workload.measured, model) for _ in range(3 if model.device.type == "cuda" else 1))
-        say(warming=name, ms_by_pass=[round(ms / workload.units(results), 3) for results, ms in turns])
-        yield name, model
+def warmed(workload: Workload, name: str, make: Callable[[Any], Any]) -> Any:
+    """A contestant on a model built anew. The first pass compiles, and CUDA graphs are recorded by the third."""
+    model = make(workload.build())
+    turns = (timed(workload.measured, model) for _ in range(3 if model.device.type == "cuda" else 1))
+    say(warming=name, ms_by_pass=[round(ms / workload.units(results), 3) for results, ms in turns])
+    return model
+
+
+def contestants(workload: Workload, kernels: Path, searching: list[str], is_beside: bool) -> dict[str, Any]:
+    """`searching` is the command that makes the kernels, if they are not there yet."""
+    with subprocess.Popen(searching) if not kernels.exists() else contextlib.nullcontext() as process:
+        if process and not is_beside:
+            process.wait()
+        baselines = {name: warmed(workload, name, make) for name, make in workload.baselines.items()}
+    if process and process.returncode:
+        sys.exit(process.returncode)
+    return {"kopt": warmed(workload, "kopt", lambda model: kopt.apply(model, kernels)), **baselines}
 
 
 def measure(workload: Workload, models: dict[str, Any], rounds: int) -> dict[str, Any]:
@@ -250,13 +264,14 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(options.threads)
     workload = WORKLOADS[options.workload](options)
-    report: dict[str, Any] = {"workload": options.workload}
-    if not kernels.exists():
-        report |= search(workload, out, kernels, options.time_limit)
-    if not options.search_only:
-        report |= measure(workload, dict(warm_up(workload, kernels)), options.rounds)
-        out.mkdir(parents=True, exist_ok=True)
-        (out / "measured.json").write_text(json.dumps(report | say(wall_s=time.monotonic() - started), indent=1))
+    out.mkdir(parents=True, exist_ok=True)
+    if options.search_only:
+        (out / "searched.json").write_text(json.dumps(search(workload, out, kernels, options.time_limit), indent=1))
+        return
+    searching = [sys.executable, __file__, *sys.argv[1:], "--search-only"]
+    models = contestants(workload, kernels, searching, is_beside=torch.cuda.is_available())
+    report = {"workload": options.workload} | measure(workload, models, options.rounds)
+    (out / "measured.json").write_text(json.dumps(report | say(wall_s=time.monotonic() - started), indent=1))
 
 
 if __name__ == "__main__":

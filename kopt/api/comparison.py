@@ -29,7 +29,8 @@ Run = Callable[[Any], Any]
 ALLOWANCE = 3.0
 _CHECKED_SIZES = 4  # of each graph
 _WARM_UPS = 3  # CUDA graphs are recorded in the second or third
-_LEAST_ROUNDS, _MOST_ROUNDS, _ROUNDS_S = 3, 25, 10.0
+_LEAST_ROUNDS, _MOST_ROUNDS = 3, 25
+_ROUNDS_S = {"cuda": 4.0, "cpu": 10.0}
 
 
 def error_between(found: Any, wanted: Any) -> float:
@@ -132,12 +133,12 @@ class Contest:
     def measure(self) -> Measurement:
         """In turns, so that whatever else the machine does meets all of them alike."""
         for name in self._ways:
-            for _ in range(_WARM_UPS if self._device.type == "cuda" else 1):
+            for _ in range(_WARM_UPS if self._device.type == "cuda" and name != "eager" else 1):
                 self.once(name)
         turns: dict[str, list[float]] = {name: [] for name in self._ways}
         started = time.monotonic()
         for done in range(_MOST_ROUNDS):
-            if done >= _LEAST_ROUNDS and time.monotonic() - started > _ROUNDS_S:
+            if done >= _LEAST_ROUNDS and time.monotonic() - started > _ROUNDS_S[self._device.type]:
                 break
             for name, times in turns.items():
                 times.append(self.once(name)[1])

@@ -30,6 +30,7 @@ from kopt.store import write_atomically
 if TYPE_CHECKING:
     import torch
 
+    from kopt.api.parts import Parts
     from kopt.backend.recording.session import Survey
 
 
@@ -83,7 +84,7 @@ def optimize_model(
     name = type(model).__name__
     say = functools.partial(print, file=sys.stderr, flush=True) if progress else lambda text: None
 
-    with without_kernels(model):
+    with without_kernels(model), contextlib.ExitStack() as exits:
         seen = survey(model, run)
         if not seen.entries and not seen.recurrent:
             raise InputError("`run` never calls the model that it is given, or any of its submodules")
@@ -96,14 +97,14 @@ def optimize_model(
                 f"{name}'s dropout is active, and no kernel spans it. For inference, call .eval().", stacklevel=2
             )
         say(f"Recording the graphs of {name}.")
-        parts = Parts(model, run, seen, max_length)
+        parts = Parts(model, run, seen, max_length, exits)
         chosen = live_settings(settings, str(parts.device), model)
         if parts.device.type == "cpu" and chosen.threads is None and torch.get_num_threads() < len(allowed_cores()):
             chosen = msgspec.structs.replace(chosen, threads=torch.get_num_threads())  # as the model will run
         out = campaign_folder(settings, name)
         bundles, rows = parts.search(chosen, out, progress, compare)
         say(f"Timing `run` with the kernels{', beside torch.compile' * compare}.")
-        report, bundles = _judged(model, run, seen, bundles, rows, parts.device, compare)
+        report, bundles = _judged(model, run, seen, bundles, rows, parts, compare)
     write_atomically(out / MODEL_REPORT, text := to_json(asdict(report)))
     write_reports(out)
     claim = f"{wording.latency(report.latency_ms)}, {wording.claim(report.timing)}"
@@ -135,21 +136,20 @@ def _judged(
     seen: Survey,
     bundles: list[Bundle],
     rows: list[GraphRow],
-    device: torch.device,
+    parts: Parts,
     compare: bool,
 ) -> tuple[ModelReport, list[Bundle]]:
     """Applies the kernels as a user would. Any that disagree with their graph on the real calls are left out."""
     from kopt.api import comparison
-    from kopt.backend.application import Application
 
-    name = type(model).__name__
+    name, device = type(model).__name__, parts.device
     with contextlib.ExitStack() as exits:
         contest = comparison.Contest(model, run, device, exits, seen.runs_backward)
         while True:
             if not bundles:
                 causes = "; ".join(f"{row.task}: {row.detail}" for row in rows)
                 raise UnfitTask("no_graph", f"No graph of {name} could be optimised. {causes}")
-            contest.add_kernels(application := Application(bundles, name))
+            contest.add_kernels(application := parts.application(bundles))
             with comparison.checking(application) as errors:
                 returned, _ = contest.once()
             wrong = [each for each in bundles if errors.get(each.name, 0) > comparison.ALLOWANCE * each.info.tolerance]

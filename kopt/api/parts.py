@@ -6,7 +6,7 @@ import collections
 import json
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,12 +15,15 @@ import torch
 from kopt.api.live import LiveTask
 from kopt.api.saved import bundle_of
 from kopt.api.session import run_tasks
+from kopt.backend.application import Application
 from kopt.backend.deferred import StaleLogits
+from kopt.backend.rebinding import Rebinding
 from kopt.backend.recording.files import delete_recordings, save_recordings
 from kopt.backend.recording.groups import groups_of
 from kopt.backend.recording.recorder import Recorder
-from kopt.backend.recording.session import Survey, left_as_it_was, making_room, traced
+from kopt.backend.recording.session import Survey, left_as_it_was, making_room, through
 from kopt.backend.recording.tasks import GraphTask, task_of
+from kopt.backend.tracer import Tracer
 from kopt.config.settings import Settings
 from kopt.engine.campaign.progress import INTERRUPTED
 from kopt.errors import InputError, Stopped, UnfitTask
@@ -49,14 +52,21 @@ class _Part:
 
 
 class Parts:
-    def __init__(self, model: torch.nn.Module, run: Callable, seen: Survey, max_length: int | None) -> None:
+    """Dynamo's graphs of the recording are kept until `exits` ends, for the kernels to be tried in."""
+
+    def __init__(
+        self, model: torch.nn.Module, run: Callable, seen: Survey, max_length: int | None, exits: ExitStack
+    ) -> None:
         self._model, self._seen = model, seen
-        runs = 1 + seen.sets_up
+        runs, tracing = 1 + seen.sets_up, exits.enter_context(ExitStack())
         for defers_logits in (True, False):
             recorder = Recorder(model, defers=defers_logits)
             with suppress(StaleLogits), left_as_it_was(model, seen.runs_backward):
                 for _ in range(runs):  # each is traced anew, or Dynamo may keep the first call's graphs
-                    with traced(model, seen.entries, recorder) as handler:
+                    tracing.close()
+                    self._rebinding = Rebinding(recorder)
+                    self._tracer = tracing.enter_context(closing(Tracer(self._rebinding)))
+                    with through(model, seen.entries, self._tracer) as handler:
                         result = run(model)
             if not recorder.readings.are_any():
                 break
@@ -66,6 +76,7 @@ class Parts:
             raise InputError("`run` is called several times, and made no call the second time; use no spent iterator")
         groups = sorted(groups_of(recorder.recorded), key=lambda group: -group.seconds)
         recorder.close()
+        self._rebinding.use(lambda module: module.forward)  # the recorded examples may go
         total = sum(group.seconds for group in groups)
         with left_as_it_was(model):
             self.graphs = [
@@ -82,6 +93,12 @@ class Parts:
             raise UnfitTask("no_graph", f"Nothing can be optimised in the calls of {type(model).__name__}: {cause}.")
         self.device = devices[0]
         self.graphs = [each for each in self.graphs if each.device.type == self.device.type]
+
+    def application(self, bundles: list[Bundle]) -> Application:
+        application = Application(bundles, type(self._model).__name__)
+        self._rebinding.use(application.compiler.bind)
+        application.tracer = self._tracer
+        return application
 
     def _recurrent_layers(self) -> dict[str, LiveTask]:
         """Dynamo leaves them out of its graphs, so each is a task as it stands."""

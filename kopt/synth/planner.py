@@ -136,6 +136,11 @@ class Planner:
             if self._is_late():
                 return
 
+    @property
+    def _is_minor_graph(self) -> bool:
+        """Replayed, its plain calls cost its model little, and the whole search would wait for the compiler."""
+        return self.context.target.is_gpu and (self.loaded.task.share or 1) < 0.5
+
     def _is_late(self) -> bool:
         return time.monotonic() - self.started > _VARIANTS_S
 
@@ -148,7 +153,7 @@ class Planner:
             left = _left_to_fuse(variant.rewritten.graph)
             # Where calls are left to fuse, this is only a stopgap until the compiler has done so.
             launches = len(variant.rewritten.graph.launches())
-            if launches and (left == 0 or (left <= _PLAIN_CALLS and rank == 0)):
+            if launches and (left == 0 or ((left <= _PLAIN_CALLS or self._is_minor_graph) and rank == 0)):
                 is_stopgap = left * _LAUNCHES_A_CALL > launches
                 seeds += self._offer_plain(variant.origin(), self._cases(variant), rank + _LATER * is_stopgap)
             yield seeds

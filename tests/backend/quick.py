@@ -30,8 +30,9 @@ def plain_seed(loaded):
 
 def recorded(model, run, max_length=None):
     seen = survey(model, run)
-    with mock.patch("kopt.api.parts.LEAST_SHARE", 0):  # on a busy machine one graph may seem to take all the time
-        return Parts(model, run, seen, max_length), seen
+    # On a busy machine one graph may seem to take all the time.
+    with mock.patch("kopt.api.parts.LEAST_SHARE", 0), contextlib.ExitStack() as exits:
+        return Parts(model, run, seen, max_length, exits), seen
 
 
 def bundles_for(model, run, seed=plain_seed, max_length=None, **variant):

@@ -46,7 +46,8 @@ def model():
 
 @pytest.fixture(autouse=True)
 def at_any_cost(monkeypatch):
-    monkeypatch.setattr(shortcuts, "_REPEAT_COST", 0)
+    for name in "_WATCH_COST", "_REPEAT_COST":
+        monkeypatch.setattr(shortcuts, name, 0)
 
 
 def repeats(model):
@@ -108,3 +109,57 @@ def test_what_follows_a_graph_break_is_served_in_every_call():
     model = apply_bundles(Broken(), bundles)
     torch.testing.assert_close([model(x) for _ in range(3)], [Broken()(x)] * 3)
     assert kopt.stats(model) == kopt.Stats(3, 0, {})
+
+
+def moved(weight):
+    """As offloading does."""
+    values, taken = weight.clone(), []
+    weight.untyped_storage().resize_(0)
+    taken += [torch.empty_like(values) for _ in range(8)]
+    weight.untyped_storage().resize_(values.nbytes)
+    weight.copy_(-values)
+
+
+WEIGHT_CHANGES = {
+    "other memory": lambda weight: setattr(weight, "data", torch.randn(8, 8)),
+    "other memory in its storage": moved,
+    "other strides": lambda weight: weight.t_(),
+    "the first strides": lambda weight: weight.t_(),
+}
+
+
+def test_a_weight_that_stays_the_same_object_is_followed(model):
+    caches = Cache(), Cache()
+    for change in WEIGHT_CHANGES.values():
+        for _ in range(5):
+            step(model, *caches)
+        assert repeats(model)
+        with torch.no_grad():
+            change(model.linear.weight)
+        step(model, *caches)
+
+
+def test_a_repeated_call_whose_argument_overlaps_the_cache_runs_the_original(model):
+    cache, twin = Cache(), Cache()
+    for _ in range(5):
+        step(model, cache, twin)
+    assert repeats(model)
+    x, same = (each.slots[0].values[0, :1].detach() for each in (cache, twin))
+    torch.testing.assert_close(model(x, cache), Stepper.forward(model, same, twin))
+    assert kopt.stats(model).reasons["overlap"] == 1
+
+
+def test_other_code_or_defaults_in_a_function_are_followed():
+    def scaled(x, factor=2.0):
+        return x.sin() * factor
+
+    class Calling(nn.Module):
+        def forward(self, x):
+            return scaled(x)
+
+    model, x = apply_bundles(Calling(), bundles_for(Calling(), lambda m: m(torch.ones(4)))), torch.randn(4)
+    for name, value in ("__defaults__", (3.0,)), ("__code__", (lambda x, factor: x.cos() + factor).__code__):
+        for _ in range(4):
+            model(x)
+        setattr(scaled, name, value)
+        torch.testing.assert_close(model(x), scaled(x))

@@ -197,11 +197,17 @@ class _Traced:
 @contextlib.contextmanager
 def traced(model: nn.Module, entries: Iterable[str], backend: Any, *, as_users_do: bool = False) -> Iterator[_Traced]:
     """Calls of these submodules go through the backend."""
-    handler = _Traced(Tracer(backend, as_users_do=as_users_do))
+    with contextlib.closing(Tracer(backend, as_users_do=as_users_do)) as tracer, through(model, entries, tracer) as own:
+        yield own
+
+
+@contextlib.contextmanager
+def through(model: nn.Module, entries: Iterable[str], tracer: Tracer) -> Iterator[_Traced]:
+    """Likewise, with a tracer that keeps its graphs."""
+    handler = _Traced(tracer)
     hooks = [Hook(model.get_submodule(path), path, handler) for path in entries]
     try:
         yield handler
     finally:
         for hook in hooks:
             hook.remove()
-        handler.close()

@@ -381,8 +381,11 @@ def _call(model: Callable[..., Any], work: Inputs, under: Under | None) -> tuple
 
 def _stamps(model: nn.Module) -> dict[str, tuple[int, int, int]]:
     """They show which parameters a call left alone, with no second copy to compare them with."""
-    named = model.named_parameters(remove_duplicate=False)
-    return {name: (each.data_ptr(), each._version, int(checksum(each.detach()))) for name, each in named}
+    named = dict(model.named_parameters(remove_duplicate=False))
+    sums = [checksum(each.detach()) for each in named.values()]
+    are_together = len({each.device for each in sums}) == 1  # then the device is waited for once
+    values = torch.stack(sums).tolist() if are_together else list(map(int, sums))
+    return {name: (each.data_ptr(), each._version, at) for (name, each), at in zip(named.items(), values, strict=True)}
 
 
 def _changed(before: Tensor, after: Tensor) -> bool:

@@ -186,7 +186,12 @@ class LocalEvaluator:
 
     def _start_seeds(self, placement: Placement, plans: Sequence[str]) -> list[anyio.Event]:
         self._seeding.plans_left = len(plans)
-        began = {plan: anyio.Event() for plan in plans}
+        # A deep model's seeds take long to judge, and its search may end with the first that passes.
+        later = plans[1:] if self._task.share is not None and placement.device.kind == "cuda" else ()
+        for plan in later:
+            arguments = plan, self._spawner, placement, self._pool.seeding, anyio.Event()
+            self._in_background(self._seeding.follow_after(plans[0], *arguments))
+        began = {plan: anyio.Event() for plan in plans if plan not in later}
         for plan, event in began.items():
             self._in_background(self._seeding.follow(plan, self._spawner, placement, self._pool.seeding, event))
         return list(began.values())

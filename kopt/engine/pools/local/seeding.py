@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import AsyncIterator, Callable
+from typing import Any
 
 import anyio
 
@@ -32,6 +33,7 @@ class Seeding:
         self._plans: dict[str, str] = {}  # by source
         self._best_ms: dict[str, float] = {}  # by plan
         self._seeders: dict[str, Worker] = {}  # by plan, those that have made their best seed
+        self._ended: set[str] = set()
         self._given = 0
         self._news = Changes()
 
@@ -51,6 +53,7 @@ class Seeding:
             self._best_ms[plan] = min(latency_ms, self._best_ms.get(plan, latency_ms))
             for each, seeder in self._seeders.items():
                 seeder.give_way(self._urgency_of_the_rest(each))
+            self._news.announce()
 
     def _urgency_of_the_rest(self, plan: str) -> Urgency:
         is_behind = self._best_ms.get(plan, 0.0) > TRAILING * min(self._best_ms.values(), default=0.0)
@@ -88,7 +91,13 @@ class Seeding:
             self.add(Seed(f"plan:{plan}", None, f"The `{plan}` seeds could not be made: {cause}"))
         finally:
             self.plans_left -= 1
+            self._ended.add(plan)
             self._news.announce()
+
+    async def follow_after(self, first: str, *arguments: Any) -> None:
+        """As `follow`, once another plan's best seed has passed, or that plan has ended."""
+        await self._news.until(lambda: first in self._best_ms or first in self._ended)
+        await self.follow(*arguments)
 
     async def seeds(self) -> AsyncIterator[Seed]:
         """Every call gives the same seeds in the same order: a Ray node is asked for them by number."""
