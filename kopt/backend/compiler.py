@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -81,13 +81,16 @@ class _ServedCall(SubgraphCall):
         return super().__call__(tensors, symbols)
 
     def _repeater(self, tensors: Sequence[Tensor], symbols: tuple, stamp: Stamp) -> Repeater | None:
-        choice = next((each for each in self._choices if each[0](symbols) is not None), None)
-        if choice is None or not self._has_own_weights:
-            return None
-        match, server, outputs_of, layouts = choice
-        rerun = server.rerun(tensors, match(symbols), layouts or server.layouts_of(tensors), stamp)
-        strides = self._strides(*symbols)
-        return rerun and Repeater(server.inputs_of(tensors), rerun, lambda each: laid_out(outputs_of(each), strides))
+        for match, server, outputs_of, layouts in self._choices if self._has_own_weights else ():
+            if (sizes := match(symbols)) is not None:
+                rerun = server.rerun(tensors, sizes, layouts or server.layouts_of(tensors), stamp)
+                finish = partial(_finished, outputs_of, self._strides(*symbols))
+                return rerun and Repeater(server.inputs_of(tensors), rerun, finish)
+        return None
+
+
+def _finished(outputs_of: Callable, strides: tuple, results: Sequence[Tensor]) -> Sequence[Tensor]:
+    return laid_out(outputs_of(results), strides)
 
 
 def _layouts(subgraph: Subgraph, server: Server) -> str:

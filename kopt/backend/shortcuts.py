@@ -86,7 +86,7 @@ class Shortcut:
         if not self._of_arguments.check(scope):
             return MISSED
         self._repeat, self._credit = None, min(self._credit + 1, _MOST_CREDIT)
-        stamp = watch and watch.stamp
+        stamp = watch.stamp if watch else None
         if not (watch and watch.holds()):
             if self._credit <= 0 or not self._guards.root.check(scope):
                 return MISSED
