@@ -84,6 +84,16 @@ def test_replies_saved_on_windows_are_read(tmp_path, encoding):
     assert (reply.text, reply.finish) == (text, "stop")
 
 
+def test_an_open_fence_is_seen_whatever_the_line_ends(tmp_path):
+    assert ask(tmp_path, (1, ANSWER[:-4].replace("\n", "\r"))).finish == "length"
+
+
+@pytest.mark.parametrize("extension", ["txt", "py", "MD", "md.txt"])
+def test_a_reply_may_have_the_extension_that_its_editor_gave_it(tmp_path, extension):
+    (tmp_path / f"task.seed.1.reply.{extension}").write_text(ANSWER)
+    assert ask(tmp_path).text == ANSWER
+
+
 def test_names_stay_apart_and_inside_the_folder():
     names = ["a/b/1", "a.b/1", "a%2Eb/1", "../../x", "é" * 300 + "/1", "é" * 300 + "/2"]
     stems = {stem_of(name) for name in names}

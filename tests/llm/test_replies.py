@@ -40,6 +40,8 @@ WRITINGS = {
     "indented in a list": "1. The file:\n" + textwrap.indent(fenced(CANDIDATE), "   "),
     "prose and no fence": f"Here's the kernel, which I import below:\n\n{CANDIDATE}\nIt fuses (relu, scale).",
     "crlf and a byte order mark": "\ufeff" + fenced(CANDIDATE).replace("\n", "\r\n"),
+    "copied from a web page": fenced(CANDIDATE).replace("    ", "\u00a0 \u00a0 "),
+    "copied from a terminal": fenced(CANDIDATE).replace("import", "\x1b[32mimport\x1b[0m"),
     "think tags": f"<think>\nPerhaps\n{fenced(OTHER)}</think>\n{fenced(CANDIDATE)}",
     "a closing think tag alone": f"Perhaps\n```python\n{OTHER}\n</think>\n\n{CANDIDATE}",
     "a draft first": f"{fenced(OTHER)}That is wrong. Instead:\n{fenced(CANDIDATE)}",

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from kopt.source.outline import parses
 
+_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _THINK = "think|thinking|reasoning|thought"
 # A tag that a quote follows is part of some code.
 _THINK_END = re.compile(rf"</(?:{_THINK})>(?![\"'])", re.IGNORECASE)
@@ -29,9 +30,15 @@ class Block:
     closed: bool = True
 
 
+def plain_reply(text: str) -> str:
+    """Without what an editor, a terminal or a chat's web page adds to text that is copied from it."""
+    lines = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return _COLOURS.sub("", lines).replace("\u00a0", " ")
+
+
 def answer_of(text: str) -> str | None:
-    """The text after any reasoning, with plain line ends. None if the reasoning never ends."""
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    """The plain text after any reasoning. None if the reasoning never ends."""
+    text = plain_reply(text)
     ends = [end for end in _THINK_END.finditer(text) if not _in_comment(text, end.start())]
     if ends:
         return text[ends[-1].end() :]

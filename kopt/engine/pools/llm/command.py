@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 import shutil
 import signal
@@ -15,6 +14,7 @@ import anyio
 from anyio.abc import Process
 
 from kopt.config.settings import Settings
+from kopt.engine.llm.replies.fences import plain_reply
 from kopt.engine.pools.llm import prices
 from kopt.engine.pools.llm.backend import Ticket, as_text
 from kopt.engine.pools.llm.keys import Unusable, backoff
@@ -27,7 +27,6 @@ from kopt.source.tasks import MAX_SOURCE_BYTES
 
 _FAILURES_TO_GIVE_UP = 8
 _STDERR_BYTES = 2**16
-_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def command_line(llm: LLM, environ: Mapping[str, str]) -> list[str]:
@@ -68,7 +67,7 @@ class CommandLLM:
                 problem = "was killed" if code is None else f"ended with code {code}" if code else ""
             except OSError as error:
                 problem = f"could not start: {error}"
-        text = _COLOURS.sub("", output.decode(errors="replace"))
+        text = plain_reply(output.decode(errors="replace"))
         usage = prices.priced(prices.estimate(prompt, text), self._llm)
         if len(output) > MAX_SOURCE_BYTES:
             return Reply(text[:_STDERR_BYTES], self._llm.spec, "length", usage)

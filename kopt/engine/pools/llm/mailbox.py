@@ -12,6 +12,7 @@ import anyio
 
 from kopt.config.llm import LLMSettings
 from kopt.engine.interfaces import Unanswered
+from kopt.engine.llm.replies.fences import plain_reply
 from kopt.engine.pools.llm import prices
 from kopt.engine.pools.llm.backend import Ticket, as_text
 from kopt.engine.pools.llm.providers import LLM
@@ -25,7 +26,8 @@ POLL_S = 0.2
 SETTLE_S = {"closed": 0.5, "plain": 5.0, "open": 60.0}
 # Once a request has waited in vain, later tasks wait only long enough to write all their prompts.
 QUIET_DEADLINE_S = 2.0
-_REPLY_SUFFIXES = (".reply.md", ".reply.txt", ".reply.py")
+_EXTENSIONS = ("md", "txt", "py", "md.txt")  # some editors add .txt to any name
+_REPLY_SUFFIXES = tuple(f".reply.{each}" for extension in _EXTENSIONS for each in (extension, extension.upper()))
 _LONGEST_STEM = 200
 
 
@@ -100,7 +102,7 @@ def _decode(data: bytes) -> str:
 
 
 def _ending(text: str) -> str:
-    answer = text.rpartition("</think>")[2]
+    answer = plain_reply(text).rpartition("</think>")[2]
     fences = len(re.findall(r"^[^`\n]*```[^`\n]*$", answer, re.MULTILINE))
     if fences % 2 or answer.lstrip().startswith("<think>"):
         return "open"
