@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kopt.api import live
 from kopt.engine.llm import prompts
 from kopt.engine.llm.replies import with_replay, with_weight_cache
 from kopt.judge.reference import description
@@ -63,8 +64,8 @@ def test_a_hidden_model_is_shown_in_the_stable_part_and_within_bounds():
         kernels=tuple((f"kernel_{n}", 6, 1 / n) for n in range(1, 100)),
         regions=tuple(regions),
     )
-    live = replace(TASK, source="# a long description\n" * 1500 + REFERENCE)
-    context = prompts.Context(live, INFO, briefing=briefing)
+    described = replace(TASK, source="# a long description\n" * 1500 + REFERENCE)
+    context = prompts.Context(described, INFO, briefing=briefing)
     first, other = prompts.seed(context), prompts.region(context, regions[0], None)
     stable = first.prompt.split("\n---\n")[0]
     for text in (
@@ -79,6 +80,12 @@ def test_a_hidden_model_is_shown_in_the_stable_part_and_within_bounds():
     assert other.prompt.startswith(stable) and other.prompt.count("def region_1(") == 1
     assert len(first.prompt) < 27_000 and len(first.short_prompt) < 9_000
     assert "def region_1(" not in seed_prompt(briefing=replace(briefing, hides_layers=False)).prompt
+
+
+def test_the_code_that_loads_a_live_module_is_left_out():
+    task = replace(TASK, source=live.TASK.format(folder="saved-1", description="# Net()") + live.EXAMPLES)
+    prompt = seed_prompt(task, Briefing(hides_layers=True, layers="# Layer.forward")).prompt
+    assert "`Model()` takes no arguments" in prompt and not re.search("import |saved", prompt)
 
 
 def test_repeated_weights_come_once():

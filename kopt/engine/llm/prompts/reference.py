@@ -13,6 +13,8 @@ from kopt.records import Briefing, Task, TaskInfo, TensorSpec
 from kopt.source.outline import join, outline, parses
 
 _LONG_REMARK = re.compile(r"\A(#.*\n){40,}")  # such as the description at the top of a live module's file
+_LOADER = re.compile(r"(?s)(import \w+\n)+from pathlib import Path\n\nimport torch\n+def saved_file\(.*")  # its code
+_LOADED = "# `Model()` takes no arguments, and gives the user's own module, whose layers follow.\n"
 _TREE_CHARS = 3000
 _KERNELS_SHOWN = 12
 _WEIGHTS_SHOWN = 40
@@ -42,7 +44,7 @@ def reference(task: Task, briefing: Briefing, budget: int) -> Reference:
             layers.append(function)
     if left_out := len(functions) + 1 - len(layers):
         layers.append(f"# {left_out} more functions are left out.")
-    return Reference(_LONG_REMARK.sub("", task.source), graph, "\n\n".join(layers))
+    return Reference(_LOADER.sub(_LOADED, _LONG_REMARK.sub("", task.source)), graph, "\n\n".join(layers))
 
 
 def without_reference(source: str, task: Task) -> str:
