@@ -36,7 +36,9 @@ def _step(step: KernelTime, device: Device) -> str:
     line = f"{name}: {step.launches} x {number(1e3 * step.time_ms / step.launches)} us"
     if (made := step.anatomy) is None:
         return line
-    line += f", {made.programs:,} programs, given {number(made.tensor_bytes / 1e6)} MB of tensors"
+    line += f", {made.programs:,} programs"
+    if made.tensor_bytes:  # a launcher may be given bare addresses
+        line += f", given {number(made.tensor_bytes / 1e6)} MB of tensors"
     if device.kind != "cuda":
         return line
     line += (

@@ -78,12 +78,12 @@ def region(
     """
 
     def times_of(frame: Trial | None) -> dict[str, Any]:
-        if frame and (found := (times or {}).get(frame.number)):
-            return {"regions": breakdown.by_region(found), "steps": breakdown.steps_of(found, part.name, device)}
+        found = (times or {}).get(frame.number, ()) if frame else ()
+        if steps := breakdown.steps_of(found, part.name, context.info.device):
+            return {"regions": breakdown.by_region(found), "steps": steps}
         own = digests.kernels_in(frame, code_of(_source(frame), part.functions)) if frame else []
         return {"regions": "", "steps": own}
 
-    device = context.info.device
     code = code_of(_source(parent), part.functions) if parent else ""
     written = code if parent and is_written(_source(parent), part) else ""
     history = [each for each in context.history if region_of(each.key, context.briefing) == part]
