@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 import triton
@@ -112,6 +114,27 @@ def test_rows_of_zeros_still_meet_what_is_not_finite(dtype):
     b = b.T.contiguous().T
     matmul[(1, 1)](a, b, c, (64, 128, 128), a.stride(), b.stride(), 64, 128, 64, "ieee")
     torch.testing.assert_close(c, (a[:, :, None].float() * b.float()).sum(1), equal_nan=True, atol=0, rtol=0)
+
+
+@triton.jit
+def ragged_matmul(a, b, c, first, end, a_strides, OTHER: tl.constexpr):
+    rows, columns = tl.arange(0, 32)[:, None], tl.arange(0, 32)[None, :]
+    inside, at = (rows >= first) & (rows < end), grid_of(32, 32)
+    total = tl.dot(tl.load(a + rows * a_strides[0] + columns * a_strides[1], inside, OTHER), tl.load(b + at))
+    tl.store(c + at, total)
+    tl.store(c + 1024 + at, total + tl.load(b + at, inside, 5.0), inside)
+
+
+@pytest.mark.parametrize(("dtype", "other"), [(torch.float32, 0.0), (torch.bfloat16, 0.0), (torch.float32, 2.0)])
+def test_masked_rows_of_a_dot_are_neither_read_nor_written(dtype, other):
+    for (first, end), is_turned in itertools.product([*((0, end) for end in range(33)), (3, 20), (3, 32)], (0, 1)):
+        a, b = torch.randint(-4, 5, (2, 32, 32)).to(dtype)
+        a, c, b[7, 9] = a.T if is_turned else a, torch.ones(2, 32, 32), torch.inf if end % 3 == 0 else 1
+        a[:first] = a[end:] = torch.nan
+        ragged_matmul[(1,)](a, b, c, first, end, a.stride(), other)
+        total = (a.float().nan_to_num(other)[:, :, None] * b.float()).sum(1)
+        wanted = torch.stack([total, torch.where(a.isnan(), 1, total + b)])
+        torch.testing.assert_close(c, wanted, equal_nan=True, atol=0, rtol=0)
 
 
 @triton.jit

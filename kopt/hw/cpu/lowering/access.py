@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from kopt.hw.cpu.analysis.variation import QUOTIENT_OPS, REMAINDER_OPS, SHORTEST_PIECE, Trend, period
 from kopt.hw.cpu.ir import ELEMENT_BYTES, NARROW_FLOATS, Value
 from kopt.hw.cpu.lowering.buffers import Buffer, c_type
-from kopt.hw.cpu.lowering.code import Index, with_entry
+from kopt.hw.cpu.lowering.code import Index, origin, with_entry
 from kopt.hw.cpu.lowering.context import Context
 from kopt.hw.cpu.lowering.slopes import Run, Slope, WholeBlock
 
@@ -23,6 +23,7 @@ class Tile:
     steps: Slope  # in bytes
     first_byte: str
     last_byte: str
+    rows: str = ""  # if it may be ragged: so many come first, and the others are masked off
 
 
 @dataclass
@@ -62,14 +63,42 @@ class Access:
     def enabled(self, index: Index) -> str:
         return self.context.at(self.mask, index) if self.mask else "1"
 
-    def tile(self) -> Tile:
+    @property
+    def may_be_ragged(self) -> bool:
+        """A dot's tiles are tall, so that the mask often cuts many rows off."""
+        if self.mask is None or len(self.axes) != 2 or not self.context.variation[self.mask][self.axes[0]]:
+            return False
+        return any(op.name == "tt.dot" for op in self.context.storage.start)
+
+    def tile(self, *, ragged: bool = False) -> Tile:
         block = WholeBlock(self.context, self.shape)
         address, steps = block.follow(self.pointer)
         conditions = [block.holds, block.follow(self.mask)[0]] if self.mask else [block.holds]
-        conditions += [f"{step} % {self.size} == 0" for step in steps.values()]
+        aligned = [f"{step} % {self.size} == 0" for step in steps.values()]
         first = f"{address} - (i64)({block.reach(steps, '-')})"
         last = f"{address} + (i64)({block.reach(steps, '+')}) + {self.size - 1}"
-        return Tile(self.code.let("i32", " && ".join(conditions), "regular"), address, steps, first, last)
+        regular = self.code.let("i32", " && ".join([*conditions, *aligned]), "regular")
+        return Tile(regular, address, steps, first, last, self._leading_rows(regular, aligned) if ragged else "")
+
+    def _leading_rows(self, regular: str, conditions: list[str]) -> str:
+        """Makes `regular` hold too if those rows are regular, and no other is enabled."""
+        context, code, axis, start = self.context, self.code, self.axes[0], origin(self.shape)
+        assert self.mask is not None
+        height = self.shape[axis]
+        rows = code.let("i32", str(height), "rows")
+        with code.block(f"if (!{regular})"):
+            enabled, _ = Run(context, start, axis, rows).follow(self.mask)
+            with code.block(f"if ({rows} < {height})"):
+                head = WholeBlock(context, with_entry(self.shape, axis, rows))
+                tail = WholeBlock(
+                    context, with_entry(self.shape, axis, f"{height} - {rows}"), with_entry(start, axis, rows)
+                )
+                for operand in self.operands:
+                    head.follow(operand)
+                conditions = [*conditions, enabled, f"!{tail.follow(self.mask)[0]}", head.holds, tail.holds]
+                code.line(f"{regular} = {' && '.join(conditions)};")
+                code.line(f"if (!{regular}) {rows} = {height};")
+        return rows
 
     def is_contiguous(self, tile: Tile) -> str:
         return f"{tile.regular} && {tile.steps.get(self.axes[-1], 0)} == {self.size}"
@@ -91,7 +120,7 @@ class Access:
         planes = tuple(extent if axis in outer else 1 for axis, extent in enumerate(self.shape))
         with self.code.loops(planes, simd=False) as index:
             offsets = [f"{index[axis]} * {step}" for axis, step in tile.steps.items() if axis in outer]
-            row_step, row_count = (0, 1) if rows is None else (tile.steps.get(rows, 0), self.shape[rows])
+            row_step, row_count = (0, 1) if rows is None else (tile.steps.get(rows, 0), tile.rows or self.shape[rows])
             arguments = (
                 f"&{buffer.at(index)}, {' + '.join([tile.address, *offsets])}, "
                 f"{row_step}, {tile.steps.get(self.axes[-1], 0)}, {row_count}, {self.shape[self.axes[-1]]}"

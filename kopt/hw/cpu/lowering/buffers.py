@@ -29,6 +29,7 @@ class Buffer:
     name: str  # a pointer, or a scalar's variable
     strides: tuple[str, ...] = ()  # in elements
     borrowed: bool = False  # whether it may point into one of the caller's tensors
+    rows: str = ""  # of a dot's left factor: only so many may be read, and the others count as zeros
 
     def at(self, index: Index) -> str:
         if not self.strides:

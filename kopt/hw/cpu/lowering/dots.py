@@ -17,7 +17,7 @@ def dot(context: Context, op: Op) -> None:
     kind = c_type(element)
     *batch, rows, columns = op.result.type.shape
     depth = left.type.shape[-1]
-    is_bits = left.type.element == "i16" and element == "f32"  # see `move_bf16_as_bits`
+    is_bits = _takes_bits(op)
     factors = [_factor(context, factor, "i16" if is_bits else kind) for factor in (left, right)]
     if _can_overwrite(context, op, addend):
         total = context.buffers[op.result] = context.buffers[addend]
@@ -31,10 +31,28 @@ def dot(context: Context, op: Op) -> None:
     with context.code.loops(tuple(batch), simd=False) as outer:
         corner = (*outer, "0", "0")
         matrices = ", ".join(f"&{factor.at(corner)}, {factor.strides[-2]}, {factor.strides[-1]}" for factor in factors)
-        context.code.line(f"{name}(&{total.at(corner)}, {matrices}, {packed_left.name}, {panel.name});")
+        live = factors[0].rows or rows
+        context.code.line(f"{name}(&{total.at(corner)}, {live}, {matrices}, {packed_left.name}, {panel.name});")
     if element in NARROW_FLOATS:
         with context.code.loops(op.result.type.shape) as index:
             context.code.line(f"{total.at(index)} = round_{element}({total.at(index)});")
+
+
+def is_only_a_left_factor(context: Context, value: Value) -> bool:
+    """Whether nothing reads the matrix but dots, on their left and from its own buffer."""
+
+    def takes_it(op: Op) -> bool:
+        if op.name != "tt.dot" or op.operands[0] is not value:
+            return False
+        is_as_stored = _takes_bits(op) or c_type(value.type.element) == c_type(op.result.type.element)
+        return is_as_stored and not any(value in context.storage.sources(each) for each in op.operands[1:])
+
+    return len(value.type.shape) == 2 and all(map(takes_it, context.storage.consumers(value)))
+
+
+def _takes_bits(op: Op) -> bool:
+    """See `move_bf16_as_bits`."""
+    return op.operands[0].type.element == "i16" and op.result.type.element == "f32"
 
 
 def _factor(context: Context, value: Value, kind: str) -> Buffer:

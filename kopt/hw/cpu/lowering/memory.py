@@ -1,7 +1,8 @@
 """Loads and stores. Each takes the best of three ways that its addresses and its mask allow.
 
 1. The whole block is unmasked and evenly strided. A load then points at the tensor instead of copying it, and a
-   store computes straight into the tensor; or the block moves as a tile, which may transpose or convert it.
+   store computes straight into the tensor; or the block moves as a tile, which may transpose or convert it. Beside
+   a dot, the same goes for a ragged block, whose last rows are masked off.
 2. Each row falls into runs that are evenly strided, and masked either wholly or not at all.
 3. Elements move one by one. Runs that turn out to be short fall back to this.
 """
@@ -9,12 +10,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from kopt.hw.cpu.ir import ELEMENT_BYTES, Op, Value
 from kopt.hw.cpu.lowering.access import Access, RowRun, Tile
 from kopt.hw.cpu.lowering.buffers import Buffer
 from kopt.hw.cpu.lowering.code import origin, with_entry
 from kopt.hw.cpu.lowering.context import Context, lowers
+from kopt.hw.cpu.lowering.dots import is_only_a_left_factor
 
 # With more, they are a stencil's windows on one tensor, and prefetching each would be waste.
 _MOST_STREAMED = 5
@@ -43,19 +46,30 @@ def load(context: Context, op: Op) -> None:
         _load_pieces(access, target, other)
         return
 
-    tile = access.tile()
+    tile = access.tile(ragged=access.may_be_ragged and (other is None or context.variation.is_uniform(other)))
     context.prefetcher.observe(op, tile.address)
-    copied = "1"
+    copied, filler = "1", context.at(other, origin(access.shape)) if other and tile.rows else "0"
+    height = access.shape[access.axes[0]]
     if not access.converts and not volatile and context.storage.can_stay_in_place(op):
         # A dot packs its factors itself, from any strides.
         only_dots = all(user.name == "tt.dot" for user in context.storage.consumers(op.result))
-        borrowed = code.let("i32", tile.regular if only_dots else access.is_contiguous(tile), "in_place")
-        context.buffers[op.result] = access.window(tile, borrowed, target, any_strides=only_dots)
+        condition = tile.regular if only_dots else access.is_contiguous(tile)
+        stays_ragged = bool(tile.rows) and is_only_a_left_factor(context, op.result)
+        if tile.rows:
+            condition += f" && ({tile.rows} == {height} || {f'{filler} == 0' if stays_ragged else 0})"
+        borrowed = code.let("i32", condition, "in_place")
+        window = access.window(tile, borrowed, target, any_strides=only_dots)
+        rows = code.let("i32", f"{borrowed} ? {tile.rows} : {height}", "rows") if stays_ragged else ""
+        context.buffers[op.result] = replace(window, rows=rows)
         copied = f"!{borrowed}"
     with code.block(f"if (!{tile.regular})"):
         _load_pieces(access, target, other)
     with code.block(f"else if ({copied})"):
         access.move_tile("read", tile, target)
+        if tile.rows:
+            width = access.shape[access.axes[1]]
+            rest = f"{target.name} + {tile.rows} * {width}, {filler}, ({height} - {tile.rows}) * {width}"
+            code.line(f"fill_{access.kind}({rest});")
 
 
 def _load_uniform(access: Access, result: Value) -> None:
@@ -109,14 +123,19 @@ def store(context: Context, op: Op) -> None:
         _store_pieces(access, context.copy_of(value))
         return
 
-    tile = access.tile()
+    tile = access.tile(ragged=access.may_be_ragged)
     staged = context.temporary(value.type.element, access.shape)
     direct, target = "0", staged
     if not access.converts:
         conditions = [access.is_contiguous(tile), *_spares_sources(access, tile, value)]
         direct = code.let("i32", " && ".join(conditions), "in_place")
         target = access.window(tile, direct, staged)
-    context.fill(target, value, _streamed(context, target, value))
+    if tile.rows:
+        with code.loop(0, tile.rows) as row, code.loops(with_entry(access.shape, access.axes[0], 1)) as index:
+            index = with_entry(index, access.axes[0], row)
+            code.line(f"{target.at(index)} = {context.at(value, index)};")
+    else:
+        context.fill(target, value, _streamed(context, target, value))
     context.prefetcher.observe(op, tile.address)
     with code.block(f"if (!{tile.regular})"):
         _store_pieces(access, staged)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 
 from kopt.hw.cpu.analysis.variation import QUOTIENT_OPS, REMAINDER_OPS, period
-from kopt.hw.cpu.ir import ELEMENT_BYTES, Op, Shape, Value, is_view, view_axes
+from kopt.hw.cpu.ir import ELEMENT_BYTES, Op, Value, is_view, view_axes
 from kopt.hw.cpu.lowering.code import Index
 from kopt.hw.cpu.lowering.context import Context
 
@@ -157,8 +157,8 @@ def _merge(first: _Line, second: _Line, template: str) -> Slope:
 class WholeBlock(Slopes):
     """The C variable `holds` says whether everything followed is one straight line over the whole block."""
 
-    def __init__(self, context: Context, shape: Shape) -> None:
-        super().__init__(context, ("0",) * len(shape), tuple(range(len(shape))))
+    def __init__(self, context: Context, shape: tuple[int | str, ...], start: Index = ()) -> None:
+        super().__init__(context, start or ("0",) * len(shape), tuple(range(len(shape))))
         self.shape = shape
         self.holds = self.code.let("i32", "1", "regular")
 

@@ -1,4 +1,5 @@
 /* C += A B, for blocks whose sizes are known when they are compiled. C is dense; A and B have any strides.
+   Only the first `rows` of A may be read, and the others count as zeros.
 
    B is packed a narrow panel at a time. Each tile of C, a few rows of one panel, is then summed in registers. */
 
@@ -16,27 +17,37 @@ INLINE void prefetch_strips(const void *matrix, i64 step, i64 strip_bytes, i64 f
             __builtin_prefetch((const char *)matrix + strip * step + byte, 0, 2);
 }
 
-/* The rows up to the first of those zeros with which a masked block ends. `size` is a row's bytes. */
-INLINE i64 rows_to_compute(const void *matrix, i64 step, i64 size, i64 rows) {
-    i64 live = rows;
-    for (; live > 0; live--) {
-        const u8 *row = (const u8 *)matrix + (live - 1) * step;
-        u8 any = row[size - 1];
-        if (any) break;
+/* A, with the elements of each row side by side. A masked block ends in zeros, which are neither read nor multiplied:
+   after its `live` rows, one tile takes what is left from `rest`, with at least one row of zeros. */
+typedef struct {
+    const void *matrix, *rest;
+    i64 step, live;
+} Left;
+
+/* `size` is a row's bytes. `dense` has room for all `rows`, and may be the matrix itself. */
+static NOINLINE Left left_factor(const u8 *matrix, i64 step, i64 size, i64 live, i64 rows, u8 *dense) {
+    for (u8 any; live > 0; live--) {
+        const u8 *row = matrix + (live - 1) * step;
+        if ((any = row[size - 1])) break;
         _Pragma("omp simd reduction(|:any)") for (i64 i = 0; i < size; i++) any |= row[i];
         if (any) break;
     }
-    return MIN(rows, live + 1);
+    i64 first = live - live % TILE_ROWS;
+    for (i64 i = first; live < rows && i < MIN(rows, first + TILE_ROWS); i++) {
+        if (i >= live) fill_i8((i8 *)dense + i * size, 0, size);
+        else if (dense != matrix) move_bytes((char *)dense + i * size, (const char *)matrix + i * step, size);
+    }
+    return (Left){matrix, dense + first * size, step, live};
 }
 
 #define MULTIPLY_ADD(sum, a, b) sum += (a) * (b)
 
-/* C += A B for one packed panel, whose factors have K elements of type T. Meanwhile it fetches what is `Ahead`. */
 typedef struct {
     const void *matrix;
     i64 step, strip_bytes, strips;
 } Ahead;
 
+/* C += A B for one packed panel, with K elements of type T in a row of A. Meanwhile it fetches what is `Ahead`. */
 #define DEFINE_PANEL(NAME, T, M, N, K, STEP)                                                                    \
     enum {                                                                                                      \
         NAME##_lanes = VECTOR_BYTES / sizeof(T),                                                                \
@@ -57,26 +68,27 @@ typedef struct {
             UNROLL for (int v = 0; v < NAME##_vectors; v++) ((vector_##T *)(c + i * N))[v] += sums[i][v];       \
     }                                                                                                           \
                                                                                                                 \
-    INLINE void NAME##_panel(T *c, const T *a, i64 a_row, const T *panel, i64 rows, Ahead next, int is_first) { \
-        i64 share = next.strips * TILE_ROWS / rows + 1, fetched = 0;                                            \
-        for (i64 i = 0; i < rows; fetched += share) {                                                           \
-            prefetch_strips(next.matrix, next.step, next.strip_bytes, fetched, MIN(fetched + share, next.strips)); \
-            if (is_first) prefetch_strips(a, a_row * sizeof(T), K * sizeof(T), i + TILE_ROWS, i + 2 * TILE_ROWS); \
-            /* M is a power of two. A last tile may take in a row of zeros. */                                  \
-            int height = M == 1 ? 1 : MIN(TILE_ROWS, (rows - i + 1) / 2 * 2);                                   \
+    INLINE void NAME##_panel(T *c, Left left, const T *panel, Ahead next, int is_first) {                       \
+        const T *a = left.matrix;                                                                               \
+        i64 a_row = left.step / (i64)sizeof(T), end = MIN(M, left.live + 1);                                    \
+        i64 share = next.strips * TILE_ROWS / end + 1, fetched = 0;                                             \
+        for (i64 i = 0; i < end; fetched += share) {                                                            \
+            prefetch_strips(next.matrix, next.step, next.strip_bytes, fetched, MIN(fetched + share, next.strips));\
+            if (is_first) prefetch_strips(a, left.step, K * sizeof(T), TILE_ROWS, 2 * TILE_ROWS);               \
+            if (left.live < M && i == left.live - left.live % TILE_ROWS) a = left.rest, a_row = K;              \
+            int height = M == 1 ? 1 : MIN(TILE_ROWS, (end - i + 1) / 2 * 2); /* M is a power of two */          \
             if (M >= TILE_ROWS && height == TILE_ROWS)                                                          \
-                NAME##_tile(c + i * N, a + i * a_row, a_row, panel, TILE_ROWS);                                 \
+                NAME##_tile(c + i * N, a, a_row, panel, TILE_ROWS);                                             \
             else if (M >= 4 && height == 4)                                                                     \
-                NAME##_tile(c + i * N, a + i * a_row, a_row, panel, 4);                                         \
+                NAME##_tile(c + i * N, a, a_row, panel, 4);                                                     \
             else                                                                                                \
-                NAME##_tile(c + i * N, a + i * a_row, a_row, panel, MIN(M, 2));                                 \
-            i += height;                                                                                        \
-            /* Rows of zeros add nothing, unless the panel holds an infinity or a NaN. */                       \
-            if (i >= rows && i < M) {                                                                           \
+                NAME##_tile(c + i * N, a, a_row, panel, MIN(M, 2));                                             \
+            i += height, a += height * a_row;                                                                   \
+            if (i >= end && i < M) { /* zeros add nothing, unless the panel holds an infinity or a NaN */       \
                 int has_nan = 0;                                                                                \
                 _Pragma("omp simd reduction(|:has_nan)") for (int j = 0; j < NAME##_width; j++)                 \
                     has_nan |= c[(i - 1) * N + j] != c[(i - 1) * N + j];                                        \
-                if (has_nan) rows = M;                                                                          \
+                if (has_nan) a -= a_row, a_row = 0, end = M;                                                    \
             }                                                                                                   \
         }                                                                                                       \
     }
@@ -90,22 +102,23 @@ INLINE Ahead next_panel(const void *b, i64 row, i64 column, i64 size, i64 next, 
 #define DEFINE_DOT(NAME, T, M, N, K)                                                                            \
     DEFINE_PANEL(NAME, T, M, N, K, MULTIPLY_ADD)                                                                \
                                                                                                                 \
-    static NOINLINE void NAME(T *c, const T *a, i64 a_row, i64 a_column, const T *b, i64 b_row, i64 b_column,   \
-                              T *packed_a, T *panel) {                                                          \
+    static NOINLINE void NAME(T *c, i64 rows, const T *a, i64 a_row, i64 a_column, const T *b, i64 b_row,       \
+                              i64 b_column, T *packed_a, T *panel) {                                            \
         const i64 size = sizeof(T);                                                                             \
         if (N < NAME##_lanes) {                                                                                 \
             for (i64 i = 0; i < M; i++)                                                                         \
-                for (i64 k = 0; k < K; k++)                                                                     \
-                    for (i64 j = 0; j < N; j++)                                                                 \
-                        c[i * N + j] += a[i * a_row + k * a_column] * b[k * b_row + j * b_column];              \
+                for (i64 k = 0; k < K; k++) {                                                                   \
+                    T factor = i < rows ? a[i * a_row + k * a_column] : 0;                                      \
+                    for (i64 j = 0; j < N; j++) c[i * N + j] += factor * b[k * b_row + j * b_column];           \
+                }                                                                                               \
             return;                                                                                             \
         }                                                                                                       \
         if (a_column != 1) {                                                                                    \
-            read_tile_##T(packed_a, (i64)a, a_row * size, a_column * size, M, K);                               \
+            read_tile_##T(packed_a, (i64)a, a_row * size, a_column * size, rows, K);                            \
             a = packed_a;                                                                                       \
             a_row = K;                                                                                          \
         }                                                                                                       \
-        i64 rows = rows_to_compute(a, a_row * size, K * size, M);                                               \
+        Left left = left_factor((const u8 *)a, a_row * size, K * size, rows, M, (u8 *)packed_a);                \
         for (i64 j = 0; j < N; j += NAME##_width) {                                                             \
             if (b_column == 1) {                                                                                \
                 for (i64 k = 0; k < K; k++)                                                                     \
@@ -115,7 +128,7 @@ INLINE Ahead next_panel(const void *b, i64 row, i64 column, i64 size, i64 next, 
                 read_tile_##T(panel, (i64)(b + j * b_column), b_row * size, b_column * size, K, NAME##_width);  \
             }                                                                                                   \
             Ahead next = next_panel(b, b_row * size, b_column * size, size, j + NAME##_width, NAME##_width, N, K); \
-            NAME##_panel(c + j, a, a_row, panel, rows, next, j == 0);                                           \
+            NAME##_panel(c + j, left, panel, next, j == 0);                                                     \
         }                                                                                                       \
     }
 
@@ -147,17 +160,17 @@ INLINE void pack_pairs(u32 *pairs, const u16 *b, i64 b_row, i64 b_column, const 
 #define DEFINE_BF16_DOT(NAME, M, N, K)                                                                          \
     DEFINE_BF16_PANEL(NAME, M, N, K)                                                                            \
                                                                                                                 \
-    static NOINLINE void NAME(f32 *c, const i16 *a, i64 a_row, i64 a_column, const i16 *b, i64 b_row,           \
+    static NOINLINE void NAME(f32 *c, i64 rows, const i16 *a, i64 a_row, i64 a_column, const i16 *b, i64 b_row, \
                               i64 b_column, f32 *packed_a, f32 *panel) {                                        \
-        const f32 *left = packed_a;                                                                             \
-        i64 depth = MULTIPLIES_PAIRS ? K / 2 : K, left_row = depth;                                             \
+        const void *matrix = packed_a;                                                                          \
+        i64 size = MULTIPLIES_PAIRS ? 2 * K : 4 * K, step = size;                                               \
         if (!MULTIPLIES_PAIRS)                                                                                  \
-            read_tile_bf16(packed_a, (i64)a, 2 * a_row, 2 * a_column, M, K);                                    \
+            read_tile_bf16(packed_a, (i64)a, 2 * a_row, 2 * a_column, rows, K);                                 \
         else if (a_column != 1 || a_row % 2)                                                                    \
-            read_tile_i16((i16 *)packed_a, (i64)a, 2 * a_row, 2 * a_column, M, K);                              \
+            read_tile_i16((i16 *)packed_a, (i64)a, 2 * a_row, 2 * a_column, rows, K);                           \
         else                                                                                                    \
-            left = (const f32 *)a, left_row = a_row / 2;                                                        \
-        i64 rows = rows_to_compute(left, 4 * left_row, 4 * depth, M);                                           \
+            matrix = a, step = 2 * a_row;                                                                       \
+        Left left = left_factor(matrix, step, size, rows, M, (u8 *)packed_a);                                   \
         u32 *pairs = (u32 *)panel + (MULTIPLIES_PAIRS ? 0 : K / 2 * NAME##_width);                              \
         for (i64 j = 0; j < N; j += NAME##_width) {                                                             \
             pack_pairs(pairs, (const u16 *)b + j * b_column, b_row, b_column, K, NAME##_width);                 \
@@ -168,6 +181,6 @@ INLINE void pack_pairs(u32 *pairs, const u16 *b, i64 b_row, i64 b_column, const 
                     panel[(2 * k + 1) * NAME##_width + v] = f32_of_bits(pair & 0xffff0000);                     \
                 }                                                                                               \
             Ahead next = next_panel(b, 2 * b_row, 2 * b_column, 2, j + NAME##_width, NAME##_width, N, K);       \
-            NAME##_panel(c + j, left, left_row, panel, rows, next, j == 0);                                     \
+            NAME##_panel(c + j, left, panel, next, j == 0);                                                     \
         }                                                                                                       \
     }
