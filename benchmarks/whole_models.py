@@ -190,9 +190,9 @@ def say(**figures: Any) -> dict[str, Any]:
     return figures
 
 
-def search(workload: Workload, out: Path, kernels: Path, time_limit: float) -> dict[str, Any]:
+def search(workload: Workload, out: Path, kernels: Path, **budget: Any) -> dict[str, Any]:
     started = time.monotonic()
-    settings = {"time_limit": time_limit, "out": out / "campaign", "library": "off", "compare": False}
+    settings = {**budget, "out": out / "campaign", "library": "off", "compare": False}
     result = kopt.optimize_model(workload.build(), workload.examples, **settings)
     result.save(kernels)
     return say(search_s=time.monotonic() - started, examples_over_eager=result.speedup_over_eager)
@@ -246,6 +246,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--out", type=Path, help="default: runs/whole_models/WORKLOAD")
     parser.add_argument("--kernels", type=Path, help="default: OUT/kernels")
     parser.add_argument("--time-limit", type=float, default=60)
+    parser.add_argument("--trials", type=int, help="for each graph; 1 takes the first seed")
     parser.add_argument("--search-only", action="store_true", help="save the kernels, and time nothing")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="of random weights")
     parser.add_argument("--layers", type=int, help="of a model with random weights")
@@ -266,7 +267,8 @@ def main() -> None:
     workload = WORKLOADS[options.workload](options)
     out.mkdir(parents=True, exist_ok=True)
     if options.search_only:
-        (out / "searched.json").write_text(json.dumps(search(workload, out, kernels, options.time_limit), indent=1))
+        searched = search(workload, out, kernels, time_limit=options.time_limit, trials=options.trials)
+        (out / "searched.json").write_text(json.dumps(searched, indent=1))
         return
     searching = [sys.executable, __file__, *sys.argv[1:], "--search-only"]
     models = contestants(workload, kernels, searching, is_beside=torch.cuda.is_available())
