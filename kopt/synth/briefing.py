@@ -65,7 +65,7 @@ def brief(loaded: LoadedTask, job: Describe, lease: Lease) -> Briefing:
 def _regions(loaded: LoadedTask, frame: Frame, lease: Lease) -> tuple[HotRegion, ...]:
     spans: dict[str, list[Callable[[], float]]] = defaultdict(list)
     with lease.holding("shared"):
-        model = loaded.candidate(frame.plain_source(replayed=False))()
+        model = loaded.with_weights(loaded.candidate(frame.plain_source(replayed=False))())
         for _ in range(2):  # the first may build a cache, and run the original
             args, kwargs = loaded.inputs(0)
             model(*args, **kwargs)

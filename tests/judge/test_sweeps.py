@@ -90,6 +90,14 @@ def test_a_variant_that_is_wrong_raises_or_crashes_fails_alone(bench):
     assert isinstance(bench.judge(TASK, CANDIDATE), Measurement)
 
 
+@pytest.mark.slow
+def test_variants_run_on_the_weights_that_a_task_brings(bench):
+    task = TASK.replace("self.calls += 1", "pass") + 'def get_weights():\n    return {"calls": torch.tensor([7.0])}\n'
+    source = CANDIDATE.replace("self.calls += 1", "assert self.calls == 7")
+    readings = bench.portal.call(bench.evaluator(task).sweep, [source, source + "\n"], ("doubled",))
+    assert not [each for each in readings if isinstance(each, Failure)]
+
+
 @pytest.mark.gpu
 def test_a_tile_that_does_not_fit_is_known_before_it_runs(bench):
     source = CANDIDATE + python("""

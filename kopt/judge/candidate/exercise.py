@@ -33,7 +33,7 @@ def main(folder: Path) -> None:
     (folder / "ready").touch()
     while not (folder / "go").exists():
         time.sleep(0.01)
-    model: Any = build()
+    model: Any = loaded.with_weights(build())
     args, kwargs = loaded.inputs(0)
     if loaded.task.backward:
         kwargs[COTANGENTS] = cotangents_for(model, (args, kwargs), 0)

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kopt.hw.worker.channel import Channel, Lease
 from kopt.hw.worker.messages import Risking, Sweep, Swept
@@ -44,6 +44,7 @@ _FREE_MEMORY_ABOVE = 2**28
 
 @dataclass
 class _Variant:
+    model: nn.Module
     call: Callable[..., Any]
     reset: Callable[[], None]
     samples: list[Tensor] = field(default_factory=list)  # of its results
@@ -97,7 +98,7 @@ class Sweeper:
     ) -> _Variant | Failure:
         """Build it, and call it until it has recorded its graphs."""
         try:
-            variant = self._build(source, job)
+            variant = self._build(source, job, first.model if isinstance(first, _Variant) else None)
             points += [] if points else [self._draw(variant, point.sizes) for point in self._loaded.workload.points]
             for point, (base, work) in enumerate(points):
                 self._clock.notes_anatomies = len(job.sources) == 1 and point == self._loaded.workload.main
@@ -119,14 +120,17 @@ class Sweeper:
             self._clock.reset()
         return variant
 
-    def _build(self, source: str, job: Sweep) -> _Variant:
+    def _build(self, source: str, job: Sweep, first: nn.Module | None) -> _Variant:
         build = self._loaded.candidate(source)
         scope = vars(sys.modules[loading.CANDIDATE_MODULE])
         scope.update({name: self._clock.following(scope[name]) for name in job.launchers if name in scope})
         self._lease.change("shared")
-        model = build()
+        shares = first is not None and state.carried_state(first).keys().isdisjoint(job.changed_state)
+        model = self._loaded.with_weights(build(), first if shares else None)
         start = {name: each.clone() for name, each in state.carried_state(model).items() if name in job.changed_state}
-        return _Variant(as_judged(self._loaded.task, model), lambda: state.restore(model, start) if start else None)
+        return _Variant(
+            model, as_judged(self._loaded.task, model), lambda: state.restore(model, start) if start else None
+        )
 
     def _draw(self, first: _Variant, sizes: Sizes) -> tuple[Inputs, Inputs]:
         """Inputs, and the copy of them that calls are given."""

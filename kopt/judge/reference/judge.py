@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+
+import torch
 
 from kopt.hw.worker.messages import Judge
 from kopt.judge.candidate import commands
@@ -56,6 +59,9 @@ class _Judgement:
             state.extras.sized(cases, audit=False)
         other_mode = self._other_mode_case() if job.audit and state.oracle.is_heavy else None
         names = self._rivals() if job.audit or state.oracle.is_heavy else []
+        if state.oracle.is_heavy:  # the candidate's weights need the room that the cases were made in
+            gc.collect()
+            torch.cuda.empty_cache()
         checker.start()
         if self._is_thorough:
             self._check_thoroughly()

@@ -58,8 +58,8 @@ class LoadedTask:
             return Entry(self._attribute(str(self.task.entry)))
         with self.blamed("cannot build its Model"):
             model = self._construct(self._attribute("Model"), without_values)
-            if hasattr(self.module, "get_weights") and not without_values:
-                model.load_state_dict(self.module.get_weights())
+            if not without_values:
+                self.with_weights(model)
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if nn.parameter.is_lazy(tensor):
                 raise InputError(f"{self.task.path}: `{name}` has no size yet; replace the lazy layer with a plain one")
@@ -67,6 +67,14 @@ class LoadedTask:
         self.dropout_rates = _dropout_rates(model)
         if not with_dropout:
             self.has_dropout_modules = dropout.turn_off_modules(model)
+        return model
+
+    def with_weights(self, model: nn.Module, like: nn.Module | None = None) -> nn.Module:
+        """A task that brings its weights may leave them unset in its constructor. `like` shares those that it has."""
+        if hasattr(self.module, "get_weights"):
+            model.load_state_dict(
+                self.module.get_weights() if like is None else like.state_dict(), assign=like is not None
+            )
         return model
 
     def candidate(self, source: str, *, with_dropout: bool = False) -> Callable[[], nn.Module]:
