@@ -17,6 +17,18 @@ INLINE void prefetch_strips(const void *matrix, i64 step, i64 strip_bytes, i64 f
             __builtin_prefetch((const char *)matrix + strip * step + byte, 0, 2);
 }
 
+INLINE int is_zero(const u8 *bytes, i64 size) {
+    typedef u64 Words __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
+    u64 any = bytes[size - 1];
+    if (any) return 0;
+    Words seen = {0};
+    i64 done = 0;
+    for (; done + VECTOR_BYTES <= size; done += VECTOR_BYTES) seen |= *(const Words *)(bytes + done);
+    for (; done < size; done++) any |= bytes[done];
+    UNROLL for (int i = 0; i < VECTOR_BYTES / 8; i++) any |= seen[i];
+    return !any;
+}
+
 /* A, with the elements of each row side by side. A masked block ends in zeros, which are neither read nor multiplied:
    after its `live` rows, one tile takes what is left from `rest`, with at least one row of zeros. */
 typedef struct {
@@ -26,12 +38,7 @@ typedef struct {
 
 /* `size` is a row's bytes. `dense` has room for all `rows`, and may be the matrix itself. */
 static NOINLINE Left left_factor(const u8 *matrix, i64 step, i64 size, i64 live, i64 rows, u8 *dense) {
-    for (u8 any; live > 0; live--) {
-        const u8 *row = matrix + (live - 1) * step;
-        if ((any = row[size - 1])) break;
-        _Pragma("omp simd reduction(|:any)") for (i64 i = 0; i < size; i++) any |= row[i];
-        if (any) break;
-    }
+    while (live > 0 && is_zero(matrix + (live - 1) * step, size)) live--;
     i64 first = live - live % TILE_ROWS;
     for (i64 i = first; live < rows && i < MIN(rows, first + TILE_ROWS); i++) {
         if (i >= live) fill_i8((i8 *)dense + i * size, 0, size);

@@ -91,7 +91,8 @@ def columns_of_expert(stack, expert, column):
 def multiply_by_expert(
     x, order, counts, out, operands, count, width, depth, stride, slots, weights, biases, activate: tl.constexpr,
     GATHERS: tl.constexpr, SCATTERS: tl.constexpr, PRECISION: tl.constexpr, SLOTS: tl.constexpr, INDEX: tl.constexpr,
-    WOVEN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    WOVEN: tl.constexpr, ZEROES_SPARE_ROWS: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """Reads a row for each token if it GATHERS, and writes one for each pair if it SCATTERS. Other rows are sorted.
 
@@ -105,7 +106,7 @@ def multiply_by_expert(
         column = (across * READ + tl.arange(0, READ)[None, :]).to(INDEX)
         has_column = column < width * (1 + WOVEN)
         pair = tl.load(order + place, mask=place < end, other=0).to(INDEX)
-        rows = x + (pair // slots if GATHERS else tl.minimum(place, end - 1)) * stride
+        rows = x + (pair // slots if GATHERS else place if ZEROES_SPARE_ROWS else tl.minimum(place, end - 1)) * stride
         gates = columns_of_expert(weights[0], expert, column)
         gate = tl.zeros((BLOCK_M, READ), tl.float32)
         up = gate
@@ -115,7 +116,8 @@ def multiply_by_expert(
             k = (start + tl.arange(0, BLOCK_K)).to(INDEX)
             has_k = (k < depth) | (depth % BLOCK_K == 0)
             inside = has_k[:, None] & has_column
-            a = tl.load(rows + k[None, :], mask=has_k[None, :], other=0.0)
+            has_a = has_k[None, :] & (place < end) if ZEROES_SPARE_ROWS else has_k[None, :]
+            a = tl.load(rows + k[None, :], mask=has_a, other=0.0)
             b = tl.load(gates + k[:, None] * weights[0][4], mask=inside, other=0.0)
             gate = tl.dot(a, b, gate, input_precision=PRECISION)
             if len(weights) > 1:

@@ -109,7 +109,7 @@ def multiply(
         m, n, k = (setting[f"BLOCK_{axis}"] for axis in "MNK")
         return dot_footprint(context.target, dot, (m, n * results, k), setting["num_stages"])
 
-    tiling = _tiling(pairs.served, count, width, results, context)
+    tiling = _tiling(pairs.served, count, width, depth, results, context)
     kernel = use.kernel(
         kernels.multiply_by_expert,
         tiling.within(context.target, footprint),
@@ -124,6 +124,7 @@ def multiply(
         GATHERS=slots is not None,
         SCATTERS=scatters,
         WOVEN=int(is_woven),
+        ZEROES_SPARE_ROWS=not context.target.is_gpu,  # a CPU's dot skips them
         PRECISION=dot.precision,
         SLOTS=power_of_two(count),
         INDEX=use.index_type(x),
@@ -164,12 +165,14 @@ def _stack(graph: Graph, branches: Sequence[Branch], part: str) -> tuple[Any, ..
     return (stacked,), first.start * along, own[0], first.step * along, down
 
 
-def _tiling(pairs: int, count: int, width: int, results: int, context: Context) -> Knobs:
+def _tiling(pairs: int, count: int, width: int, depth: int, results: int, context: Context) -> Knobs:
     share = ceil_div(pairs, count)
     tall = power_of_two(share + share // 4, 16, 128)
     if not context.target.is_gpu:
-        settings = [dict(zip(_TILE_KNOBS, (min(tall, 64), 64, 128, 1, 1), strict=True))]
-        return Knobs(settings, {"BLOCK_M": (16, 32, 128), "BLOCK_N": (32, 128), "BLOCK_K": (64, 256)})
+        step = next((each for each in (256, 128, 64) if depth % each == 0), 32)  # a masked step is copied slowly
+        tile = (power_of_two(share + share // 4, 16, 256), 128 if results == 1 and width % 128 == 0 else 64, step, 1, 1)
+        choices = {"BLOCK_M": (16, 32, 64, 128), "BLOCK_N": (32, 64, 128), "BLOCK_K": (64, 128)}
+        return Knobs([dict(zip(_TILE_KNOBS, tile, strict=True))], choices)
     if tall >= 64:
         tiles = [
             (tall, 256 // results, 64, tall // 16, 4),
