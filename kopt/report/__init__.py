@@ -12,3 +12,10 @@ def write_reports(out: Path | str, *, redraw: bool = False) -> dict[str, Any]:
     from kopt.report.writing import write_all
 
     return write_all(Path(out), redraw)
+
+
+def write_task_report(out: Path, name: str) -> None:
+    """Only this task's optimization_report.json, which is quick."""
+    from kopt.report.writing import write_one
+
+    write_one(out, name)

@@ -10,6 +10,7 @@ from kopt.report.page import render_page
 from kopt.report.task_view import TaskView, view_of
 from kopt.store import read_campaign, write_atomically
 
+TASK_REPORT = "optimization_report.json"
 LISTED_LINES = 8000  # of code, shared among all the tasks on the page
 
 
@@ -35,11 +36,22 @@ def write_all(out: Path, redraw: bool) -> results.Document:
     return summary
 
 
-def _write_task_report(folder: Path, view: TaskView) -> bool:
-    """Returns whether the task's plots are out of date."""
-    path = folder / "optimization_report.json"
-    text = results.to_json(view.report)
+def write_one(out: Path, name: str) -> None:
+    with read_campaign(out) as campaign:
+        for reader in campaign.tasks():
+            if (record := reader.record()).name == name:
+                _write_if_changed(out / name / TASK_REPORT, results.task_report(reader, record))
+
+
+def _write_if_changed(path: Path, report: results.Document) -> None:
+    text = results.to_json(report)
     if not path.is_file() or path.read_bytes() != text.encode():
         write_atomically(path, text)
+
+
+def _write_task_report(folder: Path, view: TaskView) -> bool:
+    """Returns whether the task's plots are out of date."""
+    path = folder / TASK_REPORT
+    _write_if_changed(path, view.report)
     plots = [folder / f"{chart.name}.png" for chart in view.charts]
     return any(not plot.is_file() or plot.stat().st_mtime_ns < path.stat().st_mtime_ns for plot in plots)

@@ -119,3 +119,15 @@ def test_progress_names_each_phase_of_the_set_up_and_its_time(tmp_path):
         ("waiting for its turn", 5),
     ]
     assert [(task.phase, round(task.phase_s)) for task in snapshots[27]] == [("", 0), ("timing baselines", 7)]
+
+
+def test_a_finished_task_has_its_report_while_the_batch_goes_on(tmp_path):
+    seen = []
+
+    async def strategy(study):
+        if study.task.name == "slow":
+            await anyio.sleep(10)
+            seen.append(json.loads((tmp_path / "quick/optimization_report.json").read_text())["status"])
+
+    campaign(tmp_path, strategy, tasks=[make_task("quick"), make_task("slow")], run={"reports": True})
+    assert seen == ["done"]

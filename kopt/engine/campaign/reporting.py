@@ -22,8 +22,11 @@ class Reporter:
         self._is_on = is_on
         self._task_ended = anyio.Event()
 
-    def task_ended(self) -> None:
+    async def task_ended(self, name: str) -> None:
+        """Its own report is brought up to date now, and the campaign's in their turn."""
         self._task_ended.set()
+        if self._is_on:
+            await asyncio.to_thread(self._write, name)
 
     async def keep_current(self) -> None:
         interval_s = FIRST_INTERVAL_S
@@ -43,11 +46,11 @@ class Reporter:
         if self._is_on:
             await asyncio.to_thread(self._write)
 
-    def _write(self) -> None:
-        from kopt.report import write_reports
+    def _write(self, task: str | None = None) -> None:
+        from kopt.report import write_reports, write_task_report
 
         with _one_at_a_time, writing(self._out):
             try:
-                write_reports(self._out)
+                write_reports(self._out) if task is None else write_task_report(self._out, task)
             except InputError as error:  # the store has gone, or gone bad, since the run opened it
                 raise Stopped(str(error)) from error

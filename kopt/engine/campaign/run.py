@@ -217,7 +217,8 @@ class Campaign:
     async def _run_tasks(self, strategy: Strategy) -> None:
         async def run_task(run: TaskRun) -> None:
             await run.run(self._slots, strategy)
-            self._reporter.task_ended()
+            if any(each.is_under_way for each in self._runs):  # or else all reports follow at once
+                await self._reporter.task_ended(run.name)
 
         async with anyio.create_task_group() as background:
             background.start_soon(self._tick)

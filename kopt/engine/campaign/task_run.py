@@ -68,6 +68,10 @@ class TaskRun:
         return self._status in ("waiting", "searching", "auditing")
 
     @property
+    def name(self) -> str:
+        return self._stored.name
+
+    @property
     def earlier_s(self) -> float:
         return self._stored.elapsed_s
 
