@@ -23,6 +23,7 @@ _GUIDED = "combine"
 _NEWCOMER_TURN = 4  # every fourth turn goes to a new structure, even one with poor prospects
 _CONTENDS_WITHIN = 1.05  # of the leader's latency
 _MOST_TRIALS_WAITING = 2
+_MOST_COMBINATIONS_WAITING = 3  # enough to keep a device busy; more would only be chosen on older results
 
 
 def knob_width(session: Session, running: int) -> int:
@@ -94,6 +95,7 @@ class KnobSearch:
         self._to_the_end = to_the_end
         self._payoff = Payoff(session.study, "knobs")
         self._sweeps = 0
+        self._combining: set[int] = set()  # the knob trials in flight that are combinations
         mark, gained_at = session.study.recall("knobs/last_gain") or (0.0, 0)
         self._mark, self._gained_at = float(mark), int(gained_at)
         session.listeners.append(self._note_gain)
@@ -164,6 +166,7 @@ class KnobSearch:
             session.generation = 1 + (number - 1) // session.config.population
         breeding = Breeding(False, partial(self._breed, number), session.generation)
         trial = await attempt_knobs(session, number, breeding, session.portfolio)
+        self._combining.discard(number)
         if trial is not None and breeding.proposal is not None:
             tuner = session.portfolio.tuner_of(trial)
             self._payoff.reward(trial.origin.removeprefix("knobs:"), float(tuner is not None and tuner.best is trial))
@@ -172,15 +175,18 @@ class KnobSearch:
     def _breed(self, number: int, portfolio: Portfolio, rng: random.Random) -> Proposal | None:
         session = self._session
         tuners = candidates(portfolio, number)
-        is_owed, session.trials_owed = session.trials_owed > 0, max(0, session.trials_owed - 1)
+        has_room = len(self._combining) < _MOST_COMBINATIONS_WAITING
+        is_owed = session.trials_owed > 0 and has_room
+        session.trials_owed -= is_owed
+        fills_in = self._to_the_end and has_room and not is_thrifty(session)
         hopeful = [tuner for tuner in tuners if not tuner.is_blind and portfolio.can_win(tuner)]
         proposal = guided(session, rng, hopeful)
         if proposal is None and tuners and (is_owed or tuners[0].is_blind) and number % 2:
             proposal = self._by_method(tuners[0], rng)
-        if proposal is None and is_owed:
-            proposal = self._combination(rng)
+        if proposal is None and (is_owed or fills_in) and (proposal := self._combination(rng)):
+            self._combining.add(number)
         blind = [each for each in tuners if each.is_blind and self._is_due(each, tuners)]
-        if (proposal := proposal or guided(session, rng, blind)) is None:
+        if (proposal := proposal or guided(session, rng, blind)) is None and has_room:
             session.trials_owed = 0  # there is nothing to spend them on, and sweeps may be waiting for that
         return proposal
 

@@ -15,6 +15,7 @@ from kopt.engine.interfaces import Proposal
 from kopt.engine.search.knobs import Space, Values, space_of
 from kopt.engine.search.population import Shard
 from kopt.engine.search.tuning.division import divide
+from kopt.engine.search.tuning.effects import Effects
 from kopt.engine.search.tuning.unit import Unit
 from kopt.records import Failure, Measurement, Reason, Trial, geometric_mean
 from kopt.records.sweep import Reading
@@ -31,6 +32,8 @@ _WORTH_TUNING = 0.01  # of the latency
 _FAILED_SWEEPS = 2  # in a row, after which trials take their place
 _CAREFUL_TRIALS = 64  # then, with no sweeps, settings are guessed
 _TRIES = 24
+# How far each try strays from the likeliest combination, in deviations.
+_CHOOSY, _RECKLESS = ([growth**attempt for attempt in range(_TRIES)] for growth in (1.1, 1.5))
 
 
 def is_too_large(failure: Failure | None) -> bool:
@@ -53,6 +56,7 @@ class Tuner:
         self._retries: deque[Changes] = deque()  # halves of variants that failed for no one kernel's fault
         self._unexplained: deque[Values] = deque(maxlen=16)  # likewise, of trials
         self._failed_sweeps = 0
+        self._effects = Effects()
         self._point_weights = _point_weights(first.measurement)
         self.units = divide(space, first.candidate.source, self._start, first.measurement, gpu)
         self.launchers = tuple(sorted({name for unit in self.units for name in unit.launchers}))
@@ -215,6 +219,7 @@ class Tuner:
                 unit.credit(setting, trial.measurement.latency_ms)
         if trial.measurement is not None:
             self.shard.keep_best(trial)
+            self._effects.observe(values, trial.measurement)
         elif trial.failure is not None:
             self._unexplained.append(values)
         self._explain_failures(trial.failure)
@@ -278,14 +283,16 @@ class Tuner:
                 yield there
 
     def combine(self, rng: random.Random, seen: Seen, *, is_choosy: bool) -> Proposal | None:
-        """The best trial with runners-up for a kernel or two, as kernels that overlap may rank otherwise together."""
-        for nearness in (None,) if is_choosy else (None, math.inf):
+        """Settings that sweeps have timed, in a combination that may be the best in a whole call."""
+        for nearness, boldness in [(None, _CHOOSY)] + [(math.inf, _RECKLESS)] * (not is_choosy):
             options = {unit: [unit.best, *unit.near_best(nearness)] for unit in self.units if unit.best in unit.costs}
-            units = [unit for unit, settings in options.items() if len(settings) > 1]
-            for attempt in range(_TRIES if units else 0):
-                changed = rng.choices(units, [unit.cost for unit in units], k=1 + attempt // 6)
-                changes = {unit: _leaning_to_first(rng, options[unit], attempt) for unit in changed}
-                if proposal := self.propose("combine", changes, seen):
+            if any(len(settings) > 1 for settings in options.values()):
+                draws = {
+                    tuple(each.values()): each for each in self._effects.draws(options, self.latency_ms, rng, boldness)
+                }
+                if proposal := next(
+                    filter(None, (self.propose("combine", each, seen) for each in draws.values())), None
+                ):
                     return proposal
         return None
 
@@ -321,10 +328,6 @@ class Tuner:
 
 def _worth(unit: Unit) -> float:
     return unit.cost * (1.0 if unit.hints else unit.promise)
-
-
-def _leaning_to_first(rng: random.Random, settings: Sequence[Values], attempt: int) -> Values:
-    return rng.choices(settings, [1 / (1 + attempt + rank) ** 2 for rank in range(len(settings))])[0]
 
 
 def _point_weights(measurement: Measurement) -> list[float]:
