@@ -45,12 +45,14 @@ def _is_lasting(value: Any) -> bool:
 class _Survey(_DeepSettings):
     """A name counts if reachable code mentions it and something reachable has it. Each pass may reach more."""
 
-    names: set[str]
+    names: Any = frozenset()
+    mentioned: Any = _CALLED_UNNAMED
+    reads_any_name = False
 
     def __init__(
         self, root: Any, kind: Any, names: Collection[str] = (), varying: Container = (), carried: Collection[str] = ()
     ) -> None:
-        self.names, self.mentioned, self.reads_any_name = {*names}, {*_CALLED_UNNAMED}, False
+        self.names, self.mentioned = {*self.names, *names}, {*self.mentioned}
         known = None
         while known != (known := (len(self.names), len(self.mentioned), self.reads_any_name)):
             super().__init__(root, kind, self.names, varying, carried)

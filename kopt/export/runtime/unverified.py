@@ -1,6 +1,7 @@
 """The guard of a candidate that has not been audited. It does an exported file's work, so the two take equal time."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,20 @@ class _CallOfAny:
         return _NestedCall(signature, self.variants[-1].inputs, self.variants[-1].ranges, args, kwargs)
 
 
+_reached: dict[Any, tuple[set[str], set[str], bool]] = {}  # by the original's `forward`
+
+
+class _Resurvey(_Survey):
+    """Every knob variant defines the original again. Starting from what the last one reached leaves a single pass."""
+
+    def __init__(self, root: Any, kind: Any, *rest: Any) -> None:
+        code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+        if (key := (kind.__qualname__, code)) in _reached:
+            self.names, self.mentioned, self.reads_any_name = _reached[key]
+        super().__init__(root, kind, *rest)
+        _reached[key] = self.names, self.mentioned, self.reads_any_name
+
+
 def _covered_by(*variants: Any) -> Verified:
     """The calls that they say they serve. The guard follows the module's weights, and trusts its settings."""
     first = variants[0]
@@ -38,7 +53,7 @@ def _covered_by(*variants: Any) -> Verified:
     has_indices = first.device == "cuda" and not types.isdisjoint({torch.int32, torch.int64})
     around = [_apart(*same)] * bool(writes) + [_same_inputs(same)] * bool(same) + [_index_bounds] * has_indices
     modes = getattr(first, "modes", None)
-    return Verified(first.device, {}, "", None, _CallOfAny(variants), (*around,), writes, modes, reader=_Survey)
+    return Verified(first.device, {}, "", None, _CallOfAny(variants), (*around,), writes, modes, reader=_Resurvey)
 
 
 def guarded(*variants: Any) -> Callable:
