@@ -21,7 +21,7 @@ from kopt.hw.worker.channel import Channel, Lease
 from kopt.hw.worker.fork_server import ForkServer
 from kopt.hw.worker.messages import Message, Preload, Refused, Spawn, Surveyed, Verdict
 from kopt.judge import doctor
-from kopt.judge.candidate import dry_run
+from kopt.judge.candidate.dry_run import Compiler
 from kopt.judge.candidate.runner import Runner
 from kopt.judge.candidate.sweeper import Sweeper
 from kopt.judge.recording.job import record_calls
@@ -62,8 +62,9 @@ def play(spawn: Spawn, engine: Channel) -> None:
         case "runner" | "baseline_runner":
             _runner(spawn, engine)
         case "compiler" | "baseline_compiler":
-            job = engine.receive(messages.Compile)
-            engine.send(dry_run.compile_kernels(spawn, job, engine))
+            compiler = Compiler(spawn, engine)
+            while True:
+                engine.send(compiler.compile(engine.receive(messages.Compile)))
         case "sweeper":
             engine.send(_answer(lambda: _sweeper(spawn, engine)))
         case "seeder":
@@ -90,7 +91,7 @@ def _answer(work: Callable[[], Message]) -> Message:
 
 def _referee(spawn: Spawn, engine: Channel) -> None:
     assert spawn.task is not None
-    lease = Lease(engine)
+    lease = Lease(engine, spawn.timing_cores)
     referee = Referee(spawn, spawn.task, engine, lease)
     plans = PLANS if spawn.task.kind == "module" else ()
     inherited = set(sys.modules), dict(os.environ)

@@ -55,8 +55,8 @@ class Evaluator(Protocol):
     async def compile(self, candidate: Candidate) -> Failure | None:
         """Build its kernels, holding no device."""
 
-    async def compile_settings(self, source: str) -> dict[str, Failure]:
-        """The same for new knob settings, behind all other work. Gives the kernels that do not compile or fit."""
+    async def compile_settings(self, sources: Sequence[str]) -> list[dict[str, Failure]]:
+        """The same for knob variants, behind other work. Gives each one's kernels that do not compile or fit."""
 
     async def sweep(self, sources: Sequence[str], launchers: tuple[str, ...]) -> list[Reading | Failure]:
         """Time each kernel of these variants of an accepted source, in turns. The first is known to be sound.
@@ -207,7 +207,7 @@ class Study(Protocol):
     def compile_cores(self) -> float:
         """This task's share of them."""
 
-    async def compile_settings(self, source: str) -> dict[str, Failure]:
+    async def compile_settings(self, sources: Sequence[str]) -> list[dict[str, Failure]]:
         """As the evaluator's. Raises `SearchOver`."""
 
     async def sweep(self, sources: Sequence[str], launchers: tuple[str, ...], settings: int) -> list[Reading | Failure]:

@@ -1,7 +1,10 @@
 """Workers are born with their task's libraries, and each kernel is compiled once."""
 
+import inspect
+import os
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from triton.compiler.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
@@ -9,6 +12,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from kopt.engine.pools.local.processes import Worker
 from kopt.hw.worker.messages import Compiled
 from kopt.judge.candidate.building import Builder, Launch
+from kopt.judge.task.kernel_reuse import _top_level_function
 from kopt.records import Candidate, Device, Measurement, Task
 from kopt.source.libraries import library_names
 from tests.judge.bench import python
@@ -84,9 +88,44 @@ def test_a_kernel_is_compiled_again_only_if_its_meaning_changes(compile_):
 def test_one_kernel_that_fails_does_not_keep_the_others_from_being_compiled(compile_):
     launches = "".join(f"        scale[(1,)](x, self.gain, out, BLOCK={block})\n" for block in (3, 8))
     source = CANDIDATE.replace("        return out\n", f"{launches}        return out\n")
-    [fault] = compile_(source).faults
+    [[fault]] = compile_(source).faults
     assert (fault.kernel, fault.is_certain) == ("scale", True) and "power of 2" in fault.failure.detail
     assert compile_(CANDIDATE.replace("BLOCK=64", "BLOCK=8")).new_kernels == 0
+
+
+def test_each_variant_of_a_sweep_is_told_of_its_own_faults(bench):
+    bad, good = (CANDIDATE.replace("BLOCK=64", f"BLOCK={block}") for block in (5, 16))
+    for sources in ([bad, good, f"{bad}# again"], [good, bad]):  # the second job finds the compiler of the first
+        found = bench.portal.call(bench.evaluator(TASK).compile_settings, sources)
+        assert [list(faults) for faults in found] == [[] if each is good else ["scale"] for each in sources]
+
+
+@pytest.mark.parametrize("change", [("* b", "+ b"), ("WIDE = tl.float32", "WIDE = tl.int32")])
+def test_a_runner_that_has_loaded_a_kernel_does_not_take_another_for_it(bench, change):
+    evaluator = bench.evaluator(TASK)
+    outcomes = [
+        bench.portal.call(evaluator.measure, Candidate(source, "one structure"))
+        for source in (CANDIDATE, CANDIDATE.replace(*change), CANDIDATE)
+    ]
+    assert [isinstance(each, Measurement) for each in outcomes] == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["x = (1,\n)\n# remark\n\n    return x", 'x = """\nflush left\n"""\n    return x', "x = [\n1]\n    return x"],
+)
+def test_a_function_is_never_cut_short(body):
+    lines = f"@jit\ndef kernel(\n    a,\n):\n    {body}\n\n# next\nLATER = 1\n".splitlines(keepends=True)
+    assert _top_level_function(lines) in (None, inspect.getblock(lines))
+
+
+def test_a_task_is_forked_from_an_earlier_one_that_names_the_same_packages(bench):
+    servers = []
+    for number in range(2):
+        task = TASK.replace("HAD = ", f"HAD = {number}  # ")
+        server = bench.portal.call(bench.evaluator(task)._spawner.server, bench.pool.placements[0])
+        servers.append(psutil.Process(server.pid).parent())
+    assert servers[0] == servers[1] and servers[0].ppid() != os.getpid()
 
 
 def test_the_names_of_libraries_are_read_from_a_task_and_its_neighbours(tmp_path):
@@ -103,4 +142,4 @@ def test_the_names_of_libraries_are_read_from_a_task_and_its_neighbours(tmp_path
 def test_looking_for_missing_kernels_compiles_none(tmp_path, kind):
     source, options = SimpleNamespace(hash=lambda: "text"), SimpleNamespace(hash=lambda: "+options")
     launch = Launch("kernel", lambda: kind.make_ir(source, None, options, None, None, None), False)
-    assert Builder(Device("cpu", "any"), str(tmp_path)).missing([launch]) == [(launch, "text+options")]
+    assert Builder(Device("cpu", "any"), str(tmp_path)).look_up([launch]) == ["text+options"]

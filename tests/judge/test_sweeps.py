@@ -111,5 +111,5 @@ def test_a_tile_that_does_not_fit_is_known_before_it_runs(bench):
         def whole(x):
             huge[(1,)](x, 99, num_stages=8, num_warps=8)
     """)
-    faults = bench.portal.call(bench.evaluator(TASK).compile_settings, source)
+    [faults] = bench.portal.call(bench.evaluator(TASK).compile_settings, [source])
     assert list(faults) == ["huge"] and "shared memory" in faults["huge"].detail

@@ -72,12 +72,12 @@ class TaskStudy:
     def compile_cores(self) -> float:
         return self._pipeline.slots.cores_a_search
 
-    async def compile_settings(self, source: str) -> dict[str, Failure]:
+    async def compile_settings(self, sources: Sequence[str]) -> list[dict[str, Failure]]:
         self._search.require_open()
         try:
-            return await retrying(lambda: self._search.evaluator.compile_settings(source), self.task.name, "compile")
+            return await retrying(lambda: self._search.evaluator.compile_settings(sources), self.task.name, "compile")
         except WorkerFault:
-            return {}
+            return [{} for _ in sources]
 
     async def sweep(self, sources: Sequence[str], launchers: tuple[str, ...], settings: int) -> list[Reading | Failure]:
         search = self._search

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import random
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -152,9 +153,9 @@ class SimulatedEvaluator:
         await self._workers.hold_compiler(self._task)
         return None
 
-    async def compile_settings(self, source: str) -> dict[str, Failure]:
-        await self._workers.hold_compiler(self._task)
-        return self._workers.kernel_faults(self._task, source)
+    async def compile_settings(self, sources: Sequence[str]) -> list[dict[str, Failure]]:
+        await asyncio.gather(*(self._workers.hold_compiler(self._task) for _ in sources))
+        return [self._workers.kernel_faults(self._task, source) for source in sources]
 
     async def sweep(self, sources: Sequence[str], launchers: tuple[str, ...]) -> list[Reading | Failure]:
         await self._workers.hold_device(self._task)

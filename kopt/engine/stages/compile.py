@@ -15,7 +15,8 @@ async def compile_kernels(job: Job) -> None:
     assert proposal is not None
     evaluator, name = search.evaluator, search.task.name
     if proposal.withdraw is not None:
-        if faults := await retrying(lambda: evaluator.compile_settings(candidate.source), name, "compile"):
+        [faults] = await retrying(lambda: evaluator.compile_settings([candidate.source]), name, "compile")
+        if faults:
             proposal.withdraw(faults)
             job.end()
     else:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import select
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -64,8 +65,10 @@ class Channel:
 class Lease:
     """The engine grants each device to one timing, or to any number of checks."""
 
-    def __init__(self, engine: Channel) -> None:
+    def __init__(self, engine: Channel, timing_cores: Collection[int] = ()) -> None:
+        """All others wait for one who has the device alone, so it may use the `timing_cores`, which are idle then."""
         self._engine = engine
+        self._usual_cores, self._timing_cores = os.sched_getaffinity(0), set(timing_cores)
         self.held: Hold = "none"
         self._granted_at = 0.0
 
@@ -81,16 +84,23 @@ class Lease:
 
     def _ask_for(self, hold: Hold) -> None:
         self._engine.send(WantDevice(hold))
-        if self._engine.receive(Granted).is_contested:
+        is_contested = self._engine.receive(Granted).is_contested
+        self._hold(hold)
+        if is_contested:
             wait_until_idle()
-        self.held, self._granted_at = hold, time.monotonic()
+        self._granted_at = time.monotonic()
+
+    def _hold(self, hold: Hold) -> None:
+        if "exclusive" in (hold, self.held) and not self._timing_cores <= self._usual_cores:
+            os.sched_setaffinity(0, self._usual_cores | (self._timing_cores if hold == "exclusive" else set()))
+        self.held = hold
 
     def announce(self, phase: str) -> None:
         self._engine.send(Phase(phase))
 
     def forget(self) -> None:
         """The engine takes the hold back when a job ends, after killing a runner that may still be running."""
-        self.held = "none"
+        self._hold("none")
 
     @contextmanager
     def holding(self, hold: Hold) -> Iterator[None]:

@@ -98,6 +98,7 @@ class Prepare(Message, frozen=True):
 
 class TimeBaselines(Message, frozen=True):
     which: Literal["reference", "uncompiled", "all"] = "all"
+    attention: dict[str, str] | None = None  # as in `Prepare`
 
 
 class CompileBaselines(Message, frozen=True):
@@ -129,7 +130,7 @@ class Judge(Message, frozen=True):
 
 
 class Compile(Message, frozen=True):
-    source: str
+    sources: tuple[str, ...]  # several only of one structure
     calls: tuple[CallShape, ...]  # one for each point, the main one first
     width: int = 1  # how many kernels to compile at once
     limit_s: float = COMPILE_LIMIT_S  # for each
@@ -232,8 +233,8 @@ class KernelFault(Struct, frozen=True):
 
 
 class Compiled(Message, frozen=True):
-    faults: tuple[KernelFault, ...] = ()
-    note: str = ""  # why the dry run ended early
+    faults: tuple[tuple[KernelFault, ...], ...] = ()  # by source
+    note: str = ""  # why a dry run ended early
     kernels: int = 0
     new_kernels: int = 0  # those that the cache lacked
     dry_run_s: float = 0.0

@@ -45,10 +45,9 @@ class Builder:
     def __init__(self, device: Device, cache: str) -> None:
         self._target = target_of(device.arch) if device.kind == "cuda" else None
         self._locks = os.open(Path(cache, ".locks"), os.O_WRONLY | os.O_CREAT)
-        self.faults: list[KernelFault] = []
 
-    def missing(self, launches: Sequence[Launch]) -> list[tuple[Launch, str]]:
-        """Those that the cache lacks, each with a key that every process agrees on."""
+    def look_up(self, launches: Sequence[Launch]) -> list[KernelFault | str | None]:
+        """Each one's fault, or if the cache lacks it a key that every process agrees on."""
 
         def kernel_is_missing(source: Any, target: Any, options: Any, *_: Any) -> None:
             raise _NotCached(source.hash() + options.hash())
@@ -56,43 +55,22 @@ class Builder:
         def launcher_is_missing(*_: Any) -> None:
             raise _NotCached("")
 
-        missing: dict[object, tuple[Launch, str]] = {}
+        found: list[KernelFault | str | None] = []
         with ExitStack() as patches:
             for source in SOURCE_CLASSES:
                 patches.enter_context(mock.patch.object(source, "make_ir", kernel_is_missing))
             patches.enter_context(mock.patch.object(build, "_build", launcher_is_missing))
             for launch in launches:
                 try:
-                    self._note(self._build(launch))
+                    found.append(self._build(launch))
                 except _NotCached as absence:
-                    missing.setdefault(str(absence) or id(launch), (launch, str(absence)))
-        return list(missing.values())
+                    found.append(str(absence) or f"{launch.name} at {id(launch)}")
+        return found
 
-    def build(self, missing: Sequence[tuple[Launch, str]], width: int, limit_s: float) -> None:
-        """`width` at a time. `limit_s` is of processor time, which a loaded machine does not add to."""
-        waiting, running = list(missing), dict[Any, tuple[Launch, int]]()
-        while waiting or running:
-            while waiting and len(running) < width:
-                launch, key = waiting.pop(0)
-                reading, writing = os.pipe()
-                if not (pid := os.fork()):
-                    self._build_and_exit(launch, key, limit_s, writing)
-                os.close(writing)
-                running[os.fdopen(reading, "rb")] = launch, pid
-            for pipe in select.select(list(running), [], [])[0]:
-                with pipe:
-                    answer = pipe.read()
-                launch, pid = running.pop(pipe)
-                status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-                self._note(msgspec.json.decode(answer, type=KernelFault | None) if answer else _lost(launch, status))
-
-    def _note(self, fault: KernelFault | None) -> None:
-        self.faults += filter(None, [fault])
-
-    def _build_and_exit(self, launch: Launch, key: str, limit_s: float, pipe: int) -> None:
+    def build_and_exit(self, launch: Launch, key: str, limit_s: float, pipe: int) -> None:
         try:
             resource.setrlimit(resource.RLIMIT_CPU, (math.ceil(limit_s), resource.getrlimit(resource.RLIMIT_CPU)[1]))
-            with self._alone(key or launch.name), os.fdopen(pipe, "wb") as answer:
+            with self._alone(key), os.fdopen(pipe, "wb") as answer:
                 answer.write(msgspec.json.encode(self._build(launch)))
         finally:
             os._exit(0)
@@ -125,6 +103,54 @@ class Builder:
             yield
         finally:
             fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, place)
+
+
+class Batch:
+    """Builds `width` kernels at a time. `limit_s` is of processor time, which a loaded machine does not add to."""
+
+    def __init__(self, builder: Builder, width: int, limit_s: float) -> None:
+        self._builder, self._width, self._limit_s = builder, width, limit_s
+        self._sources: list[list[KernelFault | str | None]] = []
+        self._faults: dict[str, KernelFault | None] = {}  # of the new kernels, by key
+        self._waiting: list[tuple[Launch, str]] = []
+        self._running: dict[Any, tuple[Launch, str, int]] = {}  # by the pipe that its answer comes through
+
+    @property
+    def new_kernels(self) -> int:
+        return len(self._faults)
+
+    def add(self, launches: Sequence[Launch]) -> None:
+        """Those of one source."""
+        self._sources.append(self._builder.look_up(launches))
+        for launch, key in zip(launches, self._sources[-1], strict=True):
+            if isinstance(key, str) and key not in self._faults:
+                self._faults[key] = None
+                self._waiting.append((launch, key))
+        self._go_on(timeout_s=0)
+
+    def finish(self) -> tuple[tuple[KernelFault, ...], ...]:
+        """Each source's faults."""
+        while self._running:
+            self._go_on(timeout_s=None)
+        faults = ((self._faults[each] if isinstance(each, str) else each for each in own) for own in self._sources)
+        return tuple(tuple(dict.fromkeys(filter(None, own))) for own in faults)
+
+    def _go_on(self, timeout_s: float | None) -> None:
+        for pipe in select.select(list(self._running), [], [], timeout_s)[0]:
+            with pipe:
+                answer = pipe.read()
+            launch, key, pid = self._running.pop(pipe)
+            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            self._faults[key] = (
+                msgspec.json.decode(answer, type=KernelFault | None) if answer else _lost(launch, status)
+            )
+        while self._waiting and len(self._running) < self._width:
+            launch, key = self._waiting.pop(0)
+            reading, writing = os.pipe()
+            if not (pid := os.fork()):
+                self._builder.build_and_exit(launch, key, self._limit_s, writing)
+            os.close(writing)
+            self._running[os.fdopen(reading, "rb")] = launch, key, pid
 
 
 def _fault(launch: Launch, reason: Reason, detail: str, is_certain: bool = False) -> KernelFault:

@@ -10,7 +10,7 @@ import copy
 import functools
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,44 +20,60 @@ from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kopt.hw.worker.channel import Channel
-from kopt.hw.worker.messages import Compile, Compiled, Compiling, Spawn
+from kopt.hw.worker.messages import CallShape, Compile, Compiled, Compiling, Spawn
 from kopt.judge.candidate.absent_device import pretend_gpu
-from kopt.judge.candidate.building import Builder, Launch
+from kopt.judge.candidate.building import Batch, Builder, Launch
 from kopt.judge.candidate.rehearsal import computations_in, rehearse
 from kopt.judge.task import loading, tasks
 from kopt.judge.task.step import COTANGENTS, as_judged
 from kopt.judge.task.values import Inputs, dtype_of
 
 
-def compile_kernels(spawn: Spawn, job: Compile, engine: Channel) -> Compiled:
-    assert spawn.task is not None
-    began, note = time.monotonic(), ""
-    device = torch.device("cpu")
-    if spawn.device.kind == "cuda":
-        device = torch.device("cuda", 0)
-        pretend_gpu(spawn.device)
-    launches = _record_launches()
-    try:
-        _call(tasks.load(spawn.task, torch.device("cpu")), device, job)
-    except (Exception, SystemExit) as error:
-        note = f"ended after {len(launches)} kernels: {loading.explain(error, loading.CANDIDATE_MODULE)}"
-    builder = Builder(spawn.device, spawn.kernel_cache)
-    engine.send(Compiling(True))
-    missing = builder.missing(list(launches.values()))
-    dry_run_s = time.monotonic() - began
-    builder.build(missing, job.width, job.limit_s)
-    return Compiled(tuple(builder.faults), note, len(launches), len(missing), dry_run_s)
+class Compiler:
+    def __init__(self, spawn: Spawn, engine: Channel) -> None:
+        assert spawn.task is not None
+        self._spawn, self._task, self._engine = spawn, spawn.task, engine
+        self._device = torch.device("cpu")
+        if spawn.device.kind == "cuda":
+            self._device = torch.device("cuda", 0)
+            pretend_gpu(spawn.device)
+        self._launches = _record_launches()
+        self._builder = Builder(spawn.device, spawn.kernel_cache)
+
+    def compile(self, job: Compile) -> Compiled:
+        """One source's kernels are being built while the next is called."""
+        began, note, kernels = time.monotonic(), "", 0
+        batch = Batch(self._builder, job.width, job.limit_s)
+        for number, source in enumerate(job.sources, 1):
+            self._launches.clear()
+            try:
+                _call(self._loaded, self._device, source, job.calls)
+            except (Exception, SystemExit) as error:
+                note = f"ended after {len(self._launches)} kernels: {loading.explain(error, loading.CANDIDATE_MODULE)}"
+            if number == len(job.sources):
+                self._engine.send(Compiling(True))
+            batch.add(list(self._launches.values()))
+            kernels = max(kernels, len(self._launches))
+        dry_run_s = time.monotonic() - began
+        faults = batch.finish()
+        loading.drop_candidates()
+        return Compiled(faults, note, kernels, batch.new_kernels, dry_run_s)
+
+    @functools.cached_property
+    def _loaded(self) -> tasks.LoadedTask:
+        loaded = tasks.load(self._task, torch.device("cpu"))
+        loaded.device = self._device
+        FakeTensor.data_ptr = lambda tensor: 2**40 + tensor.storage_offset() * tensor.element_size()
+        torch.nn.Module._apply = _replace_tensors
+        return loaded
 
 
-def _call(loaded: tasks.LoadedTask, device: torch.device, job: Compile) -> None:
-    FakeTensor.data_ptr = lambda tensor: 2**40 + tensor.storage_offset() * tensor.element_size()
-    torch.nn.Module._apply = _replace_tensors
-    loaded.device = device
-    build = loaded.candidate(job.source)
+def _call(loaded: tasks.LoadedTask, device: torch.device, source: str, calls: Sequence[CallShape]) -> None:
+    build = loaded.candidate(source)
     with FakeTensorMode(allow_non_fake_inputs=True):
         computations = computations_in(vars(sys.modules[loading.CANDIDATE_MODULE]))
         model = None if computations else as_judged(loaded.task, build())
-        for call in job.calls:
+        for call in calls:
             tensors = [torch.empty_strided(s.shape, s.stride, dtype=dtype_of(s), device=device) for s in call.tensors]
             args, kwargs = Inputs(call.frame, tensors).arguments()
             for computation in computations:

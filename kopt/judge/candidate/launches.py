@@ -29,6 +29,7 @@ _STREAM_DELAY_CYCLES = 20_000_000
 _STREAM_DELAYS = 4
 # Keeps the GPU busy while a launch is queued, so that the events around it time the kernel alone.
 LAUNCH_COVER_CYCLES = 120_000
+_FIRST_COVERS = 6  # the host is slower at a kernel's first launch
 
 
 @dataclass
@@ -88,7 +89,7 @@ class Watch:
         programs = math.prod(args[:3])
         if torch.cuda.is_initialized():
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            torch.cuda._sleep(LAUNCH_COVER_CYCLES)
+            torch.cuda._sleep(LAUNCH_COVER_CYCLES * (_FIRST_COVERS if self._looks[kernel.name] == 1 else 1))
             start.record()
             result = launcher(*args)
             end.record()

@@ -136,6 +136,7 @@ class Runner:
         self._held: list[tuple[str, Tensor, Tensor]] = []
         self._computing: set[str] = set()
         self._first_kernels: tuple[KernelUse, ...] = ()
+        loading.drop_candidates()
         gc.collect()
         if free_memory:
             torch.cuda.empty_cache()
@@ -146,6 +147,7 @@ class Runner:
         self._held.clear()
         self._results = {}
         if is_again:
+            loading.drop_candidates()
             gc.collect()  # the device may not have room for both
         # A compiled kernel's launcher that is kept from now on must stay in sight.
         with self._watcher.watching(Watch(set())):

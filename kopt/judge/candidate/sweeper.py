@@ -54,7 +54,7 @@ class _Variant:
 class Sweeper:
     def __init__(self, loaded: LoadedTask, timing_cores: Sequence[int], engine: Channel) -> None:
         self._loaded, self._device = loaded, loaded.device
-        self._engine, self._lease = engine, Lease(engine)
+        self._engine, self._lease = engine, Lease(engine, timing_cores)
         self._stopwatch = Stopwatch(loaded.device, timing_cores)
         self._watcher, self._clock = Watcher(), KernelClock(loaded.device)
         self._limit_s = 0.0
@@ -67,6 +67,7 @@ class Sweeper:
             outcomes = self._sweep(job)
         synchronize(self._device)
         self._lease.change("none")
+        loading.drop_candidates()
         gc.collect()
         if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > _FREE_MEMORY_ABOVE:
             torch.cuda.empty_cache()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 from collections.abc import Callable, Iterator
@@ -23,11 +24,16 @@ _RECOMPILES = 128  # one for each point and each mode, and those that sizes of 0
 
 
 def compile_side_by_side() -> None:
-    """From now on, in Inductor's own pool of processes, which takes seconds to start and ends with this one."""
+    """From now on, in Inductor's own pool of processes, which ends with this one."""
     from torch._inductor import async_compile, config
 
+    if config.compile_threads > 1:
+        return
     config.compile_threads = min(_MOST_COMPILERS, len(os.sched_getaffinity(0)))
-    async_compile.AsyncCompile.use_process_pool()  # it gets ready while the model is traced
+    config.worker_start_method = "fork"  # or it would import torch again, for seconds
+    gc.collect()
+    gc.freeze()  # a child must not free what belongs to this process's CUDA context
+    async_compile.AsyncCompile.use_process_pool()
 
 
 def compiled(model: Call, family: str, *, has_ranges: bool) -> Call:

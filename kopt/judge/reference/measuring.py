@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -24,7 +24,7 @@ from kopt.judge.reference.samples import CANDIDATE, Timings, is_harmless
 from kopt.judge.task import run_queue
 from kopt.judge.task.loading import Rejection, is_device_fault
 from kopt.judge.task.stopwatch import Round, Sample, Stopwatch
-from kopt.judge.task.values import Inputs, synchronize
+from kopt.judge.task.values import Inputs, size_of, span, spec_of, synchronize
 from kopt.records import Mode, Reason
 
 # Faster than any cache: of a whole GPU, and of one CPU core.
@@ -33,6 +33,8 @@ _CACHE_BYTES_A_SECOND = {"cuda": 40e12, "cpu": 600e9}
 _CPU_PAUSE_S = 0.002
 _CLEARLY_FASTER = 0.98
 _ATTENTION_RUNS = 3
+_KEEP_WORK_BELOW = 2**26
+_CALLS_TO_RECORD = 2  # on the same addresses
 
 
 @dataclass
@@ -48,6 +50,7 @@ class TaskState:
     cases_are_unseen: bool = True
     known_ms: dict[str, dict[str, float]] = field(default_factory=dict)  # the baselines as first timed, by sizes
     known_bytes: dict[str, int] = field(default_factory=dict)  # their peaks at the main point
+    _work: dict[str, list[torch.Tensor]] = field(default_factory=dict)  # by sizes
 
     @property
     def mode(self) -> Mode:
@@ -81,8 +84,19 @@ class TaskState:
         contiguous = tuple(spec.path for spec in case.structure if spec.dtype and spec.is_contiguous)
         return Round(1, self.generator.stirs(inputs), 0, contiguous)
 
+    def _work_for(self, case: Case, base: Inputs) -> Inputs:
+        """A copy for the baselines to run on. At the same addresses as before, their graphs need no new recording."""
+        if self.kind != "cuda" or not self.is_point(case) or size_of(base.tensors) > _KEEP_WORK_BELOW:
+            return base.copy()
+        kept = self._work.get(repr(case.sizes))
+        if kept is None or [spec_of("", each) for each in kept] != [spec_of("", each) for each in base.tensors]:
+            kept = self._work[repr(case.sizes)] = base.copy().tensors
+        for work, own in zip(kept, base.tensors, strict=True):
+            span(work).copy_(span(own))
+        return base.holding(kept)
+
     def _sides(self, names: Sequence[str], case: Case, base: Inputs) -> dict[str, timing.Side]:
-        work, is_point = base.copy() if names else base, self.is_point(case)
+        work, is_point = self._work_for(case, base) if names else base, self.is_point(case)
         calls = {name: self.baselines.ready_for(name, case, work, is_point=is_point) for name in names}
         ready = {name: call for name, call in calls.items() if call is not None}
         return {name: _BaselineSide(self, name, call, case, base, work) for name, call in ready.items()}
@@ -108,13 +122,20 @@ class TaskState:
         baselines, case = self.baselines, self.cases.timed
         whole: dict[str | None, float] = {}
         on_device: dict[str | None, float] = {}
-        baselines.is_choosing = True
-        for backend in (None, *ATTENTION_BACKENDS[self.kind]):
+
+        def works(backend: str | None) -> bool:
             baselines.attention = {"eager": backend} if backend else {}
-            if (timings := self._try_timing("eager", case)).turns:
-                margin = _CLEARLY_FASTER if backend else 1
-                whole[backend] = timings.median("eager") / margin
-                on_device[backend] = self._attention_ms(case) / margin if self.kind == "cuda" else whole[backend]
+            return self.kind != "cuda" or self._warms_up("eager", case)
+
+        baselines.is_choosing = True
+        backends = list(filter(works, (None, *ATTENTION_BACKENDS[self.kind])))
+        with self.alone() if self.kind == "cuda" else nullcontext():  # each further hold would wait for all checks
+            for backend in backends:
+                baselines.attention = {"eager": backend} if backend else {}
+                if (timings := self._try_timing("eager", case)).turns:
+                    margin = _CLEARLY_FASTER if backend else 1
+                    whole[backend] = timings.median("eager") / margin
+                    on_device[backend] = self._attention_ms(case) / margin if self.kind == "cuda" else whole[backend]
         baselines.is_choosing = False
         eager, others = (min(times, key=times.__getitem__, default=None) for times in (whole, on_device))
         names = dict.fromkeys(baselines.names(("compile", "max_autotune")), others) | {"eager": eager}
@@ -134,23 +155,20 @@ class TaskState:
                 times.append(clock.total_ms())
         return min(times)
 
-    def _warm_up(self, name: str, case: Case) -> None:
+    def _warms_up(self, name: str, case: Case) -> bool:
         """A backend's first call loads or builds its kernels, which other tasks need not wait for."""
-        with self.oracle.weights_on_device():
+        with _unless_backend_fails(), self.oracle.weights_on_device():
             if (call := self.baselines.get(name, case)) is not None:
                 self.baselines.reset(case)
                 args, kwargs = case.inputs().copy().arguments()
                 self.baselines.under_options(name, call)(*args, **kwargs)
+                return True
+        return False
 
     def _try_timing(self, name: str, case: Case) -> Timings:
-        try:
-            if self.kind == "cuda":
-                self._warm_up(name, case)
+        with _unless_backend_fails():
             return self.time_baselines([name], case, timing.SEARCH[self.kind])
-        except RuntimeError as error:  # a backend may claim inputs that it then fails on
-            if is_device_fault(error):
-                raise
-            return Timings()
+        return Timings()
 
     def time_candidate(
         self,
@@ -176,6 +194,8 @@ class TaskState:
             checker.runner.ask(commands.DropHeld(free_memory=True))
         checker.set_up(case)
         candidate = _CandidateSide(self, checker.runner)
+        if self.kind == "cuda":  # recording its graphs is the host's work, and nobody else need stand still for that
+            candidate.run(replace(plan, calls=_CALLS_TO_RECORD))
 
         def check_last() -> None:
             try:
@@ -205,6 +225,16 @@ class TaskState:
     def let_threads_settle(self) -> None:
         if self.threads > 1 and self.kind == "cpu":
             time.sleep(_CPU_PAUSE_S)
+
+
+@contextmanager
+def _unless_backend_fails() -> Iterator[None]:
+    """An attention backend may claim inputs that it then fails on."""
+    try:
+        yield
+    except RuntimeError as error:
+        if is_device_fault(error):
+            raise
 
 
 @dataclass

@@ -49,6 +49,7 @@ from kopt.records import Reason, Task, TaskInfo
 
 _LIBC = ctypes.CDLL(None)
 _FREE_MEMORY_ABOVE = 2**26
+_SPARE_SHARE = 0.01
 _TRY_SHAPE_LIMIT_S = 20.0
 # After these the runner is as sound as before, and may serve another variant.
 _HARMLESS = (Reason.COMPILE_ERROR, Reason.UNSUPPORTED, Reason.WRONG_SHAPE, Reason.WRONG_VALUES)
@@ -108,7 +109,9 @@ class Referee:
         device, baselines = state.oracle.loaded.device, state.baselines
         baselines.is_stopgap = job.which == "uncompiled"
         self._lease.change("shared")
-        if baselines.has_attention and not self._is_attention_chosen:
+        if job.attention is not None:
+            baselines.attention = job.attention
+        elif baselines.has_attention and not self._is_attention_chosen:
             state.choose_attention()
         effort = (timing.SEARCH if job.which == "reference" else timing.FIRST_LOOK)[device.type]
         for case in state.cases.points:
@@ -116,19 +119,12 @@ class Referee:
             names = [baselines.reference] if job.which == "reference" else names
             timings = state.time_baselines(names, case, effort.shared_by(len(state.cases.points)))
             state.known_ms[repr(case.sizes)] = figures.medians(timings)
-        half = "16" in self._task.precision or any("float16" in str(spec.dtype) for spec in (*info.inputs, *info.state))
-        with state.alone():
-            flops, bandwidth = survey.ceilings(device, info.tolerance, half)
-        if self._task.kind == "operator":
-            torch.cuda.empty_cache()  # measuring those took more memory than most operators ever need
-        times_operations = job.which != "reference" and self._task.kind != "operator" and not self._is_successor
+        if not self._is_successor:
+            info = self._with_limits(info, times_operations=job.which != "reference" and self._task.kind != "operator")
         info = replace(
             info,
             baselines_ms=figures.means(info.workload, list(state.known_ms.values())),
-            peak_flops=flops,
-            peak_bandwidth=bandwidth,
             warnings=(*info.warnings, *dict.fromkeys(baselines.warnings)),
-            op_times=self._time_operations() if times_operations else (),
             cudnn_benchmark=baselines.cudnn_benchmark,
             attention=baselines.attention,
         )
@@ -137,11 +133,20 @@ class Referee:
         gc.freeze()  # what the compiler left behind would make every later collection slow
         return Prepared(info, self._prepared.calls)
 
+    def _with_limits(self, info: TaskInfo, *, times_operations: bool) -> TaskInfo:
+        """What the device can do, and where the reference's time goes."""
+        half = "16" in self._task.precision or any("float16" in str(spec.dtype) for spec in (*info.inputs, *info.state))
+        with self._state.alone():
+            flops, bandwidth = survey.ceilings(self._state.oracle.loaded.device, info.tolerance, half)
+            op_times = self._time_operations() if times_operations else ()
+        if self._task.kind == "operator":
+            torch.cuda.empty_cache()  # measuring those took more memory than most operators ever need
+        return replace(info, peak_flops=flops, peak_bandwidth=bandwidth, op_times=op_times)
+
     def _time_operations(self) -> tuple[tuple[str, int, float], ...]:
         state, oracle = self._state, self._state.oracle
         model, (args, kwargs) = oracle.instance(oracle.weights), state.cases.timed.inputs().copy().arguments()
-        with state.alone():
-            return operations.time_operations(lambda: oracle.as_judged(model)(*args, **kwargs), oracle.loaded.device)
+        return operations.time_operations(lambda: oracle.as_judged(model)(*args, **kwargs), oracle.loaded.device)
 
     def compile_baselines(self, job: CompileBaselines) -> Verdict:
         """In a process that does nothing else."""
@@ -199,7 +204,8 @@ class Referee:
                 runner.ask(commands.Forget(self._needs_room))
             except Rejection:
                 verdict = Verdict(verdict.failure, verdict.measurement)
-        self._tidy()
+        if job.thorough or not self._keeps_little:
+            self._tidy()
         return verdict
 
     def _runner(self, address: RunnerAddress) -> RemoteRunner:
@@ -211,6 +217,12 @@ class Referee:
     @property
     def _needs_room(self) -> bool:
         return self._bytes_moved > _FREE_MEMORY_ABOVE or torch.cuda.memory_reserved() > 16 * _FREE_MEMORY_ABOVE
+
+    @property
+    def _keeps_little(self) -> bool:
+        """Then the next trial's allocations would cost more than the room is worth."""
+        spare = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return self._state.kind == "cuda" and spare < _SPARE_SHARE * self._spawn.device.memory_bytes
 
     def _tidy(self) -> None:
         """Give back what only the last job needed: other tasks are admitted on the strength of that."""

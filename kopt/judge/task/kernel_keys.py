@@ -15,6 +15,11 @@ import triton.language as tl
 from triton.runtime.cache import FileCacheManager
 from triton.runtime.jit import JITCallable
 
+from kopt.records import digest
+
+_PLAIN = (JITCallable, tl.dtype, int, float, str)
+_SEEN_BY_KERNELS = (JITCallable, tl.dtype, tl.constexpr)
+
 
 @functools.cache
 def ignore_layout() -> None:
@@ -26,9 +31,14 @@ def ignore_layout() -> None:
             if function.hash is not None:
                 return str(function.hash)
             text, line = function._src, function.starting_line_number
-            bare_text, names = _outline(text)
+            bare_text, names = outline(text)
+            values = _globals_in(function, names)
+            if all(map(_is_plain, values.values())):
+                return _plain_key(function, bare_text, values)
             # Triton hashes both as text. It overlooks some globals, such as a dtype, so they take the line's place.
-            function._src, function.starting_line_number = bare_text, _globals_in(function, names)
+            # Of a function that is named outright, it follows the key itself, and copes with recursion.
+            others = [(name, value) for name, value in values.items() if not isinstance(value, JITCallable)]
+            function._src, function.starting_line_number = bare_text, _describe((*others, function.fn.__defaults__))
             try:
                 return str(usual_key(function))
             finally:
@@ -53,7 +63,7 @@ def also_read(folder: str) -> None:
 
 
 @functools.lru_cache(1024)  # every knob variant defines the same functions again
-def _outline(text: str) -> tuple[str, frozenset[str]]:
+def outline(text: str) -> tuple[str, frozenset[str]]:
     """A function in a standard layout, without its docstring, and the names in it."""
     function: Any = ast.parse(text).body[0]
     if ast.get_docstring(function) is not None:
@@ -61,20 +71,44 @@ def _outline(text: str) -> tuple[str, frozenset[str]]:
     return ast.unparse(function), frozenset(node.id for node in ast.walk(function) if isinstance(node, ast.Name))
 
 
-def _globals_in(function: Any, used: frozenset[str]) -> str:
+def _globals_in(function: Any, used: frozenset[str]) -> dict[str, Any]:
     closure = inspect.getclosurevars(function.fn).nonlocals if function.fn.__closure__ else {}
-    names = used - {*function.fn.__code__.co_varnames}
-    values = {name: scope[name] for scope in (function.__globals__, closure) for name in sorted(names & scope.keys())}
-    # Of a function that is named outright, Triton follows the key itself, and copes with recursion.
-    plain = {name: value for name, value in values.items() if not isinstance(value, JITCallable)}
-    return _describe((*plain.items(), function.fn.__defaults__))
+    names = sorted(used - {*function.signature.parameters})
+    found = {name: scope[name] for scope in (function.__globals__, closure) for name in names if name in scope}
+    # Until a kernel has assigned a name, Triton looks it up among the globals.
+    assigned = function.fn.__code__.co_varnames
+    return {name: each for name, each in found.items() if name not in assigned or isinstance(each, _SEEN_BY_KERNELS)}
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether its description says all that a kernel can learn from it. Triton's own code is part of every key."""
+    if isinstance(value, ModuleType):
+        return value.__name__.partition(".")[0] in ("triton", "math")
+    return _is_plain(value.value) if isinstance(value, tl.constexpr) else isinstance(value, _PLAIN)
+
+
+def _plain_key(function: Any, bare_text: str, values: dict[str, Any]) -> str:
+    """What Triton's walk through the syntax tree would settle, at a small part of its cost."""
+    function.hash = f"recursion:{function.__name__}"
+    try:
+        key = digest(bare_text + _describe((*values.items(), function.fn.__defaults__)))
+    finally:
+        function.hash = None
+    scope, watched = function.__globals__, dict[Any, Any]()
+    for name, value in values.items():
+        if isinstance(value, JITCallable):
+            watched |= value.used_global_vals
+        elif not isinstance(value, ModuleType) and scope.get(name) is value:
+            watched[name, id(scope)] = copy.deepcopy(value), scope
+    function.hash, function.used_global_vals = key, watched
+    return key
 
 
 def _describe(value: Any) -> str:
     if isinstance(value, tl.constexpr):
         return _describe(value.value)
     if isinstance(value, JITCallable):
-        return str(value.cache_key)
+        return f"{value.cache_key}{getattr(value, 'noinline', None) or ''}"
     if isinstance(value, tuple):
         return f"({', '.join(map(_describe, value))})"
     if isinstance(value, ModuleType):

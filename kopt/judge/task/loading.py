@@ -37,6 +37,7 @@ _LACKS_PART_OF_TRITON = re.compile(
 
 # A worker's scratch folder. @triton.jit reads a function's text from a real file, so every source is saved.
 source_folder: Path | None = None
+_candidates: list[ModuleType] = []
 
 
 class Rejection(Exception):
@@ -52,6 +53,7 @@ def new_module(source: str, name: str, seen_as: str | None = None) -> tuple[Modu
     module, path = ModuleType(name), _saved(source, name)
     module.__file__ = seen_as or path
     sys.modules[name] = module
+    _candidates.extend([module] * (name == CANDIDATE_MODULE))
     return module, path
 
 
@@ -59,6 +61,12 @@ def import_source(source: str, name: str, seen_as: str | None = None) -> ModuleT
     module, path = new_module(source, name, seen_as)
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     return module
+
+
+def drop_candidates() -> None:
+    """Their loaded kernels may serve later ones, and must not keep the tensors among their globals alive."""
+    while _candidates:
+        vars(_candidates.pop()).clear()
 
 
 def _saved(source: str, name: str) -> str:

@@ -16,7 +16,7 @@ from kopt.errors import InputError
 from kopt.hw import cpu
 from kopt.hw.worker import sandbox
 from kopt.hw.worker.messages import Spawn
-from kopt.judge.task import autotuning, kernel_keys, loading, precision, tasks
+from kopt.judge.task import autotuning, kernel_keys, kernel_reuse, loading, precision, tasks
 from kopt.judge.task.tasks import LoadedTask
 from kopt.judge.task.values import checksum
 
@@ -39,6 +39,7 @@ def become(spawn: Spawn) -> sandbox.Containment:
     if is_operator or spawn.role in _RUNS_CANDIDATES:
         kernel_keys.ignore_layout()
     if spawn.role in _RUNS_CANDIDATES:
+        kernel_reuse.reuse_kernels()
         if is_operator:  # its candidates start from the baseline's kernels
             kernel_keys.also_read(triton.knobs.cache.dir)
         # What candidates can write to is kept apart from what the baselines are built from.

@@ -34,6 +34,7 @@ T = TypeVar("T")
 
 # A setting that compiles far more slowly than its task's candidates has spilled, and would be slow to run too.
 _LEAST_SETTING_LIMIT_S = 20.0
+_EARLY_SWEEPS = 3  # until they are done, there is nothing for knob trials to try
 _RIVAL_TIMES = 255
 _MEASUREMENTS_KEPT = 64  # for profiles, which only leaders get
 # A candidate's deadline: time to build it and to load libraries, and so many calls of the reference.
@@ -53,12 +54,13 @@ class LocalEvaluator:
         self._exits = exits
         self._judges: list[DeviceJudge] = []
         self._jobs: list[asyncio.Future[Any]] = []
-        self._spawner = Spawner(pool.fork_server, task, pool.compile_cores)
+        self._spawner = Spawner(pool.fork_server, task, pool.compile_cores, pool.shared_imports)
         self._seeding = Seeding(self._compile_ahead)
-        self._is_prepared = anyio.Event()
+        self._is_prepared, self._is_timed = anyio.Event(), anyio.Event()
         self._completion: asyncio.Future[None] | None = None  # of the baselines, where the search goes ahead of it
         self._compiled_ahead: dict[str, asyncio.Future[Failure | None]] = {}  # by source
         self._longest_compile_s = 0.0
+        self._settings_compiled = 0  # jobs
         self._rival_ms: deque[float] | None = None  # the anchor's latest times, once a trial has stood without it
         self.has_all_baselines = False
         self.on_final_audit: Callable[[], None] = lambda: None
@@ -92,13 +94,13 @@ class LocalEvaluator:
         goes_ahead = self._pool.goes_ahead and self._task.kind == "module" and not is_lazy and has_room
         goes_ahead &= self._task.against_compile
         room = self._exits.enter_context(ExitStack())
+        job = messages.TimeBaselines("reference" if is_lazy else "uncompiled" if goes_ahead else "all")
         if goes_ahead:
             room.enter_context(placement.memory.keeping(resident))
-        job = messages.TimeBaselines("reference" if is_lazy else "uncompiled" if goes_ahead else "all")
-        self.info = (await judge.time_baselines(job)).info
-        if goes_ahead:
             self._completion = self._in_background(self._complete(judge, room))
-        else:
+        self.info = (await judge.time_baselines(job)).info
+        self._is_timed.set()
+        if not goes_ahead:
             self._settle_on(judge)
         enter_phase("waiting for a core to make seeds on")
         for began in seeders_began:  # the search's time must not run out while they queue behind other tasks'
@@ -111,12 +113,15 @@ class LocalEvaluator:
 
     async def _complete(self, first: DeviceJudge, room: ExitStack) -> None:
         """A second referee builds the compiled baselines while the first judges trials, and then takes its place."""
+        if first.placement.device.kind == "cpu":  # its cores are needed for the first one's timings
+            await self._is_timed.wait()
         judge = first.successor()
         self._exits.callback(judge.close)
 
         async def time_baselines() -> TaskInfo:
             await judge.prepare()
-            return (await judge.time_baselines(messages.TimeBaselines())).info
+            await self._is_timed.wait()
+            return (await judge.time_baselines(messages.TimeBaselines(attention=self.info.attention))).info
 
         with room:
             full = await retrying(time_baselines, self._task.name, "baselines")
@@ -199,7 +204,7 @@ class LocalEvaluator:
     async def _compile_the_original(self) -> None:
         """Side by side. Its autotuner would compile each configuration in turn, when the baseline is first called."""
         enter_phase("compiling the original")
-        job = messages.Compile(self._task.source, self._calls)
+        job = messages.Compile((self._task.source,), self._calls)
         await self._pool.compilers.run(self._spawner, self._compile_placement, job, Urgency.FIRST, "baseline_compiler")
 
     def _compile_ahead(self, seed: Seed) -> None:
@@ -234,18 +239,20 @@ class LocalEvaluator:
 
     async def _compile(self, source: str) -> Failure | None:
         await self._is_prepared.wait()
-        began, job = anyio.current_time(), messages.Compile(source, self._calls)
+        began, job = anyio.current_time(), messages.Compile((source,), self._calls)
         urgency = self._seeding.urgency_of(source)
-        faults = await self._pool.compilers.run(self._spawner, self._compile_placement, job, urgency)
+        [faults] = await self._pool.compilers.run(self._spawner, self._compile_placement, job, urgency)
         self._longest_compile_s = max(self._longest_compile_s, anyio.current_time() - began)
         return next((fault.failure for fault in faults if fault.is_certain), None)
 
-    async def compile_settings(self, source: str) -> dict[str, Failure]:
+    async def compile_settings(self, sources: Sequence[str]) -> list[dict[str, Failure]]:
         limit_s = min(max(_LEAST_SETTING_LIMIT_S, 2 * self._longest_compile_s), messages.COMPILE_LIMIT_S)
-        job = messages.Compile(source, self._calls, limit_s=limit_s, for_sweep=True)
+        job = messages.Compile(tuple(sources), self._calls, limit_s=limit_s, for_sweep=True)
+        self._settings_compiled += 1
+        urgency = Urgency.TUNING if self._settings_compiled > _EARLY_SWEEPS else Urgency.LATER_SEEDS
         await self._sweeping.get_ready()
-        faults = await self._pool.compilers.run(self._spawner, self._compile_placement, job, Urgency.TUNING)
-        return {fault.kernel: fault.failure for fault in faults}
+        found = await self._pool.compilers.run(self._spawner, self._compile_placement, job, urgency)
+        return [{fault.kernel: fault.failure for fault in faults} for faults in found]
 
     async def sweep(self, sources: Sequence[str], launchers: tuple[str, ...]) -> list[Reading | Failure]:
         return await self._sweeping.sweep(sources, launchers, self._deadline_s)

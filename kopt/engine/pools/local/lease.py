@@ -14,16 +14,18 @@ from kopt.engine.waiting import Changes
 from kopt.hw.worker.messages import Hold
 
 _PATIENCE_OF_A_MINORITY = 4
-_LOOK_EVERY_S = 0.05
+_LOOK_EVERY_S = 0.02
+_CHECKING_PER_TIMING = 2  # how much longer checks run than they were last paused for
 
 
 class DeviceLease:
     """One timing at a time has the device to itself; checks share it with each other.
 
     The two kinds take turns in batches, so that neither starves. Most of a check is the host's work, which can go on
-    for seconds between two chances to give way. So once the checks have had `latecomers_s`, timings that may preempt
-    them go ahead, while `pause` holds them still. Any other timing waits until they have all asked again or left, and
-    more checks may join meanwhile: for `latecomers_s`, or longer while they outnumber the timings.
+    for seconds between two chances to give way. So once the checks have had their share, of up to twice
+    `latecomers_s`, timings that may preempt them go ahead, while `pause` holds them still. Any other timing waits until
+    they have all asked again or left, and more checks may join meanwhile: for `latecomers_s`, or longer while they
+    outnumber the timings.
     `on_exclusive` hears of each timing's owner as it starts, and of None as it ends.
     """
 
@@ -35,6 +37,7 @@ class DeviceLease:
     ) -> None:
         self._latecomers_s = latecomers_s
         self._batch_began = self._checks_began = 0.0  # the latter is when they were last resumed, too
+        self._paused_at, self._checks_share_s = 0.0, latecomers_s
         self._on_exclusive, self._pause = on_exclusive, pause
         self._holders: dict[object, Hold] = {}
         self._waiting: dict[object, Hold] = {}
@@ -95,9 +98,9 @@ class DeviceLease:
         checked_s = anyio.current_time() - self._checks_began
         if not self._batch and not self._holders and (self._checks_went_last or not checks):
             self._batch.extend(timings)
-        elif not self._batch and self._holders and checked_s >= self._latecomers_s:
+        elif not self._batch and self._holders and checked_s >= self._checks_share_s:
             self._batch.extend(owner for owner in timings if owner in self._preempting)
-            self._paused = list(self._holders) if self._batch else []
+            self._paused, self._paused_at = list(self._holders) if self._batch else [], anyio.current_time()
             for owner in self._paused:
                 self._pause(owner, True)
         if self._batch:
@@ -113,6 +116,8 @@ class DeviceLease:
     def _resume_checks(self) -> None:
         for owner in self._paused:
             self._pause(owner, False)
+        earned_s = _CHECKING_PER_TIMING * (anyio.current_time() - self._paused_at)
+        self._checks_share_s = min(earned_s, 2 * self._latecomers_s)
         self._paused, self._checks_began, self._checks_went_last = [], anyio.current_time(), True
 
     def _grant(self, owners: list[object]) -> None:

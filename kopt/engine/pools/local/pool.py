@@ -16,6 +16,7 @@ from kopt.engine.pools.local.lease import DeviceLease, DeviceMemory
 from kopt.engine.pools.local.processes import ForkServer, Placement, Worker
 from kopt.engine.pools.local.profiling import Profiler
 from kopt.engine.pools.local.recording import with_calls
+from kopt.engine.pools.local.spawner import SharedImports
 from kopt.hw import devices as hardware
 from kopt.records import Device, Task
 
@@ -80,6 +81,7 @@ class LocalWorkers:
         # An operator has no seeders and no compiled baselines, so one core keeps it going, where a module needs two.
         self._open_tasks = anyio.Semaphore(settings.overlap or _overlapping(devices, self.compile_slots))
         self._open_modules = anyio.Semaphore(self.measure_slots)
+        self.shared_imports = SharedImports(fork_server, self.compile_cores)
         self.compilers = Compilers(self.compile_slots)
         self._tenants: Counter[int] = Counter()  # tasks by device index
 

@@ -128,7 +128,7 @@ class Worker:
         if phase := _PHASES.get(type(job)):
             enter_phase(phase)
         began, hold, seconds = anyio.current_time(), "none", defaultdict[str, float](float)
-        cpu_before_s = self._cpu_s()
+        cpu_before_s, self.compiling = self._cpu_s(), False
         async with AsyncExitStack() as borrowed:
             while True:
                 start = anyio.current_time()
@@ -229,7 +229,7 @@ def _complaint_in(message: Any) -> str:
         case messages.Swept():
             return " ".join(outcome.detail for outcome in message.outcomes if isinstance(outcome, Failure))
         case messages.Compiled():
-            return " ".join(fault.failure.detail for fault in message.faults)
+            return " ".join(fault.failure.detail for faults in message.faults for fault in faults)
         case messages.Prepared():
             return " ".join(message.info.warnings)  # such as of a baseline that is left out
     return ""

@@ -99,8 +99,8 @@ class ClusterEvaluator:
             branch.candidates.discard(candidate)
         return failure
 
-    async def compile_settings(self, source: str) -> dict[str, Failure]:
-        faults: dict[str, Failure] = await (await self._sweeping_branch()).work("compile_settings", source)
+    async def compile_settings(self, sources: Sequence[str]) -> list[dict[str, Failure]]:
+        faults: list[dict[str, Failure]] = await (await self._sweeping_branch()).work("compile_settings", sources)
         return faults
 
     async def sweep(self, sources: Sequence[str], launchers: tuple[str, ...]) -> list[Reading | Failure]:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import random
-from functools import partial
 
 from kopt.engine.search.knobs import Values
-from kopt.engine.search.strategies.loops import together
 from kopt.engine.search.strategies.session import Session
 from kopt.engine.search.tuning import Tuner
 from kopt.engine.search.tuning.unit import Unit
@@ -40,8 +38,7 @@ async def sweep(session: Session, tuner: Tuner) -> bool:
         return False
     session.sweeping.append(tuner)
     try:
-        variants = [each for each in await together(partial(_compiled, session, tuner, v) for v in variants) if each]
-        if variants:
+        if variants := await _compiled(session, tuner, variants):
             await _time(session, tuner, variants)
     finally:
         session.sweeping.remove(tuner)
@@ -53,11 +50,12 @@ async def sweep(session: Session, tuner: Tuner) -> bool:
     return True
 
 
-async def _compiled(session: Session, tuner: Tuner, changes: dict[Unit, Values]) -> dict[Unit, Values]:
+async def _compiled(session: Session, tuner: Tuner, variants: list[dict[Unit, Values]]) -> list[dict[Unit, Values]]:
     """The changes that compile, and fit the device."""
     with session.refusals():
-        return tuner.rule_out(changes, await session.study.compile_settings(tuner.render(changes)))
-    return {}
+        faults = await session.study.compile_settings(list(map(tuner.render, variants)))
+        return list(filter(None, map(tuner.rule_out, variants, faults)))
+    return []
 
 
 async def _time(session: Session, tuner: Tuner, variants: list[dict[Unit, Values]]) -> None:
