@@ -192,7 +192,8 @@ class DeviceJudge:
         if order.is_baseline:
             runner = await self._start_runner("baseline_runner")
         else:
-            runner = self._warm if not order.thorough and self._warm is not None else await self._fresh_runner()
+            warm = None if order.thorough else self._warm
+            runner = warm or await self._fresh_runner(refills=not order.audit)  # an audit is mostly the last job
         job = Judge(runner.address, **vars(order))
         verdict = Verdict()
         try:
@@ -266,18 +267,20 @@ class DeviceJudge:
             worker.end()
         self._referee = self._warm = None
 
-    async def _fresh_runner(self) -> Worker:
+    async def _fresh_runner(self, *, refills: bool = True) -> Worker:
+        if self._closed:
+            raise WorkerFault("the task is closed")
         # Those that waited may have been killed, or have lost their folder, all at once.
         while self._spares and self._spares[0].done() and not _is_ready(self._spares[0]):
             _discard(self._spares.popleft())
-        self.fill_spares(least=1)
-        spare = self._spares.popleft()
-        self.fill_spares()
+        spare = self._spares.popleft() if self._spares else self._fork_server.in_background(self._start_runner())
+        if refills:
+            self.fill_spares()
         return await spare
 
-    def fill_spares(self, least: int = 0) -> None:
+    def fill_spares(self) -> None:
         """A CUDA context takes longer to make than a small candidate takes to judge, so some are made ahead."""
-        while len(self._spares) < max(least, self._spares_wanted()) and not self._closed:
+        while len(self._spares) < self._spares_wanted() and not self._closed:
             self._spares.append(self._fork_server.in_background(self._start_runner()))
 
     async def _start_runner(self, role: Role = "runner") -> Worker:

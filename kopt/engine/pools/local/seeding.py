@@ -51,8 +51,13 @@ class Seeding:
         """Of any source that has passed."""
         if (plan := self._plans.get(source)) is not None:
             self._best_ms[plan] = min(latency_ms, self._best_ms.get(plan, latency_ms))
-            for each, seeder in self._seeders.items():
-                seeder.give_way(self._urgency_of_the_rest(each))
+            self._order_seeders()
+
+    def _order_seeders(self) -> None:
+        """Beside a recipe's seed, further schedules of the compiler's seldom win, and each takes seconds to make."""
+        for plan, seeder in self._seeders.items():
+            is_second = plan == "compiler" and len(self._best) > 1
+            seeder.give_way(max(self._urgency_of_the_rest(plan), Urgency.TUNING if is_second else Urgency.FIRST))
             self._news.announce()
 
     def _urgency_of_the_rest(self, plan: str) -> Urgency:
@@ -72,7 +77,7 @@ class Seeding:
                     self._plans.setdefault(seed.source, plan)
                 if seed.source and seed.rank == 0 and plan not in self._best:
                     self._best[plan], self._seeders[plan] = seed.source, worker
-                    worker.give_way(Urgency.LATER_SEEDS)
+                    self._order_seeders()
                 self.add(seed)
 
             try:
