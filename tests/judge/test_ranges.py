@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from kopt.judge.reference.coverage import Probe, losing_regions, secret_sizes
+from kopt.judge.reference.coverage import MOST_BORDER_PROBES, Probe, border_sizes, losing_regions, secret_sizes
 from kopt.records import Measurement, Point, Range, TensorSpec, Workload, geometric_mean
 from tests.judge.bench import python
 from tests.judge.test_tricks import candidate
@@ -88,3 +88,19 @@ def test_losing_regions_hold_every_losing_probe_and_no_other(seed):
     regions = losing_regions(ranges, probes)
     assert [sum(region.holds(probe.sizes) for region in regions) for probe in probes] == [p.loses for p in probes]
     assert {region.baseline for region in regions} == {"graph"}
+
+
+def test_probes_at_its_border_shrink_a_region_to_the_one_size_that_loses():
+    whole = workload(Range("b", 1, 32), Range("t", 1, 256))
+
+    def probe(b, t):
+        return Probe({"b": b, "t": t}, b * t == 1, {"eager": 1.0})
+
+    probes = [probe(1, 1), probe(1, 256), probe(32, 1), probe(3, 41), probe(2, 3)]
+    assert any(region.holds({"b": 1, "t": 15}) for region in losing_regions(whole.ranges, probes[:3]))
+    for start in probes[:3], probes:
+        for _ in range(MOST_BORDER_PROBES):
+            start += [probe(**sizes)] if (sizes := border_sizes(whole, start)) else []
+        [region] = losing_regions(whole.ranges, start)
+        assert region.holds({"b": 1, "t": 1}) and not region.holds({"b": 1, "t": 4})
+    assert border_sizes(whole, probes[1:]) is None

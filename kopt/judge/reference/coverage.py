@@ -12,6 +12,7 @@ from kopt.judge.task.ranges import elements_at
 from kopt.records import Range, Region, Sizes, Workload
 
 SIZES_FOR_LEADERS = 4  # the first of `secret_sizes`
+MOST_BORDER_PROBES = 3
 _BETWEEN = 6
 # Ranges that are each large in a different example would be far too large together.
 _MOST_GROWTH, _ALWAYS_FITS = 4, 2**22
@@ -84,6 +85,21 @@ def losing_regions(ranges: Sequence[Range], probes: Sequence[Probe]) -> tuple[Re
         for half, inside in zip(halves, sides(cut), strict=True)
         for region in losing_regions([half if each == axis else each for each in ranges], inside)
     )
+
+
+def border_sizes(workload: Workload, probes: Sequence[Probe]) -> Sizes | None:
+    """Where a losing region reaches furthest beyond its probes. A probe there confirms it, or moves its border."""
+    reaches: list[tuple[float, Sizes]] = []
+    for region in losing_regions(workload.ranges, probes):
+        inside = [probe.sizes for probe in probes if region.holds(probe.sizes)]
+        for bound, whole in zip(region.bounds, workload.ranges, strict=True):
+            for border in {bound.low, bound.high} - {whole.low, whole.high}:
+                below = whole.low - 2
+                gaps = [abs(math.log((each[bound.name] - below) / (border - below))) for each in inside]
+                sizes = inside[gaps.index(min(gaps))] | {bound.name: border}
+                if min(gaps) and elements_at(workload, sizes) <= largest_drawn(workload):
+                    reaches.append((min(gaps), sizes))
+    return max(reaches, key=lambda each: each[0])[1] if reaches else None
 
 
 def _cuts(ranges: Sequence[Range], probes: Sequence[Probe]) -> Iterator[tuple[Range, int]]:

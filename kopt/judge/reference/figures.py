@@ -49,7 +49,7 @@ def of_audit(
         each.turns.pop(TF32, None)
     measurement = _with_points(measurement, workload, timings, list(map(medians, timings)))
     pairs = zip(measurement.points, timings, strict=True)
-    probes = [_probe(state, case, each) for case, each in timed] if finds_losses and workload.ranges else []
+    probes = [probe_of(state, case, each) for case, each in timed] if finds_losses and workload.ranges else []
     return replace(
         measurement,
         points=tuple(replace(point, interval=interval([each], [1.0])) for point, each in pairs),
@@ -78,6 +78,6 @@ def _with_points(
     )
 
 
-def _probe(state: TaskState, case: Case, timings: Timings) -> coverage.Probe:
+def probe_of(state: TaskState, case: Case, timings: Timings) -> coverage.Probe:
     serving = {name: ms for name, ms in medians(timings).items() if state.baselines.serves_ranges(name)}
     return coverage.Probe(case.sizes or {}, interval([timings], [1.0], list(serving))[1] < _CLEAR_LOSS, serving)

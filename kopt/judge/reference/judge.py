@@ -14,7 +14,7 @@ import torch
 from kopt.hw.worker.messages import Judge
 from kopt.judge.candidate import commands
 from kopt.judge.candidate.commands import Seen
-from kopt.judge.reference import figures, peaks, timing, training
+from kopt.judge.reference import coverage, figures, peaks, timing, training
 from kopt.judge.reference.cases import secret
 from kopt.judge.reference.checking import WRONG_NUMBERS, Checker
 from kopt.judge.reference.measuring import TaskState
@@ -81,6 +81,8 @@ class _Judgement:
         if not job.audit and self._leads(timings, names[0]):
             self._check_extras(state.extras.sized(cases, audit=False))
         probes = self._time_probes(sized, names) if job.audit and not job.ceded else []
+        if probes:
+            probes += self._probe_borders([*zip(cases.points, timings, strict=True), *probes], names)
         peak = peaks.of_candidate(state, checker)
         self._runner.ask(commands.CheckSeal())
 
@@ -224,6 +226,21 @@ class _Judgement:
             probes.append((case, state.time_candidate(self._checker, case, names, timing.PROBE[state.kind])))
             state.baselines.drop(case)
         return probes
+
+    def _probe_borders(self, timed: list[tuple[Case, Timings]], names: Sequence[str]) -> list[tuple[Case, Timings]]:
+        """Probes lie far apart, so a loss at one size alone would hand the baseline many at which it is slower."""
+        state, workload = self._state, self._state.oracle.loaded.workload
+        if state.oracle.loaded.task.kind == "operator" or any(map(state.is_timed_apart, names)):
+            return []  # no case can be made now, or the baselines' times are still to come
+        more: list[tuple[Case, Timings]] = []
+        for _ in range(coverage.MOST_BORDER_PROBES):
+            sizes = coverage.border_sizes(workload, [figures.probe_of(state, *each) for each in (*timed, *more)])
+            case = state.generator.at(sizes, self._cases) if sizes else None
+            if case is None:
+                break
+            self._check_at(case)
+            more += self._time_probes([case], names)
+        return more
 
     def _time_apart(self, timed: Sequence[tuple[Case, Timings]], names: Sequence[str]) -> None:
         state = self._state
