@@ -123,7 +123,7 @@ def llama(options: argparse.Namespace) -> Workload:
     settings = {"do_sample": False, "pad_token_id": 0}
     settings |= {"cache_implementation": "static"} if options.workload == "static" else {}
 
-    examples = generate(prompts[:2], max_new_tokens=24, **settings)
+    examples = generate(prompts[:2], max_new_tokens=12, **settings)
     measured = generate(prompts[2:], max_new_tokens=options.tokens, **settings)
     build = with_random_weights(transformers.LlamaForCausalLM, config, options.device, torch.bfloat16)
     # With the static cache on a GPU, generate() compiles the model itself.

@@ -80,6 +80,7 @@ class Watch:
     read again, and guards of other kinds run again.
     """
 
+    _layouts: TensorWords
     stamp: frozenset[int]  # its tensors' ids. It stays this very object while they keep their memory and layouts
 
     def __init__(self, roots: Iterable[tuple[Any, Any]]) -> None:
@@ -88,6 +89,7 @@ class Watch:
         self._dicts: dict[int, dict] = {}
         self._in_dicts, self._elsewhere, self._tensors, self._guards = _Links(), _Links(), _Links(), _Links()
         self._fields: dict[int, Any] = {}  # by address, with their values, whose ids must not be used again
+        self._ids: list[int] = []
         self._read_already: set[tuple] = set()
         for manager, value in (roots := list(roots)):
             self._visit(manager, value)
@@ -117,7 +119,9 @@ class Watch:
 
     def _accept_tensors(self) -> bool:
         tensors = self.tensors()
-        self._layouts, self.stamp = TensorWords(tensors), frozenset(map(id, tensors))
+        ids, before = [*map(id, tensors)], self._ids
+        if not (before and ids == before and self._layouts.hold(self._tensors.read)):
+            self._ids, self._layouts, self.stamp = ids, TensorWords(tensors), frozenset(ids)
         return len(self.stamp) == len(tensors) and self.holds()
 
     def _visit(self, manager: Any, value: Any) -> None:

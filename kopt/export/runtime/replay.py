@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import gc
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -114,11 +115,6 @@ def _distinct(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
 
 
-def _costly(inputs: Sequence, addresses: tuple, written: Collection[int]) -> tuple:
-    """The addresses of the inputs that are large or written to, and 0 for the others."""
-    return (*[addresses[at] * (at in written or each.nbytes >= _LARGE_BYTES) for at, each in enumerate(inputs)],)
-
-
 def _batches(slots: Sequence[torch.Tensor]) -> list[list[int]]:
     """Their places, by the launch that copies them."""
     kinds = collections.defaultdict(list)
@@ -200,6 +196,7 @@ class Replay:
         self.pool.users.add(self)
         self.graphs: collections.OrderedDict[tuple, _Graph] = collections.OrderedDict()
         self.calls: collections.Counter[Hashable] = collections.Counter()  # by key, of those with no graph
+        self.are_costly: dict[Hashable, list[bool]] = {}
         self.recent: collections.deque[tuple] = collections.deque(maxlen=2 * _CALLS_TO_MOVE)
         self.failure = ""  # why everything now runs unreplayed
 
@@ -243,7 +240,7 @@ class Replay:
             self.calls[key] += 1
             if self.calls[key] == 1 and not self.failure and not _is_capturing(self.device):
                 addresses = (*map(torch.Tensor.data_ptr, inputs),)
-                costly = _costly(inputs, addresses, written)
+                costly = self.costly(key, inputs, addresses, written)
                 self.recent.extend([(key, addresses), (key, costly)])
                 if not any(costly) and len(self.calls) <= _FEW_SHAPES and len(self.graphs) < _MOST_GRAPHS:
                     self.record((key, costly), function, inputs, pauses)
@@ -252,7 +249,7 @@ class Replay:
         self, key: Hashable, function: Callable, inputs: Sequence, addresses: tuple, written: Any, pauses: bool
     ) -> tuple:
         """Inputs whose addresses repeat need no copies: all of them, or else the costly ones."""
-        whole, partial = (key, addresses), (key, _costly(inputs, addresses, written))
+        whole, partial = (key, addresses), (key, self.costly(key, inputs, addresses, written))
         repeated = whole if whole in self.recent else partial if partial in self.recent else None
         self.recent.extend((whole, partial))
         if repeated and repeated not in self.graphs and any(repeated[1]) and self.has_room(key):
@@ -268,6 +265,12 @@ class Replay:
         if copying not in self.graphs and (len(self.graphs) < _MOST_GRAPHS or self.calls[key] >= _CALLS_TO_EVICT):
             self.record(copying, function, inputs, pauses)
         return copying
+
+    def costly(self, key: Hashable, inputs: Sequence, addresses: tuple, written: Collection[int]) -> tuple:
+        """The addresses of the inputs that are large or written to, and 0 for the others."""
+        if key not in self.are_costly:
+            self.are_costly[key] = [at in written or each.nbytes >= _LARGE_BYTES for at, each in enumerate(inputs)]
+        return (*map(operator.mul, addresses, self.are_costly[key]),)
 
     def has_room(self, key: Hashable) -> bool:
         return len(self.graphs) < _MOST_GRAPHS // 2 and len(self.direct(key)) < _MOST_DIRECT_GRAPHS

@@ -13,7 +13,10 @@ from torch.utils._pytree import tree_map
 
 from kopt.records import Precision
 
+aten = torch.ops.aten
+
 AUTOCAST_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_LARGE_ELEMENTS = 2**25
 
 
 def loosen(precision: Precision) -> None:
@@ -34,12 +37,24 @@ def map_plain_tensors(model: nn.Module, change: Callable[[Tensor], Tensor]) -> N
         vars(module).update({name: change(value) for name, value in vars(module).items() if isinstance(value, Tensor)})
 
 
+def _is_large(matrix: Tensor) -> bool:
+    """As a vocabulary's table is. Only the part of it that is being read is widened."""
+    return matrix.numel() > _LARGE_ELEMENTS and matrix.dtype != widen(matrix.dtype)
+
+
 class _EverythingWide(TorchDispatchMode):
     """Overrides the casts and the constants that a module spells out in narrower types."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.view.dtype:
+        if func is aten.view.dtype:
             raise NotImplementedError("it reads the bits of its values")
+        if func is aten.t.default and _is_large(args[0]):
+            return func(*args)
+        if func is aten.embedding.default and _is_large(args[0]):
+            return widen(func(*args, **(kwargs or {})))
+        if func is aten.mm.default and _is_large(args[1]):
+            rows, parts = widen(args[0]), args[1].chunk(-(-args[1].numel() // _LARGE_ELEMENTS), 1)
+            return torch.cat([func(rows, widen(part)) for part in parts], 1)
         kept = 1 if func._schema.is_mutable else 0  # what is written in place cannot be replaced by a copy
         return func(*args[:kept], *tree_map(widen, args[kept:]), **tree_map(widen, kwargs or {}))
 
