@@ -116,6 +116,11 @@ def test_a_crowded_core_means_more_rounds_and_never_a_flattering_figure(log, cro
     assert (timings.median("eager"), is_measured([timings], [1.0])) == (4.0, measured)
 
 
+def test_a_wait_during_which_the_gpu_worked_is_not_taken_off():
+    turns = {"graph": [[Sample(2.5, 1.6)], [Sample(3.5, 2.9)], [Sample(2.4, 1.5)]]}
+    assert (Timings(turns).median("graph"), Timings(turns, on_gpu=True).median("graph")) == pytest.approx((0.9, 2.4))
+
+
 def test_a_short_call_outlasts_a_spell_of_noise_without_the_baselines_far_behind(log):
     three = sides(log, 0.03) | {"graph": Scripted(log, "g", 0.2)}
     run = three[CANDIDATE].run

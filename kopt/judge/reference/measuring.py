@@ -102,7 +102,7 @@ class TaskState:
         return {name: _BaselineSide(self, name, call, case, base, work) for name, call in ready.items()}
 
     def time_baselines(self, names: Sequence[str], case: Case, effort: timing.Effort) -> Timings:
-        timings = Timings()
+        timings = Timings(on_gpu=self.kind == "cuda")
         apart = [[name] for name in names if is_graph(name) and self.generator.large]
         with self.oracle.weights_on_device():
             for group in filter(None, ([name for name in names if [name] not in apart], *apart)):
@@ -110,7 +110,7 @@ class TaskState:
                 if sides := self._sides(group, case, base):
                     plan = self._round(case, base)
                     with self.alone():
-                        timings.turns |= timing.take_turns(sides, plan, effort).turns
+                        timings.turns |= timing.take_turns(sides, plan, effort, on_gpu=timings.on_gpu).turns
                 del sides, base
                 if self.generator.large or self.oracle.is_heavy:
                     self.baselines.drop_graphs()
@@ -210,6 +210,7 @@ class TaskState:
                 effort,
                 check_last=check_last,
                 give_up_above=best_ratio if sides else None,
+                on_gpu=self.kind == "cuda",
                 known_ms=self.known_ms.get(repr(case.sizes)),
             )
             then()

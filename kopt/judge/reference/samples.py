@@ -27,6 +27,7 @@ _WIDEST_INTERVAL = 1.3
 class Timings:
     turns: dict[str, list[list[Sample]]] = field(default_factory=dict)  # by side, then by round
     cut_short: bool = False
+    on_gpu: bool = False
 
     def is_clean(self, side: str) -> bool:
         """Whether enough of its calls had their cores to themselves."""
@@ -40,7 +41,9 @@ class Timings:
         if self.is_clean(side):
             return self._clean_turns(side)
         # Only an estimate: the other work also emptied the caches, and one late thread holds up the rest.
-        return [[max(ms - waited_ms, ms / 100) for ms, waited_ms in turn] for turn in self.turns[side]]
+        # A GPU works on while its thread waits, so there no call counts as shorter than the shortest that was seen.
+        least = min(sample.ms for turn in self.turns[side] for sample in turn) if self.on_gpu else 0.0
+        return [[max(ms - waited_ms, ms / 100, least) for ms, waited_ms in turn] for turn in self.turns[side]]
 
     def samples(self, side: str) -> list[float]:
         return [ms for turn in self._usable_turns(side) for ms in turn]

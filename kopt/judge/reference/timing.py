@@ -155,10 +155,12 @@ def take_turns(
     check_last: Callable[[], None] | None = None,
     give_up_above: float | None = None,
     known_ms: Mapping[str, float] | None = None,
+    on_gpu: bool = False,
 ) -> Timings:
     """`check_last` judges the candidate's latest timed call. `give_up_above` is a ratio to the fastest baseline."""
     match = _Match(sides, plan, effort)
     timings = match.timings
+    timings.on_gpu = on_gpu
     checked = set(secrets.SystemRandom().sample(range(match.planned), effort.checked_rounds))
     while match.rounds < match.planned and not timings.cut_short:
         match.play_round(check_last if match.rounds in checked else None)
