@@ -39,6 +39,21 @@ def test_one_audit_is_enough_and_its_figure_is_reported(tmp_path):
     assert stated_latency(None, text) == 0.5
 
 
+@pytest.mark.parametrize(("trial_ms", "origin", "held_ms"), [(1.2, "given", 1.2), (1.8, "baseline", 1.5)])
+def test_a_baseline_that_its_first_timing_flattered_hides_no_better_result(tmp_path, trial_ms, origin, held_ms):
+    truth = {"eager": 3.0, "compile": 1.5, "graph": 2.4}
+
+    def audit(task, text):
+        ms = stated_latency(task, text) or truth["compile" if "torch.compile(" in text else "graph"]
+        return Measurement(ms, baselines_ms=truth, modes=("train", "eval"))
+
+    async def strategy(study):
+        await study.attempt("given/1", Given(kernel(trial_ms)))
+
+    (task,) = campaign(tmp_path, strategy, pool=workers(audit=audit, baselines_ms=truth | {"graph": 0.9})).tasks
+    assert (task.winner.origin, task.winner.latency_ms) == (origin, held_ms)
+
+
 def slow_to_compile(seconds, **options):
     return workers(baselines_ms={"eager": 2.0}, compiled_ms={"compile": 0.25}, compiled_s=seconds, **options)
 

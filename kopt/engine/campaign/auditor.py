@@ -108,7 +108,7 @@ class Auditor:
         if has_time and self._info.workload.ranges:
             await self._assemble()
         if has_time and self.winner.trial is None and self.winner.audit is None:
-            await self._audit_baseline()
+            await self._settle_for_baseline()
         if has_time and self.winner.trial is None and self.winner.baseline in self._over_cap():
             self._search.note("Nothing that was tried stays within --max-memory, and nor does the exported baseline.")
         if self._unsaved:
@@ -117,14 +117,14 @@ class Auditor:
 
     # One trial alone
 
-    async def _audit_finalists(self, is_final: bool, has_time: bool) -> None:
+    async def _audit_finalists(self, is_final: bool, has_time: bool, *, however_slow: bool = False) -> None:
         """The fastest first, until one lives up to its figure. Usually the first does."""
         passed: set[int] = set()
         failures = 0
         while len(passed) < MOST_PASSES and failures < MOST_FAILURES:
             finalists = self._store.top(len(passed) + 1, distinct=True)
             trial = next((trial for trial in finalists if trial.number not in passed), None)
-            if trial is None or self._promise(trial) <= self._bar():
+            if trial is None or (self._promise(trial) <= self._bar() and (bool(passed) or not however_slow)):
                 return
             if self._is_only_the_original(trial):
                 passed.add(trial.number)
@@ -248,6 +248,17 @@ class Auditor:
         over_cap = self._over_cap()
         name = min(baselines_ms, key=lambda name: (name in unfit, name in over_cap, baselines_ms[name]))
         return Winner(None, "baseline", baselines_ms[name], baselines_ms, parts=(Part(baseline=name),))
+
+    async def _settle_for_baseline(self) -> None:
+        """Its audit may show that the first timing flattered it. Then another is stronger, and a trial may yet win."""
+        favourite = self.winner.baseline or ""
+        await self._audit_baseline()
+        times = self.winner.baselines_ms
+        if (stronger := self._baseline(times)).latency_ms < DISAPPOINTING * times.get(favourite, 0.0):
+            self.winner = stronger
+            await self._audit_finalists(True, True, however_slow=True)
+            if self.winner.trial is None:
+                await self._audit_baseline()
 
     async def _audit_baseline(self) -> None:
         """The file has costs of its own, which may leave it behind the original as it stands."""
