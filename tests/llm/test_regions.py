@@ -5,18 +5,22 @@ import re
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
+import anyio
 import pytest
 import torch
 
 from kopt.cli import execute
 from kopt.config.llm import LLMSettings
 from kopt.config.search import SearchSettings
+from kopt.engine.interfaces import Proposal
 from kopt.engine.llm import prompts
 from kopt.engine.llm.prompts import breakdown
 from kopt.engine.llm.prompts.folding import folded
 from kopt.engine.llm.replies import read_candidate, with_replay
 from kopt.engine.search import strategies
 from kopt.engine.search.knobs import space_of
+from kopt.engine.search.operators import Breeding
+from kopt.engine.search.strategies import hot_regions
 from kopt.export.bundles import winner_alone
 from kopt.judge.candidate.anatomy import instructions_in
 from kopt.records import Briefing, Failure, HotRegion, Reason, Reply, Seed, Task
@@ -246,6 +250,25 @@ def test_winners_are_spliced_with_each_other_and_with_generated_code_until_no_re
     again = FakeProposer(respond=respond)
     harness.run(tmp_path, "regions", pool, again, {"tune_trials": 0, "stall_trials": 1}, **options)
     assert (again.asked, pool.briefings) == ([], 1)
+
+
+@pytest.mark.slow
+def test_answers_that_win_only_after_their_tuning_are_merged(briefing, tmp_path, monkeypatch):
+    async def tuned(session, trial):
+        await anyio.sleep(100)
+        proposal = Proposal("knobs", (trial,), trial.candidate.source.replace("SAVES = -0.05", "SAVES = 0.3"))
+        variant = await session.attempt(f"knobs/{trial.number}", Breeding(False, lambda *_: proposal))
+        return max(trial, variant, key=lambda each: each.score)
+
+    def respond(request, name):
+        code = MIXER if "mixer" in name else GATE
+        return {"1": saving(code, 0.1), "2": saving(code, -0.05).replace("SAVES", "new = SAVES")}.get(name[-1], "{}")
+
+    monkeypatch.setattr(hot_regions, "first_tuning", tuned)
+    options = {"tasks": [make_task(source=SOURCE)], "model": ("fake/model",), "kind": "llm", "time_limit": 0}
+    pool, search = Describing(briefing), {"patience": 2, "repairs": 0}
+    outcome = harness.run(tmp_path, "regions", pool, FakeProposer(respond=respond), search, **options)
+    assert outcome.best.measurement.latency_ms == pytest.approx(1 - 0.3 - 0.3) and "/merge/" in outcome.best.key
 
 
 @pytest.mark.parametrize("kind", ["llm", "both"])

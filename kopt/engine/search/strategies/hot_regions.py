@@ -44,6 +44,7 @@ class RegionSearch:
     def __init__(self, session: Session) -> None:
         self._session, self._briefing = session, session.study.briefing
         self._frames: dict[str, Trial] = {}  # the best of each structure
+        self._winners: dict[HotRegion, Trial] = {}  # for each, the frame in which its latest answer gained
         self._splicing = anyio.Lock()
         self._has_base = anyio.Event()
         for trial in session.restored:
@@ -150,7 +151,20 @@ class RegionSearch:
         session.seeds.append(trial)  # other operators may breed from it
         if rival is None:
             return is_frame(_source(trial), self._briefing.regions)
-        return trial.score > rival.score * (1 + session.config.min_gain)
+        if has_gained := trial.score > rival.score * (1 + session.config.min_gain):
+            self._winners[region] = trial
+            await self._merge_winners(key)
+        return has_gained
+
+    async def _merge_winners(self, key: str) -> None:
+        """Answers that won only once they were tuned may each have done so in a frame that lacks the others."""
+        async with self._splicing:
+            for region, winner in list(self._winners.items()):
+                leader = self._leader()
+                if leader and _design(_source(leader), region) != _design(_source(winner), region):
+                    merged = await self._splice(f"{key}/merge/{region.name}", leader, winner, region)
+                    if (merged is None or merged.score <= leader.score) and self._winners[region] is winner:
+                        del self._winners[region]
 
     async def _splice(self, key: str, base: Trial, donor: Trial, region: HotRegion) -> Trial | None:
         def build(_: None, rng: random.Random) -> Proposal | None:
