@@ -105,6 +105,7 @@ CASES = {
         {},
     ),
     "scan": (Whole(SCANS["a normalised state"]), {}),
+    "staged scan": (Whole(SCANS["a normaliser"]), {"chosen": {"scan": "staged"}}),
     "scan with a softmax": (Whole(SCANS["norms of the state"]), {}),
     "counted lengths": (
         Snippet(

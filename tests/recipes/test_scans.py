@@ -26,6 +26,12 @@ def test_chunks_of_steps_and_lanes_of_threads(name):
     assert_accurate(seed_for(Whole(LOOPS[name]), "scans", **H100), calls=1, knobs={"CHUNK": 4})
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", LOOPS)
+def test_on_a_gpu(name):
+    assert_accurate(seed_for(Whole(LOOPS[name]), "scans", "cuda"), "cuda", calls=3, knobs={"CHUNK": 4})
+
+
 @pytest.mark.parametrize("name", NOT_SCANS)
 def test_other_loops_are_left_alone(name):
     assert not rewritten(Whole(NOT_SCANS[name]), "scans").launches()

@@ -19,7 +19,7 @@ _MOST_TAPES = 1024
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _VIEWS = {"as_strided", "view", "permute", "transpose", "t", "narrow", "select", "squeeze", "unsqueeze", "expand"}
 _VIEWS |= {"slice", "alias", "chunk", "split", "split_with_sizes", "unbind", "unfold", "diagonal", "mT"}
-_VIEWS |= {"reshape", "flatten", "unflatten", "contiguous", "movedim", "detach", "__getitem__"}  # unless they copy
+_VIEWS |= {"reshape", "flatten", "unflatten", "contiguous", "movedim", "detach", "to", "__getitem__"}  # or copies
 _QUERIES = {"__get__", "__len__", "size", "stride", "storage_offset", "numel", "dim", "is_contiguous", "element_size"}
 _STREAM = object()
 

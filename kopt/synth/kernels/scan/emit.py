@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import fx
 
@@ -23,7 +24,7 @@ from kopt.synth.kernels.scan.step import TIME, Access, Kind, Output, Scan, State
 
 MOST_HELD = 16384  # elements of one state in a program
 _LEAST = 'float("-inf")'
-_INDICES = ("outer", "channel", "inner")
+INDICES = ("outer", "channel", "inner")
 
 
 @dataclass(frozen=True)
@@ -54,17 +55,22 @@ class Roles:
 
 def launch_scan(graph: Graph, scan: Scan, roles: Roles, use: Use, context: Context) -> list[fx.Node]:
     """A node for each of the scan's outputs."""
-    functions = _Functions(scan, roles, use)
-    outer, channels, inner = map(functions.tile.count, _INDICES)
-    outputs = {f"out_{at}": use.output(each.layout, f"out_{at}") for at, each in enumerate(scan.outputs)}
-    bound = functions.all()
+    functions = Functions(scan, roles, use)
+    outer, channels, inner = map(functions.tile.count, INDICES)
     knobs = _tiling(scan, roles, typical(outer), typical(channels), power_of_two(inner), len(functions.inputs), context)
+    return launch_body(graph, kernels.scan_steps, functions, knobs)
+
+
+def launch_body(graph: Graph, body: Any, functions: Functions, knobs: Knobs) -> list[fx.Node]:
+    scan, roles, use = functions.scan, functions.roles, functions.use
+    outer, channels, inner = map(functions.tile.count, INDICES)
+    outputs = {f"out_{at}": use.output(each.layout, f"out_{at}") for at, each in enumerate(scan.outputs)}
     kernel = use.kernel(
-        kernels.scan_steps,
+        body,
         knobs,
         steps=scan.sizes[TIME],
         channels=channels,
-        **bound,
+        **functions.all(),
         INNER=power_of_two(inner),
         INDEX=use.index_type(),
     )
@@ -112,7 +118,7 @@ def _tiling(scan: Scan, roles: Roles, outer: int, channels: int, inner: int, inp
     return Knobs(settings, choices)
 
 
-class _Functions:
+class Functions:
     """Shares the values out among the kernel's phases.
 
     What needs no state, and is no larger than its arguments, is computed for a chunk of steps at a time, once an
@@ -121,7 +127,7 @@ class _Functions:
 
     def __init__(self, scan: Scan, roles: Roles, use: Use) -> None:
         self.scan, self.roles, self.use = scan, roles, use
-        self.tile = Tile(scan.sizes, {"time": [TIME], **{name: getattr(roles, name) for name in _INDICES}})
+        self.tile = Tile(scan.sizes, {"time": [TIME], **{name: getattr(roles, name) for name in INDICES}})
         self.streamed = [each for each in scan.outputs if TIME in each.access.strides]
         self.final = [each for each in scan.outputs if TIME not in each.access.strides]
         self.states = list(scan.states)
@@ -169,7 +175,9 @@ class _Functions:
         use, before = self.use, [each.before for each in self.states]
         initial = [each.initial for each in self.states]
         start = self._lines([*initial, *self.constants], ())
-        start.append(f"return {self._tuple(initial, self._as_tile)}, {self._tuple(self.constants, self._as_tile)}")
+        start.append(
+            f"return {_tuple(map(self._first_tile, self.states))}, {self._tuple(self.constants, self._as_tile)}"
+        )
         fetch = [f"{self.names[each]} = {self._load(each)}" for each in self.loads]
         loaded = [f"{self.names[each]} = loaded[{at}].to(tl.float32)" for at, each in enumerate(self.loads)]
         prepare = [*self._lines(self.inputs, self.loads), f"return {self._tuple(self.inputs)}"]
@@ -177,7 +185,7 @@ class _Functions:
         renewed = [each.after for each in self.states]
         advance = self._unpacking({"states": before, "inputs": self.inputs, "constants": self.constants})
         advance += self._lines([*renewed, *self.results], [*before, *self.inputs, *self.constants])
-        whole = self._tuple(renewed, lambda each: f"tl.broadcast_to({self.names[each]}, states[0].shape)")
+        whole = self._tuple(renewed, self._as_state)
         advance.append(f"return {whole}, {self._tuple(self.results)}")
 
         write = [f"{self.names[x]} = {self._gathered(x, f'results[{at}]')}" for at, x in enumerate(self.results)]
@@ -192,14 +200,14 @@ class _Functions:
             return use.function(role, parameters, [*masks, *wanted, *lines])
 
         return {
-            "start": function("start", _INDICES, start),
-            "fetch": function("fetch", ["time", *_INDICES], [*fetch, f"return {self._tuple(self.loads)}"]),
+            "start": function("start", INDICES, start),
+            "fetch": function("fetch", ["time", *INDICES], [*fetch, f"return {self._tuple(self.loads)}"]),
             "prepare": function("prepare", ["loaded"], prepare),
             "advance": function("step", ["states", "inputs", "constants", "channel", "inner"], advance),
-            "write": function("write", ["outputs", "results", "loaded", "time", *_INDICES], write)
+            "write": function("write", ["outputs", "results", "loaded", "time", *INDICES], write)
             if self.streamed
             else None,
-            "finish": function("finish", ["outputs", "states", *_INDICES], finish) if finish else None,
+            "finish": function("finish", ["outputs", "states", *INDICES], finish) if finish else None,
         }
 
     def _spans(self, value: Value) -> frozenset[int]:
@@ -209,8 +217,13 @@ class _Functions:
         return [f"{self.names[x]} = {name}[{at}]" for name, values in tuples.items() for at, x in enumerate(values)]
 
     def _tuple(self, values: Sequence[Value], text: Callable[[Value], str] | None = None) -> str:
-        items = [(text or self.names.__getitem__)(each) for each in values]
-        return f"({', '.join(items)}{',' * (len(items) == 1)})"
+        return _tuple(map(text or self.names.__getitem__, values))
+
+    def _first_tile(self, state: State) -> str:
+        return self._as_tile(state.initial)
+
+    def _as_state(self, value: Value) -> str:
+        return f"tl.broadcast_to({self.names[value]}, states[0].shape)"
 
     def _as_tile(self, value: Value) -> str:
         return self.names[value] if self._spans(value) else f"tl.broadcast_to({self.names[value]}, (1, 1, 1, 1, 1))"
@@ -235,11 +248,15 @@ class _Functions:
             return f"{self._load(value)}.to(tl.float32)"
         if value.formula is not None:
             text = _in_base_two(value.formula).emit([self.names[each] for each in value.args])
-            return text if value.args else f"tl.full((), {text}, tl.float32)"
+            return text if value.args else f"tl.cast({text}, tl.float32)"
         text, is_sum = self.names[value.args[0]], value.kind is Kind.SUM
         reduced = [name for name in ("inner", "channel") if value.reduced & set(getattr(self.roles, name))]
         if ragged := [name for name in reduced if self._is_ragged(name)]:
             text = f"tl.where({self.tile.mask(ragged)}, {text}, {'0.0' if is_sum else _LEAST})"
+        return self._reduced(value, text, reduced)
+
+    def _reduced(self, value: Value, text: str, reduced: Sequence[str]) -> str:
+        is_sum = value.kind is Kind.SUM
         if value in self.unfinished and "channel" in reduced:
             return text
         if value in self.unfinished:
@@ -271,6 +288,11 @@ class _Functions:
         is_narrow = not is_whole and self._lacks_channels(output.value)
         address, mask = self._address(pointer, output.access, ["channel"] * (not is_narrow) + ["inner"] * is_whole)
         return f"tl.store({address}, {text}, mask={mask})"
+
+
+def _tuple(texts: Iterable[str]) -> str:
+    items = list(texts)
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 
 def _over_channels(text: str, *, is_sum: bool) -> str:

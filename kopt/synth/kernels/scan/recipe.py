@@ -17,10 +17,11 @@ from kopt.synth.graph.ordering import can_move_readers, restore_order
 from kopt.synth.kernels.scan.assignments import join_growing_results, remove_writes
 from kopt.synth.kernels.scan.complex_numbers import split_complex_numbers
 from kopt.synth.kernels.scan.derivation import Derivation, NoScan, Uses
-from kopt.synth.kernels.scan.emit import Roles, launch_scan
+from kopt.synth.kernels.scan.emit import Roles
 from kopt.synth.kernels.scan.lifting import Lifter, NotLiftable
 from kopt.synth.kernels.scan.loops import LEAST_STEPS, Loop, find_loops, slice_of
 from kopt.synth.kernels.scan.respelling import respell
+from kopt.synth.kernels.scan.staged import launch_staged
 from kopt.synth.kernels.scan.step import Scan
 from kopt.synth.kernels.scan.tables import tabulate
 
@@ -31,7 +32,7 @@ _MOST_REPEATS = 4
 Launching = Callable[[Graph, Scan, Roles, Use, Context], list[fx.Node]]
 
 
-def rewrite(graph: Graph, context: Context, launch: Launching = launch_scan) -> None:
+def rewrite(graph: Graph, context: Context, launch: Launching = launch_staged) -> None:
     taken = Counter((each.source, each.dim) for each in set(map(slice_of, graph.nodes)) if each)
     if max(taken.values(), default=0) < LEAST_STEPS:
         return
