@@ -208,7 +208,8 @@ SCANS = {
             k_t, rate = k[:, :, t], g[:, :, t].sigmoid()
             state = (torch.diag_embed(rate) - 0.5 * torch.einsum("bhi,bhj->bhij", q[:, :, t] / 4, k_t)) @ state
             v_t = v[:, :, t, None]
-            state = state @ (torch.eye(12, dtype=v.dtype) - rate[..., :1, None] * (v_t.mT @ v_t) * 0.04)
+            eye = torch.eye(12, dtype=v.dtype, device=v.device)
+            state = state @ (eye - rate[..., :1, None] * (v_t.mT @ v_t) * 0.04)
             state = state + k_t[..., None] * v_t
         return state
         """

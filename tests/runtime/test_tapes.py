@@ -34,7 +34,7 @@ def added(x, y, factor=1.0, out=None):
 def prepare(device, weights):
     return {"twice": weights["weight"] * 2}
 
-def compute(device, weights, prepared, x, y, before_writing=lambda: None):
+def compute(device, weights, prepared, x, y):
     calls.append(1)
     BODY
 """
@@ -43,7 +43,9 @@ ROW = (torch.float32, (32,))
 
 class Subject:
     def __init__(self, body, device, **options):
-        self.file, self.device = load(FILE.replace("BODY", "; ".join(body))), device
+        pause = ", before_writing=lambda: None" * ("before_writing()" in body)
+        source = FILE.replace("BODY", "; ".join(body)).replace("x, y):", f"x, y{pause}):")
+        self.file, self.device = load(source), device
         self.weight = torch.randn(32, device=device)
         options |= {"inputs": {"args[0]": ROW, "args[1]": ROW}, "weights": {"weight": ROW}, "cache": GpuWeightCache}
         computation = Computation(self.file.compute, self.file.prepare, device=device.type, launch=Tapes, **options)
@@ -119,9 +121,13 @@ def test_an_input_is_written_once_a_call_and_only_after_the_check(device):
     assert subject.is_taped()
 
 
-def test_the_judge_sees_the_code_itself(device, monkeypatch):
+def test_the_check_follows_the_launch_and_the_judge_sees_the_code_itself(device, monkeypatch):
     subject = Subject(["return (added(x, y),)"], device)
+    subject.bound.values, subject.bound.ahead = (subject.bound.weights, {}), True  # as on a GPU, with nothing prepared
     assert [subject.is_taped() for _ in range(3)] == [False, False, True]
+    assert subject.bound.shortcuts
+    with pytest.raises(ZeroDivisionError):
+        subject.bound(subject.draw(), (), lambda: 1 / 0)
     with RedZones(device):
         assert not subject.is_taped()
     for owner, name in (

@@ -67,9 +67,10 @@ class Computation:
             )
         work, check, result = guard.recordings[self], guard.check, self.result
         work = self.carried.around(work, guard, call, self.ranges) if self.carried else work
+        in_order = places == [*range(len(call.places))]
 
         def run(tensors: list, args: tuple, kwargs: dict[str, Any]) -> Any:
-            outputs = work([*map(tensors.__getitem__, places)], sizes, check)
+            outputs = work(tensors if in_order else [*map(tensors.__getitem__, places)], sizes, check)
             return result(outputs, *call.as_verified(args, kwargs)) if result else outputs[0]
 
         return run
@@ -111,6 +112,7 @@ class _Bound:
         self.values: Any = not (computation.prepare or self.odd) and (self.weights, {})
         self.cache = computation.cache and computation.cache(self.prepare, self.weights, device, frozen, self.replay)
         self.tapes = computation.launch and computation.launch(computation.compute.__globals__)
+        self.shortcuts: dict[tuple, Callable] = {}  # the tapes that are all that a call needs, by its sizes
 
     def memory_of(self, weights: Iterable[torch.Tensor]) -> list[tuple]:
         return [(id(weight), weight.data_ptr(), weight.stride(), weight.shape, weight.dtype) for weight in weights]
@@ -125,6 +127,11 @@ class _Bound:
 
     def __call__(self, inputs: Sequence, sizes: tuple = (), check: Callable[[], None] = lambda: None) -> Sequence:
         """`check` may raise to call the work off. It runs while the device works, where that changes nothing."""
+        if (tape := self.shortcuts.get(sizes)) and not self.tapes.is_watched():
+            try:
+                return tape(*inputs)
+            finally:
+                check()
         if self.values or not self.cache:
             return self.launch(inputs, sizes, self.values or self.prepare(self.weights), check)
         return self.cache.run(functools.partial(self.launch, inputs, sizes), check, self.ahead or self.pauses)
@@ -138,6 +145,8 @@ class _Bound:
             work = functools.partial(self.replay.run, sizes, work, inputs, self.written)
         elif self.tapes and (tape := self.tapes.find(sizes, values, inputs, self)):
             work = functools.partial(tape, *inputs)
+            if values is self.values and self.ahead and not self.pauses:
+                self.shortcuts[sizes] = tape
         else:
             work = functools.partial(self.compute, values, sizes, *inputs)
         outputs = work(before_writing=check) if self.pauses else _checked(work, check, self.ahead)

@@ -180,11 +180,15 @@ class Tapes:
 
     def is_watched(self) -> bool:
         """By a dispatch mode, a profiler, or something that wraps launchers. Those must see the function itself."""
-        kernel, on_enter = self.kernel, self.settings.launch_enter_hook
-        if kernel is None:
-            kernel = self.kernel = next((each for known in self.compiled for each in [*known.values()]), None)
-        is_plain = kernel is not None and kernel.run is vars(kernel).get("_run")
-        return bool(not is_plain or torch._C._len_torch_dispatch_stack() or getattr(on_enter, "calls", on_enter))
+        if self.kernel is None:
+            for kernel in [each for known in self.compiled for each in [*known.values()]]:
+                if launcher := vars(kernel).get("_run"):
+                    self.launcher, self.kernel = launcher, kernel
+                    break
+        if self.kernel is None or self.kernel.run is not self.launcher or torch._C._len_torch_dispatch_stack():
+            return True
+        on_enter = self.settings.launch_enter_hook
+        return bool(getattr(on_enter, "calls", on_enter))
 
 
 def _taped(function: Callable, inputs: Sequence, owner: Any) -> Callable | None:
