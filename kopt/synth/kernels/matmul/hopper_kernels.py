@@ -232,10 +232,11 @@ def work_in_team(
 
 
 @gluon.jit
-def new_barriers(COUNT: gl.constexpr):
+def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr = 1):
+    """Make none that nothing waits on. Its memory would be shared with a tile, which a context switch then spoils."""
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for at in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(at), 1)
+        mbarrier.init(barriers.index(at), ARRIVALS)
     return barriers
 
 
@@ -251,7 +252,8 @@ def hopper_matmul(
     prefetch_weights(spans, line, gl.num_programs(0))
     a_stages = gl.allocate_shared_memory(a.dtype, [STAGES, BLOCK_M, 64], a.layout)
     w_stages = gl.allocate_shared_memory(a.dtype, [STAGES, BLOCK_N, 64], a.layout)
-    ring = (a_stages, w_stages, new_barriers(STAGES), new_barriers(STAGES), new_barriers(2))
+    filled, emptied = new_barriers(STAGES), new_barriers(STAGES)
+    ring = (a_stages, w_stages, filled, emptied, new_barriers(2) if TEAMS == 2 else filled)
     fence_async_shared()
     if TEAMS == 2:
         gl.warp_specialize(
