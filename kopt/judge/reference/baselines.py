@@ -12,6 +12,7 @@ import torch
 from kopt.export.runtime.precision import with_attention, with_cudnn_benchmark
 from kopt.hw.worker.channel import Lease
 from kopt.hw.worker.messages import Hold
+from kopt.judge.reference import overlap
 from kopt.judge.reference.cases import CaseGenerator
 from kopt.judge.reference.compare import Tally
 from kopt.judge.reference.compilers import Call, compile_side_by_side, compiled, compiling
@@ -168,10 +169,13 @@ class Baselines:
             self._families[family] = self._oracle.as_judged(self._model, call)
         # cuDNN benchmarks its algorithms in the first run, and must not be disturbed.
         first_run: Hold = "exclusive" if self.cudnn_benchmark and not self.is_stopgap else "shared"
+        has_two_passes = self._on_gpu and self._oracle.loaded.task.backward and family.startswith("compile")
         synchronize(self._oracle.loaded.device)
         with (
             self._lease.holding(first_run),
             nullcontext() if family == self.reference else compiling(self._lease, first_run),
+            nullcontext() if family == self.reference else overlap.settings_side_by_side(),
+            overlap.both_passes_at_once() if has_two_passes else nullcontext(),
         ):
             self._check(name, self._families[family], case)
         return self._families[family]
