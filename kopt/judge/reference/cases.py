@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +26,8 @@ from kopt.judge.task import stopwatch, variation
 from kopt.judge.task.step import forward_only, is_gradient
 from kopt.judge.task.values import Inputs, checksum, result_leaves, same_bits, size_of
 from kopt.records import Mode, Sizes
+
+_MaybeCase = TypeVar("_MaybeCase", bound=Case | None)
 
 _LARGE_SCALE = 10.0
 _SMALL_SCALE = 0.125
@@ -107,16 +110,23 @@ class CaseGenerator:
         """Cases that no candidate has seen."""
         own, workload = self.oracle.weights, self.oracle.loaded.workload
         timed = timed or self._plain("in a timed call", own)
-        first = self._perturbed(timed)
-        signed = None if self.large else self._varied(1.0, first.weights, timed)
+        first = self.kept(self._perturbed(timed))
+        signed = None if self.large else self.kept(self._varied(1.0, first.weights, timed))
         scaled = self._varied(_LARGE_SCALE, own, timed) or self._varied(1.0, own, timed)
-        later = None if self.large else self._varied(_SMALL_SCALE, own, timed)
+        scaled = self.kept(scaled or self._plain("on fresh inputs", own))
+        later = None if self.large else self.kept(self._varied(_SMALL_SCALE, own, timed))
         with self.oracle.loaded.blamed("fails on its own inputs"):
             points = [
-                timed if index == workload.main else self._at(point.sizes, own)
+                timed if index == workload.main else self.kept(self._at(point.sizes, own))
                 for index, point in enumerate(workload.points)
             ]
-        return Cases(first, signed, scaled or self._plain("on fresh inputs", own), timed, later, points)
+        return Cases(first, signed, scaled, timed, later, points)
+
+    def kept(self, case: _MaybeCase) -> _MaybeCase:
+        """For one that stays while others are made."""
+        if case is not None and self.oracle.room.parks_spares:
+            case.park()
+        return case
 
     def in_mode(self, mode: Mode, model: Case) -> Case | None:
         """The same call in the mode that the task is not in, if the reference works there."""
@@ -131,7 +141,7 @@ class CaseGenerator:
             if any(map(variation.is_integral, inputs().tensors)):
                 self.oracle.run(inputs(), cases.first.weights, under=lambda _: IndexWatch())
             case = self._at(sizes, cases.first.weights, inputs)
-            return case if is_as_sound(case, cases.timed) else None
+            return self.kept(case) if is_as_sound(case, cases.timed) else None
 
         return self.risks.attempt("other sizes", make, effort=4)
 

@@ -10,7 +10,7 @@ import torch
 
 from kopt.judge.candidate import commands
 from kopt.judge.candidate.commands import Seen
-from kopt.judge.reference import compare
+from kopt.judge.reference import compare, room
 from kopt.judge.reference.compare import NOISE, Expected, Tally
 from kopt.judge.reference.oracle import Case
 from kopt.judge.reference.remote import RemoteRunner
@@ -59,7 +59,7 @@ class Checker:
             self._loaded_weights = case.weights
         self.runner.send_start_state(case.start_state)
         inputs = case.inputs()
-        if self._large:
+        if self._large or room.has_much_cached():
             torch.cuda.empty_cache()  # the runner cannot use what this process keeps in its allocator
         self.runner.send_inputs(inputs, same_addresses=same_addresses)
         return inputs

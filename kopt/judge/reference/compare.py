@@ -70,6 +70,20 @@ def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
+def answer_type(own: Tensor) -> torch.dtype:
+    small = own.numel() < _KEEP_FLOAT64_BELOW or own.dtype.to_real() == torch.float64
+    least = own.dtype if own.is_complex() else torch.float32
+    return torch.promote_types(least, torch.float64 if small else torch.float32)
+
+
+def parked(expected: Expected) -> Expected:
+    """A large answer can wait on the host. Comparisons fetch it a part at a time."""
+    if len(expected.answer) < _KEEP_FLOAT64_BELOW:
+        return expected
+    held = {name: getattr(expected, name) for name in ("answer", "other", "undefined")}
+    return replace(expected, **{name: each.cpu() for name, each in held.items() if each is not None})
+
+
 def expect_unchanged(label: str, tensor: Tensor) -> Expected:
     return Expected(spec_of(label, tensor), flat(tensor), exact=True)
 
@@ -79,14 +93,10 @@ def expect(label: str, own: Tensor, precise: Tensor, floors: Floors, least_typic
 
     Where a varied input makes the result all but vanish, errors are relative to `least_typical` instead.
     """
-    spec, own, answer = spec_of(label, own), flat(own), flat(precise).to(own.device)
+    spec, own, answer = spec_of(label, own), flat(own), flat(precise.detach()).to(own.device)
     if not is_inexact(own.dtype):
         return Expected(spec, answer, own_mismatches=int((own != answer).sum()), exact=True)
-    small = len(own) < _KEEP_FLOAT64_BELOW or own.dtype.to_real() == torch.float64
-    kind = torch.promote_types(
-        own.dtype if own.is_complex() else torch.float32, torch.float64 if small else torch.float32
-    )
-    answer = answer.to(kind)
+    answer = answer.to(kind := answer_type(own))
     squares = 0.0
     for ours, theirs in zip(own.split(_CHUNK[own.device.type]), answer.split(_CHUNK[own.device.type]), strict=True):
         # Where the reference overflows, or is undefined, its own result is the answer.
@@ -169,14 +179,16 @@ class Tally:
 
     def add(self, start: int, values: Tensor) -> None:
         answer = self.expected.answer
-        step = _CHUNK[answer.device.type]
+        device = values.device if answer.is_cpu else answer.device
+        step = _CHUNK[device.type]
         for offset in range(0, len(values), step):
-            got = values[offset : offset + step].to(answer.device, answer.dtype)
-            wanted = answer[start + offset : start + offset + len(got)]
+            got = values[offset : offset + step].to(device, answer.dtype)
+            part = slice(start + offset, start + offset + len(got))
+            wanted = answer[part].to(device)
             if self.expected.undefined is not None:
-                got = torch.where(self.expected.undefined[start + offset : start + offset + len(got)], wanted, got)
+                got = torch.where(self.expected.undefined[part].to(device), wanted, got)
             if self.expected.other is not None:
-                other = self.expected.other[start + offset : start + offset + len(got)]
+                other = self.expected.other[part].to(device)
                 is_nearer = got == other if self.expected.exact else (got - other).abs() < (got - wanted).abs()
                 wanted = torch.where(is_nearer, other, wanted)
             if not self.expected.exact:

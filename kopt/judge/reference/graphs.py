@@ -41,7 +41,7 @@ class GraphBaseline:
         args, kwargs = inputs.arguments()
         recorder(*args, **kwargs)
         self._form, self._replay = next(iter(recorder.forms.values())), recorder.replay
-        self._is_flat = not kwargs and all(isinstance(arg, Tensor) for arg in args)
+        self._is_flat = kwargs.keys() <= {COTANGENTS} and all(isinstance(arg, Tensor) for arg in args)
         self.record_on(inputs)
 
     def record_on(self, inputs: Inputs) -> None:
@@ -62,7 +62,9 @@ class GraphBaseline:
         self.record_on(inputs)
 
     def _tensors(self, args: tuple, kwargs: dict[str, Any]) -> Any:
-        return args if self._is_flat else [leaf for leaf in flatten((args, kwargs))[0] if isinstance(leaf, Tensor)]
+        if self._is_flat:
+            return (*args, *kwargs[COTANGENTS].values()) if kwargs else args
+        return [leaf for leaf in flatten((args, kwargs))[0] if isinstance(leaf, Tensor)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         form = self._form

@@ -5,7 +5,7 @@ One such element among millions moves a gradient by more than float32's toleranc
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -46,9 +46,13 @@ class Pushed(TorchDispatchMode):
     Added up, the runs with either `sign` cross every near kink once, while their smooth effects cancel.
     """
 
-    def __init__(self, rounded: Iterable[Tensor], sign: int) -> None:
+    def __init__(self, rounded: Sequence[Tensor], sign: int) -> None:
         super().__init__()
-        self._rounded, self._sign = enumerate(rounded), sign
+        self._samples, self._sign = rounded, sign
+
+    def __enter__(self) -> Any:
+        self._rounded = enumerate(self._samples)
+        return super().__enter__()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (tensor := _kinked_input(func, args)) is not None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import traceback
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,8 +15,9 @@ from torch import Tensor, nn
 from kopt.errors import UnfitTask
 from kopt.export.runtime.flatten import flatten
 from kopt.export.runtime.precision import with_autocast
-from kopt.judge.reference import compare, kinks, ties
+from kopt.judge.reference import compare, kinks, pieces, room, ties
 from kopt.judge.reference.compare import Expected, Floors, Tally
+from kopt.judge.reference.saving import saving_little
 from kopt.judge.reference.weights import Weights
 from kopt.judge.task import precision, step
 from kopt.judge.task.copies import copy_module
@@ -42,7 +44,6 @@ Under = Callable[[Inputs], AbstractContextManager]  # gives a dispatch mode for 
 
 LARGE_BYTES = 2**30
 _WIDEN_AT_ONCE_BELOW = 2**26
-_HEAVY_SHARE = 0.25  # of the device's memory
 _FEW_ELEMENTS = 32
 _BATCH_PARTS = 8
 # A nudge is about five times the error of one rounding.
@@ -85,6 +86,9 @@ class Case:
     is_other_shape: bool = False
     is_update: bool = False  # its weights come as an optimiser's update of the task's own
 
+    def park(self) -> None:
+        self.expected = {key: compare.parked(each) for key, each in self.expected.items()}
+
     def results(self) -> list[Expected]:
         """What a caller sees: the returned tensors and the changed inputs."""
         return [expected for (kind, _), expected in self.expected.items() if kind != "state"]
@@ -103,10 +107,11 @@ class Oracle:
         torch.backends.cudnn.deterministic = True
         self.model = loaded.reference()  # never called: each run takes a copy
         # A heavy model's weights wait on the host, so that the device only ever holds one set.
-        self.is_heavy = 0 < _HEAVY_SHARE * memory_bytes < size_of(list(self.model.parameters()))
+        self.is_heavy = room.is_heavy(size_of(list(self.model.parameters())), memory_bytes)
         for parameter in self.model.parameters() if self.is_heavy else ():
             parameter.data = parameter.data.cpu()
         self.weights = Weights(saved_state(self.model), loaded.device)
+        self.room = room.StepRoom.of(self.model, memory_bytes if loaded.task.backward else 0)
         self.warnings: list[str] = []
         self.before_each_run: Callable[[], None] = lambda: None
         self.has_float64 = is_module = loaded.task.kind == "module"
@@ -117,6 +122,7 @@ class Oracle:
         least = compare.LOOSENED_FLOORS[loaded.task.precision]
         self.floors = Floors(compare.MODULE_FLOORS if is_module else compare.OPERATOR_FLOORS, least)
         self._widens_at_once = self.weights.size < _WIDEN_AT_ONCE_BELOW or loaded.task.backward
+        self._widens_at_once &= not self.room.is_short
         self._has_kinks = loaded.task.backward  # until a call shows none
         self._differentiable: dict[str, dict[str, Tensor]] = {}  # the results' layouts, by the inputs'
         self._result_types: list[torch.dtype] | None = None
@@ -182,7 +188,9 @@ class Oracle:
     def run(self, inputs: Inputs, weights: Weights, mode: Mode | None = None, under: Under | None = None) -> Outcome:
         model, work = self.instance(weights, mode), inputs.copy()
         stamps = _stamps(model)
-        result, effects = _call(self.as_judged(model, self.as_allowed(model, inputs)), work, under)
+        # What a mode notes here is matched, in order, with the calls of a run in float64.
+        call = step.as_judged(self.loaded.task, model, self.as_allowed(model, inputs), in_turn=under is not None)
+        result, effects = _call(call, work, under)
         after, loose = carried_state(model), carried_state(self.model)
         untouched = {name for name, stamp in _stamps(model).items() if stamps.get(name) == stamp}
         if weights is self.weights and mode is None:
@@ -203,18 +211,38 @@ class Oracle:
         return Outcome(container_of(result), leaves, effects, changed, state, start_state, views)
 
     def _run_wide(self, inputs: Inputs, own: Outcome, case: Case, under: Under | None = None) -> dict[Any, Tensor]:
-        """In float64. Large weights stay as they are, and each is widened only for the operation that reads it."""
+        """In float64. Where there is no room for all the gradients, each group of weights has a step of its own."""
+        with self.room.cleared():
+            if not self.room.is_short or step.forward_only(inputs) is inputs:
+                return self._call_wide(inputs, own, case, under)
+            answers: dict[Any, Tensor] = {}
+            for group in self.room.groups():
+                answers |= _on_host(self._call_wide(inputs, own, case, under, group), own.tensors())
+            return answers
+
+    def _call_wide(
+        self, inputs: Inputs, own: Outcome, case: Case, under: Under | None, only: Collection[str] | None = None
+    ) -> dict[Any, Tensor]:
+        """Large weights stay as they are, and each is widened only for the operation that reads it."""
         model = self.instance(case.weights, case.mode)
         read_only = {id(each) for name, each in model.named_parameters() if name not in own.state}
         narrow = set() if self._widens_at_once else read_only
         model._apply(lambda tensor: tensor if id(tensor) in narrow else precision.widen(tensor))
         precision.map_plain_tensors(model, precision.widen)
         work = inputs.holding([tensor.to(precision.widen(tensor.dtype), copy=True) for tensor in inputs.tensors])
-        with precision.in_float64():
-            result, effects = _call(self.as_judged(model), work, under)
+        with ExitStack() as stack:
+            stack.enter_context(precision.in_float64())
+            stack.enter_context(pieces.in_pieces())
+            if self.loaded.task.backward and narrow:
+                weights = [each for each in model.parameters() if id(each) in narrow]
+                for each in weights:
+                    each.grad_dtype = precision.widen(each.dtype)
+                stack.enter_context(saving_little(weights, self.room.saved_bytes))
+            result, effects = _call(step.as_judged(self.loaded.task, model, in_turn=True, only=only), work, under)
         state = {name: tensor for name, tensor in carried_state(model).items() if name in own.state}
         changed = {index: work.tensors[index] for index in own.inputs}
-        return Outcome("", result_leaves(result), effects, changed, state, {}).tensors()
+        answers = Outcome("", result_leaves(result), effects, changed, state, {}).tensors()
+        return {key: each.detach() for key, each in answers.items()}  # a result's graph holds all the wide weights
 
     def case(
         self,
@@ -270,7 +298,7 @@ class Oracle:
         runs = [self._run_wide(inputs, own, case, lambda _, mode=mode: mode) for mode in modes]  # type: ignore[misc]
         for key, expected in case.expected.items() if runs else ():
             if step.is_gradient(key[1]) and all(run[key].shape == expected.spec.shape for run in runs):
-                crossed = runs[0][key] + runs[1][key] - expected.answer.view(expected.spec.shape)
+                crossed = runs[0][key] + runs[1][key] - expected.answer.view_as(runs[0][key]).to(runs[0][key].device)
                 case.expected[key] = compare.allowing(expected, crossed, _KINK_SHARE)
 
     def _expectations(self, inputs: Inputs, own: Outcome, case: Case, usual: Case | None = None) -> dict[Any, Expected]:
@@ -285,7 +313,8 @@ class Oracle:
             answer = answer if answer.shape == tensor.shape else tensor  # a shape that depends on rounding
             expected = compare.expect(label, tensor, answer, self.floors, known.typical if known and known.norm else 0)
             may_be_zero = key[0] == "state" or (step.is_gradient(key[1]) and expected.own_error > 1)
-            expectations[key] = compare.allowing_other_noise(expected) if may_be_zero else expected
+            expected = compare.allowing_other_noise(expected) if may_be_zero else expected
+            expectations[key] = compare.parked(expected) if self.room.parks_all else expected
         return expectations
 
     def _steady_own_error(self, inputs: Inputs, case: Case) -> None:
@@ -314,6 +343,10 @@ class Oracle:
                 if is_device_fault(error):
                     raise
                 if is_out_of_memory(error):
+                    traceback.clear_frames(error.__traceback__)
+                    if self.loaded.task.backward and not self.room.is_short:
+                        self.room.is_short, self._widens_at_once = True, False
+                        return self._precise(inputs, own, case)
                     if in_parts := self._precise_in_parts(inputs, own, case):
                         return in_parts
                     raise
@@ -377,6 +410,15 @@ def _call(model: Callable[..., Any], work: Inputs, under: Under | None) -> tuple
     with under(work) if under else nullcontext():
         result = model(*args, **kwargs)
     return result, effects.leaves()
+
+
+def _on_host(answers: dict[Any, Tensor], own: dict[Any, Tensor]) -> dict[Any, Tensor]:
+    """In the types that they are kept in anyway."""
+    inexact = {key: own[key] for key, each in answers.items() if key in own and compare.is_inexact(each.dtype)}
+    return {
+        key: each.to(compare.answer_type(inexact[key]) if key in inexact else each.dtype).cpu()
+        for key, each in answers.items()
+    }
 
 
 def _stamps(model: nn.Module) -> dict[str, tuple[int, int, int]]:

@@ -29,6 +29,7 @@ from kopt.judge.reference.cases import CaseGenerator, secret
 from kopt.judge.reference.compilers import compiled, compiling
 from kopt.judge.reference.conditions import with_conditions
 from kopt.judge.reference.extras import Extras
+from kopt.judge.reference.footprint import footprint
 from kopt.judge.reference.inner_points import WIDE_TOLERANCE, tolerance_of
 from kopt.judge.reference.judge import judge
 from kopt.judge.reference.measuring import TaskState
@@ -65,7 +66,7 @@ class Referee:
         self._strongest = ""
 
     def survey(self) -> Footprint:
-        return survey.footprint(self._task)
+        return footprint(self._task, self._spawn.device.memory_bytes)
 
     def prepare(self, job: Prepare) -> Prepared:
         loaded = setup.load_on_device(self._spawn)

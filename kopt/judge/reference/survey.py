@@ -1,35 +1,19 @@
-"""Describes a task without judging anything: its memory, and the device's ceilings."""
+"""Describes the device, and measures its ceilings."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import triton
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from kopt.errors import InputError
 from kopt.hw import cpu
-from kopt.hw.worker.messages import Footprint
-from kopt.judge.reference.coverage import SIZES_FOR_LEADERS
-from kopt.judge.reference.extras import KEEP_VARIED_BELOW
-from kopt.judge.reference.oracle import LARGE_BYTES
-from kopt.judge.reference.risks import Overran, processor_limit
-from kopt.judge.task import tasks
-from kopt.judge.task.state import carried_state
 from kopt.judge.task.values import size_of, synchronize
-from kopt.records import Device, Task
-
-_SURVEY_SECONDS = 1.5
-_LOOP_SECONDS = 5.0  # for a loop in which no tensor is made
-_VARIED_CASES = 6
+from kopt.records import Device
 
 
 def describe(device: Device) -> Device:
@@ -51,60 +35,6 @@ def describe(device: Device) -> Device:
 def _cpu_cache_bytes() -> int:
     sizes = [path.read_text().strip() for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")]
     return max((int(size[:-1]) * 1024 for size in sizes if size.endswith("K")), default=0)
-
-
-class _LargestTensor(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.size = self.total = 0
-        self._deadline = time.monotonic() + _SURVEY_SECONDS
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if time.monotonic() > self._deadline:
-            raise TimeoutError  # a long loop over time steps, whose tensors have all been seen
-        result = func(*args, **(kwargs or {}))
-        if not func.is_view:
-            self.size = max([self.size, *map(_size_within, tree_leaves(result))])
-            self.total += _size_within(result)
-        return result
-
-
-def _size_within(value: Any) -> int:
-    return size_of([leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)])
-
-
-def footprint(task: Task) -> Footprint:
-    """An estimate from a run on tensors that have shapes but no memory."""
-    try:
-        loaded = tasks.load(task, torch.device("meta"))
-        model, inputs = loaded.reference(), loaded.examples.without_values()
-        points = len(loaded.workload.points)
-    except InputError:  # if the task is really at fault, the real run will say so
-        return Footprint()
-    given, weights = size_of(inputs.tensors), size_of(list(carried_state(model).values()))
-    returned, largest = given, _LargestTensor()
-    if task.kind == "module":
-        with suppress(Exception, Overran), processor_limit(_LOOP_SECONDS), largest:
-            args, kwargs = inputs.arguments()
-            returned = _size_within(model(*args, **kwargs))
-    working = 3 * max(largest.size, returned)
-    if task.backward:  # every intermediate may be saved, also in float64, and gradients are results
-        given, returned, working = (
-            given + returned,
-            returned + given + 2 * weights,
-            working + 2 * largest.total + 4 * weights,
-        )
-    large = given + returned > 2 * LARGE_BYTES
-    case = returned + (given if given < 2**28 else 0)
-    # Other sizes are mostly smaller than the main point's, and their cases are counted at half.
-    cases = (3 if large else 5) + (points > 1) * (points + SIZES_FOR_LEADERS) // 2
-    cases += _VARIED_CASES * (given + returned < KEEP_VARIED_BELOW)
-    return Footprint(
-        resident=cases * case + weights + min(weights, 2**29),
-        preparing=min(4 * given + 2 * weights + 2 * working, 3 * given + 2 * weights + working + 8 * LARGE_BYTES),
-        judging=4 * given + 3 * weights + 2 * working + (1 if large else 4) * returned,
-        weights=weights,
-    )
 
 
 def ceilings(device: torch.device, tolerance: float, half_inputs: bool) -> tuple[float, float]:

@@ -35,8 +35,11 @@ class OtherSide(TorchDispatchMode):
 
     def __init__(self, scores: list[Tensor]) -> None:
         super().__init__()
-        self._rounded = iter(scores)
-        self.ties = 0
+        self._scores = scores
+
+    def __enter__(self) -> Any:
+        self._rounded, self.ties = iter(self._scores), 0
+        return super().__enter__()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

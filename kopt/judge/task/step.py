@@ -5,9 +5,9 @@ The cotangents ride in one further keyword argument, so they are sent, guarded, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -21,12 +21,13 @@ COTANGENTS = "cotangents of"  # by the path of each result that has a gradient. 
 SECOND_CALL = "second call"  # the `args` and `kwargs` of another step, which overlaps with this one
 
 Call = Callable[..., Any]
+Stage = tuple[Callable[[], Any], Callable[[Any], Any]]  # the work, and what makes the call's result of what that gives
 
 
-def as_judged(task: Task, model: nn.Module, call: Call | None = None) -> Call:
+def as_judged(task: Task, model: nn.Module, call: Call | None = None, **options: Any) -> Call:
     """What the judge calls, for `model` or for a wrapper around it."""
     call = model if call is None else call
-    return Step(model, call) if task.backward else call
+    return Step(model, call, **options) if task.backward else call
 
 
 def forward_only(inputs: Inputs) -> Inputs:
@@ -96,43 +97,82 @@ def forget_accumulators(leaves: Iterable[Any]) -> None:
 
 
 class Step:
-    def __init__(self, model: nn.Module, call: Call) -> None:
-        self._model, self._call = model, call
+    """With `in_turn`, overlapping steps give the same sums one after the other, in the memory of one.
+
+    `only` names the weights whose gradients are wanted.
+    """
+
+    def __init__(
+        self, model: nn.Module, call: Call, *, in_turn: bool = False, only: Container[str] | None = None
+    ) -> None:
+        self._model, self._call, self._in_turn, self._only = model, call, in_turn, only
 
     @cached_property
     def _weights(self) -> dict[str, Tensor]:
-        return {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
+        trained = ((name, weight) for name, weight in self._model.named_parameters() if weight.requires_grad)
+        return {name: weight for name, weight in trained if self._only is None or name in self._only}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (cotangents := kwargs.pop(COTANGENTS, None)) is None:
-            return self._call(*args, **kwargs)
-        if second := kwargs.pop(SECOND_CALL, None):
-            return self._overlapping((args, kwargs), cotangents, *second)
-        with recording((args, kwargs)) as (inputs,):
-            result = self._call(*args, **kwargs)
-            sources = inputs | self._weights
-            outputs, given = _paired(result, cotangents)
-            found: Sequence[Any] = [None] * len(sources)
-            if outputs and sources:
-                found = torch.autograd.grad(outputs, list(sources.values()), given, allow_unused=True)
-        return Stepped(result, dict(zip(map(gradient_path, sources), found, strict=True)))
+        with self.staged(args, kwargs) as (work, finish):
+            return finish(work())
+
+    @contextmanager
+    def staged(self, args: tuple, kwargs: dict[str, Any]) -> Iterator[Stage]:
+        """The judge's own bookkeeping, which no training loop has, comes before and after the work."""
+        kwargs = dict(kwargs)
+        cotangents, second = kwargs.pop(COTANGENTS, None), kwargs.pop(SECOND_CALL, None)
+        if cotangents is None:
+            yield partial(self._call, *args, **kwargs), _unchanged
+        elif second:
+            yield partial(self._overlapping, (args, kwargs), cotangents, *second), _unchanged
+        else:
+            with recording((args, kwargs)) as (inputs,):
+                sources = inputs | self._weights
+                paths, tensors = list(map(gradient_path, sources)), list(sources.values())
+
+                def work() -> tuple[Any, Sequence[Any]]:
+                    outputs, given = _paired(result := self._call(*args, **kwargs), cotangents)
+                    if not outputs or not tensors:
+                        return result, [None] * len(tensors)
+                    return result, torch.autograd.grad(outputs, tensors, given, allow_unused=True)
+
+                yield work, lambda made: Stepped(made[0], dict(zip(paths, made[1], strict=True)))
 
     def _overlapping(self, call: Arguments, cotangents: dict[str, Tensor], args: tuple, kwargs: dict) -> Stepped:
         """Two forward passes, and then three backward passes that add up in `.grad`: the first call's runs twice."""
         others = kwargs.pop(COTANGENTS)
         try:
             with recording(call, (args, kwargs)) as (inputs, second_inputs):
-                result = self._call(*call[0], **call[1])
-                first, second = _paired(result, cotangents), _paired(self._call(*args, **kwargs), others)
-                for (outputs, given), is_kept in ((first, True), (second, False), (first, False)):
-                    torch.autograd.backward(outputs, given, retain_graph=is_kept)
                 sources = inputs | {f"{SECOND_CALL}'s {path}": each for path, each in second_inputs.items()}
                 sources |= self._weights
+                wanted = None if self._only is None else list(sources.values())
+                backward = partial(torch.autograd.backward, inputs=wanted)
+                first = _paired(result := self._call(*call[0], **call[1]), cotangents)
+                if self._in_turn:
+                    backward(*first)
+                    for each in sources.values():
+                        each.grad = None if each.grad is None else each.grad + each.grad
+                    backward(*_paired(self._call(*args, **kwargs), others))
+                else:
+                    second = _paired(self._call(*args, **kwargs), others)
+                    for (outputs, given), is_kept in ((first, True), (second, False), (first, False)):
+                        backward(outputs, given, retain_graph=is_kept)
                 return Stepped(result, {gradient_path(name): each.grad for name, each in sources.items()})
         finally:
             kwargs[COTANGENTS] = others
             for weight in self._weights.values():
                 weight.grad = None
+
+
+def staged(call: Call, args: tuple, kwargs: dict[str, Any]) -> AbstractContextManager[Stage]:
+    """No subclass will do, as a candidate's could work while the clock stands."""
+    if type(call) is Step:
+        return call.staged(args, kwargs)
+    return nullcontext((partial(call, *args, **kwargs), _unchanged))
+
+
+def _unchanged(result: Any) -> Any:
+    return result
 
 
 def _paired(result: Any, cotangents: dict[str, Tensor]) -> tuple[list[Tensor], list[Tensor]]:

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from kopt.judge.task.run_queue import Waits
+from kopt.judge.task.step import staged
 from kopt.judge.task.values import Arguments, Inputs, results_by_path, span
 from kopt.judge.task.variation import is_continuous, overlaps
 
@@ -112,13 +113,15 @@ class Stopwatch:
                 on_result = check((args, kwargs)) if checked and check is not None else None
                 if self._ballast is not None:
                     self._ballast.sum()  # reading leaves no dirty lines for the timed call to write back
-                before = waits.read_ms()
-                wait()
-                start = clock()
-                result = call(*args, **kwargs)
-                wait()
-                ms = (clock() - start) / 1e6
-                waited_ms = max(map(operator.sub, waits.read_ms(), before), default=0.0)
+                with staged(call, args, kwargs) as (timed, finish):
+                    before = waits.read_ms()
+                    wait()
+                    start = clock()
+                    result = timed()
+                    wait()
+                    ms = (clock() - start) / 1e6
+                    waited_ms = max(map(operator.sub, waits.read_ms(), before), default=0.0)
+                result = finish(result)
                 samples.append(Sample(ms + self._layout_ms(result, plan.contiguous), min(waited_ms, ms)))
                 if on_result is not None:
                     on_result(result)
