@@ -231,3 +231,21 @@ def test_kernels_must_beat_the_best_baseline_that_a_file_may_hold(tmp_path, sett
     assert ("kernels" if task.winner.trial else task.winner.baseline) == held
     is_warned = any("--max-memory" in note for note in task.notes)
     assert is_warned == (latency_ms is None and settings["max_memory"] == "60%")
+
+
+@pytest.mark.parametrize(
+    ("latency_ms", "peak", "wins"),
+    [(0.507, 80, True), (0.51, 80, False), (0.503, 94, True), (0.507, 94, False), (0.501, 99, False)],
+)
+def test_a_leaner_trial_wins_if_its_memory_is_worth_its_time(tmp_path, latency_ms, peak, wins):
+    def judge(task, text):
+        own = stated_latency(task, text)
+        return Measurement(own, baselines_ms=BASELINES, peak_bytes=100 if own == 0.5 else peak)
+
+    async def strategy(study):
+        for number, each in enumerate((0.5, latency_ms)):
+            await study.attempt(f"given/{number}", Given(kernel(each)))
+
+    pool = workers(judge=judge, baselines_ms=BASELINES)
+    (task,) = campaign(tmp_path, strategy, pool=pool, tasks=[replace(make_task(), backward=True)]).tasks
+    assert task.winner.latency_ms == (latency_ms if wins else 0.5)

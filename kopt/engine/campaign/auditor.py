@@ -156,9 +156,9 @@ class Auditor:
             return
         if trial := lean.leaner_rival(self._store.trial(held.trial), self._store.top(MOST_RIVALS)):
             audit = self._passes().get(trial.number) or await self._audit_trial(trial, True, True)
-            if isinstance(audit, Measurement) and lean.is_leaner(audit, held.audit):
+            if isinstance(audit, Measurement) and (slowdown := lean.slowdown_allowed(audit, held.audit)):
                 rival = Winner(trial.number, trial.origin, audit.latency_ms, audit.baselines_ms, audit)
-                if _merit(rival) > max(self._par(audit.baselines_ms), _merit(held) / lean.AS_FAST):
+                if _merit(rival) > max(self._par(audit.baselines_ms), _merit(held) / slowdown):
                     await self._crown(rival)
 
     def _promise(self, trial: Trial) -> float:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from kopt.records import Measurement, Trial
 from kopt.records.memory import cap_in_bytes
 
-AS_FAST = 1.03
-_LEANER = 0.9
+_AS_FAST = 1.015  # what two timings of one code differ by. It is for a tenth less memory, and in proportion for less
+_LEANER, _BARELY_LEANER = 0.9, 0.97
 
 
 def over_cap(cap: str | None, baselines_bytes: Mapping[str, int]) -> set[str]:
@@ -18,8 +18,11 @@ def over_cap(cap: str | None, baselines_bytes: Mapping[str, int]) -> set[str]:
     return {name for name, peak in baselines_bytes.items() if peak > limit}
 
 
-def is_leaner(one: Measurement, other: Measurement) -> bool:
-    return one.peak_bytes is not None and one.peak_bytes < _LEANER * (other.peak_bytes or 0)
+def slowdown_allowed(one: Measurement, other: Measurement) -> float:
+    """How many times as long the first may take, for the memory that it saves. Zero if it saves next to none."""
+    if one.peak_bytes is None or not other.peak_bytes or (share := one.peak_bytes / other.peak_bytes) > _BARELY_LEANER:
+        return 0.0
+    return 1 + (_AS_FAST - 1) * min(1.0, (1 - share) / (1 - _LEANER))
 
 
 def leaner_rival(lead: Trial, rivals: Iterable[Trial]) -> Trial | None:
@@ -29,6 +32,6 @@ def leaner_rival(lead: Trial, rivals: Iterable[Trial]) -> Trial | None:
     peaks = [
         (figures.peak_bytes, trial.number, trial)
         for trial in rivals
-        if (figures := trial.measurement) and figures.latency_ms <= AS_FAST * own.latency_ms and is_leaner(figures, own)
+        if (figures := trial.measurement) and figures.latency_ms <= slowdown_allowed(figures, own) * own.latency_ms
     ]
     return min(peaks)[2] if peaks else None
