@@ -119,10 +119,12 @@ def assert_trains_alike(seed, tolerance=2e-5, device="cpu", in_float64=False):
     assert (kopt.stats(fast).fast_calls, kopt.stats(fast).reasons) == (len(sets), {})
 
 
-def assert_as_exact(seed, floor=3e-6, factor=2):
+def assert_as_exact(seed, floor=3e-6, factor=2, device="cpu"):
     """Against float64, no result or gradient is much worse than the original's."""
-    file, original, fast = pair_of(seed)
-    for inputs in input_sets(file):
+    file, original, fast = pair_of(seed, device)
+    with torch.device(device):
+        sets = input_sets(file)
+    for inputs in sets:
         wide = [each.double() if each.is_floating_point() else each for each in inputs]
         wanted = pytree.tree_flatten_with_path(step(copy.deepcopy(original).double(), wide)[:2])[0]
         found, usual = (pytree.tree_leaves(step(each, inputs)[:2]) for each in (fast, original))

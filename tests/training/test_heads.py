@@ -1,9 +1,14 @@
 """A head with its loss holds only a chunk of the logits, and a tied embedding adds into its gradient."""
 
+import re
+
 import pytest
 
+from kopt.records.target import target_of
+from tests.recipes.cross_compile import compiled_for
 from tests.recipes.snippets import H100
 from tests.synth.modules import task
+from tests.training import steps
 from tests.training.steps import assert_as_exact, seed_of
 
 SLOW = pytest.mark.slow
@@ -59,7 +64,26 @@ def test_a_tied_head_in_bf16_keeps_its_logits_as_powers():
     assert_as_exact(seed)
 
 
+FAR_APART = head("return F.cross_entropy((self.head(x).float() * 100).flatten(0, 1), y.flatten())", dtype="bfloat16")
+
+
 @SLOW
 def test_logits_that_lie_far_apart_are_brought_to_one_level():
-    forward = "return F.cross_entropy((self.head(x).float() * 100).flatten(0, 1), y.flatten())"
-    assert_as_exact(seed_of(head(forward, dtype="bfloat16"), ["heads"], plain=True, **H100)[0])
+    assert_as_exact(seed_of(FAR_APART, ["heads"], plain=True, **H100)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [("24", "301", "20"), ("520", "9001", "1111")], ids=["few tiles", "many"])
+def test_the_gpus_own_kernel_is_as_exact(sizes):
+    source = re.sub(r"\b(24|301|20)\b", lambda found: sizes[("24", "301", "20").index(found[0])], FAR_APART)
+    assert_as_exact(seed_of(source, ["heads"], device="cuda", plain=True)[0], device="cuda")
+
+
+@SLOW
+def test_the_kernel_with_specialised_warps_compiles_and_fits(monkeypatch):
+    graphs, lift = [], steps._plain
+    monkeypatch.setattr(steps, "_plain", lambda graph, program: graphs.append(graph) or lift(graph, program))
+    seed_of(TIED, ["heads"], answers={"head warps": "specialised"}, plain=True, **H100)
+    kernel, _ = compiled_for("sm_90", graphs[0])
+    assert kernel.shared_bytes <= target_of("sm_90").shared_bytes and kernel.usage["STACK"] == 0
+    assert kernel.instructions["SYNCS.EXCH.64"] == 2 * 4  # a barrier that is never used would lie in a tile

@@ -5,6 +5,8 @@
 """
 # mypy: allow-untyped-defs
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -159,23 +161,31 @@ def settle_powers(
     tl.store(statistics + 3 * row + 2, 0.0)
 
 
+def launch_exponentiate(
+    kernel: triton.JITFunction, knobs: dict, x: torch.Tensor, weight: torch.Tensor, powers: torch.Tensor,
+    tiles: torch.Tensor, operands: tuple, units: int,
+) -> None:  # fmt: skip
+    tall, broad, deep = (knobs[name] for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K"))
+    blocks = (x, [tall, deep]), (weight, [broad, deep]), (powers, [tall, broad])
+    described = [TensorDescriptor.from_tensor(*each) for each in blocks]
+    kernel[(min(units, ceil_div(len(x), tall) * tiles.shape[2]),)](*described, tiles, len(x), *operands, **knobs)
+
+
 def launch_head_as_powers(
-    kernel: triton.JITFunction, knobs: dict, settle_kernel: triton.JITFunction, x: torch.Tensor, weight: torch.Tensor,
-    index: torch.Tensor, cotangents: torch.Tensor, statistics: torch.Tensor, scales: torch.Tensor, gradients: tuple,
-    operands: tuple, chunks: int, units: int,
+    launch: Callable, kernel: triton.JITFunction, knobs: dict, settle_kernel: triton.JITFunction, x: torch.Tensor,
+    weight: torch.Tensor, index: torch.Tensor, cotangents: torch.Tensor, statistics: torch.Tensor, scales: torch.Tensor,
+    gradients: tuple, operands: tuple, chunks: int, units: int,
 ) -> None:  # fmt: skip
     """The gradient of `x` is left without each row's factor."""
-    tall, broad, deep = (knobs[name] for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K"))
-    parts, across = chunks_of(len(x), chunks), ceil_div(len(weight), broad)
+    parts, broad = chunks_of(len(x), chunks), knobs["BLOCK_N"]
+    across = ceil_div(len(weight), broad)
     x, weight = (each.clone() if each.data_ptr() % 16 else each for each in (x, weight))
     scaled_room = torch.empty_like(x[parts[0]])
     room, tiles = x.new_empty((len(scaled_room), len(weight))), scales.new_empty((len(scaled_room), 2, across))
     for part in parts:
         rows = x[part]
         powers, scaled = room[: len(rows)], scaled_room[: len(rows)]
-        blocks = (rows, [tall, deep]), (weight, [broad, deep]), (powers, [tall, broad])
-        described = [TensorDescriptor.from_tensor(*each) for each in blocks]
-        kernel[(min(units, ceil_div(len(rows), tall) * across),)](*described, tiles, len(rows), *operands, **knobs)
+        launch(kernel, knobs, rows, weight, powers, tiles, operands, units)
         settle_kernel[(len(rows),)](
             rows, weight, powers, tiles, index[part], cotangents[part], statistics[part], scales[part], scaled,
             *operands, broad, power_of_two(across), debug=True, sanitize_overflow=False,

@@ -21,6 +21,7 @@ from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph, value
 from kopt.synth.graph.specs import dense_spec
 from kopt.synth.kernels.head.launches import Factors
+from kopt.synth.training.rules import head_hopper_kernels
 from kopt.synth.training.rules import head_kernels as kernels
 
 _TILE_KNOBS = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_warps", "num_stages")
@@ -58,11 +59,18 @@ class ChunkedHead:
         names, given = self._results(use, wanted)
         scales = use.output(dense_spec((self.factors.head.rows,), torch.float32), "scales")
         common = {**self._common(use), "depth": self.factors.depth}
-        kernel = use.kernel(kernels.exponentiate_logits, self._tiling(), **common)
+        if self._has_specialised_warps():
+            launch = head_hopper_kernels.launch_exponentiate_on_hopper
+            knobs = Knobs([{"BLOCK_N": 256}, {"BLOCK_N": 128}])
+            kernel = use.kernel(head_hopper_kernels.exponentiate_on_hopper, knobs, **common)
+        else:
+            launch = kernels.launch_exponentiate
+            kernel = use.kernel(kernels.exponentiate_logits, self._tiling(), **common)
         summary = "Merges each row's tiles, and takes its target out of its probabilities."
         settle = use.kernel(kernels.settle_powers, None, "settle", summary, **common, BLOCK=2048)
         use.call(
             kernels.launch_head_as_powers,
+            launch=Name(launch.__name__),
             kernel=kernel,
             knobs=kernel.knobs,
             settle_kernel=settle,
@@ -72,6 +80,13 @@ class ChunkedHead:
             **given,
         )
         return self._launch(use, [*names, "scales"])
+
+    def _has_specialised_warps(self) -> bool:
+        context, options = self.context, ("specialised", "alike")
+        if context.target.matrix_instruction != "wgmma":
+            return False
+        # The CPU backend, which runs what is planned for a GPU too, has no Gluon.
+        return context.choose("head warps", options if context.device.type == "cuda" else options[::-1]) == options[0]
 
     def _results(self, use: Use, wanted: Collection[str]) -> tuple[list[str], dict[str, Any]]:
         """Their names in order, and the arguments that both launchers take."""
