@@ -8,11 +8,12 @@ from kopt.synth.codegen.derivatives import pullback
 from kopt.synth.codegen.formulas import pointwise_of
 from kopt.synth.codegen.opcodes import Op, input_at
 from kopt.synth.codegen.pointwise import operation_of
+from kopt.synth.training import planner
 from tests.recipes.recurrences import SCANS
 from tests.recipes.snippets import H100
 from tests.synth.helpers import graph_of
 from tests.synth.modules import task
-from tests.training.steps import assert_trains_alike, seed_of
+from tests.training.steps import assert_trains_alike, loaded_task, seed_of
 
 KINDS = ("the delta rule", "a normaliser", "a normalised state", "three states, kept stable", "both directions")
 
@@ -30,6 +31,15 @@ def test_programs_share_the_sums_over_channels():
     seed, _ = seed_of(SCANS["selective"].replace("20", "72"), ["scans"], plain=True, **H100)
     assert "channels=36" in seed
     assert_trains_alike(seed)
+
+
+def test_no_seed_leaves_a_long_loop_unrolled(monkeypatch):
+    monkeypatch.setattr(planner, "_LONG_LOOP", 20)
+    with loaded_task(SCANS["selective"]) as loaded:
+        [seed] = (own := planner.TrainingPlanner(loaded, "compiler")).seeds()
+    assert seed.source is None and "unrolled loop" in seed.note
+    others = own._alternatives(planner.Choice(planner.RULES), ["scans", "norms"], {})
+    assert [{"scans", "norms"} & {rule.name for rule in each.rules} for each in others] == [{"scans"}]
 
 
 CALLS = """

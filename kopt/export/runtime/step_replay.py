@@ -4,7 +4,6 @@ What the forward pass saves stays in the graphs' own memory, so a recording serv
 token in the place of the saved tensors, and the recording is free again once that is gone.
 """
 
-import collections
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from kopt.export.runtime.replay import _distinct, _is_capturing, _Pool
+from kopt.export.runtime.replay import _copy_each, _distinct, _is_capturing, _Pool, _Results
 
 _MOST_STEPS = 8  # recordings of one module. Each holds the memory of a whole step.
 
@@ -33,29 +32,23 @@ class _RecordedStep:
         self.graphs, (given, self.results, self.cotangents, self.gradients) = _Pool(device).record(work)
         if any(torch.is_tensor(each) and each.device != device for each in self.results[: computation.outputs]):
             raise RuntimeError("a result is not on the GPU")
-        self.inputs, self.outputs = [*map(_distinct, given)], self.results[: computation.outputs]
+        self.inputs = [*map(_distinct, given)]
+        self.copies = [_Results(each, (), device) for each in (self.results[: computation.outputs], self.gradients)]
         self.expanded = any(0 in each.stride() for each in given)
         self.written = [bound.weights[path] for path in computation.writes]
-        self.by_type = collections.defaultdict(list)
-        for place, gradient in enumerate(self.gradients):
-            self.by_type[gradient.dtype].append(place)
         self.token: Any = None
 
-    def forward(self, inputs: Sequence) -> list:
+    def forward(self, inputs: list) -> list:
         if inputs:
-            torch._foreach_copy_(self.inputs, [*map(_distinct, inputs)] if self.expanded else inputs)
+            _copy_each(self.inputs, [*map(_distinct, inputs)] if self.expanded else inputs)
         self.graphs[0].replay()
         torch._C._increment_version(self.written)
-        return [each.clone() if torch.is_tensor(each) else each for each in self.outputs]
+        return self.copies[0].take(())
 
-    def backward(self, cotangents: Sequence) -> list:
-        torch._foreach_copy_(self.cotangents, cotangents)
+    def backward(self, cotangents: list) -> list:
+        _copy_each(self.cotangents, cotangents)
         self.graphs[1].replay()
-        copies = [*self.gradients]
-        for places in self.by_type.values():  # one call allocates and copies many
-            for place, copy in zip(places, torch._foreach_mul([copies[at] for at in places], 1), strict=True):
-                copies[place] = copy
-        return copies
+        return self.copies[1].take(())
 
 
 class StepReplay:

@@ -11,6 +11,7 @@ from kopt.synth.inductor.kernel import Axis, Kernel, Knobs
 
 _LARGEST_GRID_SIDE = 65535  # of the second and third axes
 _LARGEST_TILE = 32768  # elements; beyond it, compiling takes minutes and the registers spill
+_SHORT_REDUCTION, _ENOUGH_PROGRAMS = 64, 128
 _SCAN_BLOCK = 256  # a split scan's workspace has room for blocks no smaller than this
 
 
@@ -19,7 +20,7 @@ def set_blocks(kernel: Kernel, device: torch.device) -> None:
     kernel.choices = {knob: _allowed(kernel, prefix, axis, device) for knob, (prefix, axis) in axes.items()}
     if device.type == "cuda":
         kernel.choices["num_warps"] = (1, 2, 4, 8, 16, 32)
-        starts = kernel.suggested
+        starts = _likeliest_first(kernel)
     else:
         starts = _for_cpu(kernel)
     kernel.knobs, *kernel.presets = distinct([nearest(kernel, start) for start in starts])
@@ -34,6 +35,15 @@ def nearest(kernel: Kernel, knobs: Knobs) -> Knobs:
 
 def distinct(settings: list[Knobs]) -> list[Knobs]:
     return [knobs for index, knobs in enumerate(settings) if knobs not in settings[:index]]
+
+
+def _likeliest_first(kernel: Kernel) -> list[Knobs]:
+    """Inductor would time its settings. The first of a short reduction gives a whole program to each result."""
+    starts, fixed = kernel.suggested, math.prod(each.fixed_block for each in kernel.axes.values())
+    if kernel.kind != "persistent_reduction" or fixed > _SHORT_REDUCTION or "XBLOCK" not in starts[0]:
+        return starts
+    filling = [each for each in starts if kernel.axes["x"].size >= _ENOUGH_PROGRAMS * each["XBLOCK"]]
+    return [max(filling, key=lambda each: each["XBLOCK"], default=starts[0]), *starts]
 
 
 def _allowed(kernel: Kernel, prefix: str, axis: Axis, device: torch.device) -> tuple[int, ...]:

@@ -25,6 +25,7 @@ class Step:
     dropout: Mapping[str, float]  # that it has, as the guard describes it
     frozen: tuple[str, ...]
     costs: tuple[float, float] = (0.0, 0.0)  # roughly, in seconds: of its launches on the host, and on the device
+    is_taped: bool = False
 
     def __post_init__(self) -> None:
         forward, backward, program = self.forward.emitter, self.backward.emitter, self.forward.emitter.program
@@ -51,6 +52,8 @@ class Step:
     def definitions(self, runtime: RuntimeNames, *, replayed: bool) -> str:
         backward, name, blocks = self.backward.emitter, self._names["backward"], []
         options: dict[str, object] = {"backward": name, "cache": None, "graphs": replayed and runtime["StepReplay"]}
+        if self.is_taped and not replayed:
+            options["launch"] = runtime["Tapes"]
         if backward.preparations:
             options["prepare_backward"] = prepare = self._names["prepare_backward"]
             lines = ["prepared = {}", *backward.preparations, "return prepared"]

@@ -42,6 +42,8 @@ _BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTE
 HALF_RECIPES = (Recipe("embeddings", embeddings.rewrite), *RECIPES)
 _SURE = ("embeddings", "matmuls")  # the compiler does far worse at these, and about as well at the others
 _MOST_SEEDS = 9
+_MOST_TAPED = 16  # launches
+_LONG_LOOP = 500  # calls
 _SEEDS_S = 120.0  # no further seed is begun after this long
 
 
@@ -82,6 +84,11 @@ class TrainingPlanner:
         except Exception as error:  # the task's own code runs here, on fake tensors, and may do anything
             if self.plan == "compiler":
                 yield Seed("compiler", None, f"The forward pass cannot be traced whole: {_first_line(error)}")
+            return
+        if self.plan == "compiler" and self._has_long_loop():
+            yield Seed(
+                "compiler", None, "Inductor alone would take minutes over the unrolled loop, as its baseline does."
+            )
             return
         has_convolutions, seen = bool(layout.convolutions(self.cases[0][0])), set[str]()
         first = Choice(channels_last=has_convolutions)
@@ -130,6 +137,14 @@ class TrainingPlanner:
                 graphs = trace_task(loaded, self.shared_turn, around=around, with_dropout=True)
                 self.cases += [(graph, rates) for graph in graphs]
 
+    def _has_long_loop(self) -> bool:
+        """Whether it has one that a rule takes."""
+        graph = self.cases[0][0]
+        if len(graph.nodes) < _LONG_LOOP:
+            return False
+        done = rewrite(graph, [each for each in RULES if each.removes_loop], replace(self.context, offered={}))
+        return len(graph.nodes) - len(done.graph.nodes) >= _LONG_LOOP
+
     def _alternatives(self, first: Choice, applied: list[str], offered: Mapping[str, Sequence[str]]) -> list[Choice]:
         answers = [(ask, answer) for ask, answers in offered.items() for answer in answers[1:]]
         others = [replace(first, answers={ask: answer}) for ask, answer in answers]
@@ -140,6 +155,7 @@ class TrainingPlanner:
         lacking = [
             replace(first, rules=_without(first.rules, name), recipes=_without(first.recipes, name))
             for name in reversed(applied)
+            if not any(each.name == name and each.removes_loop for each in first.rules)
         ]
         lacking = [replace(first, recipes=HALF_RECIPES)] * bool(first.recipes) + lacking
         in_turns = [each for pair in zip_longest(others, lacking) for each in pair if each]
@@ -152,6 +168,7 @@ class TrainingPlanner:
             made.source, (host_s, device_s) = step_source(steps), steps[0].costs
             if all(each.can_replay for each in steps) and host_s > 0.15 * device_s:
                 made.replayed, made.replay_is_likelier = step_source(steps, replayed=True), host_s > device_s
+                made.replay_is_likelier &= not steps[0].is_taped
         except Exception as error:  # AOTAutograd and Inductor fail in many ways, and the search goes on
             made.failure = error
         made.offered = context.offered
@@ -173,14 +190,17 @@ class TrainingPlanner:
             # Beside a head, recomputing what is cheap takes next to none of the time, and memory is what runs out.
             ways = sorted(SAVED, key=lambda way: way != ("costly" if "heads" in made.applied else "all"))
             halves = halves_of(joint, context.choose("saved", ways))
-            lifted, host_s, device_s = [], 0.0, 0.0
+            lifted, host_s, device_s, is_taped = [], 0.0, 0.0, context.device.type == "cuda"
             for half in (halves.forward, halves.backward):
                 lifted.append(_lift(done := rewritten(half, recipes), program))
                 launches, seconds = overhead.costs_of(done, overhead.arithmetic_s(half), lifted[-1].launches)
+                is_taped &= not any(map(overhead.is_library_call, done.nodes))
                 host_s, device_s = host_s + launches * overhead.LAUNCH_S, device_s + seconds
             forward, backward = lifted
+            # A tape holds what was saved until its end, which only a short step can afford.
+            is_taped &= host_s <= _MOST_TAPED * overhead.LAUNCH_S
             made.has_kernels |= bool(forward.kernels or backward.kernels or made.applied)
-            yield Step(halves, forward.draft, backward.draft, rates, self.frozen, (host_s, device_s))
+            yield Step(halves, forward.draft, backward.draft, rates, self.frozen, (host_s, device_s), is_taped)
 
     def _joint(self, number: int, graph: Graph, context: Context, *, keeps_masks: bool) -> Joint:
         """Seeds that differ only in their halves share it."""

@@ -6,7 +6,7 @@ from kopt.synth.recipes import Recipe
 from kopt.synth.training.rules import heads, norms, packing, scans
 
 RULES = (
-    Recipe("scans", scans.rewrite),
+    Recipe("scans", scans.rewrite, removes_loop=True),
     Recipe("heads", heads.rewrite),
     Recipe("packed_linears", packing.rewrite),
     Recipe("norms", norms.rewrite),
