@@ -4,13 +4,14 @@
     python benchmarks/training.py benchmarks/training/fp32_block.py --time-limit 120
 
 Where liger-kernel is installed, the language model's exported file is then timed beside it. That task needs
-transformers, and its judge most of an 80 GB card. `benchmarks/adamw.py` compares the losses of a whole training run.
+transformers, and about 30 GB on the GPU. `benchmarks/adamw.py` compares the losses of a whole training run.
 """
 
 import importlib.util
 import statistics
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -42,6 +43,17 @@ def print_figures(record: TaskRecord) -> None:
         peak = audit.baselines_bytes.get(name) or float("nan")
         shares = f"{ms / audit.latency_ms:.2f} | {audit.peak_bytes / peak:.0%}"
         print(f"| {name} | {ms:.4g} | {peak / 2**20:.0f} | {shares} |", flush=True)
+
+
+def follow(out: Path, is_over: threading.Event) -> set[str]:
+    """Prints each task's figures as it ends, and returns their names."""
+    shown, is_last = set(), False
+    while not is_last:
+        is_last = is_over.wait(3)
+        for record in (each for each in finished(out) if each.name not in shown):
+            shown.add(record.name)
+            print_figures(record)
+    return shown
 
 
 def beside_liger(folder: Path) -> None:
@@ -78,16 +90,16 @@ def beside_liger(folder: Path) -> None:
 def main() -> None:
     parser = parser_for(__doc__, "runs/training")
     parser.add_argument("tasks", nargs="*", type=Path, default=TASKS)
-    options, shown = parser.parse_args(), set()
+    options, is_over = parser.parse_args(), threading.Event()
     with ThreadPoolExecutor(1) as thread:
-        campaign, is_over = thread.submit(optimise, options.tasks, options.out, options, "--backward"), False
-        while not is_over:
-            is_over = bool(wait([campaign], timeout=3).done)
-            for record in (each for each in finished(options.out) if each.name not in shown):
-                shown.add(record.name)
-                print_figures(record)
+        following = thread.submit(follow, options.out, is_over)
+        try:
+            reports = optimise(options.tasks, options.out, options, "--backward")
+        finally:
+            is_over.set()
+    shown = following.result()
     print()
-    print_table(campaign.result(), lambda report: report["task"])
+    print_table(reports, lambda report: report["task"])
     if LANGUAGE_MODEL.stem in shown and options.device != "cpu" and importlib.util.find_spec("liger_kernel"):
         beside_liger(options.out / LANGUAGE_MODEL.stem)
 
