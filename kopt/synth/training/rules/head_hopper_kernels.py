@@ -1,7 +1,7 @@
 """The head's exponentials with specialised warps, in Gluon, for GPUs with `wgmma`. Results are as in `head_kernels`.
 
-One warp copies tiles of the factors, as in the matmul of `hopper_kernels`. Two teams take half of a tile's rows each, and
-do not wait for each other. Their results go out a piece at a time, which leaves room for a fourth stage.
+One warp copies tiles of the factors, as in the matmul of `hopper_kernels`. Two teams take half of a tile's rows each,
+and do not wait for each other. Their results go out a piece at a time, which leaves room for a fourth stage.
 """
 # mypy: allow-untyped-defs, disable-error-code="assignment, has-type, no-redef, var-annotated"
 
