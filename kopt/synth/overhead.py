@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 
 import torch
 from torch import fx
@@ -48,8 +49,8 @@ def ways_to_launch(graph: Graph, arithmetic_s: float, lifted_launches: int | Non
     launches, device_s = costs_of(graph, arithmetic_s, lifted_launches)
     host_s = launches * LAUNCH_S
     copies_s = 2 * _bytes(graph.output.all_input_nodes) / _BYTES_PER_S
-    if 1 < launches <= _FEW_LAUNCHES and all(map(_can_tape, calls)) and device_s < _LONG_S:
-        return [False, True]  # a tape starts soonest, and copies nothing
+    if 0 < launches <= _FEW_LAUNCHES and all(map(_can_tape, calls)) and device_s < _LONG_S:
+        return [False, True] if launches > 1 else [False]  # a tape starts soonest, and copies nothing
     if launches < 2:  # one replay and a small copy may still cost the host less than Triton's launch
         return [False, True] if launches and max(device_s, copies_s) < LAUNCH_S else [False]
     if launches > 2 and device_s < _LONG_S and 3 * copies_s < LAUNCH_S:
@@ -85,8 +86,11 @@ def arithmetic_s(graph: Graph) -> float:
 
 
 def _can_tape(call: fx.Node) -> bool:
-    """A guess: one that is wrong only changes the order of two seeds."""
-    return isinstance(call.target, Launch) and "Descriptor" not in "".join(call.target.launcher.shared)
+    """A guess, by whether its launcher makes descriptors or fills a buffer."""
+    if not isinstance(call.target, Launch):
+        return False
+    text = "".join((call.target.launcher.source, *call.target.launcher.shared))
+    return "Descriptor" not in text and not re.search(r"\btorch\.(?!empty)\w+\(|\.(new_(?!empty)\w+|\w+_)\(", text)
 
 
 def _can_replay(graph: Graph, calls: list[fx.Node]) -> bool:
