@@ -128,7 +128,7 @@ def _runner(spawn: Spawn, engine: Channel) -> None:
     def get_ready() -> Message:
         loaded = setup.load_on_device(spawn)
         setup.load_libraries(loaded.device, spawn.ops)
-        runners.append(Runner(loaded, spawn.timing_cores))
+        runners.append(Runner(loaded, spawn.timing_cores, spawn.reserve))
         listener.bind(str(Path(spawn.scratch, "socket")))
         listener.listen(1)
         return Verdict()
@@ -144,7 +144,7 @@ def _runner(spawn: Spawn, engine: Channel) -> None:
 def _sweeper(spawn: Spawn, engine: Channel) -> NoReturn:
     loaded = setup.load_on_device(spawn)
     setup.load_libraries(loaded.device, spawn.ops)
-    sweeper = Sweeper(loaded, spawn.timing_cores, engine)
+    sweeper = Sweeper(loaded, spawn.timing_cores, engine, spawn.reserve)
     while True:
         engine.send(sweeper.sweep(engine.receive(messages.Sweep)))
 
@@ -154,6 +154,7 @@ def _brief(spawn: Spawn, job: messages.Describe, engine: Channel) -> Message:
 
 
 def _seed(spawn: Spawn, job: messages.MakeSeeds, engine: Channel) -> Message:
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # its context is quicker to make, and it times nothing
     loaded = setup.load_on_device(spawn)
     lease = Lease(engine)
 

@@ -81,6 +81,22 @@ async def test_a_waiting_timing_is_not_passed_by_later_checks():
     assert order == ["timing", "check"]
 
 
+async def test_brief_checks_pass_a_waiting_timing_only_while_a_slow_check_holds_it_up():
+    lease, order = DeviceLease(latecomers_s=0), []
+
+    async def take(name, hold):
+        await lease.change(name, hold, is_brief=True)
+        order.append(name)
+
+    await lease.change("slow", "shared")
+    async with anyio.create_task_group() as group:
+        steps = [("audit", "exclusive"), ("early", "shared"), "slow", ("late", "shared"), "early", "audit"]
+        for step in steps:
+            lease.release(step) if isinstance(step, str) else group.start_soon(take, *step)
+            await anyio.wait_all_tasks_blocked()
+    assert order == ["early", "audit", "late"]
+
+
 async def test_checks_may_join_for_longer_while_they_outnumber_the_waiting_timings(monkeypatch):
     lease, order, began = DeviceLease(latecomers_s=100), [], anyio.current_time()
 

@@ -51,6 +51,7 @@ class Spawn(Message, frozen=True):
     hidden: tuple[str, ...] = ()  # what candidate code must not see
     task: Task | None = None
     ops: tuple[str, ...] = ()  # the torch functions of the reference, so that a runner can load their libraries
+    reserve: int = 0  # bytes of GPU memory that a runner or a sweeper takes at once, and keeps
 
 
 class Started(Message, frozen=True):
@@ -94,6 +95,7 @@ class Prepare(Message, frozen=True):
     left_out: tuple[str, ...] = ()  # the risks that earlier referees of this task died of
     attention: dict[str, str] | None = None  # the baselines' backends, where an earlier referee has chosen them
     is_successor: bool = False  # an earlier referee has described the task, for the guard and for prompts
+    reserve: int = 0  # as in `Spawn`
 
 
 class TimeBaselines(Message, frozen=True):

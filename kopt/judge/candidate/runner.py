@@ -23,6 +23,7 @@ from kopt.judge.task import dropout, loading, memory, state
 from kopt.judge.task.autotuning import untuned
 from kopt.judge.task.compiling import report_compiles
 from kopt.judge.task.loading import Rejection
+from kopt.judge.task.reserve import Reserve
 from kopt.judge.task.shared_buffer import SharedBuffer
 from kopt.judge.task.step import as_judged
 from kopt.judge.task.stopwatch import Round, Stopwatch
@@ -51,9 +52,10 @@ _LONG_KERNELS_MS = 10.0
 class Runner:
     _start_state: dict[str, Tensor]
 
-    def __init__(self, loaded: LoadedTask, timing_cores: Sequence[int]) -> None:
+    def __init__(self, loaded: LoadedTask, timing_cores: Sequence[int], reserve: int = 0) -> None:
         self._loaded = loaded
         self._device = loaded.device
+        self._reserve = Reserve(loaded.device, reserve)
         self._stopwatch = Stopwatch(loaded.device, timing_cores)
         self._watcher = Watcher()
         report_compiles(lambda active: self._tell(Compiling(active)))
@@ -139,7 +141,7 @@ class Runner:
         loading.drop_candidates()
         gc.collect()
         if free_memory:
-            torch.cuda.empty_cache()
+            self._reserve.release()
 
     def load(self, source: str | None, dropout_seed: int | None = None) -> Answer:
         is_again, self._model, self._loading = type(self._model) is not nn.Module, nn.Module(), None

@@ -25,6 +25,7 @@ from kopt.judge.candidate.launches import Watcher
 from kopt.judge.task import loading, state
 from kopt.judge.task.compiling import report_compiles
 from kopt.judge.task.loading import Rejection
+from kopt.judge.task.reserve import Reserve
 from kopt.judge.task.step import COTANGENTS, as_judged, cotangents_for
 from kopt.judge.task.stopwatch import Round, Stir, Stopwatch, stir
 from kopt.judge.task.tasks import LoadedTask
@@ -52,9 +53,10 @@ class _Variant:
 
 
 class Sweeper:
-    def __init__(self, loaded: LoadedTask, timing_cores: Sequence[int], engine: Channel) -> None:
+    def __init__(self, loaded: LoadedTask, timing_cores: Sequence[int], engine: Channel, reserve: int = 0) -> None:
         self._loaded, self._device = loaded, loaded.device
         self._engine, self._lease = engine, Lease(engine, timing_cores)
+        self._reserve = Reserve(loaded.device, reserve)
         self._stopwatch = Stopwatch(loaded.device, timing_cores)
         self._watcher, self._clock = Watcher(), KernelClock(loaded.device)
         self._limit_s = 0.0
@@ -70,7 +72,7 @@ class Sweeper:
         loading.drop_candidates()
         gc.collect()
         if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > _FREE_MEMORY_ABOVE:
-            torch.cuda.empty_cache()
+            self._reserve.release()
         return Swept(tuple(outcomes))
 
     def _sweep(self, job: Sweep) -> list[Reading | Failure]:

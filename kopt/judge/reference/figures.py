@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from kopt.judge.reference import coverage
@@ -13,6 +13,7 @@ from kopt.records import Measurement, PointTiming, Workload, geometric_mean
 
 # Handing a part of the ranges to a baseline costs its compile time and its memory, so a near tie stays as it is.
 _CLEAR_LOSS = 0.97
+_USUAL_DRIFT = 1.015  # from a quiet timing's best turn to its median
 
 
 def medians(timings: Timings) -> dict[str, float]:
@@ -35,7 +36,17 @@ def of_trial(measurement: Measurement, state: TaskState, timings: Sequence[Timin
         rivals = [
             {anchor: medians(each).get(anchor) or first[anchor]} for each, first in zip(timings, known, strict=True)
         ]
-    return _with_points(measurement, state.oracle.loaded.workload, timings, rivals)
+    typical = _undisturbed_ms if state.kind == "cuda" else _median_ms
+    return _with_points(measurement, state.oracle.loaded.workload, timings, rivals, typical)
+
+
+def _median_ms(timings: Timings) -> float:
+    return timings.median(CANDIDATE)
+
+
+def _undisturbed_ms(timings: Timings) -> float:
+    """Compilers next door can slow a short call's host code for several turns. An audit takes the plain median."""
+    return min(timings.median(CANDIDATE), _USUAL_DRIFT * timings.quietest(CANDIDATE))
 
 
 def of_audit(
@@ -61,10 +72,14 @@ def of_audit(
 
 
 def _with_points(
-    measurement: Measurement, workload: Workload, timings: Sequence[Timings], rivals: Sequence[dict[str, float]]
+    measurement: Measurement,
+    workload: Workload,
+    timings: Sequence[Timings],
+    rivals: Sequence[dict[str, float]],
+    typical: Callable[[Timings], float] = _median_ms,
 ) -> Measurement:
     points = tuple(
-        PointTiming(point.sizes, workload.shapes_at(point.sizes), each.median(CANDIDATE), times, point.weight)
+        PointTiming(point.sizes, workload.shapes_at(point.sizes), typical(each), times, point.weight)
         for point, each, times in zip(workload.points, timings, rivals, strict=True)
     )
     return replace(

@@ -42,6 +42,7 @@ from kopt.judge.task import autotuning, setup
 from kopt.judge.task.compiling import give_way_while_compiling
 from kopt.judge.task.dropout import FunctionalDropout
 from kopt.judge.task.loading import Rejection
+from kopt.judge.task.reserve import reserve
 from kopt.judge.task.shared_buffer import SharedBuffer
 from kopt.judge.task.step import forward_only, is_gradient
 from kopt.judge.task.stopwatch import Stopwatch
@@ -50,7 +51,7 @@ from kopt.records import Reason, Task, TaskInfo
 
 _LIBC = ctypes.CDLL(None)
 _FREE_MEMORY_ABOVE = 2**26
-_SPARE_SHARE = 0.01
+_SPARE_SHARE = 0.015
 _TRY_SHAPE_LIMIT_S = 20.0
 # After these the runner is as sound as before, and may serve another variant.
 _HARMLESS = (Reason.COMPILE_ERROR, Reason.UNSUPPORTED, Reason.WRONG_SHAPE, Reason.WRONG_VALUES)
@@ -72,6 +73,7 @@ class Referee:
         loaded = setup.load_on_device(self._spawn)
         device = loaded.device
         setup.load_libraries(device, ("conv", "matmul") if self._task.kind == "module" else ("matmul",))
+        reserve(device, job.reserve)
         if self._task.kind == "operator":
             give_way_while_compiling(self._lease)
         self._lease.change("shared")
@@ -94,6 +96,8 @@ class Referee:
         if not job.is_successor:
             info = with_conditions(info, oracle.instance(oracle.weights), cases.timed, state.on_host)
             info = with_training_conditions(info, oracle, cases.timed)
+        elif job.reserve:
+            extras.varied(cases, audit=False)  # now, while the first referee judges the trials
         self._buffer = SharedBuffer.create(device, 2 * info.bytes_moved + 64 * len(info.state))
         self._operator_sizes = extras.secret_sizes() if self._task.kind == "operator" else []
         tries = (shapes.COUNT + len(self._operator_sizes)) * (self._task.kind == "operator")
@@ -205,7 +209,7 @@ class Referee:
                 runner.ask(commands.Forget(self._needs_room))
             except Rejection:
                 verdict = Verdict(verdict.failure, verdict.measurement)
-        if job.thorough or not self._keeps_little:
+        if job.audit or not self._keeps_little:
             self._tidy()
         return verdict
 

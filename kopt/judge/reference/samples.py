@@ -51,6 +51,10 @@ class Timings:
     def median(self, side: str) -> float:
         return statistics.median(_without_outliers(self.samples(side)))
 
+    def quietest(self, side: str) -> float:
+        """The median of its best turn."""
+        return min(map(statistics.median, self._usable_turns(side)))
+
     def spread(self, side: str) -> float:
         low, high = _quartiles(_without_outliers(self.samples(side)))
         return (high - low) / self.median(side)

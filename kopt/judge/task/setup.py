@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
@@ -77,7 +78,10 @@ def open_device(spawn: Spawn) -> torch.device:
     if spawn.device.kind != "cuda":
         return torch.device("cpu")
     try:
-        torch.cuda.init()
+        # Starting NVML only to count the devices takes several more turns at the driver's lock.
+        with mock.patch.object(torch.cuda, "_device_count_nvml", lambda: -1, create=True):
+            torch.cuda.init()
+            torch.cuda.device_count()  # which is remembered from now on
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"torch cannot use cuda:{spawn.device.index}: {error}. See `kopt doctor`") from None
     return torch.device("cuda", 0)
@@ -89,6 +93,7 @@ def load_libraries(device: torch.device, ops: Collection[str]) -> None:
         return
     triton.runtime.driver.active.get_current_target()
     tiny = torch.ones(1, 8, 8, 8, device=device)
+    getattr(triton.compiler.compiler, "max_shared_mem", int)(device.index)  # it asks the driver once
     if any(op in ("linear", "matmul", "mm", "bmm", "addmm", "einsum", "multi_head_attention_forward") for op in ops):
         functional.linear(tiny, tiny[0, 0], tiny[0, 0, 0])
     if any(op.startswith("conv") for op in ops):

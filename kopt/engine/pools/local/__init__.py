@@ -7,9 +7,10 @@ runners; compilers fill the kernel cache ahead of them; seeders make compiler se
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 from kopt.config.settings import Settings
+from kopt.engine.pools.local.courtesy import keeping_to
 from kopt.engine.pools.local.device_judge import answer_of
 from kopt.engine.pools.local.pool import LocalWorkers
 from kopt.engine.pools.local.processes import ForkServer
@@ -30,9 +31,11 @@ async def open_local_workers(
     devices = discover(settings.device, settings.threads, warnings.append)
     fork_server = ForkServer()
     try:
-        yield LocalWorkers(
+        pool = LocalWorkers(
             settings, devices, fork_server, warnings, lazy_baselines=lazy_baselines, goes_ahead=goes_ahead
         )
+        with keeping_to(pool.compile_cores) if devices[0].kind == "cuda" else nullcontext():
+            yield pool
     finally:
         await fork_server.close()
 

@@ -95,7 +95,8 @@ class DeviceJudge:
     async def prepare(self) -> Prepared:
         """Check the task, and draw its cases."""
         try:
-            job = messages.Prepare(self._left_out, self._attention, self._is_successor)
+            reserve = self._spawner.reserve_for(self.placement, self.footprint, self.footprint.preparing)
+            job = messages.Prepare(self._left_out, self._attention, self._is_successor, reserve)
             self._prepared = prepared = await self._ask_with_room(job, self.footprint.preparing)
         except _RiskLeftOut:
             return await self.prepare()
@@ -278,15 +279,24 @@ class DeviceJudge:
             self.fill_spares()
         return await spare
 
+    async def wait_for_a_spare(self) -> None:
+        if self._spares:
+            await asyncio.wait([self._spares[0]])
+
     def fill_spares(self) -> None:
         """A CUDA context takes longer to make than a small candidate takes to judge, so some are made ahead."""
         while len(self._spares) < self._spares_wanted() and not self._closed:
             self._spares.append(self._fork_server.in_background(self._start_runner()))
 
     async def _start_runner(self, role: Role = "runner") -> Worker:
+        async with self.placement.starting():
+            return await self._started_runner(role)
+
+    async def _started_runner(self, role: Role) -> Worker:
         ops = tuple(self._prepared.info.ops) if self._prepared else ()
+        reserve = self._spawner.reserve_for(self.placement, self.footprint, self.footprint.judging)
         began = anyio.current_time()
-        runner = await self._spawner.spawn(role, self.placement, ops=ops)
+        runner = await self._spawner.spawn(role, self.placement, ops=ops, reserve=reserve)
         try:
             with anyio.move_on_after(_START_LIMIT_S):
                 answer_of(await runner.receive())

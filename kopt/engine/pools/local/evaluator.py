@@ -235,7 +235,10 @@ class LocalEvaluator:
 
     async def compile(self, candidate: Candidate) -> Failure | None:
         ahead = self._compiled_ahead.pop(candidate.source, None)
-        return await (self._compile(candidate.source) if ahead is None else ahead)
+        failure = await (self._compile(candidate.source) if ahead is None else ahead)
+        if failure is None and self._passed and self.info.device.kind == "cuda":
+            await self._judges[0].wait_for_a_spare()  # or it would wait in the referee's line, ahead of knob variants
+        return failure
 
     async def _compile(self, source: str) -> Failure | None:
         await self._is_prepared.wait()

@@ -22,10 +22,10 @@ class DeviceLease:
     """One timing at a time has the device to itself; checks share it with each other.
 
     The two kinds take turns in batches, so that neither starves. Most of a check is the host's work, which can go on
-    for seconds between two chances to give way. So once the checks have had their share, of up to twice
+    for seconds between two chances to give way. So once the checks have had their share, of up to
     `latecomers_s`, timings that may preempt them go ahead, while `pause` holds them still. Any other timing waits until
     they have all asked again or left, and more checks may join meanwhile: for `latecomers_s`, or longer while they
-    outnumber the timings.
+    outnumber the timings. Brief checks may join for as long as it has a slow one to wait for.
     `on_exclusive` hears of each timing's owner as it starts, and of None as it ends.
     """
 
@@ -42,6 +42,7 @@ class DeviceLease:
         self._holders: dict[object, Hold] = {}
         self._waiting: dict[object, Hold] = {}
         self._preempting: set[object] = set()
+        self._brief: set[object] = set()
         self._paused: list[object] = []
         self._batch: deque[object] = deque()  # timings that go before any waiting check
         self._checks_went_last = False
@@ -49,11 +50,13 @@ class DeviceLease:
         self._busy_s = 0.0
         self._busy_since: float | None = None
 
-    async def change(self, owner: object, hold: Hold, *, preempts: bool = False) -> bool:
+    async def change(self, owner: object, hold: Hold, *, preempts: bool = False, is_brief: bool = False) -> bool:
         """Whether checks were paused for it. What they had queued on the device may still be running."""
         self.release(owner, hand_on=False)
         if hold != "none":
             self._waiting[owner] = hold
+        if is_brief and hold == "shared":
+            self._brief.add(owner)
         if preempts and hold == "exclusive":
             self._preempting.add(owner)
         self._hand_on()
@@ -71,6 +74,7 @@ class DeviceLease:
     def release(self, owner: object, *, hand_on: bool = True) -> None:
         self._waiting.pop(owner, None)
         self._preempting.discard(owner)
+        self._brief.discard(owner)
         if owner in self._batch:
             self._batch.remove(owner)
         if owner in self._paused:  # it had spoken just before
@@ -111,13 +115,15 @@ class DeviceLease:
         if self._preempting.issuperset(timings):
             return checks
         patience = _PATIENCE_OF_A_MINORITY if len(timings) < len(self._holders) else 1
-        return checks if anyio.current_time() - self._batch_began < patience * self._latecomers_s else []
+        if anyio.current_time() - self._batch_began < patience * self._latecomers_s:
+            return checks
+        return [] if self._brief.issuperset(self._holders) else [owner for owner in checks if owner in self._brief]
 
     def _resume_checks(self) -> None:
         for owner in self._paused:
             self._pause(owner, False)
         earned_s = _CHECKING_PER_TIMING * (anyio.current_time() - self._paused_at)
-        self._checks_share_s = min(earned_s, 2 * self._latecomers_s)
+        self._checks_share_s = min(earned_s, self._latecomers_s)
         self._paused, self._checks_began, self._checks_went_last = [], anyio.current_time(), True
 
     def _grant(self, owners: list[object]) -> None:

@@ -8,9 +8,9 @@ import os
 import shutil
 import signal
 from collections import defaultdict
-from collections.abc import Callable, Coroutine
-from contextlib import AsyncExitStack, ExitStack, suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,6 +33,7 @@ from kopt.records import Device, Failure, Seed, Task
 
 T = TypeVar("T")
 
+_STARTS_AT_ONCE, _LONGEST_TURN_S = 2, 1.5
 _TRIM_EVERY = 250  # workers
 _PHASES: dict[type, str] = {
     messages.Preload: "importing the task's libraries",
@@ -53,6 +54,18 @@ class Placement:
     timing_cores: tuple[int, ...]
     lease: DeviceLease
     memory: DeviceMemory
+    _starts: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_STARTS_AT_ONCE))
+
+    @asynccontextmanager
+    async def starting(self) -> AsyncIterator[None]:
+        """A GPU's driver makes one context at a time, and each that queues there delays all other calls to it."""
+        with ExitStack() as turn:
+            if self.device.kind == "cuda":
+                await self._starts.acquire()
+                turn.callback(self._starts.release)
+                # A start that is slow for reasons of its own, such as its task's imports, keeps no other waiting.
+                turn.callback(asyncio.get_running_loop().call_later(_LONGEST_TURN_S, turn.close).cancel)
+            yield
 
 
 class WorkerGone(WorkerFault):
@@ -141,7 +154,9 @@ class Worker:
                         await borrowed.aclose()
                     elif memory and hold == "none":
                         await borrowed.enter_async_context(self.placement.memory.borrow(memory))
-                    is_contested = await self.placement.lease.change(self, message.hold, preempts=_may_preempt(job))
+                    is_contested = await self.placement.lease.change(
+                        self, message.hold, preempts=_may_preempt(job), is_brief=_is_a_variant(job)
+                    )
                     hold = message.hold
                     self.send(messages.Granted(is_contested))
                 elif isinstance(message, messages.Compiling) and not self.compiling:
@@ -205,6 +220,10 @@ def _may_preempt(job: Message) -> bool:
     return isinstance(job, messages.Sweep | messages.TimeBaselines) or (
         isinstance(job, messages.Judge) and not job.audit
     )
+
+
+def _is_a_variant(job: Message) -> bool:
+    return isinstance(job, messages.Judge) and not job.thorough
 
 
 def _details_of(job: Message, answer: Any) -> dict[str, Any]:
@@ -284,9 +303,10 @@ class ForkServer:
         task: Task | None,
         ops: tuple[str, ...] = (),
         server: Worker | None = None,
+        reserve: int = 0,
     ) -> Worker:
         """From a task's own fork `server`, if it has one that is still there."""
-        spawn = self.describe(role, placement, cores, task, ops)
+        spawn = msgspec.structs.replace(self.describe(role, placement, cores, task, ops), reserve=reserve)
         socket = Path(server.address.socket) if server and server.is_alive else self.scratch.socket
         worker = await _fork(self._parent, socket, spawn, placement)
         worker.task_name = task.name if task else ""

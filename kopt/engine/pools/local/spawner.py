@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from kopt.engine.log import log
 from kopt.engine.pools.local.processes import ForkServer, Placement, Worker, WorkerGone, WorkerKilled
 from kopt.errors import WorkerFault
-from kopt.hw.worker.messages import Preload, Role
+from kopt.hw.worker.messages import Footprint, Preload, Role
 from kopt.records import Task
 from kopt.source.libraries import library_names
 
 _IMPORT_LIMIT_S = 300.0
 _ALWAYS_AT_HAND = {"torch", "triton", "numpy", "kopt", *sys.stdlib_module_names}
 _MOST_SHARED = 4
+_SMALL_TASK, _MOST_RESERVED = 0.04, 0.012  # of a device's memory
 
 
 class SharedImports:
@@ -53,6 +54,13 @@ class Spawner:
         if libraries.names:
             self._wanted.append(libraries)
 
+    def reserve_for(self, placement: Placement, footprint: Footprint, wanted: int) -> int:
+        """Only a small module's workers keep memory, and not where its use is measured."""
+        device, task = placement.device, self.task
+        is_small = device.kind == "cuda" and footprint.judging < _SMALL_TASK * placement.memory.capacity
+        is_plain = task.kind == "module" and not task.backward and task.max_memory is None
+        return min(wanted, int(_MOST_RESERVED * placement.memory.capacity)) if is_small and is_plain else 0
+
     def take_idle_compiler(self) -> Worker | None:
         while self.idle_compilers:
             if (worker := self.idle_compilers.pop()).is_alive and worker.scratch.exists():
@@ -61,10 +69,10 @@ class Spawner:
         return None
 
     async def spawn(
-        self, role: Role, placement: Placement, cores: tuple[int, ...] = (), ops: tuple[str, ...] = ()
+        self, role: Role, placement: Placement, cores: tuple[int, ...] = (), ops: tuple[str, ...] = (), reserve: int = 0
     ) -> Worker:
         server = await self.server(placement)
-        return await self.fork_server.spawn(role, placement, cores or placement.cores, self.task, ops, server)
+        return await self.fork_server.spawn(role, placement, cores or placement.cores, self.task, ops, server, reserve)
 
     async def server(self, placement: Placement) -> Worker | None:
         if self._is_closed:

@@ -15,6 +15,7 @@ from kopt.records import Failure, Reason, TaskInfo
 from kopt.records.sweep import Reading
 
 _VARIANTS_A_WORKER = 400  # each leaves loaded kernels behind
+_WEIGHTS_A_SWEEP = 8
 _SHARE_OF_MEMORY = 0.1  # for the variants of one sweep; more of them take several holds
 
 
@@ -73,7 +74,10 @@ class Sweeping:
     async def _ready_worker(self) -> Worker:
         if self._worker is None or not self._worker.is_alive or self._variants > _VARIANTS_A_WORKER:
             self.close()
-            self._worker = await self._spawner.spawn("sweeper", self._placement, ops=tuple(self._info.ops))
+            footprint, ops = self._footprint, tuple(self._info.ops)
+            wanted = footprint.judging + _WEIGHTS_A_SWEEP * footprint.weights
+            reserve = self._spawner.reserve_for(self._placement, footprint, wanted)
+            self._worker = await self._spawner.spawn("sweeper", self._placement, ops=ops, reserve=reserve)
             self._variants = 0
         elif not self._spawner.fork_server.is_pausing:
             self._worker.signal(signal.SIGCONT)

@@ -12,6 +12,7 @@ from kopt.engine.interfaces import SearchOver
 from kopt.engine.search.strategies.frames import try_recalled_regions
 from kopt.engine.search.strategies.repair import shrunk
 from kopt.engine.search.strategies.session import Session
+from kopt.engine.search.strategies.sweeps import is_thrifty
 from kopt.engine.waiting import Changes
 from kopt.records import Seed
 from kopt.records.trial import TRAILING
@@ -20,6 +21,8 @@ Lane = Literal["first", "later", "trailing"]
 
 _MOST_AT_ONCE = 4  # in one lane
 _CORES_A_LATER_SEED = 3
+# On a crowded GPU, a new source keeps its task's referee from a dozen knob trials, and slows every other task's.
+_UNLIKELY_SEED_GAP_S = 12.0
 
 
 class SeedQueue:
@@ -89,6 +92,9 @@ class SeedQueue:
 
     async def _judge(self, lane: Lane, seed: Seed) -> None:
         session, key = self._session, f"seed/{seed.origin}"
+        is_crowded = session.study.compile_cores < _CORES_A_LATER_SEED and not is_thrifty(session)
+        if lane == "trailing" and seed.rank > 1 and is_crowded:
+            await anyio.sleep(_UNLIKELY_SEED_GAP_S)
         trial = await session.attempt_seed(key, seed)
         trial = trial and await shrunk(session, key, trial)
         if trial is not None and trial.measurement is not None:

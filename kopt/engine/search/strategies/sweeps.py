@@ -10,6 +10,7 @@ from kopt.engine.search.tuning import Tuner
 from kopt.engine.search.tuning.unit import Unit
 
 _COMPILES = range(4, 17)  # of one sweep
+_LEAST_ON_A_GPU = 7  # where loading the variants takes as long as several compiles
 _COMPILES_A_CORE = 1.5
 _CORES_FOR_A_THIRD = 8
 # On a GPU a trial costs a tenth of a compile, and sees how kernels overlap, which no sweep does.
@@ -33,7 +34,7 @@ async def sweep(session: Session, tuner: Tuner) -> bool:
     study = session.study
     rng = random.Random(f"{study.settings.seed}/{tuner.space.structure}/{tuner.started}")
     compiles = _COMPILES_A_CORE * study.compile_cores * (1 if study.settings.trials is None else 2)
-    compiles = min(max(compiles, _COMPILES[0]), _COMPILES[-1])
+    compiles = min(max(compiles, _COMPILES[0] if is_thrifty(session) else _LEAST_ON_A_GPU), _COMPILES[-1])
     if not (variants := tuner.plan(rng, compiles)):
         return False
     session.sweeping.append(tuner)

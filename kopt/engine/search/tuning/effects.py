@@ -57,7 +57,7 @@ def _prior(unit: Unit, setting: Values, latency_ms: float) -> tuple[float, float
     share = min(1.0, unit.cost / latency_ms)
     if setting not in unit.costs:
         return 0.0, _UNSWEPT_ERROR * share
-    return math.log1p(share * (unit.costs[setting] / unit.cost - 1)), _SWEEP_ERROR * share
+    return math.log1p(share * (unit.costs[setting] / unit.cost - 1)), _SWEEP_ERROR * share + _LEAST_NOISE
 
 
 def _posterior(

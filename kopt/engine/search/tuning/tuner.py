@@ -28,6 +28,7 @@ _MOST_VARIANTS = 6  # of one sweep
 _PLAIN_COMPILE = 1 / 3  # what a kernel with no dot costs to compile, against one that has
 _WORTH_A_TRIAL = 0.003  # of the latency
 _WORTH_A_VARIANT = 0.05  # of the time at one point of the workload
+_SMALL_LOSS = 0.015  # of the latency. A short kernel may be far behind in a sweep, and hidden in the whole call
 _WORTH_TUNING = 0.01  # of the latency
 _FAILED_SWEEPS = 2  # in a row, after which trials take their place
 _CAREFUL_TRIALS = 64  # then, with no sweeps, settings are guessed
@@ -284,8 +285,13 @@ class Tuner:
 
     def combine(self, rng: random.Random, seen: Seen, *, is_choosy: bool) -> Proposal | None:
         """Settings that sweeps have timed, in a combination that may be the best in a whole call."""
+
+        def near(unit: Unit, nearness: float | None) -> list[Values]:
+            affordable = unit.near_best(1 + _SMALL_LOSS * self.latency_ms / unit.cost)
+            return max(unit.near_best(nearness), affordable, key=len)
+
         for nearness, boldness in [(None, _CHOOSY)] + [(math.inf, _RECKLESS)] * (not is_choosy):
-            options = {unit: [unit.best, *unit.near_best(nearness)] for unit in self.units if unit.best in unit.costs}
+            options = {unit: [unit.best, *near(unit, nearness)] for unit in self.units if unit.best in unit.costs}
             if any(len(settings) > 1 for settings in options.values()):
                 draws = {
                     tuple(each.values()): each for each in self._effects.draws(options, self.latency_ms, rng, boldness)
