@@ -99,4 +99,5 @@ def main() -> NoReturn:
     # Threads parse and export large sources, while workers wait for the event loop to hand them the device.
     sys.setswitchinterval(0.001)
     gc.set_threshold(20_000)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the tuner's matrices are small, and idle threads would spin
     sys.exit(execute(sys.argv[1:]))

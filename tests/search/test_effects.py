@@ -28,4 +28,5 @@ def test_a_runner_up_that_is_better_in_the_whole_call_is_found_through_noise_and
         [values] = draws(1, 1.5)
         true_ms = sum(kernel.costs[kernel.within(values)] for kernel in kernels) - 0.025 * (values[2] == 2)
         effects.observe(values, Measurement(true_ms * rng.gauss(1, 0.008) * (3 if number % 10 == 9 else 1)))
-    assert Counter(draws(50, 1.0)).most_common(1)[0][0] == (0, 0, 2, 0)
+    chosen = Counter(place for values in draws(50, 1.0) for place, setting in enumerate(values) if setting == 2)
+    assert chosen.pop(2) > 45 and max(chosen.values(), default=0) < 15

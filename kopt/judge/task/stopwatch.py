@@ -147,18 +147,17 @@ class Stopwatch:
     @contextmanager
     def keeping_close(self, runner: int) -> Iterator[None]:
         """Keep this process and a runner on the timing cores between turns too, where they wake at once."""
-        usual_cores = os.sched_getaffinity(0)
-
-        def move(cores: Collection[int]) -> None:
-            for process in (0, runner):
-                with suppress(OSError):  # the runner may have crashed
-                    os.sched_setaffinity(process, cores)
-
-        move(self._cores)
+        usual_cores = {}
+        for process in (0, runner):
+            with suppress(OSError):  # the runner may have crashed
+                usual_cores[process] = os.sched_getaffinity(process)
+                os.sched_setaffinity(process, self._cores)
         try:
             yield
         finally:
-            move(usual_cores)
+            for process, cores in usual_cores.items():
+                with suppress(OSError):
+                    os.sched_setaffinity(process, cores)
 
     def _pin(self, cores_of: Callable[[int], Collection[int]]) -> list[int]:
         """Two OpenMP threads that the scheduler leaves on one core wait a time slice for each other. Returns them."""

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 
 from kopt.config.settings import Settings
-from kopt.engine.pools.local.courtesy import keeping_to
+from kopt.engine.pools.local.affinity import keeping_to
 from kopt.engine.pools.local.device_judge import answer_of
 from kopt.engine.pools.local.pool import LocalWorkers
 from kopt.engine.pools.local.processes import ForkServer

@@ -65,11 +65,11 @@ def _posterior(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean, and a square root of the covariance. A timing that was disturbed counts for little."""
     scaled, surprises = design * deviations, logs - design @ prior
-    weights = np.full(len(logs), _USUAL_NOISE**-2)
-    for _ in range(3):
+    errors = np.abs(surprises - np.median(surprises)) if len(logs) else surprises
+    for _ in range(4):
+        noise = max(_LEAST_NOISE, 2 * float(np.median(errors))) if len(logs) >= _TRIALS_TO_TELL_NOISE else _USUAL_NOISE
+        weights = 1 / (noise**2 + errors**2 / 2)
         precision = np.eye(len(prior)) + scaled.T @ (scaled * weights[:, None])
         mean = np.linalg.solve(precision, scaled.T @ (weights * surprises))
         errors = np.abs(surprises - scaled @ mean)
-        noise = max(_LEAST_NOISE, 2 * float(np.median(errors))) if len(logs) >= _TRIALS_TO_TELL_NOISE else _USUAL_NOISE
-        weights = 1 / (noise**2 + errors**2 / 2)
     return prior + deviations * mean, deviations[:, None] * np.linalg.inv(np.linalg.cholesky(precision)).T
