@@ -26,7 +26,7 @@ from kopt.judge.task.values import Inputs, result_leaves, synchronize
 
 ATTENTION_BACKENDS = {"cuda": ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"), "cpu": ("MATH",)}
 
-_MANY_CALLS = 200  # and so enough kernels to repay a pool of compilers
+_MANY_CALLS = 24  # and so enough kernels to repay a pool of compilers
 _GRAPHS = "CUDA graphs"
 _MATMULS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "multi_head_attention_forward")
 # A baseline is held to the reference only loosely: this is to notice a broken one, never to weaken a rival.
