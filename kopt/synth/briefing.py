@@ -27,6 +27,7 @@ from kopt.synth.regions.frame import Frame
 from kopt.synth.tracing import trace_task
 
 _QUEUE_CYCLES = 4_000_000  # the GPU spins for about 2 ms, while the host queues a region's calls behind it
+_TIMED_CALLS, _TIMING_S = 5, 1.0  # a region that one stall made the hottest would leave the others unasked for
 
 
 def brief(loaded: LoadedTask, job: Describe, lease: Lease) -> Briefing:
@@ -69,14 +70,18 @@ def _regions(loaded: LoadedTask, frame: Frame, lease: Lease) -> tuple[HotRegion,
         for _ in range(2):  # the first may build a cache, and run the original
             args, kwargs = loaded.inputs(0)
             model(*args, **kwargs)
-        args, kwargs = loaded.inputs(0)
         synchronize(loaded.device)
     functions = vars(sys.modules[CANDIDATE_MODULE])
     for kind in frame.kinds:
         functions[kind.name] = _timed(functions[kind.name], spans[kind.name], loaded.device)
     with lease.holding("exclusive"):
-        model(*args, **kwargs)
-        synchronize(loaded.device)
+        deadline = time.monotonic() + _TIMING_S
+        for _ in range(_TIMED_CALLS):
+            args, kwargs = loaded.inputs(0)
+            model(*args, **kwargs)
+            synchronize(loaded.device)
+            if time.monotonic() > deadline:
+                break
     times = {
         kind.name: len(kind.pieces) * min((span() for span in spans[kind.name]), default=1.0) for kind in frame.kinds
     }

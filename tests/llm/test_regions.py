@@ -358,7 +358,7 @@ def test_real_workers_describe_cut_and_splice(tmp_path, monkeypatch, capsys):
         (box / f"layered.region.region_{name}.2.reply.md").write_text("{}")
     (box / "layered.region.region.1.reply.md").write_text("{}")  # under load, the mask may seem worth asking for
     asking = ["--model=mailbox/box", "--proposer=llm", "--strategy=regions", "--time-limit=0", "--concurrency=2"]
-    once = ["--set=search.patience=1", "--set=search.repairs=0", "--set=max_autotune=false"]
+    once = ["--set=search.patience=1", "--set=search.repairs=0", "--set=max_autotune=false", "--set=threads=1"]
     assert execute(["run", "layered.py", "--out=out", "--json", "--device=cpu", *asking, *once]) == 0
     capsys.readouterr()
     report = json.loads((tmp_path / "out/layered/optimization_report.json").read_text())
