@@ -16,6 +16,13 @@ def scale(x, out, size, factor, BLOCK: tl.constexpr = 16):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + at, tl.load(x + at, at < size) * factor, at < size)
 
+STEP = tl.constexpr(1000)
+
+@triton.autotune([triton.Config({"BLOCK": 16})], [])
+@triton.jit
+def count(out, BLOCK: tl.constexpr):
+    tl.store(out + tl.arange(0, BLOCK), tl.arange(0, BLOCK) * STEP)
+
 @triton.jit
 def double(source, target):
     target.store([0, 0], source.load([0, 0]) * 2)
@@ -43,6 +50,16 @@ def test_only_the_first_launch_of_each_kind_takes_tritons_way(kernels, device):
         torch.testing.assert_close(out[:size], given[:size] * 3)
         assert not out[size:].any()
     assert len(kernels.slow) == 4
+
+
+def test_a_tuned_kernel_is_launched_directly_until_a_global_in_it_changes(kernels, device):
+    out = torch.zeros(16, device=device)
+    for _ in range(3):
+        kernels.count.run(out.zero_(), grid=(1,), warmup=False)
+    assert (out[2], len(kernels.slow)) == (2000, 1)
+    kernels.STEP = triton.language.constexpr(3)
+    with pytest.raises(RuntimeError, match="STEP has changed"):
+        kernels.count.run(out, grid=(1,), warmup=False)
 
 
 def test_descriptors_and_dependent_launches_stay_in_the_judges_sight(kernels, device, monkeypatch):

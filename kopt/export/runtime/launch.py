@@ -45,7 +45,7 @@ class _DirectRun:
         key, bound = self.bind(args, kwargs)
         compiled, on_enter = self.known.get(key), self.settings.launch_enter_hook
         for (name, _), (value, scope) in self.kernel.used_global_vals.items():
-            if scope.get(name) is not value:  # Triton refuses a global that has changed since it was compiled in
+            if scope.get(name, self) != value:  # Triton refuses a global that has changed since it was compiled in
                 compiled = None
         if compiled is None or warmup or self.kernel.pre_run_hooks or getattr(on_enter, "calls", on_enter):
             compiled = self.known[key] = type(self.kernel).run(self.kernel, *args, grid=grid, warmup=warmup, **kwargs)
@@ -59,4 +59,4 @@ class _DirectRun:
         """A key of the compiled code, which begins with the device, and the arguments by name."""
         device = self.get_device()
         bound, kinds, options = self.kernel.device_caches[device][-1](*args, **kwargs)
-        return (device, *kinds, *options.items()), bound
+        return (device, *kinds, repr(options)), bound  # an option may be a dict
