@@ -1,7 +1,11 @@
-"""A short step runs both passes from tapes."""
+"""A short step runs both passes from tapes, and ahead of the guard's check."""
+
+from contextlib import suppress
+from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from kopt.runtime import Differentiable, Tapes
 from tests.synth.helpers import load
@@ -37,15 +41,20 @@ def backward(device, weights, prepared, given):
 ROW = (torch.float32, (32,))
 
 
-@torch.enable_grad()
-def test_tapes_follow_weights_overlapping_steps_and_the_cotangents_layout(device):
+@pytest.fixture
+def step(device):
     if device.type == "cpu" and torch.cuda.is_available():
         pytest.skip("the active driver is the GPU's")
     file, gain = load(FILE), torch.randn(32, device=device, requires_grad=True)
     tables = {"inputs": {"args[0]": ROW}, "weights": {"gain": ROW}, "gradients": ("args[0]", "gain")}
     options = {"outputs": 1, "differentiable": (0,), "rereads": ("gain",), "launch": Tapes}
     step = Differentiable(file.compute, backward=file.backward, device=device.type, **tables, **options)
-    bound = step.bind([gain], gain.device)
+    return file, gain, step.bind([gain], gain.device)
+
+
+@torch.enable_grad()
+def test_tapes_follow_weights_overlapping_steps_and_the_cotangents_layout(step, device):
+    file, gain, bound = step
     for stride in (1, 1, 0, 2, 1):
         file.calls.clear()
         gain.data.normal_()
@@ -54,3 +63,18 @@ def test_tapes_follow_weights_overlapping_steps_and_the_cotangents_layout(device
         both = [bound([x])[0] for x in inputs], [x * gain for x in inputs]
         torch.testing.assert_close(*((each, torch.autograd.grad(each, [*inputs, gain], cotangents)) for each in both))
     assert file.calls == []
+
+
+@torch.enable_grad()
+def test_a_step_that_is_called_off_leaves_nothing_in_a_checkpoint(step, device):
+    _, gain, bound = step
+    bound.goes_ahead, check = True, mock.Mock(side_effect=[LookupError, None, None])
+
+    def guarded(x):
+        with suppress(LookupError):
+            return bound([x], check=check)[0]
+        return bound([x], check=check)[0]
+
+    x = torch.randn(32, device=device)
+    checkpoint(guarded, x, use_reentrant=False).sum().backward()
+    torch.testing.assert_close(gain.grad, x)

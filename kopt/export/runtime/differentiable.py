@@ -70,7 +70,9 @@ class _BoundStep(_Bound):
             sources = [inputs[each] if type(each) is int else self.weight_at(each) for each in self.sources]
             return _Step.apply(self, [*inputs], sizes, *sources)
 
-        return _checked(work, check, self.goes_ahead)
+        # A checkpoint would count what work that is called off has saved.
+        ahead = self.goes_ahead and not torch._C._autograd._top_saved_tensors_default_hooks(False)
+        return _checked(work, check, ahead)
 
 
 class _Backward:
