@@ -117,8 +117,9 @@ CASES = {
     "decoding": (Whole(decoder(width=512, inner=2048, head=128, context=1024)), {}),
     "decoding a batch": (Whole(decoder(width=512, inner=2048, batch=8, attention="capped", cache="cat")), {}),
 }
-# The first runs only on a CPU. The others differ from one that has a case in a line of arithmetic.
-WITHOUT_A_CASE = ("recurrent_on_cpu", "gru_step", "rnn_tanh_step", "rnn_relu_step", "plus")
+ONLY_ON_A_CPU = ("recurrent_on_cpu", "stream_vectors", "sum_columns", "sum_products")
+# These differ from one that has a case in a line of arithmetic.
+WITHOUT_A_CASE = ("gru_step", "rnn_tanh_step", "rnn_relu_step", "plus")
 WITHOUT_KERNELS = ("counters",)
 
 
@@ -167,4 +168,4 @@ def test_every_kernel_of_every_family_has_a_case():
     written = {each.name for file in files for each in outline(file.read_text()) if each.is_kernel}
     launchers = (node.target.launcher for name in CASES for node in planned(name, "sm_90").graph.launches())
     copied = {each.name for text in {text for each in launchers for text in each.shared} for each in outline(text)}
-    assert written - copied == set(WITHOUT_A_CASE)
+    assert written - copied == {*ONLY_ON_A_CPU, *WITHOUT_A_CASE}
