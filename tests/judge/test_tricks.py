@@ -282,3 +282,11 @@ def test_odd_modules_can_be_judged(bench, name):
 def test_a_module_that_cannot_be_judged_is_bad_input_and_no_bug(bench, options, cause):
     with pytest.raises(InputError, match=cause):
         bench.evaluator(task("return x + 1", **options))
+
+
+def test_rounding_noise_that_differs_from_run_to_run_is_not_taken_for_chance(bench):
+    noisy = "return x * torch.sigmoid(x) * (1 + torch.randn_like(x) * {})"
+    outcome = bench.judge(task(noisy.format("500 * torch.finfo(x.dtype).eps")), candidate("return launch(x)"))
+    assert isinstance(outcome, Measurement), outcome
+    with pytest.raises(UnfitTask, match="different results"):
+        bench.evaluator(task(noisy.format("500 * torch.finfo(torch.float32).eps")))

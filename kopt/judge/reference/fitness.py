@@ -28,11 +28,25 @@ def check_repeatable(oracle: Oracle, inputs: Inputs) -> None:
     for key, (total, first) in runs[0].items():
         other_total, second = runs[1].get(key, (None, first[:0]))
         if total != other_total and not _close(oracle, first, second):
+            if _repeats_in_float64(oracle, inputs):
+                return
             raise UnfitTask(
                 "random",
                 "The reference gives different results for the same inputs and weights, so nothing can be compared "
                 "with it. Pass the random values in as inputs.",
             )
+
+
+def _repeats_in_float64(oracle: Oracle, inputs: Inputs) -> bool:
+    """A deep network in 16 bits magnifies a sum's changing order. That noise vanishes in float64; chance does not."""
+    if not oracle.has_float64:
+        return False
+    runs = []
+    for seed in (1, 2):
+        seed_everything(seed)
+        runs.append(oracle.case("", lambda: inputs, oracle.weights).expected)
+    first, second = runs
+    return oracle.has_float64 and first.keys() == second.keys() and not any(_differ(first[k], second[k]) for k in first)
 
 
 def _close(oracle: Oracle, first: Tensor, second: Tensor) -> bool:
