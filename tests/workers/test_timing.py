@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import pytest
@@ -131,3 +132,11 @@ def test_a_short_call_outlasts_a_spell_of_noise_without_the_baselines_far_behind
     assert is_measured([timings], [1.0])
     assert (timings.median(CANDIDATE), len(timings.turns["eager"])) == (0.03, 24)
     assert len(timings.turns["graph"]) == len(timings.turns[CANDIDATE]) > 200
+
+
+@pytest.mark.parametrize(
+    ("launches_ms", "counts"), [([0.01], True), ([0.01, 2.0, 0.01], True), ([2.0, 0.01, 0.4], False)]
+)
+def test_steady_samples_do_not_count_while_another_program_has_the_gpu(log, launches_ms, counts):
+    timings = take_turns(sides(log, 3.0), PLAN, EFFORT, empty_launch=itertools.cycle(launches_ms).__next__)
+    assert is_measured([timings], [1.0]) == counts

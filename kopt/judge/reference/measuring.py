@@ -211,6 +211,7 @@ class TaskState:
                 check_last=check_last,
                 give_up_above=best_ratio if sides else None,
                 on_gpu=self.kind == "cuda",
+                empty_launch=self.stopwatch.empty_launch_ms if self.kind == "cuda" and effort.patience else None,
                 known_ms=self.known_ms.get(repr(case.sizes)),
             )
             then()

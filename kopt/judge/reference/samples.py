@@ -16,6 +16,8 @@ TF32 = "tf32"  # eager with TF32 on. It is timed and shown, but is less exact, a
 # Waking a thread takes less than this, and losing the core to another program takes more.
 _HARMLESS_WAIT_MS, _HARMLESS_WAIT_SHARE = 0.25, 0.03
 _ENOUGH_CLEAN_TURNS = 5
+# An empty launch takes a tenth of this on an idle GPU, and a time slice where another program works on it.
+_SHARED_GPU_MS = 0.15
 _RESAMPLES = 1000
 # The same code times this differently in two processes, however many samples there are.
 _BIAS_SHARE, _BIAS_MS = 0.015, 0.0005
@@ -28,6 +30,11 @@ class Timings:
     turns: dict[str, list[list[Sample]]] = field(default_factory=dict)  # by side, then by round
     cut_short: bool = False
     on_gpu: bool = False
+    empty_launches_ms: list[float] = field(default_factory=list)  # one after each round of an audit
+
+    def had_the_device(self) -> bool:
+        """Another program's turns on a GPU are so regular that they leave the samples close together."""
+        return statistics.median(self.empty_launches_ms or [0.0]) < _SHARED_GPU_MS
 
     def is_clean(self, side: str) -> bool:
         """Whether enough of its calls had their cores to themselves."""
@@ -74,10 +81,10 @@ class Timings:
 
 
 def is_measured(points: Sequence[Timings], weights: Sequence[float]) -> bool:
-    """Whether the candidate and its strongest rivals had their cores, and the speed-up is known closely enough."""
+    """Whether the candidate and its strongest rivals had their cores and device, and the interval is narrow."""
     low, high = interval(points, weights)
     are_clean = all(each.is_clean(CANDIDATE) and each.is_clean(each.strongest()) for each in points)
-    return are_clean and high < _WIDEST_INTERVAL * low
+    return are_clean and all(map(Timings.had_the_device, points)) and high < _WIDEST_INTERVAL * low
 
 
 def interval(

@@ -64,6 +64,7 @@ class _Match:
 
     def __init__(self, sides: Mapping[str, Side], plan: Round, effort: Effort) -> None:
         self.sides, self.plan = sides, plan
+        self.empty_launch: Callable[[], float] | None = None
         self.timings = Timings({name: [] for name in sides})
         self.overheads: dict[str, list[float]] = {name: [] for name in sides}
         self.rounds = 0
@@ -97,6 +98,8 @@ class _Match:
             self.overheads[name].append(overhead)
             if check_last and name == CANDIDATE:
                 check_last()
+        if self.empty_launch:
+            self.timings.empty_launches_ms.append(self.empty_launch())
         self.rounds += 1
 
     def settle(self, effort: Effort) -> None:
@@ -156,11 +159,12 @@ def take_turns(
     give_up_above: float | None = None,
     known_ms: Mapping[str, float] | None = None,
     on_gpu: bool = False,
+    empty_launch: Callable[[], float] | None = None,
 ) -> Timings:
     """`check_last` judges the candidate's latest timed call. `give_up_above` is a ratio to the fastest baseline."""
     match = _Match(sides, plan, effort)
     timings = match.timings
-    timings.on_gpu = on_gpu
+    timings.on_gpu, match.empty_launch = on_gpu, empty_launch
     checked = set(secrets.SystemRandom().sample(range(match.planned), effort.checked_rounds))
     while match.rounds < match.planned and not timings.cut_short:
         match.play_round(check_last if match.rounds in checked else None)

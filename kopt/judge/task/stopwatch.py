@@ -132,6 +132,16 @@ class Stopwatch:
             self._pin(lambda _: usual_cores)
         return samples
 
+    def empty_launch_ms(self) -> float:
+        """Some microseconds, unless the GPU takes turns with another program."""
+        assert self._ballast is not None
+        element = self._ballast[:1]
+        for _ in range(2):  # the first pays for the switch from a runner's context
+            start = self._clock()
+            element.fill_(1)
+            self._wait()
+        return (self._clock() - start) / 1e6
+
     def _layout_ms(self, result: Any, contiguous: Sequence[str]) -> float:
         """Handing back another layout than the reference's leaves work to the caller, which counts."""
         leaves = results_by_path(result)
