@@ -8,11 +8,13 @@
 
 import argparse
 import multiprocessing
+import os
 import statistics
 import sys
 import tempfile
 import time
 import tracemalloc
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +32,7 @@ from kopt.engine.pools.simulated import SimulatedWorkers
 WARM_UP = 0.4  # of the run: its first audits and reports load libraries, and its caches fill
 MOST_GROWTH_MB = 2.0
 ROWS = 15
+SAMPLES = 600  # they take memory in this process too
 
 
 class Sample(NamedTuple):
@@ -45,14 +48,15 @@ def serve(latency_s: float, line: Connection) -> None:
         line.recv()
 
 
-def megabytes_in(folder: Path) -> float:
-    sizes = []
-    for path in folder.rglob("*"):
-        try:
-            sizes.append(path.lstat().st_size)
-        except OSError:  # a worker has just ended
-            continue
-    return sum(sizes) / 1e6
+def megabytes_in(folder: Path | str) -> float:
+    """One entry at a time: `rglob` holds 650 bytes for every path, which would count as the engine's."""
+    total = 0.0
+    with suppress(OSError), os.scandir(folder) as entries:  # a worker may have just ended
+        for entry in entries:
+            with suppress(OSError):
+                total += entry.stat(follow_symlinks=False).st_size / 1e6
+                total += megabytes_in(entry.path) if entry.is_dir(follow_symlinks=False) else 0.0
+    return total
 
 
 async def soak(options: argparse.Namespace, url: str, folder: Path) -> list[Sample]:
@@ -66,7 +70,9 @@ async def soak(options: argparse.Namespace, url: str, folder: Path) -> list[Samp
         (task,) = progress.tasks
         if task.status != "searching" or not task.time_left_s:
             return
-        samples.append(sample := Sample(task.elapsed_s / 60, task.trials.total, process.memory_info().rss / 1e6))
+        sample = Sample(task.elapsed_s / 60, task.trials.total, process.memory_info().rss / 1e6)
+        if task.elapsed_s >= len(samples) * seconds / SAMPLES:
+            samples.append(sample)
         if task.elapsed_s >= next_row_s:
             next_row_s += seconds / ROWS
             disk = f"{megabytes_in(folder / 'out'):9.1f} {megabytes_in(folder / 'tmp'):11.1f}"
