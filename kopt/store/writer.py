@@ -27,6 +27,7 @@ from kopt.store.records import Audit, Loads, Spend, StageRecord, TaskStatus, Win
 _BUSY_TIMEOUT_S = 60
 # Folding the log into the file waits for the disk twice. This does it every few hundred trials, at 16 MB.
 _LOG_PAGES = 4000
+_CACHE_KB = 512  # the pages that writes keep touching. The system caches the rest
 
 
 @dataclass(frozen=True)
@@ -274,6 +275,7 @@ def open_store(folder: Path) -> Iterator[Store]:
             (journal,) = connection.execute("PRAGMA journal_mode = WAL").fetchone()
             connection.execute(f"PRAGMA synchronous = {'NORMAL' if journal == 'wal' else 'FULL'}")
             connection.execute(f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}")
+            connection.execute(f"PRAGMA cache_size = -{_CACHE_KB}")
             schema.migrate(connection, path)
             sync_folder(folder)
             for pattern in ("*", "*/*"):

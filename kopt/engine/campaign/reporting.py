@@ -1,6 +1,8 @@
 """Keeps the reports current, off the event loop, without taking much time from the search."""
 
 import asyncio
+import ctypes
+import gc
 import threading
 from pathlib import Path
 
@@ -39,6 +41,7 @@ class Reporter:
             self._task_ended = anyio.Event()
             started = anyio.current_time()
             await self.write()
+            await asyncio.to_thread(_free_memory)
             rest_s = max(FIRST_INTERVAL_S / 2, (anyio.current_time() - started) / MOST_TIME_REPORTING)
             interval_s = min(2 * interval_s, LONGEST_INTERVAL_S)
 
@@ -54,3 +57,11 @@ class Reporter:
                 write_reports(self._out) if task is None else write_task_report(self._out, task)
             except InputError as error:  # the store has gone, or gone bad, since the run opened it
                 raise Stopped(str(error)) from error
+
+
+def _free_memory() -> None:
+    """Plots are cycles that hold megabytes until a full collection, and malloc keeps what each thread has freed."""
+    if gc.isenabled():  # it is off while a CUDA graph is captured
+        gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
