@@ -110,7 +110,7 @@ def _referee(spawn: Spawn, engine: Channel) -> None:
                 return referee.try_shape(job)
             case messages.Judge():
                 return referee.judge(job)
-        return Surveyed(referee.survey(), preloading.loaded_since(*inherited), plans)
+        return Surveyed(referee.survey(job.guesses), preloading.loaded_since(*inherited), plans)
 
     while True:
         job = engine.receive(messages.Job)

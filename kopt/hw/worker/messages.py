@@ -82,7 +82,7 @@ class Preload(Message, frozen=True):
 
 
 class Survey(Message, frozen=True):
-    pass
+    guesses: bool = True  # at the values that the task reads
 
 
 class Record(Message, frozen=True):

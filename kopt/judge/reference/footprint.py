@@ -39,13 +39,14 @@ class _Tensors(TorchDispatchMode):
         super().__init__()
         self.largest_bytes = self.largest_elements = 0
         self.saved: dict[StorageWeakRef, tuple[int, int]] = {}  # bytes and elements
-        self.guess, self.has_guessed = 1, False  # for a value that the call reads
+        self.guess: int | None = None  # for a value that the call reads
+        self.has_guessed = False
         self._deadline = time.monotonic() + _SURVEY_SECONDS
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if time.monotonic() > self._deadline:
             raise TimeoutError  # a long loop over time steps, whose tensors have all been seen
-        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta and self.guess is not None:
             self.has_guessed = True
             return torch.full((), self.guess, dtype=args[0].dtype, device="cpu").item()
         result = func(*args, **(kwargs or {}))
@@ -71,7 +72,8 @@ def _tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
-def footprint(task: Task, memory_bytes: int) -> Footprint:
+def footprint(task: Task, memory_bytes: int, guesses: bool = True) -> Footprint:
+    """Without `guesses`, the run ends where it first reads a value."""
     try:
         loaded = tasks.load(task, torch.device("meta"))
         model, inputs = loaded.reference(), loaded.examples.without_values()
@@ -81,7 +83,7 @@ def footprint(task: Task, memory_bytes: int) -> Footprint:
     given, weights = size_of(inputs.tensors), size_of(list(carried_state(model).values()))
     returned, seen = given, _Tensors()
     # A branch on values may lead to an error, which the other one then avoids.
-    for seen.guess in (1, 0) if task.kind == "module" else ():
+    for seen.guess in () if task.kind != "module" else (1, 0) if guesses else (None,):
         with suppress(Exception, Overran), processor_limit(_LOOP_SECONDS), seen:
             args, kwargs = inputs.arguments()
             with seen.with_gradients(model, (args, kwargs)) if task.backward else nullcontext():

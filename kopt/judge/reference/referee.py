@@ -66,8 +66,8 @@ class Referee:
         self._runners: dict[RunnerAddress, RemoteRunner] = {}
         self._strongest = ""
 
-    def survey(self) -> Footprint:
-        return footprint(self._task, self._spawn.device.memory_bytes)
+    def survey(self, guesses: bool) -> Footprint:
+        return footprint(self._task, self._spawn.device.memory_bytes, guesses)
 
     def prepare(self, job: Prepare) -> Prepared:
         loaded = setup.load_on_device(self._spawn)

@@ -87,7 +87,12 @@ class DeviceJudge:
 
     async def survey(self) -> tuple[str, ...]:
         """Find out what memory and libraries the task needs. Returns its plans of seeds."""
-        surveyed: Surveyed = await self._ask(messages.Survey(), _START_LIMIT_S)
+        try:
+            surveyed: Surveyed = await self._ask(messages.Survey(), _START_LIMIT_S)
+        except WorkerKilled:
+            raise
+        except WorkerGone:  # a guessed value may have led where the task's own inputs never do
+            surveyed = await self._ask(messages.Survey(guesses=False), _START_LIMIT_S)
         self.footprint = surveyed.footprint
         self._spawner.preload(surveyed.libraries)
         return surveyed.plans
