@@ -1,5 +1,6 @@
 """A large model is cut into regions, an LLM is asked for each, and the answers are spliced together."""
 
+import itertools
 import json
 import re
 from contextlib import asynccontextmanager
@@ -355,10 +356,12 @@ def test_real_workers_describe_cut_and_splice(tmp_path, monkeypatch, capsys):
     (box := tmp_path / "box").mkdir()
     for name, code in {"mixer": MIXER, "gate": GATE}.items():
         (box / f"layered.region.region_{name}.1.reply.md").write_text(fenced(code))
-        (box / f"layered.region.region_{name}.2.reply.md").write_text("{}")
-    (box / "layered.region.region.1.reply.md").write_text("{}")  # under load, the mask may seem worth asking for
+    # Under load, the mask may seem worth asking for. With a patience of 2, a second prompt follows even a slow answer.
+    for region, number in itertools.product(("region_mixer", "region_gate", "region"), (1, 2, 3)):
+        if not (reply := box / f"layered.region.{region}.{number}.reply.md").exists():
+            reply.write_text("{}")
     asking = ["--model=mailbox/box", "--proposer=llm", "--strategy=regions", "--time-limit=0", "--concurrency=2"]
-    once = ["--set=search.patience=1", "--set=search.repairs=0", "--set=max_autotune=false", "--set=threads=1"]
+    once = ["--set=search.patience=2", "--set=search.repairs=0", "--set=max_autotune=false", "--set=threads=1"]
     assert execute(["run", "layered.py", "--out=out", "--json", "--device=cpu", *asking, *once]) == 0
     capsys.readouterr()
     report = json.loads((tmp_path / "out/layered/optimization_report.json").read_text())
