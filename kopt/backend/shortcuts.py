@@ -25,8 +25,9 @@ from torch import Tensor, fx
 
 from kopt.backend.memory import is_readable
 from kopt.backend.server import Rerun, Stamp, picker
-from kopt.backend.tensor_memory import are_tensors_readable, layouts_of
+from kopt.backend.tensor_memory import are_tensors_readable
 from kopt.backend.watch import Unwatchable, Watch, is_about_arguments, only_layout_counts, parsed
+from kopt.export.runtime.calls import _recogniser
 
 MISSED = object()
 DETOUR = "kopt_detour"  # where a backend finds one, in its graph's `meta`
@@ -180,7 +181,7 @@ class _Repeat:
         if not all(only_layout_counts(manager) for manager, value in roots if isinstance(value, Tensor)):
             raise Unwatchable
         self._watch = Watch(each for each in roots if not isinstance(each[1], Tensor))
-        self._layouts = layouts_of(self._fresh_of(given))
+        self._layouts = _recogniser(*self._fresh_of(given))
 
     def tensors(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Sequence[Tensor], tuple] | None:
         """The inputs, and the addresses of the arguments that are tensors. None for another kind of call."""

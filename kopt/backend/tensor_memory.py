@@ -12,16 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from kopt.backend.memory import CLASS_AT, WORD, Words, offset_of, word_at
+from kopt.export.runtime.calls import _recogniser
 
 _INLINE_AXES = 5  # the sizes and strides of more lie elsewhere
-
-
-def layouts_of(tensors: Iterable[Tensor]) -> Callable[..., bool]:
-    """What compares classes, types, devices, shapes, strides, requires_grad, and modes. It refuses a repeat."""
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
 class _Offsets(NamedTuple):
@@ -51,10 +46,10 @@ class TensorWords:
             ),
         ]
         are_inline = all(each.layout == torch.strided and each.dim() <= _INLINE_AXES for each in tensors)
-        self._layouts = None if are_inline else layouts_of(tensors)
+        self._layouts = None if are_inline else _recogniser(*tensors)
         with torch.inference_mode(False):
             self._witness = torch.empty(0, device="cpu")  # modes, such as that of inference, show on it
-        self._modes = layouts_of([self._witness])
+        self._modes = _recogniser(self._witness)
 
     def hold(self, read: Callable[[], Iterable[Tensor]]) -> bool:
         """`read` gives the tensors, for the rare ones that must be asked."""
