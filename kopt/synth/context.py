@@ -69,3 +69,8 @@ class Context:
         self.offered[question] = tuple(options)
         answer = self.chosen.get(question)
         return answer if answer is not None and answer in options else options[0]
+
+    def chooses_gpu_only(self, question: str, gpu_only: str, portable: str) -> bool:
+        """The CPU backend runs what is planned for a GPU too, but has no Gluon or PTX. There `portable` comes first."""
+        options = (gpu_only, portable) if self.device.type == "cuda" else (portable, gpu_only)
+        return self.choose(question, options) == gpu_only

@@ -85,8 +85,7 @@ def _may_round_tanh(head: Head, context: Context) -> bool:
     is_rounded = value(head.matmul).dtype in HALVES and any(is_call(each, aten.tanh) for each in head.steps)
     if not is_rounded or not context.target.is_gpu or "bfloat16" not in context.target.matrix_types:
         return False
-    options = ("quick", "exact")  # the CPU backend, which runs what is planned for a GPU too, has no such instruction
-    return context.choose("soft cap", options if context.device.type == "cuda" else options[::-1]) == "quick"
+    return context.chooses_gpu_only("soft cap", "quick", "exact")
 
 
 def _substitute(graph: Graph, head: Head, class_weights: fx.Node | None, context: Context) -> None:

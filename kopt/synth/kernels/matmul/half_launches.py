@@ -111,8 +111,7 @@ def _has_specialised_warps(matmuls: _Matmuls) -> bool:
     pitches = [matmuls.stride, *(max(value(each).stride()) for each in matmuls.stage.factors[1:])]
     if not hopper_tiling.suits(matmuls.problem, context) or not all(is_fixed(n) and n % 8 == 0 for n in pitches):
         return False
-    options = ("specialised", "alike")  # the CPU backend, which runs what is planned for a GPU too, has no Gluon
-    return context.choose("warps", options if context.device.type == "cuda" else options[::-1]) == "specialised"
+    return context.chooses_gpu_only("warps", "specialised", "alike")
 
 
 def _launch_specialised(matmuls: _Matmuls, rows: Rows) -> None:

@@ -27,9 +27,7 @@ _MOST_RESULTS = 6  # of a step, in a thread, which keeps them until the chunk is
 def launch_staged(graph: Graph, scan: Scan, roles: Roles, use: Use, context: Context) -> list[fx.Node]:
     """As `launch_scan`, to which it leaves the scans that do not suit it."""
     scan = regrouped(scan, roles.inner)
-    options = ("staged", "plain")  # the CPU backend, which runs what is planned for a GPU too, has no Gluon
-    options = options if context.device.type == "cuda" else options[::-1]
-    if not (context.target.is_gpu and _suits(scan, roles) and context.choose("scan", options) == "staged"):
+    if not (context.target.is_gpu and _suits(scan, roles) and context.chooses_gpu_only("scan", "staged", "plain")):
         return launch_scan(graph, scan, roles, use, context)
     functions = _StagedFunctions(scan, roles, use)
     return launch_body(graph, staged_kernels.scan_in_stages, functions, _tiling(functions, context))

@@ -82,11 +82,8 @@ class ChunkedHead:
         return self._launch(use, [*names, "scales"])
 
     def _has_specialised_warps(self) -> bool:
-        context, options = self.context, ("specialised", "alike")
-        if context.target.matrix_instruction != "wgmma":
-            return False
-        # The CPU backend, which runs what is planned for a GPU too, has no Gluon.
-        return context.choose("head warps", options if context.device.type == "cuda" else options[::-1]) == options[0]
+        has_wgmma = self.context.target.matrix_instruction == "wgmma"
+        return has_wgmma and self.context.chooses_gpu_only("head warps", "specialised", "alike")
 
     def _results(self, use: Use, wanted: Collection[str]) -> tuple[list[str], dict[str, Any]]:
         """Their names in order, and the arguments that both launchers take."""
