@@ -12,7 +12,7 @@ from torch import fx
 from kopt.synth.codegen.emit import Emitter, path_of
 from kopt.synth.codegen.program import Program
 from kopt.synth.codegen.results import emit_result
-from kopt.synth.codegen.sizes import emit_size
+from kopt.synth.codegen.sizes import emit_size, emit_tuple
 from kopt.synth.graph.domain import symbol_of
 from kopt.synth.graph.ir import Graph, nodes_in, storages, value
 from kopt.synth.graph.sizes import SYMBOLIC, is_fixed
@@ -113,7 +113,7 @@ class Draft:
         tensors = dict.fromkeys([*self._tensors.values(), *emitter.carried.values()])
         parameters = ["device", "weights", "prepared", *(emitter.names[node] for node in tensors), *self._sizes]
         parameters += ["before_writing=lambda: None"] * emitter.pauses
-        returned = f"return ({', '.join(outputs)}{',' * (len(outputs) == 1)})"
+        returned = f"return {emit_tuple(outputs)}"
         return _function(self.names["compute"], parameters, [*lines, returned])
 
 

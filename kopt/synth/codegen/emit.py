@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from kopt.synth.codegen.program import Program
-from kopt.synth.codegen.sizes import emit_size
+from kopt.synth.codegen.sizes import emit_size, emit_tuple
 from kopt.synth.graph.ir import Graph, is_call, is_view, nodes_in, storages, value, written_by
 from kopt.synth.graph.launcher import Launch
 from kopt.synth.graph.sizes import SYMBOLIC, Formula
@@ -240,7 +240,7 @@ class Emitter:
         if isinstance(item, list):
             return f"[{', '.join(self.literal(each, names) for each in item)}]"
         if isinstance(item, tuple):
-            return f"({', '.join(self.literal(each, names) for each in item)}{',' * (len(item) == 1)})"
+            return emit_tuple(self.literal(each, names) for each in item)
         if isinstance(item, torch.device):
             return "device" if item.type == self.graph.device.type else f'"{item.type}"'
         if isinstance(item, float) and not math.isfinite(item):

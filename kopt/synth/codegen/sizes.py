@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import sympy
@@ -14,13 +14,18 @@ from kopt.synth.graph.shapes import leaves_of
 from kopt.synth.graph.sizes import SYMBOLIC, expression_of
 
 
+def emit_tuple(texts: Iterable[str]) -> str:
+    items = list(texts)
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
 def emit_size(size: Any, names: Mapping[Any, str] | None = None) -> str:
     """A size, a condition on sizes, or a tuple of sizes. The text needs no brackets, wherever it is put.
 
     `names` stand for some of the symbols.
     """
     if isinstance(size, tuple | list):
-        return f"({', '.join(emit_size(each, names) for each in size)}{',' * (len(size) == 1)})"
+        return emit_tuple(emit_size(each, names) for each in size)
     expression = expression_of(size)
     if not isinstance(expression, sympy.Basic):
         return repr(expression)

@@ -29,7 +29,7 @@ from kopt.synth.codegen.host import Host, function_text, symbols_named
 from kopt.synth.codegen.knobs import LAUNCH_OPTIONS, Knobs
 from kopt.synth.codegen.opcodes import literal
 from kopt.synth.codegen.pointwise import Chain, emit_calls, operation_of
-from kopt.synth.codegen.sizes import emit_size
+from kopt.synth.codegen.sizes import emit_size, emit_tuple
 from kopt.synth.graph.ir import Graph, is_call, value
 from kopt.synth.graph.shapes import leaves_of
 from kopt.synth.graph.sizes import SYMBOLIC
@@ -169,7 +169,7 @@ class Use:
                     passed.append(f"{key}={constants.get(key, key)}")
                 elif key == "operands":
                     parameters += self._passed
-                    passed.append(f"operands={_tuple(self._passed)}")
+                    passed.append(f"operands={emit_tuple(self._passed)}")
                 elif parameter.default is parameter.empty:
                     own = _unused(key, self.operands.values())
                     parameters.append(own if parameter.annotation is parameter.empty else f"{own}: tl.constexpr")
@@ -206,7 +206,7 @@ class Use:
         def text() -> str:
             passed = [f"{key}={each}" for key, each in given.items()]
             if "operands" in inspect.signature(launcher).parameters:
-                passed.append(f"operands={_tuple(self._passed)}")
+                passed.append(f"operands={emit_tuple(self._passed)}")
             return "\n".join(_call_lines(f"{result} = " * bool(result) + launcher.__name__, passed))
 
         self._statements.append(text)
@@ -259,7 +259,7 @@ class Use:
 
     def _host_argument(self, key: str, item: Any) -> str:
         if isinstance(item, dict):
-            return _tuple([self._host_argument(*each) for each in item.items()])
+            return emit_tuple([self._host_argument(*each) for each in item.items()])
 
         def parameter(tensors: fx.Node | list[fx.Node]) -> str:
             name = _unused(key, self._taken)
@@ -274,7 +274,7 @@ class Use:
         if isinstance(item, Name):
             return item.text
         if isinstance(item, tuple):
-            return _tuple([self._text(each, name_of, in_kernel) for each in item])
+            return emit_tuple([self._text(each, name_of, in_kernel) for each in item])
         if isinstance(item, SYMBOLIC):
             return emit_size(item)
         if isinstance(item, torch.dtype):
@@ -289,10 +289,6 @@ def _unused(stem: str, taken: Iterable[str]) -> str:
     taken = set(taken)
     numbered = (f"{stem}_{count}" for count in itertools.count(2))
     return next(name for name in itertools.chain([stem], numbered) if name not in taken)
-
-
-def _tuple(items: Collection[str]) -> str:
-    return f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 
 def _triton_type(dtype: torch.dtype) -> str:

@@ -12,7 +12,7 @@ import torch
 from torch._inductor.runtime import hints, triton_heuristics
 
 from kopt.synth.codegen.program import Program
-from kopt.synth.codegen.sizes import emit_size, symbols_in
+from kopt.synth.codegen.sizes import emit_size, emit_tuple, symbols_in
 from kopt.synth.graph.sizes import Size, always, depends_on_data, is_fixed, largest, typical
 from kopt.synth.inductor.helpers import inline_helpers
 from kopt.synth.inductor.inductor import NotLiftable
@@ -91,7 +91,7 @@ class Kernel:
         counts = [blocks(prefix) for prefix in _GRIDS[self.grid_type]]
         if self.grid_type == "Grid2DWithYZOverflow":
             return f"{program.support('_folded')}({', '.join(counts)})"
-        return f"({', '.join(counts)}{',' * (len(counts) == 1)})"
+        return emit_tuple(counts)
 
     def __str__(self) -> str:
         """Always the same number of lines: a kernel's line number is part of its key in Triton's cache."""

@@ -12,7 +12,7 @@ from torch import fx
 from kopt.synth.codegen.emit import Emitter, calls_of, is_hoisted, path_of
 from kopt.synth.codegen.host import function_text
 from kopt.synth.codegen.program import Program
-from kopt.synth.codegen.sizes import emit_size
+from kopt.synth.codegen.sizes import emit_size, emit_tuple
 from kopt.synth.graph.domain import symbol_of
 from kopt.synth.graph.ir import Graph, nodes_in, value
 from kopt.synth.graph.running import steps_to
@@ -27,7 +27,7 @@ def region_functions(
     name: str, preparing: Sequence[str], parameters: Iterable[str], lines: Sequence[str], results: Sequence[str]
 ) -> str:
     """The two functions of a region."""
-    returned = f"return ({', '.join(results)}{',' * (len(results) == 1)})"
+    returned = f"return {emit_tuple(results)}"
     prepare = function_text(f"prepare_{name}", ["device", "weights"], ["prepared = {}", *preparing, "return prepared"])
     compute = function_text(name, ["device", "weights", "prepared", *parameters], [*lines, returned])
     return f"{prepare}\n\n\n{compute}"

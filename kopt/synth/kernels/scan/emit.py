@@ -14,7 +14,7 @@ from kopt.synth.codegen.addresses import Tile
 from kopt.synth.codegen.grids import power_of_two
 from kopt.synth.codegen.knobs import Knobs
 from kopt.synth.codegen.opcodes import Formula, Op, constant
-from kopt.synth.codegen.sizes import emit_size
+from kopt.synth.codegen.sizes import emit_size, emit_tuple
 from kopt.synth.codegen.uses import Name, Use
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import Graph
@@ -176,7 +176,7 @@ class Functions:
         initial = [each.initial for each in self.states]
         start = self._lines([*initial, *self.constants], ())
         start.append(
-            f"return {_tuple(map(self._first_tile, self.states))}, {self._tuple(self.constants, self._as_tile)}"
+            f"return {emit_tuple(map(self._first_tile, self.states))}, {self._tuple(self.constants, self._as_tile)}"
         )
         fetch = [f"{self.names[each]} = {self._load(each)}" for each in self.loads]
         loaded = [f"{self.names[each]} = loaded[{at}].to(tl.float32)" for at, each in enumerate(self.loads)]
@@ -217,7 +217,7 @@ class Functions:
         return [f"{self.names[x]} = {name}[{at}]" for name, values in tuples.items() for at, x in enumerate(values)]
 
     def _tuple(self, values: Sequence[Value], text: Callable[[Value], str] | None = None) -> str:
-        return _tuple(map(text or self.names.__getitem__, values))
+        return emit_tuple(map(text or self.names.__getitem__, values))
 
     def _first_tile(self, state: State) -> str:
         return self._as_tile(state.initial)
@@ -288,11 +288,6 @@ class Functions:
         is_narrow = not is_whole and self._lacks_channels(output.value)
         address, mask = self._address(pointer, output.access, ["channel"] * (not is_narrow) + ["inner"] * is_whole)
         return f"tl.store({address}, {text}, mask={mask})"
-
-
-def _tuple(texts: Iterable[str]) -> str:
-    items = list(texts)
-    return f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 
 def _over_channels(text: str, *, is_sum: bool) -> str:
