@@ -31,7 +31,7 @@ _MaybeCase = TypeVar("_MaybeCase", bound=Case | None)
 
 _LARGE_SCALE = 10.0
 _SMALL_SCALE = 0.125
-_KEEP_INPUTS_BELOW = 2**28
+KEEP_INPUTS_BELOW = 2**28
 # With more error than this a case would accept almost anything, and says nothing.
 _CHAOTIC_ERROR = 0.01
 # Processor seconds. An operator's calls may have kernels to compile.
@@ -163,7 +163,7 @@ class CaseGenerator:
             return inputs
 
         made = make()
-        if self._redraws_alike and size_of(made.tensors) > _KEEP_INPUTS_BELOW:
+        if self._redraws_alike and size_of(made.tensors) > KEEP_INPUTS_BELOW:
             return make  # drawing gigabytes again is quicker than finding room for them
         return lambda: made
 

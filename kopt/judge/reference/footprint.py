@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from kopt.errors import InputError
 from kopt.hw.worker.messages import Footprint
+from kopt.judge.reference.cases import KEEP_INPUTS_BELOW
 from kopt.judge.reference.coverage import SIZES_FOR_LEADERS
 from kopt.judge.reference.extras import KEEP_VARIED_BELOW
 from kopt.judge.reference.oracle import LARGE_BYTES
@@ -83,7 +84,8 @@ def footprint(task: Task, memory_bytes: int, guesses: bool = True) -> Footprint:
     given, weights = size_of(inputs.tensors), size_of(list(carried_state(model).values()))
     returned, seen = given, _Tensors()
     # A branch on values may lead to an error, which the other one then avoids.
-    for seen.guess in () if task.kind != "module" else (1, 0) if guesses else (None,):
+    values = (1, 0) if guesses else (None,)
+    for seen.guess in values if task.kind == "module" else ():
         with suppress(Exception, Overran), processor_limit(_LOOP_SECONDS), seen:
             args, kwargs = inputs.arguments()
             with seen.with_gradients(model, (args, kwargs)) if task.backward else nullcontext():
@@ -132,4 +134,4 @@ def _cases(given: int, answers: int, points: int) -> int:
 
 def _kept(given: int) -> int:
     """Larger inputs are drawn again when they are needed."""
-    return given if given < 2**28 else 0
+    return given if given < KEEP_INPUTS_BELOW else 0
