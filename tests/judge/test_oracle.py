@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kopt.judge.reference import compare, oracle
+from kopt.judge.reference import compare, oracle, runs
 from kopt.judge.reference.compare import Floors, Tally
 from kopt.judge.task.values import Inputs
 from kopt.judge.task.variation import perturbation
@@ -81,7 +81,7 @@ def test_large_weights_are_widened_one_at_a_time_to_the_same_answer(monkeypatch)
     loaded.reference = stack
     answers, types = [], set()
     for limit, memory in ((2**20, 0), (0, 1)):
-        monkeypatch.setattr(oracle, "_WIDEN_AT_ONCE_BELOW", limit)
+        monkeypatch.setattr(runs, "_WIDEN_AT_ONCE_BELOW", limit)
         judge = oracle.Oracle(loaded, memory)
         types.clear()
         judge.model[2].register_forward_hook(lambda layer, _, out: types.add((layer.weight.dtype, out.dtype)))

@@ -17,7 +17,7 @@ from kopt.judge.reference.cases import CaseGenerator
 from kopt.judge.reference.compare import Tally
 from kopt.judge.reference.compilers import Call, compile_side_by_side, compiled, compiling
 from kopt.judge.reference.graphs import GraphBaseline
-from kopt.judge.reference.oracle import Case
+from kopt.judge.reference.outcomes import Case
 from kopt.judge.reference.samples import TF32
 from kopt.judge.task import precision
 from kopt.judge.task.loading import is_device_fault, is_out_of_memory

@@ -18,8 +18,10 @@ from kopt.hw.worker.messages import OWN_INPUTS
 from kopt.judge.reference import fitness
 from kopt.judge.reference.indexing import IndexWatch
 from kopt.judge.reference.operations import count_operations
-from kopt.judge.reference.oracle import LARGE_BYTES, Case, Oracle
+from kopt.judge.reference.oracle import Oracle
+from kopt.judge.reference.outcomes import Case
 from kopt.judge.reference.risks import Overran, Risks, processor_limit
+from kopt.judge.reference.runs import LARGE_BYTES
 from kopt.judge.reference.ties import CHOOSING_FUNCTIONS
 from kopt.judge.reference.weights import Weights
 from kopt.judge.task import stopwatch, variation

@@ -12,7 +12,7 @@ from kopt.judge.candidate import commands
 from kopt.judge.candidate.commands import Seen
 from kopt.judge.reference import compare, room
 from kopt.judge.reference.compare import NOISE, Expected, Tally
-from kopt.judge.reference.oracle import Case
+from kopt.judge.reference.outcomes import Case
 from kopt.judge.reference.remote import RemoteRunner
 from kopt.judge.reference.weights import Weights
 from kopt.judge.task.loading import Rejection

@@ -17,7 +17,7 @@ from kopt.export.runtime.marks import _source_mark
 from kopt.export.runtime.module_guard import _opposite_modes
 from kopt.export.runtime.settings import _Settings
 from kopt.export.runtime.survey import _Survey
-from kopt.judge.reference.oracle import Case
+from kopt.judge.reference.outcomes import Case
 from kopt.judge.task.loading import TASK_MODULE
 from kopt.judge.task.step import forward_only
 from kopt.judge.task.values import Arguments

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from kopt.judge.reference.cases import CaseGenerator, Cases
 from kopt.judge.reference.coverage import SIZES_FOR_LEADERS, secret_sizes
 from kopt.judge.reference.inner_points import InnerPoints
-from kopt.judge.reference.oracle import Case
+from kopt.judge.reference.outcomes import Case
 from kopt.judge.reference.training import training_cases
 from kopt.judge.reference.variations import Variations
 from kopt.judge.task.values import size_of

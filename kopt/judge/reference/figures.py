@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kopt.judge.reference import coverage
 from kopt.judge.reference.measuring import TaskState
-from kopt.judge.reference.oracle import Case
+from kopt.judge.reference.outcomes import Case
 from kopt.judge.reference.samples import CANDIDATE, TF32, Timings, interval, is_measured
 from kopt.records import Measurement, PointTiming, Workload, geometric_mean
 

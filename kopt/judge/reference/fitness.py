@@ -9,7 +9,8 @@ from torch import Tensor
 from kopt.errors import UnfitTask
 from kopt.judge.reference import compare
 from kopt.judge.reference.compare import NOISE, Expected, Tally
-from kopt.judge.reference.oracle import Case, Oracle
+from kopt.judge.reference.oracle import Oracle
+from kopt.judge.reference.outcomes import Case
 from kopt.judge.task.placement import seed_everything
 from kopt.judge.task.values import Inputs, checksum, sample
 

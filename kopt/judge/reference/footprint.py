@@ -18,10 +18,10 @@ from kopt.hw.worker.messages import Footprint
 from kopt.judge.reference.cases import KEEP_INPUTS_BELOW
 from kopt.judge.reference.coverage import SIZES_FOR_LEADERS
 from kopt.judge.reference.extras import KEEP_VARIED_BELOW
-from kopt.judge.reference.oracle import LARGE_BYTES
 from kopt.judge.reference.pieces import in_pieces
 from kopt.judge.reference.risks import Overran, processor_limit
 from kopt.judge.reference.room import ANSWER_BYTES, WIDE_BYTES, StepRoom
+from kopt.judge.reference.runs import LARGE_BYTES
 from kopt.judge.task import tasks
 from kopt.judge.task.state import carried_state
 from kopt.judge.task.step import recording

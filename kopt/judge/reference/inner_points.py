@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from kopt.judge.reference.cases import CaseGenerator, is_as_sound, secret
 from kopt.judge.reference.compare import Tally
-from kopt.judge.reference.oracle import Case
+from kopt.judge.reference.outcomes import Case
 from kopt.judge.task.variation import noise
 
 WIDE_TOLERANCE = 0.05

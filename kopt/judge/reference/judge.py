@@ -18,7 +18,7 @@ from kopt.judge.reference import coverage, figures, peaks, timing, training
 from kopt.judge.reference.cases import secret
 from kopt.judge.reference.checking import WRONG_NUMBERS, Checker
 from kopt.judge.reference.measuring import TaskState
-from kopt.judge.reference.oracle import Case
+from kopt.judge.reference.outcomes import Case
 from kopt.judge.reference.remote import RemoteRunner
 from kopt.judge.reference.samples import TF32, Timings
 from kopt.judge.task.dropout import FunctionalDropout

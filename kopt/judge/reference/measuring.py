@@ -18,7 +18,8 @@ from kopt.judge.reference.cases import CaseGenerator, Cases
 from kopt.judge.reference.checking import Checker, in_context, least_time_ms
 from kopt.judge.reference.extras import Extras
 from kopt.judge.reference.operations import AttentionClock
-from kopt.judge.reference.oracle import Case, Oracle
+from kopt.judge.reference.oracle import Oracle
+from kopt.judge.reference.outcomes import Case
 from kopt.judge.reference.remote import RemoteRunner
 from kopt.judge.reference.samples import CANDIDATE, Timings, is_harmless
 from kopt.judge.task import run_queue

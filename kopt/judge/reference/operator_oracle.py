@@ -19,8 +19,10 @@ from kopt.judge.candidate.launches import Watch, Watcher
 from kopt.judge.candidate.redzones import NAN_BYTE, RedZones, is_capturing
 from kopt.judge.reference import compare
 from kopt.judge.reference.compare import Expected, Tally
-from kopt.judge.reference.oracle import Case, Oracle, Outcome, Under
+from kopt.judge.reference.oracle import Oracle
+from kopt.judge.reference.outcomes import Case, Outcome
 from kopt.judge.reference.risks import kernel_limit
+from kopt.judge.reference.runs import Under
 from kopt.judge.reference.weights import Weights
 from kopt.judge.task.autotuning import untuned
 from kopt.judge.task.loading import TASK_MODULE, Rejection

@@ -8,7 +8,7 @@ from functools import partial
 from kopt import wording
 from kopt.judge.reference.cases import CaseGenerator, secret
 from kopt.judge.reference.operator_oracle import OperatorOracle
-from kopt.judge.reference.oracle import Case
+from kopt.judge.reference.outcomes import Case
 from kopt.judge.task import recorded
 from kopt.judge.task.variation import draw_like
 from kopt.records import Task, TaskInfo

@@ -10,7 +10,8 @@ from torch import Tensor
 from kopt.export.runtime.flatten import flatten, unflatten
 from kopt.judge.candidate import commands
 from kopt.judge.reference import compare
-from kopt.judge.reference.oracle import Case, Oracle
+from kopt.judge.reference.oracle import Oracle
+from kopt.judge.reference.outcomes import Case
 from kopt.judge.reference.remote import RemoteRunner
 from kopt.judge.task.values import Inputs, dtype_of, same_bits, spec_of
 from kopt.records import TensorSpec

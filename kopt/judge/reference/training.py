@@ -11,7 +11,8 @@ import torch
 from kopt.export.runtime.flatten import flatten
 from kopt.judge.reference import compare
 from kopt.judge.reference.cases import CaseGenerator, is_as_sound, secret
-from kopt.judge.reference.oracle import Case, Oracle
+from kopt.judge.reference.oracle import Oracle
+from kopt.judge.reference.outcomes import Case
 from kopt.judge.task import dropout, variation
 from kopt.judge.task.precision import AUTOCAST_TYPES
 from kopt.judge.task.state import write_weights

@@ -12,7 +12,7 @@ from torch import Tensor
 from kopt.judge.reference.cases import CaseGenerator, is_as_sound
 from kopt.judge.reference.indexing import IndexWatch
 from kopt.judge.reference.operator_oracle import OperatorOracle
-from kopt.judge.reference.oracle import Case
+from kopt.judge.reference.outcomes import Case
 from kopt.judge.task import discrete, variation
 from kopt.judge.task.step import is_cotangent
 from kopt.judge.task.values import Inputs
