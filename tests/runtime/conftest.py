@@ -1,7 +1,9 @@
 import pytest
 import torch
+import triton
 
 import kopt.hw.cpu
+from kopt.judge.candidate.launches import Watch, Watcher
 from tests.runtime import stand_in
 
 
@@ -22,3 +24,15 @@ def device(request):
 def graphs(device, monkeypatch):
     """CUDA graphs, or on the CPU a stand-in for them."""
     return stand_in.install(monkeypatch) if device.type == "cpu" else None
+
+
+@pytest.fixture
+def watching(monkeypatch):
+    """Starts the judge's watch over launches."""
+    for owner, name in (
+        (triton.compiler.CompiledKernel, "run"),
+        (torch.cuda.CUDAGraph, "replay"),
+        (torch.cuda, "set_stream"),
+    ):
+        monkeypatch.setattr(owner, name, getattr(owner, name))  # the watcher replaces these for good
+    return lambda: Watcher().watching(Watch(set()))

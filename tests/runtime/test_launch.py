@@ -3,7 +3,6 @@ import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kopt.judge.candidate.launches import Watch, Watcher
 from kopt.runtime import launch_directly
 from tests.synth.helpers import load
 
@@ -62,16 +61,10 @@ def test_a_tuned_kernel_is_launched_directly_until_a_global_in_it_changes(kernel
         kernels.count.run(out, grid=(1,), warmup=False)
 
 
-def test_descriptors_and_dependent_launches_stay_in_the_judges_sight(kernels, device, monkeypatch):
+def test_descriptors_and_dependent_launches_stay_in_the_judges_sight(kernels, device, watching):
     if device.type == "cuda" and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("needs Hopper")
-    for owner, name in (
-        (triton.compiler.CompiledKernel, "run"),
-        (torch.cuda.CUDAGraph, "replay"),
-        (torch.cuda, "set_stream"),
-    ):
-        monkeypatch.setattr(owner, name, getattr(owner, name))  # the watcher replaces these for good
-    with Watcher().watching(Watch(set())) as watch:
+    with watching() as watch:
         for x in torch.randn(3, 16, 16, device=device):
             out = torch.empty_like(x)
             pair = [TensorDescriptor.from_tensor(each, [16, 16]) for each in (x, out)]

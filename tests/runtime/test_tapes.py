@@ -4,9 +4,7 @@ import threading
 
 import pytest
 import torch
-import triton
 
-from kopt.judge.candidate.launches import Watch, Watcher
 from kopt.judge.candidate.redzones import RedZones
 from kopt.runtime import Computation, GpuWeightCache, Tapes
 from tests.synth.helpers import load
@@ -121,7 +119,7 @@ def test_an_input_is_written_once_a_call_and_only_after_the_check(device):
     assert subject.is_taped()
 
 
-def test_the_check_follows_the_launch_and_the_judge_sees_the_code_itself(device, monkeypatch):
+def test_the_check_follows_the_launch_and_the_judge_sees_the_code_itself(device, watching):
     subject = Subject(["return (added(x, y),)"], device)
     subject.bound.values, subject.bound.ahead = (subject.bound.weights, {}), True  # as on a GPU, with nothing prepared
     assert [subject.is_taped() for _ in range(3)] == [False, False, True]
@@ -130,13 +128,7 @@ def test_the_check_follows_the_launch_and_the_judge_sees_the_code_itself(device,
         subject.bound(subject.draw(), (), lambda: 1 / 0)
     with RedZones(device):
         assert not subject.is_taped()
-    for owner, name in (
-        (triton.compiler.CompiledKernel, "run"),
-        (torch.cuda.CUDAGraph, "replay"),
-        (torch.cuda, "set_stream"),
-    ):
-        monkeypatch.setattr(owner, name, getattr(owner, name))  # the watcher replaces these for good
-    with Watcher().watching(Watch(set())) as watch:
+    with watching() as watch:
         assert not subject.is_taped()
     assert watch.launches == 1
     assert subject.is_taped()
