@@ -49,7 +49,7 @@ def test_sweeps_go_to_the_hot_kernels_and_are_counted_apart_from_trials(tmp_path
 
 
 def test_on_a_gpu_runners_up_are_judged_together_while_sweeps_compile(tmp_path):
-    outcome = tune(tmp_path, Landscape(NETWORK), [source_of(NETWORK)], time_limit=7)
+    outcome = tune(tmp_path, Landscape(NETWORK), [source_of(NETWORK)], time_limit=5)
     assert len(outcome.made_by("knobs:combine")) > 10
     assert {trial.status for trial in outcome.trials} == {"accepted"}
 
