@@ -17,8 +17,8 @@ LAYERS = {
     "store hw source config wording parsing records errors",
     "kopt.engine": "campaign pipeline stages pools search llm state retry log phases disk waiting interfaces",
     "kopt.backend": "registry linking recording application outer modules hooks tracer rebinding compiler operators "
-    "shortcuts server watch tensor_memory memory variants guards tally splicing deferred patterns flat_model sizes "
-    "subgraphs calls",
+    "shortcuts server watch guard_tree tensor_memory memory variants guards tally splicing deferred patterns "
+    "flat_model sizes subgraphs calls",
     "kopt.judge": "doctor recording reference candidate task",
 }
 MODULES = {".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path for path in ROOT.rglob("*.py")}

@@ -70,8 +70,11 @@ class _ServedCall(SubgraphCall):
 
     def __call__(self, tensors: Sequence[Tensor], symbols: tuple) -> Sequence[Tensor]:
         stamp, instead = self.detour.call
-        if instead and (ready := instead(tensors, symbols, self._repeater)) is not None:
-            return ready
+        if instead:
+            return instead(partial(self._serve, tensors, symbols, stamp), partial(self._repeater, tensors, symbols))
+        return self._serve(tensors, symbols, stamp)
+
+    def _serve(self, tensors: Sequence[Tensor], symbols: tuple, stamp: Stamp) -> Sequence[Tensor]:
         stamp = stamp if self._has_own_weights else None
         for match, server, outputs_of, layouts in self._choices:
             if (sizes := match(symbols)) is not None:

@@ -11,7 +11,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -34,12 +34,14 @@ REMEMBERED_SIZES = 1024
 _MOST_PLANS = 4096
 _ALIGNMENT = 16
 _ONLY_UNCOMPILED = "this winner needs its module, so it runs only after kopt.apply, and not inside a whole graph"
-_Work = Callable[[Sequence[Tensor], tuple], Sequence[Tensor]]
-_Plan = tuple[Callable[[Sequence[Tensor]], None] | None, _Work]  # with what must first accept the inputs' addresses
+# The last argument may raise to call the work off. It runs while the device works, before anything is changed.
+_Work = Callable[[Sequence[Tensor], tuple, Callable[[], None]], Sequence[Tensor]]
+_Plan = tuple[Callable[[Sequence[Tensor]], None], _Work]  # with what must accept the inputs' addresses
 # The ids of a model's tensors. Calls with this very object have the same weights, in the same memory.
 Stamp = frozenset[int] | None
-# Takes the inputs alone, and the addresses of those that may have moved. It gives None where `run` must decide.
-Rerun = Callable[[Sequence[Tensor], tuple], Sequence[Tensor] | None]
+# Takes the inputs alone, the addresses of those that may have moved, and a last condition. It gives None where `run`
+# must decide.
+Rerun = Callable[[Sequence[Tensor], tuple, Callable[[], bool]], Sequence[Tensor] | None]
 
 
 def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -92,9 +94,7 @@ class Server:
         try:
             inputs = self._as_audited(self.inputs_of(tensors), sizes)
             check, work = weights.plan(inputs, sizes)
-            if check:
-                check(inputs)
-            return work(inputs, sizes)
+            return work(inputs, sizes, partial(check, inputs))
         except _Unverified as cause:
             refusal = cause.args
         self.tally.miss(*refusal)
@@ -105,25 +105,29 @@ class Server:
         known = weakref.ref(self._weights_in(tensors, layouts, stamp))
         accepted: set[tuple] = set()
 
-        def run(weights: _Weights, inputs: Sequence[Tensor], moved: tuple) -> Sequence[Tensor] | None:
+        def run(weights: _Weights, inputs: Sequence[Tensor], moved: tuple, holds: Callable) -> Sequence[Tensor] | None:
             check, work = weights.plan(inputs, sizes)
-            if moved not in accepted:
-                if self._as_audited(inputs, sizes) is not inputs:
-                    return None
-                if check:
-                    check(inputs)
-                if len(accepted) < _MOST_PLANS:
-                    accepted.add(moved)
-            return work(inputs, sizes)
+            if (is_new := moved not in accepted) and self._as_audited(inputs, sizes) is not inputs:
+                return None
 
-        def rerun(inputs: Sequence[Tensor], moved: tuple) -> Sequence[Tensor] | None:
+            def confirm() -> None:
+                if not holds():
+                    raise _Unverified("computation", "")
+                if is_new:
+                    check(inputs)
+                    if len(accepted) < _MOST_PLANS:
+                        accepted.add(moved)
+
+            return work(inputs, sizes, confirm)
+
+        def rerun(inputs: Sequence[Tensor], moved: tuple, holds: Callable[[], bool]) -> Sequence[Tensor] | None:
             if (weights := known()) is None:
                 return None
             try:
                 if weights.is_at_home():
-                    return run(weights, inputs, moved)
+                    return run(weights, inputs, moved, holds)
                 with weights.at_home():
-                    return run(weights, inputs, moved)
+                    return run(weights, inputs, moved, holds)
             except _Unverified:
                 return None
 
@@ -211,13 +215,13 @@ class _Weights:
         if loaded is None:
             raise _Unverified(BASELINE, "")
         if variant.llm or not isinstance(loaded, tuple) or not all(isinstance(each, Computation) for each in loaded):
-            return None, self._behind_its_guard()
+            return _accept, self._behind_its_guard()
         computation = next((each for each in loaded if _covers(each, sizes)), None)
         if computation is None:
             raise _Unverified("shape", "no kernel covers this call; optimise it on such calls")
         work = self._workers.get(computation) or self._workers.setdefault(computation, self._worker(computation))
         if not server.written:
-            return None, work
+            return _accept, work
         paths = [spec.path for spec in server.inputs_of(server.pattern.inputs)]
         writes = [server.pattern.inputs[place].path for place in server.written]
         return overlap_check(writes, dict(zip(paths, inputs, strict=True)), self._tensors), work
@@ -240,8 +244,8 @@ class _Weights:
             bound = with_tf32(bound)
         hit = server.tally.hit
 
-        def work(inputs: Sequence[Tensor], sizes: tuple) -> Sequence[Tensor]:
-            outputs = results(bound(arguments(inputs), sizes))
+        def work(inputs: Sequence[Tensor], sizes: tuple, check: Callable[[], None]) -> Sequence[Tensor]:
+            outputs = results(bound(arguments(inputs), sizes, check))
             hit()
             return outputs
 
@@ -266,7 +270,16 @@ class _Weights:
                 setattr(module, path, tensor)
             self._guarded = server.variants.guard(module, server.tally, server.frozen)
         guarded, given = self._guarded, picker([server.names.index(name) for name in given_sizes(server.pattern)])
-        return lambda inputs, sizes: guarded((*inputs, *given(sizes)), {})
+
+        def work(inputs: Sequence[Tensor], sizes: tuple, check: Callable[[], None]) -> Any:
+            check()
+            return guarded((*inputs, *given(sizes)), {})
+
+        return work
+
+
+def _accept(inputs: Sequence[Tensor]) -> None:
+    """Inputs may overlap where nothing is written."""
 
 
 def _covers(computation: Computation, sizes: tuple) -> bool:

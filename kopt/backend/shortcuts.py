@@ -4,7 +4,7 @@ A deep model has thousands of guards, and the device would wait for them all. Th
 
 - The model is as it was, so only the guards of the arguments run.
 - The arguments too are as in the last call, but for their tensors' values, as in decoding with a static cache. Kernels
-  are then launched at once, and Dynamo's code around them runs while the device works.
+  are then launched at once. The slower checks, and Dynamo's code around the kernels, run while the device works.
 - Anything else goes through all the guards.
 
 As by default in torch, an argument is not checked for being one of the model's own tensors.
@@ -23,10 +23,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
+from kopt.backend.guard_tree import GuardTree, Unwatchable, is_about_arguments
 from kopt.backend.memory import is_readable
 from kopt.backend.server import Rerun, Stamp, picker
 from kopt.backend.tensor_memory import are_tensors_readable
-from kopt.backend.watch import Unwatchable, Watch, is_about_arguments, only_layout_counts, parsed
+from kopt.backend.watch import Watch
 from kopt.export.runtime.calls import _recogniser
 
 MISSED = object()
@@ -43,12 +44,12 @@ class Repeater(NamedTuple):
     finish: Callable[[Sequence[Tensor]], Sequence[Tensor]]  # makes the graph's outputs of what `rerun` gives
 
 
-# Takes a call's tensors and symbols, and what makes a repeater of those. It may give the call's outputs.
-Instead = Callable[[Sequence[Tensor], tuple, Callable[..., Repeater | None]], Sequence[Tensor] | None]
+# Gives a call's outputs. It takes what serves the call as usual, and what makes a repeater of it under a stamp.
+Instead = Callable[[Callable[[], Sequence[Tensor]], Callable[[Stamp], Repeater | None]], Sequence[Tensor]]
 
 
 class Detour(threading.local):
-    """What a shortcut tells a graph's first call, if that runs kernels: the model's stamp, and whom to ask first."""
+    """What a shortcut tells a graph's first call, if that runs kernels: the model's stamp, and whom to ask."""
 
     call: tuple[Stamp, Instead | None] = None, None
 
@@ -66,6 +67,11 @@ class Shortcut:
         self._of_arguments = guards.root.clone_manager(
             lambda manager: manager is guards.root or is_about_arguments(manager.get_source())
         )
+        self._trees = {
+            source: GuardTree(each)
+            for each in guards.root.get_child_managers()
+            if (source := each.get_source()) in ("L['args']", "L['kwargs']")
+        }
         self._of_torch = guards.root.get_leaf_guards()  # its modes and global hooks
         self._is_possible, self._credit = is_readable() and are_tensors_readable(), _MOST_CREDIT
         self._model: tuple[Any, Any, Watch] | None = None
@@ -80,8 +86,8 @@ class Shortcut:
         model, repeat = self._model, self._repeat
         watch = model[2] if model is not None and model[0] is forward and model[1] is module else None
         if repeat and watch and repeat.stamp is watch.stamp and (call := repeat.tensors(args, kwargs)):
-            is_same = watch.holds() and all(map(operator.call, self._of_torch, itertools.repeat(scope)))
-            if is_same and (outputs := repeat.rerun(*call)) is not None:
+            is_same = watch.words_hold() and all(map(operator.call, self._of_torch, itertools.repeat(scope)))
+            if is_same and (outputs := repeat.rerun(*call, watch.readings_hold)) is not None:
                 self._credit = min(self._credit + _REPEAT_GAIN, _MOST_CREDIT)
                 return self._run_with(None, lambda *_: repeat.finish(outputs), scope)
         if not self._of_arguments.check(scope):
@@ -119,27 +125,29 @@ class Shortcut:
             self._model = (
                 scope["forward"],
                 scope["module"],
-                Watch((each, values[each.get_source()]) for each in managers),
+                Watch((GuardTree(each), values[each.get_source()]) for each in managers),
             )
         except (Unwatchable, LookupError, AttributeError):
             self._model, self._is_possible = None, False
 
     def _learner(self, scope: dict[str, Any], stamp: Stamp) -> Instead:
-        def learn(tensors: Sequence[Tensor], symbols: tuple, repeater_of: Callable[..., Repeater | None]) -> None:
+        def serve_and_learn(serve: Callable, repeater_of: Callable[[Stamp], Repeater | None]) -> Any:
+            outputs = serve()  # first, so that the device works meanwhile
             self._credit -= _REPEAT_COST
             try:
-                repeat = _Repeat(self._guards.root, scope["args"], scope["kwargs"], self._on_end())
+                repeat = _Repeat(self._trees, scope["args"], scope["kwargs"], self._on_end())
             except (Unwatchable, LookupError, AttributeError, TypeError):  # the last, if one takes no weak reference
-                return
+                return outputs
             call = repeat.tensors(scope["args"], scope["kwargs"])
-            if call and (repeater := repeater_of(tensors, symbols, stamp)):
+            if call and (repeater := repeater_of(stamp)):
                 places = {id(tensor): place for place, tensor in enumerate(call[0])}
                 with contextlib.suppress(KeyError):  # Dynamo's code has made an input, as it does of a NumPy array
                     repeat.inputs_of = picker([places[id(tensor)] for tensor in repeater.inputs])
                     repeat.stamp, repeat.rerun, repeat.finish = stamp, repeater.rerun, repeater.finish
                     self._repeat = repeat
+            return outputs
 
-        return learn
+        return serve_and_learn
 
     def _on_end(self) -> Callable[[Any], None]:
         """A cache that its user has dropped must be freed."""
@@ -165,7 +173,7 @@ class _Repeat:
     rerun: Rerun
     finish: Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
-    def __init__(self, root: Any, args: tuple, kwargs: dict[str, Any], on_end: Callable[[Any], None]) -> None:
+    def __init__(self, trees: dict[str, GuardTree], args: tuple, kwargs: dict[str, Any], on_end: Callable) -> None:
         given, self._names = _values(args, kwargs), [len(args), *kwargs]
         self.inputs_of: Callable[[list[Tensor]], Sequence[Tensor]] = list  # picks the kernels' from the call's
         self._fresh_of = picker([place for place, each in enumerate(given) if isinstance(each, Tensor)])
@@ -173,12 +181,9 @@ class _Repeat:
         self._constants = self._constants_of(given)
         others = [at for at, each in enumerate(given) if not isinstance(each, Tensor) and type(each) not in _PLAIN]
         self._objects = [(place, weakref.ref(given[place], on_end)) for place in others]
-        roots = []
         holders: dict[str, Any] = {"L['args']": args, "L['kwargs']": kwargs}
-        for holder in root.get_child_managers():
-            if (values := holders.get(holder.get_source())) is not None:
-                roots += [(manager, values[key]) for key, manager in _items(holder, values)]
-        if not all(only_layout_counts(manager) for manager, value in roots if isinstance(value, Tensor)):
+        roots = [root for source, tree in trees.items() for root in tree.of_items(holders[source])]
+        if not all(tree.only_layout_counts for tree, value in roots if isinstance(value, Tensor)):
             raise Unwatchable
         self._watch = Watch(each for each in roots if not isinstance(each[1], Tensor))
         self._layouts = _recogniser(*self._fresh_of(given))
@@ -201,11 +206,3 @@ class _Repeat:
 
 def _is_equal(found: Any, known: Any) -> bool:
     return type(found) is type(known) and repr(found) == repr(known)
-
-
-def _items(holder: Any, values: Any) -> list[tuple[Any, Any]]:
-    """The managers of the arguments, by position or by name."""
-    pairs = zip(holder.get_accessors(), holder.get_child_managers(), strict=True)
-    found = [(parsed(accessor.repr())[1], manager) for accessor, manager in pairs]
-    ordered = holder.get_key_value_managers() if hasattr(holder, "get_key_value_managers") else {}
-    return found + [([*values][index], manager) for index, (_, manager) in ordered.items() if manager]

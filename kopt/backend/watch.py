@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import collections
 import functools
 import operator
@@ -13,16 +12,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo.guards import DictGuardManager
 
+from kopt.backend.guard_tree import OF_IDENTITY, GuardTree, Unwatchable, kind_of
 from kopt.backend.memory import Words, field_of, own_dict
 from kopt.backend.tensor_memory import TensorWords
 
 _Getter = Callable[[Any], Any]
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
-_ALIASING = {"NO_TENSOR_ALIASING", "OBJECT_ALIASING"}
-_OF_IDENTITY = {"TYPE_MATCH", "ID_MATCH", "NONE_MATCH", "NOT_NONE", "TRUE_MATCH", "FALSE_MATCH", *_ALIASING}
 _OF_ENTRIES = {"LENGTH_CHECK", "DICT_LENGTH", "DICT_CONTAINS", "DICT_VERSION"}
 _ATTRIBUTES = {
     "TypeMRO": "__mro__",
@@ -34,22 +31,6 @@ _ATTRIBUTES = {
 _PLAIN_LOOKUPS = (object.__getattribute__, types.ModuleType.__getattribute__)
 _IMMUTABLE_CLASS = 1 << 8
 _MISSING = object()
-
-
-class Unwatchable(Exception):
-    """A guard reads something by a way that is not known here."""
-
-
-def is_about_arguments(source: str) -> bool:
-    return "L['args']" in source or "L['kwargs']" in source
-
-
-def only_layout_counts(manager: Any) -> bool:
-    """Of a tensor's guards. Marks such as `mark_dynamic` leaves change no result."""
-    return not any(_has_guards(child) for child in manager.get_child_managers()) and all(
-        _kind(guard) in {"TENSOR_MATCH", *_OF_IDENTITY} or "_dynamo_" in str(guard.verbose_code_parts())
-        for guard in manager.get_leaf_guards()
-    )
 
 
 class _Links:
@@ -83,16 +64,16 @@ class Watch:
     _layouts: TensorWords
     stamp: frozenset[int]  # its tensors' ids. It stays this very object while they keep their memory and layouts
 
-    def __init__(self, roots: Iterable[tuple[Any, Any]]) -> None:
-        """Each root is a guard manager and its value."""
+    def __init__(self, roots: Iterable[tuple[GuardTree, Any]]) -> None:
+        """Each root is a value with its guards."""
         self._objects: dict[int, Any] = {}
         self._dicts: dict[int, dict] = {}
         self._in_dicts, self._elsewhere, self._tensors, self._guards = _Links(), _Links(), _Links(), _Links()
         self._fields: dict[int, Any] = {}  # by address, with their values, whose ids must not be used again
         self._ids: list[int] = []
         self._read_already: set[tuple] = set()
-        for manager, value in (roots := list(roots)):
-            self._visit(manager, value)
+        for tree, value in (roots := list(roots)):
+            self._visit(tree, value)
         self._identities, self._versions = (
             Words.of_objects(self._objects.values(), self._fields),
             Words.of_dicts(self._dicts.values()),
@@ -103,8 +84,14 @@ class Watch:
             raise Unwatchable
 
     def holds(self) -> bool:
-        is_linked = self._versions.hold() and self._identities.hold()
-        return is_linked and self._elsewhere.hold() and self._guards.hold() and self._layouts.hold(self._tensors.read)
+        return self.words_hold() and self.readings_hold()
+
+    def words_hold(self) -> bool:
+        """The quick half. After it, the tensors are known to be alive and in the same memory."""
+        return self._versions.hold() and self._identities.hold() and self._layouts.hold(self._tensors.read)
+
+    def readings_hold(self) -> bool:
+        return self._elsewhere.hold() and self._guards.hold()
 
     def tensors(self) -> list[Tensor]:
         """All that the guards read, in a fixed order."""
@@ -124,17 +111,16 @@ class Watch:
             self._ids, self._layouts, self.stamp = ids, TensorWords(tensors), frozenset(ids)
         return len(self.stamp) == len(tensors) and self.holds()
 
-    def _visit(self, manager: Any, value: Any) -> None:
+    def _visit(self, tree: GuardTree, value: Any) -> None:
         self._note(value)
-        for guard in _guards_of(manager):
+        for guard in tree.guards:
             if not _is_settled(guard, value):
                 self._guards.add(guard, value, True)
-        for kind, key, child in _children(manager):
+        for kind, key, child in tree.children:
             getter, holder, is_watched = _way(value, kind, key)
             if isinstance(item := getter(holder), Tensor):
-                if not (is_watched and type(item) in (Tensor, nn.Parameter) and only_layout_counts(child)):
+                if not (is_watched and type(item) in (Tensor, nn.Parameter) and child.only_layout_counts):
                     raise Unwatchable
-                _guards_of(child)
                 if (id(item),) not in self._read_already:  # a guard holds tied weights together
                     self._read_already.add((id(item),))
                     self._tensors.add(getter, holder)
@@ -164,48 +150,6 @@ class Watch:
             self._note(each)
         for each in value.__mro__ if isinstance(value, type) else ():
             self._note(each)
-
-
-def _guards_of(manager: Any) -> list[Any]:
-    """Raises if one compares an argument with something else: those two are checked apart."""
-    guards: list[Any] = manager.get_leaf_guards()
-    for guard in (each for each in guards if _kind(each) == "OBJECT_ALIASING"):
-        first, _, second = guard.verbose_code_parts()[0].partition("  #")[0].partition(" is ")
-        if is_about_arguments(first) != is_about_arguments(second):
-            raise Unwatchable
-    return guards
-
-
-def _kind(guard: Any) -> str:
-    return type(guard).__name__
-
-
-def _has_guards(manager: Any) -> bool:
-    is_leaf = isinstance(manager, DictGuardManager) or manager.get_leaf_guards()
-    return bool(is_leaf) or any(map(_has_guards, manager.get_child_managers()))
-
-
-def _children(manager: Any) -> Iterator[tuple[str, Any, Any]]:
-    """The kind and the key of the way to each. One with no guards only has to exist, which its holder's dicts show."""
-    for accessor, child in zip(manager.get_accessors(), manager.get_child_managers(), strict=True):
-        if _has_guards(child):
-            yield *parsed(accessor.repr()), child
-    if isinstance(manager, DictGuardManager):
-        for index, pair in manager.get_key_value_managers().items():
-            yield from ((kind, index, child) for kind, child in zip(("Key", "Value"), pair, strict=True) if child)
-
-
-@functools.lru_cache(4096)
-def parsed(accessor: str) -> tuple[str, Any]:
-    """Its kind and its key, from how Dynamo prints it."""
-    found = re.fullmatch(r"(\w+)GuardAccessor(?:\((.*)\))?", accessor)
-    if not found:
-        raise Unwatchable
-    kind, key = found.groups()
-    try:
-        return kind, ast.literal_eval(key) if kind.endswith("GetItem") else key
-    except (ValueError, SyntaxError):
-        raise Unwatchable from None
 
 
 def _way(value: Any, kind: str, key: Any) -> tuple[_Getter, Any, bool]:
@@ -242,8 +186,8 @@ def _inherited(name: str, kind: type) -> Any:
 
 def _is_settled(guard: Any, value: Any) -> bool:
     """Whether its answer stands while the watched words do."""
-    kind = _kind(guard)
-    if kind in _OF_IDENTITY or (kind == "EQUALS_MATCH" and _is_constant(value)):
+    kind = kind_of(guard)
+    if kind in OF_IDENTITY or (kind == "EQUALS_MATCH" and _is_constant(value)):
         return True
     if kind == "NO_HASATTR" and isinstance(value, nn.Module):  # each would raise an AttributeError, which is slow
         name, own = re.search(r", '(\w+)'\)", guard.verbose_code_parts()[0]), type(value)

@@ -149,6 +149,29 @@ def test_a_repeated_call_whose_argument_overlaps_the_cache_runs_the_original(mod
     assert kopt.stats(model).reasons["overlap"] == 1
 
 
+class Adding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.gains = nn.Linear(8, 8), [2.0]
+
+    def forward(self, x, total):
+        return total.add_(self.linear(x).tanh() * self.gains[0]).sum()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_work_that_began_before_a_change_was_seen_writes_nothing(device):
+    model = Adding().to(device)
+    x, ours, theirs = (torch.ones(2, 8, device=device) for _ in range(3))
+    with torch.no_grad():
+        model = apply_bundles(model, bundles_for(model, lambda m: m(x, ours.clone())))
+        for gain in [2.0] * 6 + [3.0] * 2:
+            if gain != model.gains[0]:
+                assert repeats(model)
+                model.gains[0] = gain
+            torch.testing.assert_close((model(x, ours), ours), (Adding.forward(model, x, theirs), theirs))
+    assert (kopt.stats(model).fast_calls, kopt.stats(model).fallback_calls) == (6, 2)
+
+
 def test_other_code_or_defaults_in_a_function_are_followed():
     def scaled(x, factor=2.0):
         return x.sin() * factor
