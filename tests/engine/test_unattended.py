@@ -1,18 +1,16 @@
 """What happens to a campaign's folder over days, and behind its back."""
 
-import gc
 import json
 import os
 import shutil
 import sqlite3
-import weakref
 from contextlib import closing
 
 import anyio
 import pytest
 
 from kopt.engine import log
-from kopt.engine.campaign import housekeeping, reporting
+from kopt.engine.campaign import housekeeping
 from kopt.engine.disk import trim
 from kopt.errors import InputError
 from kopt.report import write_reports
@@ -135,31 +133,22 @@ def test_a_finished_task_has_its_report_while_the_batch_goes_on(tmp_path):
     assert seen == ["done"]
 
 
-def test_the_cycles_that_a_report_leaves_are_freed_before_the_next(tmp_path, monkeypatch):
-    class Plot:
-        def __init__(self):
-            self.itself = self
+def test_a_long_search_has_its_page_written_by_another_process(tmp_path, monkeypatch):
+    here, seen = [], []
+    monkeypatch.setattr("kopt.report.write_reports", here.append)
 
-    plots, left_over = weakref.WeakSet(), []
+    async def strategy(study):
+        await anyio.sleep(70)
+        seen.extend([(tmp_path / "report.html").is_file(), len(here)])
 
-    async def report_twice():
-        with anyio.CancelScope() as scope:
+    campaign(tmp_path, strategy, run={"reports": True})
+    assert seen == [True, 0]
 
-            async def write(_):
-                left_over.append(len(plots))
-                plots.add(Plot())
-                if len(left_over) == 2:
-                    scope.cancel()
 
-            monkeypatch.setattr(reporting.Reporter, "write", write)
-            await reporting.Reporter(tmp_path, True).keep_current()
+def test_a_page_that_cannot_be_written_stops_a_long_search_with_the_cause(tmp_path):
+    async def strategy(study):
+        (tmp_path / "report.html").mkdir()
+        await anyio.sleep(500)
 
-    monkeypatch.setattr(reporting, "FIRST_INTERVAL_S", 0.0)
-    monkeypatch.setattr(reporting, "MOST_TIME_REPORTING", float("inf"))
-    thresholds = gc.get_threshold()
-    gc.set_threshold(0)  # no collection comes by itself
-    try:
-        anyio.run(report_twice)
-    finally:
-        gc.set_threshold(*thresholds)
-    assert left_over == [0, 0]
+    result = campaign(tmp_path, strategy, run={"reports": True})
+    assert result.exit_code == 4 and "Cannot write" in result.message and result.elapsed_s < 70

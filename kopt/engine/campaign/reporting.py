@@ -1,13 +1,17 @@
 """Keeps the reports current, off the event loop, without taking much time from the search."""
 
 import asyncio
-import ctypes
-import gc
+import signal
+import subprocess
+import sys
+import tempfile
 import threading
 from pathlib import Path
 
 import anyio
 
+from kopt.engine.log import log
+from kopt.engine.pools.local.environment import worker_environment
 from kopt.errors import InputError, Stopped
 from kopt.store.files import writing
 
@@ -23,12 +27,14 @@ class Reporter:
         self._out = out
         self._is_on = is_on
         self._task_ended = anyio.Event()
+        self._turn = anyio.Lock()  # or an older report could replace a newer one
 
     async def task_ended(self, name: str) -> None:
         """Its own report is brought up to date now, and the campaign's in their turn."""
         self._task_ended.set()
         if self._is_on:
-            await asyncio.to_thread(self._write, name)
+            async with self._turn:
+                await asyncio.to_thread(self._write, name)
 
     async def keep_current(self) -> None:
         interval_s = FIRST_INTERVAL_S
@@ -40,14 +46,37 @@ class Reporter:
                 await anyio.sleep(1)  # if that was the last task, the run writes them itself
             self._task_ended = anyio.Event()
             started = anyio.current_time()
-            await self.write()
-            await asyncio.to_thread(_free_memory)
+            async with self._turn:
+                await self._write_elsewhere()
             rest_s = max(FIRST_INTERVAL_S / 2, (anyio.current_time() - started) / MOST_TIME_REPORTING)
             interval_s = min(2 * interval_s, LONGEST_INTERVAL_S)
 
     async def write(self) -> None:
         if self._is_on:
             await asyncio.to_thread(self._write)
+
+    async def _write_elsewhere(self) -> None:
+        """Plotting would hold the interpreter's lock for seconds, and its memory for good."""
+        with writing(self._out), tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "kopt.report", str(self._out)],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=worker_environment(),
+                start_new_session=True,  # Ctrl-C is for the engine alone
+            )
+            try:
+                await asyncio.to_thread(process.wait)
+            finally:
+                process.send_signal(signal.SIGINT)  # it then leaves no file half written
+                process.wait()
+            output.seek(0)
+            said = output.read()
+        if process.returncode == Stopped.exit_code:
+            raise Stopped(said.splitlines()[-1])
+        if process.returncode:  # it may have been killed for memory, and the next may do better
+            log.warning("report_failed", status=process.returncode, output=said[-2000:])
 
     def _write(self, task: str | None = None) -> None:
         from kopt.report import write_reports, write_task_report
@@ -57,11 +86,3 @@ class Reporter:
                 write_reports(self._out) if task is None else write_task_report(self._out, task)
             except InputError as error:  # the store has gone, or gone bad, since the run opened it
                 raise Stopped(str(error)) from error
-
-
-def _free_memory() -> None:
-    """Plots are cycles that hold megabytes until a full collection, and malloc keeps what each thread has freed."""
-    if gc.isenabled():  # it is off while a CUDA graph is captured
-        gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
