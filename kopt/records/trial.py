@@ -13,6 +13,8 @@ Standing = Literal["faster", "tie", "slower", "unmeasured"]
 
 # A seed that takes so many times as long as the leader makes its other forms unlikely to win.
 TRAILING = 1.25
+# From this rank on a seed is a long shot, such as the unreplayed form of one with many launches.
+LONG_SHOT = 7
 
 
 @dataclass(frozen=True)

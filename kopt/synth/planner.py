@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from kopt.records import Seed
+from kopt.records.trial import LONG_SHOT
 from kopt.synth import overhead, pieces
 from kopt.synth.codegen.assemble import Draft, seed_source
 from kopt.synth.codegen.program import Program
@@ -249,7 +250,7 @@ class Planner:
                 yield Seed(origin, None, f"The forward pass cannot be traced: {error}")
                 return
             # Where launches are the likely cost, the form that pays for each of them goes after every variant.
-            later = position * (_LATER if replayed else _VARIANTS)
+            later = position * (_LATER if replayed else LONG_SHOT)
             yield Seed(f"{origin}+graph" if replayed else origin, source, note, example, rank + later)
 
     def _fault_notes(self, rewritten: Rewritten) -> Iterator[Seed]:

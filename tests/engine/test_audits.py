@@ -124,6 +124,22 @@ def test_a_doubtful_audit_is_made_again_at_the_end(tmp_path, doubt):
     assert (task.winner.trial, task.winner.latency_ms, task.winner.standing) == (1, 0.5, "faster")
 
 
+def test_a_short_search_that_is_ahead_of_its_baselines_spends_no_time_on_an_early_audit(tmp_path):
+    audited = []
+
+    async def strategy(study):
+        await study.attempt("first", Given(kernel(0.6)))
+        await anyio.sleep(30)
+        await study.attempt("second", Given(kernel(0.5)))
+
+    def audit(task, text):
+        audited.append(stated_latency(task, text))
+        return audited[-1]
+
+    campaign(tmp_path, strategy, pool=workers(audit=audit, compiled_ms={"compile": 0.9}, compiled_s=5), time_limit=45)
+    assert audited == [0.5]
+
+
 def test_a_disappointing_audit_brings_in_the_next_structure(tmp_path):
     sources = [kernel(0.3), kernel(0.3, block=32), kernel(0.5, variant=1), kernel(0.6, variant=2)]
     winner, audited, _ = finish(tmp_path, sources, {0.3: 0.9})

@@ -8,9 +8,11 @@ import pytest
 
 from kopt.engine.search import strategies
 from kopt.engine.search.strategies.knob_search import KnobSearch
+from kopt.engine.search.strategies.seed_queue import SeedQueue
 from kopt.engine.search.tuning import Tuner
 from kopt.records import Failure, Measurement, PointTiming, Reason, Seed, geometric_mean
 from kopt.records.sweep import KernelTime
+from kopt.records.trial import LONG_SHOT
 from tests.search.harness import Workers, run, tune
 from tests.search.landscape import Landscape, source_of, tables_in
 
@@ -262,6 +264,14 @@ def test_no_seed_waits_for_one_of_a_family_that_is_far_behind(tmp_path):
     pool = slow_to_compile(seeds, {"behind": 2, "ahead": 1, "behind_too": 100, "ahead_too": 1})
     outcome = run(tmp_path, "auto", pool, time_limit=20)
     assert [trial.origin for trial in outcome.trials if not trial.parents] == ["recipe:a", "compiler", "recipe:a+other"]
+
+
+@pytest.mark.parametrize(("is_crowded", "seconds", "judged"), [(False, 20, 3), (True, 20, 2), (True, 40, 3)])
+def test_a_long_shot_waits_on_a_crowded_gpu(tmp_path, monkeypatch, is_crowded, seconds, judged):
+    monkeypatch.setattr(SeedQueue, "_is_crowded", is_crowded)
+    seeds = [("recipe:a+graph", "ahead", 0), ("recipe:a", "behind", LONG_SHOT), ("recipe:a+other", "ahead_too", 2)]
+    pool = slow_to_compile(seeds, {"ahead": 1, "behind": 1, "ahead_too": 1})
+    assert len(run(tmp_path, "auto", pool, time_limit=seconds).made_by("recipe:")) == judged
 
 
 @pytest.mark.parametrize(("rank", "seconds", "is_judged"), [(0, 28, True), (0, 32, False), (1, 28, False)])

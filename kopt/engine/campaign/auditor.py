@@ -82,7 +82,7 @@ class Auditor:
         """Audit now and then during the search, so that a kill leaves a good file."""
         search = self._search
         interval_s = FIRST_INTERVAL_S
-        pause_s = 0.0 if search.best else interval_s
+        pause_s = 0.0 if search.best and self._earlier_trials else interval_s
         while search.deadline - anyio.current_time() > pause_s + FIRST_INTERVAL_S / 2:
             with anyio.move_on_after(pause_s):
                 await search.changes.until(lambda: search.ended_by)

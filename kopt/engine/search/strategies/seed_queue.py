@@ -15,14 +15,14 @@ from kopt.engine.search.strategies.session import Session
 from kopt.engine.search.strategies.sweeps import is_thrifty
 from kopt.engine.waiting import Changes
 from kopt.records import Seed
-from kopt.records.trial import TRAILING
+from kopt.records.trial import LONG_SHOT, TRAILING
 
 Lane = Literal["first", "later", "trailing"]
 
 _MOST_AT_ONCE = 4  # in one lane
 _CORES_A_LATER_SEED = 3
 # On a crowded GPU, a new source keeps its task's referee from a dozen knob trials, and slows every other task's.
-_UNLIKELY_SEED_GAP_S = 12.0
+_UNLIKELY_SEED_GAP_S = 30.0
 
 
 class SeedQueue:
@@ -84,16 +84,21 @@ class SeedQueue:
         turns.sort(key=lambda turn: (turn[0] == "trailing", turn[1].rank))
         return next((turn for turn in turns if busy[turn[0]] < widths[turn[0]]), None)
 
+    @property
+    def _is_crowded(self) -> bool:
+        return self._session.study.compile_cores < _CORES_A_LATER_SEED and not is_thrifty(self._session)
+
     def _lane_of(self, seed: Seed) -> Lane:
         if not seed.rank:
             return "first"
+        if seed.rank >= LONG_SHOT and self._is_crowded:
+            return "trailing"
         leading_ms = min(self._best_ms.values(), default=0.0)
         return "trailing" if self._best_ms.get(seed.family, 0.0) > TRAILING * leading_ms else "later"
 
     async def _judge(self, lane: Lane, seed: Seed) -> None:
         session, key = self._session, f"seed/{seed.origin}"
-        is_crowded = session.study.compile_cores < _CORES_A_LATER_SEED and not is_thrifty(session)
-        if lane == "trailing" and seed.rank > 1 and is_crowded:
+        if lane == "trailing" and seed.rank > 1 and self._is_crowded:
             await anyio.sleep(_UNLIKELY_SEED_GAP_S)
         trial = await session.attempt_seed(key, seed)
         trial = trial and await shrunk(session, key, trial)
