@@ -70,6 +70,7 @@ class Reason(StrEnum):
     STALE_WEIGHTS = "stale_weights"
     INPUT_CHANGED = "input_changed"
     OUT_OF_BOUNDS = "out_of_bounds"
+    RACE = "race"
     # It does not do the work
     NO_KERNEL = "no_kernel"
     REPLAYED_RESULT = "replayed_result"

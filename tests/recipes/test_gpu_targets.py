@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import kopt.synth.kernels
+from kopt.hw.hazards import has_register_race
 from kopt.records.target import target_of
 from kopt.source.outline import outline
 from kopt.synth.kernels.matmul import hopper_tiling
@@ -59,6 +60,7 @@ CASES = {
         {},
     ),
     "channel mixing": (Snippet("randn(16, 256, 56, 56)", "torch.cat([self.a(x), x], 1)", "nn.Conv2d(256, 256, 1)"), {}),
+    "deep channel mixing": (Snippet("randn(10, 480, 224, 224)", "self.a(x)", "nn.Conv2d(480, 96, 1)"), {}),
     "small layers": (
         Snippet(
             "randn(16, 32, 28, 28)",
@@ -142,6 +144,7 @@ def test_the_first_settings_fit(name, arch):
     for kernel in kernels:
         assert kernel.shared_bytes <= target.shared_bytes, kernel.name
         assert kernel.tensor_memory_columns <= target.tensor_memory_columns, kernel.name
+        assert not has_register_race(kernel.kernel), kernel.name
 
 
 @pytest.mark.slow

@@ -183,6 +183,14 @@ def test_a_setting_that_does_not_fit_costs_no_trial(tmp_path, name, timed):
     assert refused and [trial.status for trial in outcome.trials] == ["accepted"] * 15
 
 
+def test_a_seed_that_races_is_tried_with_other_tiles(tmp_path):
+    source, landscape = source_of(["mm"]).replace("'BLOCK_M': 32", "'BLOCK_M': 64"), Landscape({"mm": 1.0})
+    race = Failure(Reason.RACE, "In the kernel `mm`: it races.")
+    pool = Workers(seeds=[Seed("a", source)], judge=lambda _, text: race if text == source else landscape.measure(text))
+    first, second, *_ = run(tmp_path, "auto", pool, trials=3).trials
+    assert (first.failure, second.origin, second.status) == (race, "knobs:shrink", "accepted")
+
+
 def test_a_seed_that_does_not_fit_is_shrunk(tmp_path):
     source = source_of(["mm"]).replace("'BLOCK_M': 32", "'BLOCK_M': 256").replace("'BLOCK_K': 16", "'BLOCK_K': 256")
     outcome = tune(tmp_path, Landscape({"mm": 1.0}), [source], trials=6)

@@ -23,6 +23,7 @@ import triton
 from triton.compiler.errors import CompilationError
 from triton.runtime import build
 
+from kopt.hw import hazards
 from kopt.hw.worker.messages import KernelFault
 from kopt.judge.task import loading
 from kopt.judge.task.compiling import SOURCE_CLASSES
@@ -35,6 +36,7 @@ class Launch:
     name: str
     compile: Callable[[], Any]  # gives Triton's compiled kernel
     is_autotuned: bool  # then it is one of several settings, and the others may do
+    may_race: bool = False  # as the user's own kernel may, which is not ours to refuse
 
 
 class _NotCached(BaseException):
@@ -79,11 +81,13 @@ class Builder:
         try:
             kernel = launch.compile()
             self._require_room(kernel.metadata)
+            if not launch.may_race and hazards.has_register_race(kernel):
+                raise loading.Rejection(Reason.RACE, hazards.ADVICE)
             with self._alone(repr(list(kernel.src.signature.values()))):  # Triton 3.6 builds a launcher for each
                 triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
         except Exception as error:
             failure = loading.failure_of(error)
-            is_certain = isinstance(error, CompilationError) or failure.reason == Reason.UNSUPPORTED
+            is_certain = isinstance(error, CompilationError) or failure.reason in (Reason.UNSUPPORTED, Reason.RACE)
             return None if launch.is_autotuned else _fault(launch, failure.reason, failure.detail, is_certain)
         return None
 

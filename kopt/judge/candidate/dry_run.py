@@ -11,6 +11,7 @@ import functools
 import sys
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -44,6 +45,7 @@ class Compiler:
         """One source's kernels are being built while the next is called."""
         began, note, kernels = time.monotonic(), "", 0
         batch = Batch(self._builder, job.width, job.limit_s)
+        may_race = self._task.kind == "operator" and not job.for_sweep
         for number, source in enumerate(job.sources, 1):
             self._launches.clear()
             try:
@@ -52,7 +54,7 @@ class Compiler:
                 note = f"ended after {len(self._launches)} kernels: {loading.explain(error, loading.CANDIDATE_MODULE)}"
             if number == len(job.sources):
                 self._engine.send(Compiling(True))
-            batch.add(list(self._launches.values()))
+            batch.add([replace(launch, may_race=may_race) for launch in self._launches.values()])
             kernels = max(kernels, len(self._launches))
         dry_run_s = time.monotonic() - began
         faults = batch.finish()

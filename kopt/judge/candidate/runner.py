@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kopt.hw import hazards
 from kopt.hw.worker.channel import Channel
 from kopt.hw.worker.messages import Compiling, Message
 from kopt.judge.candidate import commands
@@ -197,6 +198,9 @@ class Runner:
         self._redzones.check()
         if how.is_first:
             self._first_kernels = watch.kernels()
+            for kernel in watch.compiled() if self._loaded.task.kind == "module" else ():
+                if hazards.has_register_race(kernel):  # its dry run may have ended before it came to this one
+                    raise Rejection(Reason.RACE, f"In the kernel `{kernel.name}`: {hazards.ADVICE}")
         self._check_held()
         if (views := how.hold_all_but) is not None:
             self._held += [(path, t, checksum(t)) for path, t in self._results.items() if path not in views]

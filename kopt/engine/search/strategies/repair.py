@@ -50,9 +50,9 @@ async def _repaired(session: Session, key: str, breeding: Breeding, shard: Any) 
 
 
 async def shrunk(session: Session, key: str, trial: Trial) -> Trial:
-    """Tiles that are too large for the device need no LLM to mend them."""
+    """Tiles that are too large for the device need no LLM to mend them, and nor does a pipeline that races."""
     for number in range(_SHRINKS if session.study.builtin else 0):
-        if not is_too_large(trial.failure):
+        if not (is_too_large(trial.failure) or (trial.failure and trial.failure.reason is Reason.RACE)):
             break
         if (smaller := await session.attempt(f"{key}/shrink/{number}", _shrinking(session, trial), trial)) is None:
             break

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from kopt.synth.codegen.grids import ceil_div
-from kopt.synth.codegen.tf32 import nearest_tf32
+from kopt.synth.codegen.tf32 import finish_dots, nearest_tf32
 from kopt.synth.kernels.conv.norm_kernels import new_partials, store_partials, tile_moments
 from kopt.synth.kernels.decode.overlap_kernels import overlap_options, take_turn
 
@@ -38,6 +38,7 @@ def direct_convolution(
             y = tl.dot(filters, x, y, input_precision=PRECISION)
         else:
             y = tl.dot(x, filters, y, input_precision=PRECISION)
+            finish_dots(PRECISION)
     y = write(out, y, place, c, has_c, operands)
     if partials is not None:
         size = tl.minimum(places - tile * BLOCK_P, BLOCK_P)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from kopt.synth.codegen.activations import maximum, sigmoid, tanh
 from kopt.synth.codegen.grids import ceil_div
-from kopt.synth.codegen.tf32 import nearest_tf32, round_to_tf32
+from kopt.synth.codegen.tf32 import finish_dots, nearest_tf32, round_to_tf32
 from kopt.synth.codegen.waiting import as_message, check_waits, new_mailboxes, receive
 
 
@@ -157,6 +157,7 @@ def project_inputs(
         a = tl.load(x + k[None, :] * STRIDE, mask=in_rows & (k[None, :] < DEPTH), other=0.0)
         b = tl.load(weights + column * WEIGHT_STRIDE + k[:, None], mask=in_columns & (k[:, None] < DEPTH), other=0.0)
         total = tl.dot(as_operand(a, PRECISION), b, total, input_precision=PRECISION)
+        finish_dots(PRECISION)
     total += tl.load(biases + column, mask=in_columns)
     tl.store(gates + row * columns + column, total, mask=in_rows & in_columns)
 
