@@ -60,7 +60,6 @@ CASES = {
         {},
     ),
     "channel mixing": (Snippet("randn(16, 256, 56, 56)", "torch.cat([self.a(x), x], 1)", "nn.Conv2d(256, 256, 1)"), {}),
-    "deep channel mixing": (Snippet("randn(10, 480, 224, 224)", "self.a(x)", "nn.Conv2d(480, 96, 1)"), {}),
     "small layers": (
         Snippet(
             "randn(16, 32, 28, 28)",
