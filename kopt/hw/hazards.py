@@ -36,11 +36,15 @@ def has_register_race(kernel: Any) -> bool:
 
 @functools.lru_cache(64)
 def _has_race(cubin: bytes) -> bool:
+    return overwrites_an_operand(cuobjdump(cubin, "-sass"))
+
+
+def cuobjdump(cubin: bytes, option: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
-        return overwrites_an_operand(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def overwrites_an_operand(sass: str) -> bool:

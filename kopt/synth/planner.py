@@ -43,7 +43,7 @@ _BUILT_IN = [recipe for recipe in RECIPES if recipe.built_in]
 _PLAIN_CALLS = 12  # with more left than this, library calls aside, the compiler's fusion decides the outcome
 _LAUNCHES_A_CALL = 4  # with so many kernels for each call that is left, the compiler has little to add
 _LATER = 2  # added to the rank of a seed that is unlikely to win
-_VARIANTS = 7  # in one layout, and with or without the compiler
+_VARIANTS = LONG_SHOT  # in one layout, and with or without the compiler. Their places are their ranks
 _VARIANTS_S = 45.0  # no further variant is begun after this long
 
 # Left on, Inductor would convert weights in every call, and activations around each recipe.

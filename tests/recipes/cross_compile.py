@@ -1,8 +1,6 @@
 """Compiles a graph's kernels for a GPU that is not there, and reads what they would use of it."""
 
 import re
-import subprocess
-import tempfile
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,11 +9,11 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.driver import DriverConfig
 from triton.runtime.jit import JITFunction
 
+from kopt.hw.hazards import cuobjdump
 from kopt.synth.graph.sizes import typical
 from tests.synth.helpers import load
 
@@ -50,10 +48,7 @@ class Compiled:
         return Counter(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", self._dump("-sass")))
 
     def _dump(self, option):
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(self.kernel.asm["cubin"])
-            file.flush()
-            return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+        return cuobjdump(self.kernel.asm["cubin"], option)
 
 
 def compiled_for(arch, graph, units=132, knobs=None):

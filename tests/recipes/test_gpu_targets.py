@@ -147,6 +147,14 @@ def test_the_first_settings_fit(name, arch):
 
 
 @pytest.mark.slow
+def test_the_machine_code_of_a_pipelined_dot_from_registers_is_searched_for_races(monkeypatch):
+    monkeypatch.setattr("kopt.hw.hazards._has_race", lambda cubin: True)
+    assert any(
+        has_register_race(each.kernel) for each in compiled_for("sm_90", planned("channel mixing", "sm_90").graph)
+    )
+
+
+@pytest.mark.slow
 def test_specialised_warps_take_a_norm_of_one_row(monkeypatch):
     monkeypatch.setattr(hopper_tiling, "suits", lambda *_: True)
     layer = "nn.Linear(256, 256).half()"
