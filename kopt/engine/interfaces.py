@@ -28,6 +28,9 @@ from kopt.records import (
 )
 from kopt.records.sweep import Reading
 
+# With fewer compile cores than this for each, a GPU's tasks crowd each other.
+CORES_A_TASK = 3
+
 
 class Evaluator(Protocol):
     """One task's place on the workers. A candidate's failure is returned; `WorkerFault` is raised, and is retryable.

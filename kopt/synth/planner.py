@@ -8,6 +8,7 @@ regions   recipes and Inductor in each region of a frame, for an LLM to rewrite;
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -69,6 +70,7 @@ class Planner:
         self.graphs: Sequence[Graph] = ()
         self.arithmetic_s = 0.0
         self.faults: set[str] = set()
+        self.least_left = math.inf  # the library calls of a plain seed that leaves nothing to fuse
 
     def seeds(self) -> Iterator[Seed]:
         try:
@@ -157,6 +159,8 @@ class Planner:
             if launches and (left == 0 or ((left <= _PLAIN_CALLS or self._is_minor_graph) and rank == 0)):
                 is_stopgap = left * _LAUNCHES_A_CALL > launches
                 seeds += self._offer_plain(variant.origin(), self._cases(variant), rank + _LATER * is_stopgap)
+            if launches and left == 0 and self.context.target.is_gpu:
+                self.least_left = min(self.least_left, _library_calls(variant.rewritten.graph))
             yield seeds
             if left > _PLAIN_CALLS and rank == 0:
                 return
@@ -165,7 +169,9 @@ class Planner:
         for rank, variant in enumerate(self._variants(RECIPES, channels_last=channels_last, compiled=True)):
             rewritten = variant.rewritten
             if rewritten.applied and (_left_to_fuse(rewritten.graph) or not rewritten.graph.launches()):
-                yield list(self._compiled(variant, _OWN_LAYOUT, rank))
+                # Without the recipes that take the heavy calls, it is little more than the compiler's own seed.
+                is_long_shot = _library_calls(rewritten.graph) > self.least_left
+                yield list(self._compiled(variant, _OWN_LAYOUT, rank + LONG_SHOT * is_long_shot))
 
     def _compiler_alone(self, has_convolutions: bool) -> Iterator[Seed]:
         found = self._variants(_BUILT_IN, channels_last=False, compiled=True)
@@ -182,7 +188,7 @@ class Planner:
         if self.context.target.is_gpu and any(map(_is_vector_times_matrix, variant.rewritten.graph.find(*MATMULS))):
             yield from self._compiled(variant, _OWN_LAYOUT | _FUSED_VECTORS, rank=1, suffix="+fused_vectors")
         for other in found:
-            yield from self._compiled(other, {}, rank=1)
+            yield from self._compiled(other, {}, rank=_LATER)
         if lifted and lifted.kernels:
             yield from self._other_schedules(variant, lifted)
 
@@ -277,6 +283,10 @@ def _left_to_fuse(graph: Graph) -> int:
     calls = [node for node in overhead.device_calls(graph) if not isinstance(node.target, Launch)]
     biased = sum(arguments(node)["bias"] is not None for node in calls if is_call(node, *CONVOLUTIONS))
     return sum(not overhead.is_library_call(node) for node in calls) + biased
+
+
+def _library_calls(graph: Graph) -> int:
+    return sum(map(overhead.is_library_call, overhead.device_calls(graph)))
 
 
 def _is_vector_times_matrix(matmul: Any) -> bool:

@@ -72,7 +72,7 @@ class Referee:
     def prepare(self, job: Prepare) -> Prepared:
         loaded = setup.load_on_device(self._spawn)
         device = loaded.device
-        setup.load_libraries(device, ("conv", "matmul") if self._task.kind == "module" else ("matmul",))
+        setup.load_libraries(device, ("matmul",))
         reserve(device, job.reserve)
         if self._task.kind == "operator":
             give_way_while_compiling(self._lease)
@@ -141,9 +141,12 @@ class Referee:
     def _with_limits(self, info: TaskInfo, *, times_operations: bool) -> TaskInfo:
         """What the device can do, and where the reference's time goes."""
         half = "16" in self._task.precision or any("float16" in str(spec.dtype) for spec in (*info.inputs, *info.state))
+        device = self._state.oracle.loaded.device
+        measure_ceilings = survey.ceilings(device, info.tolerance, half)
         with self._state.alone():
-            flops, bandwidth = survey.ceilings(self._state.oracle.loaded.device, info.tolerance, half)
+            flops, bandwidth = measure_ceilings()
             op_times = self._time_operations() if times_operations else ()
+        del measure_ceilings
         if self._task.kind == "operator":
             torch.cuda.empty_cache()  # measuring those took more memory than most operators ever need
         return replace(info, peak_flops=flops, peak_bandwidth=bandwidth, op_times=op_times)

@@ -37,17 +37,25 @@ def _cpu_cache_bytes() -> int:
     return max((int(size[:-1]) * 1024 for size in sizes if size.endswith("K")), default=0)
 
 
-def ceilings(device: torch.device, tolerance: float, half_inputs: bool) -> tuple[float, float]:
-    """Floating-point operations and bytes a second, measured on a large matmul and a large copy."""
+def ceilings(device: torch.device, tolerance: float, half_inputs: bool) -> Callable[[], tuple[float, float]]:
+    """What measures floating-point operations and bytes a second, on a large matmul and a large copy.
+
+    Only that needs the device alone. Allocating, and loading the kernels, take far longer.
+    """
     on_gpu = device.type == "cuda"
     side = 4096 if on_gpu else 768
     matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16 if on_gpu else torch.float32)
-    flops = 2 * side**3 / _fastest(device, lambda: matrix @ matrix)
-    if on_gpu and not half_inputs:
-        flops /= 2 if tolerance > 1e-4 else 3  # TF32 runs at half that rate; split precision takes three matmuls
+    product = matrix @ matrix
     source = torch.ones(2**26 if on_gpu else 2**24, device=device)
-    target = torch.empty_like(source)
-    return flops, 2 * size_of([source]) / _fastest(device, lambda: target.copy_(source))
+    target = source.clone()
+
+    def measure() -> tuple[float, float]:
+        flops = 2 * side**3 / _fastest(device, lambda: torch.mm(matrix, matrix, out=product))
+        if on_gpu and not half_inputs:
+            flops /= 2 if tolerance > 1e-4 else 3  # TF32 runs at half that rate; split precision takes three matmuls
+        return flops, 2 * size_of([source]) / _fastest(device, lambda: target.copy_(source))
+
+    return measure
 
 
 def _fastest(device: torch.device, work: Callable[[], Any]) -> float:

@@ -49,7 +49,7 @@ class Compilers:
         worker = (job.for_sweep and spawner.take_idle_compiler()) or await spawner.spawn(role, placement, spawner.cores)
         worker.give_way(urgency)
         # Kernels differ so in their compile times that twice a fair share keeps the cores full.
-        width = min(self.slots, -(-2 * self.slots // self._running)) if urgency else self.slots
+        width = min(self.slots, -(-2 * self.slots // self._running))
         answer = None
         try:
             limit_s = count * min(_DRY_RUN_LIMIT_S, task.timeout_s or _DRY_RUN_LIMIT_S)

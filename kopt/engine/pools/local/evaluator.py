@@ -41,6 +41,8 @@ _MEASUREMENTS_KEPT = 64  # for profiles, which only leaders get
 _BASE_DEADLINE_S = 30.0
 _DEADLINE_CALLS = 300
 _BRIEFING_LIMIT_S = 600.0
+_QUICKLY_COMPILED_CALLS = 500  # of torch functions. torch.compile takes about ten seconds of a core for them
+_MOST_EXPECTED = 3
 # The contexts of a referee, two runners and a seeder or a sweeper, with their libraries and buffers.
 _PROCESS_BYTES = {"cuda": 7 * 2**29, "cpu": 2**29}
 
@@ -59,6 +61,7 @@ class LocalEvaluator:
         self._is_prepared, self._is_timed = anyio.Event(), anyio.Event()
         self._completion: asyncio.Future[None] | None = None  # of the baselines, where the search goes ahead of it
         self._compiled_ahead: dict[str, asyncio.Future[Failure | None]] = {}  # by source
+        self._expected: set[str] = set()  # sources that have come to be compiled, and not yet to be judged
         self._longest_compile_s = 0.0
         self._settings_compiled = 0  # jobs
         self._rival_ms: deque[float] | None = None  # the anchor's latest times, once a trial has stood without it
@@ -79,6 +82,7 @@ class LocalEvaluator:
         seeders_began = self._start_seeds(placement, plans) if seeds else []
         prepared = await judge.prepare()
         self._calls, self._compile_placement = prepared.calls, replace(placement, device=prepared.info.device)
+        self._home = judge
         self._is_prepared.set()
         if self._task.kind == "operator" and "autotune" in self._task.source:
             await self._compile_the_original()
@@ -94,6 +98,11 @@ class LocalEvaluator:
         goes_ahead = self._pool.goes_ahead and self._task.kind == "module" and not is_lazy and has_room
         goes_ahead &= self._task.against_compile
         room = self._exits.enter_context(ExitStack())
+        if goes_ahead and self._pool.is_crowded and sum(prepared.info.ops.values()) < _QUICKLY_COMPILED_CALLS:
+            # The seeds are waiting for cores as it is. A second referee would only take those, and two more contexts.
+            goes_ahead = False
+            if seeds:
+                self._in_background(self._sweeping.get_ready())
         job = messages.TimeBaselines("reference" if is_lazy else "uncompiled" if goes_ahead else "all")
         if goes_ahead:
             room.enter_context(placement.memory.keeping(resident))
@@ -135,7 +144,7 @@ class LocalEvaluator:
             await first.hand_over(judge)
 
     def _settle_on(self, judge: DeviceJudge) -> None:
-        self._judges, self.has_all_baselines = [judge], True
+        self._home, self._judges, self.has_all_baselines = judge, [judge], True
         self._plan_late_baselines(judge, lazily=self._pool.lazy_baselines)
 
     def _plan_late_baselines(self, judge: DeviceJudge, *, lazily: bool) -> None:
@@ -166,13 +175,16 @@ class LocalEvaluator:
                 self._in_background(compile_beside_the_search(family, delay_s))
 
     async def _admit(self, placement: Placement) -> tuple[DeviceJudge, Sequence[str]]:
-        judge = DeviceJudge(self._spawner, placement, self._pool.spares_a_task)
+        judge = DeviceJudge(self._spawner, placement, self._spares_wanted)
         self._exits.callback(judge.close)
         plans = await judge.survey()
         enter_phase("waiting for memory")
         await self._exits.enter_async_context(placement.memory.admit(*self._needs(judge)))
         self._exits.callback(judge.close)  # its memory must be free before the next task is let in
         return judge, plans
+
+    def _spares_wanted(self) -> int:
+        return min(len(self._expected), _MOST_EXPECTED) if self._pool.is_crowded else self._pool.spares_a_task()
 
     @staticmethod
     def _needs(judge: DeviceJudge) -> tuple[int, int]:
@@ -235,13 +247,18 @@ class LocalEvaluator:
 
     async def compile(self, candidate: Candidate) -> Failure | None:
         ahead = self._compiled_ahead.pop(candidate.source, None)
-        failure = await (self._compile(candidate.source) if ahead is None else ahead)
-        if failure is None and self._passed and self.info.device.kind == "cuda":
+        failure = await (ahead or self._compile(candidate.source, candidate.structure not in self._passed))
+        if failure is not None:
+            self._expected.discard(candidate.source)
+        elif self._passed and self.info.device.kind == "cuda":
             await self._judges[0].wait_for_a_spare()  # or it would wait in the referee's line, ahead of knob variants
         return failure
 
-    async def _compile(self, source: str) -> Failure | None:
+    async def _compile(self, source: str, needs_a_runner: bool = True) -> Failure | None:
         await self._is_prepared.wait()
+        if needs_a_runner:
+            self._expected.add(source)
+            self._home.fill_spares()
         began, job = anyio.current_time(), messages.Compile((source,), self._calls)
         urgency = self._seeding.urgency_of(source)
         [faults] = await self._pool.compilers.run(self._spawner, self._compile_placement, job, urgency)
@@ -269,6 +286,7 @@ class LocalEvaluator:
         anchor, is_provisional = self.info.strongest, not self.has_all_baselines
         best_ratio = None if best_ms is None else best_ms / self._usual_ms(anchor)
         thorough = candidate.structure not in self._passed
+        self._expected.discard(candidate.source)
         order = Order(candidate.source, self._deadline_s, anchor, best_ratio, thorough)
         verdict = await self._free_judge().judge(order)
         if (found := verdict.measurement) is None:

@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 import anyio
 
 from kopt.config.settings import Settings
+from kopt.engine.interfaces import CORES_A_TASK
 from kopt.engine.phases import QUEUED, enter_phase
 from kopt.engine.pools.local.compilers import Compilers
 from kopt.engine.pools.local.evaluator import LocalEvaluator
@@ -121,6 +122,11 @@ class LocalWorkers:
     def _claim(self, placement: Placement, exits: AsyncExitStack) -> None:
         self._tenants[placement.device.index] += 1
         exits.callback(self._tenants.subtract, [placement.device.index])
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether the open tasks keep a GPU's cores and its driver busy, so that work done in vain delays them all."""
+        return self.devices[0].kind == "cuda" and self.compile_slots < CORES_A_TASK * self._tenants.total()
 
     def spares_a_task(self) -> int:
         if self.devices[0].kind == "cpu" or self.lazy_baselines:

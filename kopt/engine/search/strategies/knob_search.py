@@ -15,9 +15,10 @@ from kopt.engine.search.operators.selection import Method, choose
 from kopt.engine.search.strategies.loops import finish_unfinished, keep_busy
 from kopt.engine.search.strategies.payoff import Payoff
 from kopt.engine.search.strategies.session import Session
-from kopt.engine.search.strategies.sweeps import is_thrifty, sweep, sweeps_at_once
+from kopt.engine.search.strategies.sweeps import is_crowded, is_thrifty, sweep, sweeps_at_once
 from kopt.engine.search.tuning import Portfolio, Tuner
 from kopt.records import Trial
+from kopt.records.trial import TRAILING
 
 _GUIDED = "combine"
 _NEWCOMER_TURN = 4  # every fourth turn goes to a new structure, even one with poor prospects
@@ -126,10 +127,18 @@ class KnobSearch:
         # Only the best prospect may fill every place, and not while a likely winner is yet to be judged.
         leader = None if session.first_seeds else next(iter(session.portfolio.by_prospect()), None)
         tuners = [tuner for tuner in tuners if tuner is leader or tuner not in session.sweeping]
+        if is_crowded(session):
+            tuners = list(filter(self._is_in_the_running, tuners))
         if paying := [tuner for tuner in tuners if tuner.is_paying and session.portfolio.can_win(tuner)]:
             return paying[0]
         goes_on = self._to_the_end and not (session.seeding or session.asking or session.sweeping)
         return tuners[0] if tuners and goes_on else None
+
+    def _is_in_the_running(self, tuner: Tuner) -> bool:
+        """The compiler's seed is quick to build, so it may lead only because no recipe's has been judged yet."""
+        session = self._session
+        is_early = session.first_seeds > 0 and tuner.best.origin.startswith("compiler")
+        return not is_early and tuner.latency_ms <= TRAILING * session.portfolio.by_latency()[0].latency_ms
 
     def _sweep_width(self, running: int) -> int:
         session = self._session

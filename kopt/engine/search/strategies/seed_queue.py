@@ -12,7 +12,7 @@ from kopt.engine.interfaces import SearchOver
 from kopt.engine.search.strategies.frames import try_recalled_regions
 from kopt.engine.search.strategies.repair import shrunk
 from kopt.engine.search.strategies.session import Session
-from kopt.engine.search.strategies.sweeps import is_thrifty
+from kopt.engine.search.strategies.sweeps import is_crowded
 from kopt.engine.waiting import Changes
 from kopt.records import Seed
 from kopt.records.trial import LONG_SHOT, TRAILING
@@ -86,7 +86,7 @@ class SeedQueue:
 
     @property
     def _is_crowded(self) -> bool:
-        return self._session.study.compile_cores < _CORES_A_LATER_SEED and not is_thrifty(self._session)
+        return is_crowded(self._session)
 
     def _lane_of(self, seed: Seed) -> Lane:
         if not seed.rank:

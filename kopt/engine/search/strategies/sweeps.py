@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 
+from kopt.engine.interfaces import CORES_A_TASK
 from kopt.engine.search.knobs import Values
 from kopt.engine.search.strategies.session import Session
 from kopt.engine.search.tuning import Tuner
@@ -27,6 +28,11 @@ def sweeps_at_once(session: Session) -> int:
 def is_thrifty(session: Session) -> bool:
     """Whether a sweep earns just one trial: where trials are counted, or take the cores that sweeps need."""
     return session.study.settings.trials is not None or session.study.info.device.kind != "cuda"
+
+
+def is_crowded(session: Session) -> bool:
+    """Whether other tasks on its GPU wait for each core, and each CUDA context, that this one takes."""
+    return session.study.compile_cores < CORES_A_TASK and not is_thrifty(session)
 
 
 async def sweep(session: Session, tuner: Tuner) -> bool:
