@@ -146,6 +146,13 @@ def test_a_disappointing_audit_brings_in_the_next_structure(tmp_path):
     assert (winner.trial, audited) == (3, [0.3, 0.5])
 
 
+def test_lucky_timings_of_an_earlier_run_hide_no_later_gain(tmp_path):
+    audits = {0.1: 0.8, 0.2: 0.9}
+    assert finish(tmp_path, [kernel(0.1), kernel(0.2, variant=1)], audits)[0].latency_ms == 0.8
+    winner, audited, _ = finish(tmp_path, [kernel(0.5, variant=2)], audits)
+    assert (winner.latency_ms, audited) == (0.5, [0.5])
+
+
 def test_a_structure_that_fails_twice_is_given_up(tmp_path):
     sources = [*(kernel(0.1, block=block) for block in (8, 16, 32, 64)), kernel(0.5, variant=1)]
     winner, audited, text = finish(tmp_path, sources, {0.1: WRONG})

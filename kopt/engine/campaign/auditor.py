@@ -120,8 +120,8 @@ class Auditor:
     async def _audit_finalists(self, is_final: bool, has_time: bool, *, however_slow: bool = False) -> None:
         """The fastest first, until one lives up to its figure. Usually the first does."""
         passed: set[int] = set()
-        failures = 0
-        while len(passed) < MOST_PASSES and failures < MOST_FAILURES:
+        new_passes = failures = 0  # earlier passes do not count, or two lucky timings would hide all later trials
+        while new_passes < MOST_PASSES and failures < MOST_FAILURES:
             finalists = self._store.top(len(passed) + 1, distinct=True)
             trial = next((trial for trial in finalists if trial.number not in passed), None)
             if trial is None or (self._promise(trial) <= self._bar() and (bool(passed) or not however_slow)):
@@ -132,6 +132,7 @@ class Auditor:
             outcome: Measurement | Failure | None = self._passes().get(trial.number)
             if not isinstance(outcome, Measurement) or (has_time and not _is_conclusive(outcome)):
                 outcome = await self._audit_trial(trial, is_final, has_time)
+                new_passes += isinstance(outcome, Measurement)
             if outcome is None:
                 return
             if isinstance(outcome, Failure):

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import statistics
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
@@ -14,6 +12,7 @@ import anyio
 
 from kopt.engine.log import log
 from kopt.engine.phases import enter_phase
+from kopt.engine.pools.local.anchor import Anchor
 from kopt.engine.pools.local.device_judge import DeviceJudge, Order, answer_of
 from kopt.engine.pools.local.processes import Placement
 from kopt.engine.pools.local.seeding import Seeding
@@ -35,7 +34,6 @@ T = TypeVar("T")
 # A setting that compiles far more slowly than its task's candidates has spilled, and would be slow to run too.
 _LEAST_SETTING_LIMIT_S = 20.0
 _EARLY_SWEEPS = 3  # until they are done, there is nothing for knob trials to try
-_RIVAL_TIMES = 255
 _MEASUREMENTS_KEPT = 64  # for profiles, which only leaders get
 # A candidate's deadline: time to build it and to load libraries, and so many calls of the reference.
 _BASE_DEADLINE_S = 30.0
@@ -64,7 +62,7 @@ class LocalEvaluator:
         self._expected: set[str] = set()  # sources that have come to be compiled, and not yet to be judged
         self._longest_compile_s = 0.0
         self._settings_compiled = 0  # jobs
-        self._rival_ms: deque[float] | None = None  # the anchor's latest times, once a trial has stood without it
+        self._anchor = Anchor()
         self.has_all_baselines = False
         self.on_final_audit: Callable[[], None] = lambda: None
         self._passed: dict[str, bool] = {}  # structures that passed the thorough check, and whether by --allow-torch
@@ -284,7 +282,7 @@ class LocalEvaluator:
 
     async def measure(self, candidate: Candidate, best_ms: float | None = None) -> Measurement | Failure:
         anchor, is_provisional = self.info.strongest, not self.has_all_baselines
-        best_ratio = None if best_ms is None else best_ms / self._usual_ms(anchor)
+        best_ratio = None if best_ms is None else best_ms / self._anchor.usual_ms(self.info, anchor)
         thorough = candidate.structure not in self._passed
         self._expected.discard(candidate.source)
         order = Order(candidate.source, self._deadline_s, anchor, best_ratio, thorough)
@@ -292,14 +290,11 @@ class LocalEvaluator:
         if (found := verdict.measurement) is None:
             assert verdict.failure is not None
             return verdict.failure
-        rival, rival_ms = next(iter(found.baselines_ms.items()))
         # Eager's time on a GPU is mostly the host's, and far less steady than the candidate's own.
         is_raw = is_provisional and self.info.device.kind == "cuda"
         if is_raw:
-            self._rival_ms = deque(maxlen=_RIVAL_TIMES)
-        elif self._rival_ms is not None and rival == anchor:
-            self._rival_ms.append(rival_ms)
-        scale = 1.0 if is_raw or rival not in self.info.baselines_ms else self._usual_ms(rival) / rival_ms
+            self._anchor.leave_raw()
+        scale = 1.0 if is_raw else self._anchor.scale(self.info, found)
         self._last[candidate.structure] = measurement = replace(
             found,
             latency_ms=found.latency_ms * scale,
@@ -310,12 +305,6 @@ class LocalEvaluator:
         if len(self._last) > _MEASUREMENTS_KEPT:
             del self._last[max(self._last, key=lambda structure: self._last[structure].latency_ms)]
         return measurement
-
-    def _usual_ms(self, baseline: str) -> float:
-        """An error in its first timing would set all later trials apart from those whose times stand as they are."""
-        if self._rival_ms and baseline == self.info.strongest:
-            return statistics.median(self._rival_ms)
-        return self.info.baselines_ms[baseline]
 
     async def audit(
         self, source: str, ceded: tuple[Region, ...] = (), is_baseline: bool = False, final: bool = False
