@@ -26,11 +26,12 @@ class Seed:
     note: str = ""
     example: str = ""  # a recipe's kernels and launcher, as a worked example for prompts
     rank: int = 0  # among seeds that are waiting, the lowest goes first
+    is_mostly_compiled: bool = False  # its recipes leave the heavy calls alone, so it fares as the compiler's seed does
 
     @property
     def family(self) -> str:
         """What it shares with the seeds that differ from it only in layout, schedule or replay."""
-        return self.origin.partition("+")[0]
+        return "compiler" if self.is_mostly_compiled else self.origin.partition("+")[0]
 
 
 @dataclass(frozen=True)

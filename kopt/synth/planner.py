@@ -169,9 +169,9 @@ class Planner:
         for rank, variant in enumerate(self._variants(RECIPES, channels_last=channels_last, compiled=True)):
             rewritten = variant.rewritten
             if rewritten.applied and (_left_to_fuse(rewritten.graph) or not rewritten.graph.launches()):
-                # Without the recipes that take the heavy calls, it is little more than the compiler's own seed.
-                is_long_shot = _library_calls(rewritten.graph) > self.least_left
-                yield list(self._compiled(variant, _OWN_LAYOUT, rank + LONG_SHOT * is_long_shot))
+                is_weak = _library_calls(rewritten.graph) > self.least_left
+                seeds = self._compiled(variant, _OWN_LAYOUT, rank + _LATER * is_weak)
+                yield [replace(seed, is_mostly_compiled=is_weak) for seed in seeds]
 
     def _compiler_alone(self, has_convolutions: bool) -> Iterator[Seed]:
         found = self._variants(_BUILT_IN, channels_last=False, compiled=True)

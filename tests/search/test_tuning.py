@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 from kopt.engine.search import strategies
+from kopt.engine.search.strategies import knob_search
 from kopt.engine.search.strategies.knob_search import KnobSearch
 from kopt.engine.search.strategies.seed_queue import SeedQueue
 from kopt.engine.search.tuning import Tuner
@@ -251,7 +252,11 @@ def test_a_resume_goes_on_from_the_best_and_repeats_nothing(tmp_path):
     assert len(set(before) & set(swept(landscape, "mm1"))) <= 4 < len(before)  # the leaders, and the first trial's
 
 
-def slow_to_compile(seeds, seconds):
+def tag_of(source):
+    return re.search(r"TAG = '(\w+)'", source)[1]
+
+
+def slow_to_compile(seeds, seconds, **options):
     """Workers on which each seed takes the `seconds` of its tag to compile, and its tag decides its time."""
     landscape = Landscape({"mm": 1.0}, overheads={"behind": 50.0, "behind_too": 50.0, "ahead_too": 0.1})
 
@@ -259,11 +264,11 @@ def slow_to_compile(seeds, seconds):
         @asynccontextmanager
         async def open(self, task, *, seeds=True):
             async with super().open(task, seeds=seeds) as evaluator:
-                evaluator.compile = lambda each: anyio.sleep(seconds[re.search(r"TAG = '(\w+)'", each.source)[1]])
+                evaluator.compile = lambda each: anyio.sleep(seconds[tag_of(each.source)])
                 yield evaluator
 
-    seeds = [Seed(origin, source_of(["mm"], tag), rank=rank) for origin, tag, rank in seeds]
-    return Slow(seeds=seeds, judge=lambda task, source: landscape.measure(source), compile_slots=3)
+    seeds = [Seed(origin, source_of(["mm"], tag), "", "", *rest) for origin, tag, *rest in seeds]
+    return Slow(seeds=seeds, judge=lambda task, source: landscape.measure(source), compile_slots=3, **options)
 
 
 def test_no_seed_waits_for_one_of_a_family_that_is_far_behind(tmp_path):
@@ -280,6 +285,28 @@ def test_a_long_shot_waits_on_a_crowded_gpu(tmp_path, monkeypatch, is_crowded, s
     seeds = [("recipe:a+graph", "ahead", 0), ("recipe:a", "behind", LONG_SHOT), ("recipe:a+other", "ahead_too", 2)]
     pool = slow_to_compile(seeds, {"ahead": 1, "behind": 1, "ahead_too": 1})
     assert len(run(tmp_path, "auto", pool, time_limit=seconds).made_by("recipe:")) == judged
+
+
+@pytest.mark.parametrize(("compilers", "is_judged"), [("behind", False), ("ahead_too", True)])
+def test_a_mostly_compiled_seed_waits_on_a_crowded_gpu_if_the_compilers_trails(
+    tmp_path, monkeypatch, compilers, is_judged
+):
+    monkeypatch.setattr(SeedQueue, "_is_crowded", True)
+    seeds = [("recipe:a", "ahead", 0), ("compiler", compilers, 0), ("recipe:b+compiler", "behind_too", 2, True)]
+    pool = slow_to_compile(seeds, {"ahead": 1, compilers: 2, "behind_too": 1})
+    assert bool(run(tmp_path, "auto", pool, time_limit=20).made_by("recipe:b")) == is_judged
+
+
+@pytest.mark.parametrize("is_crowded", [False, True])
+def test_a_crowded_gpu_tunes_no_seed_of_the_compilers_that_only_came_first(tmp_path, monkeypatch, is_crowded):
+    monkeypatch.setattr(knob_search, "is_crowded", lambda session: is_crowded)
+    landscape = Landscape({"mm": 1.0}, overheads={"behind": 50.0})
+    seeds = [("compiler", "behind", 0), ("recipe:a", "ahead", 0)]
+    pool = slow_to_compile(
+        seeds, {"behind": 1, "ahead": 10}, kernel_times=lambda task, source: landscape.kernel_times(source)
+    )
+    tuned = {tag_of(trial.candidate.source) for trial in run(tmp_path, "auto", pool, time_limit=30).made_by("knobs:")}
+    assert tuned == ({"ahead"} if is_crowded else {"ahead", "behind"})
 
 
 @pytest.mark.parametrize(("rank", "seconds", "is_judged"), [(0, 28, True), (0, 32, False), (1, 28, False)])

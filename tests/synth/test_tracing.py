@@ -12,13 +12,14 @@ import kopt
 from kopt.export.runtime.flatten import leaves_by_path
 from kopt.hw import cpu
 from kopt.judge.task import dropout, tasks
-from kopt.records import Task
+from kopt.records import Seed, Task
 from kopt.synth.codegen.assemble import Draft, seed_source
 from kopt.synth.codegen.program import Program
 from kopt.synth.graph.capture import NotCapturable
 from kopt.synth.graph.ir import reads_data
 from kopt.synth.planner import PLANS, Planner
 from kopt.synth.tracing import trace_task
+from tests.recipes.snippets import context_for
 from tests.synth.helpers import assert_close
 from tests.synth.modules import ranged, task
 
@@ -110,6 +111,17 @@ def test_the_first_seeds_of_an_encoder_are_right_throughout_its_ranges(load):
     assert seeds[-1].origin == "compiler"
     for seed in filter(None, seeds):
         assert_right_at_the_corners(loaded, seed.source)
+
+
+def test_a_seed_that_leaves_the_matmuls_to_the_compiler_is_ranked_with_the_compilers(load, monkeypatch):
+    source = Path(kopt.__file__).parents[1].joinpath("benchmarks/tasks/bert_padded.py").read_text()
+    planner = Planner(load(source.replace("num_hidden_layers=6", "num_hidden_layers=1")), "recipes", nullcontext)
+    planner.context = context_for("sm_90", 132)
+    monkeypatch.setattr(planner, "_compiled", lambda variant, _, rank: [Seed(variant.origin(), "", rank=rank)])
+    monkeypatch.setattr(planner, "_offer_plain", lambda origin, _, rank: [Seed(origin, "", rank=rank)])
+    families = {seed.origin: seed.family for seed in planner.seeds()}
+    assert families["recipe:layers"] == "recipe:layers"
+    assert families["recipe:reductions+compiler"] == "compiler"
 
 
 def test_a_constructor_that_reads_its_weights_gets_real_ones(load):
