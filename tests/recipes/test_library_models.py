@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kopt.judge.task import dropout, tasks
+from kopt.judge.task import tasks
 from kopt.records import Task
 from kopt.synth.codegen.assemble import Draft
 from kopt.synth.context import Context
@@ -63,9 +63,7 @@ def static(batch):
 
 
 @pytest.fixture
-def rewritten(tmp_path, monkeypatch):
-    monkeypatch.setattr(dropout.FunctionalDropout, "installed", True)  # it would outlast the test
-
+def rewritten(tmp_path):
     def apply(source, recipe):
         loaded = tasks.load(Task("task", str(tmp_path / "task.py"), source, mode="eval"), torch.device("cpu"))
         [graph] = trace_task(loaded, nullcontext)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kopt.hw import cpu
-from kopt.judge.task import dropout, tasks
+from kopt.judge.task import tasks
 from kopt.records import Task
 from kopt.synth.context import Context
 from kopt.synth.graph.ir import value
@@ -36,9 +36,7 @@ def device(request):
 
 
 @pytest.fixture
-def seeds(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(dropout.FunctionalDropout, "installed", True)  # it would outlast the test
-
+def seeds(device, tmp_path):
     def of(source, plan="compiler", **terms):
         loaded = tasks.load(
             Task("task", str(tmp_path / "task.py"), source, **terms), torch.empty(0, device=device).device

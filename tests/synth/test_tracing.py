@@ -11,7 +11,7 @@ import torch
 import kopt
 from kopt.export.runtime.flatten import leaves_by_path
 from kopt.hw import cpu
-from kopt.judge.task import dropout, tasks
+from kopt.judge.task import tasks
 from kopt.records import Seed, Task
 from kopt.synth.codegen.assemble import Draft, seed_source
 from kopt.synth.codegen.program import Program
@@ -40,8 +40,7 @@ def cache(batch, length):
 
 
 @pytest.fixture
-def load(tmp_path, monkeypatch):
-    monkeypatch.setattr(dropout.FunctionalDropout, "installed", True)  # it would outlast the test
+def load(tmp_path):
     cpu.activate()
     return lambda source: tasks.load(Task("task", str(tmp_path / "task.py"), source, mode="eval"), torch.device("cpu"))
 

@@ -15,9 +15,7 @@ HEAD = "import torch\nclass Model(torch.nn.Module):\n    def forward(self, *args
 
 
 @pytest.fixture
-def load(tmp_path, monkeypatch):
-    monkeypatch.setattr("kopt.judge.task.dropout.FunctionalDropout.installed", True)
-
+def load(tmp_path):
     def load(source, head=HEAD, **settings):
         (tmp_path / "task.py").write_text(head + source)
         return LoadedTask(load_task(tmp_path / "task.py", Settings(**settings)), torch.device("cpu"))
