@@ -1,16 +1,20 @@
 """What happens to a campaign's folder over days, and behind its back."""
 
+import gc
+import itertools
 import json
 import os
 import shutil
 import sqlite3
+import weakref
 from contextlib import closing
+from types import SimpleNamespace
 
 import anyio
 import pytest
 
 from kopt.engine import log
-from kopt.engine.campaign import housekeeping
+from kopt.engine.campaign import housekeeping, memory
 from kopt.engine.disk import trim
 from kopt.errors import InputError
 from kopt.report import write_reports
@@ -152,3 +156,23 @@ def test_a_page_that_cannot_be_written_stops_a_long_search_with_the_cause(tmp_pa
 
     result = campaign(tmp_path, strategy, run={"reports": True})
     assert result.exit_code == 4 and "Cannot write" in result.message and result.elapsed_s < 70
+
+
+def test_a_long_run_collects_its_old_cycles(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "time", SimpleNamespace(monotonic=itertools.count(0, 60).__next__))
+    is_held = []
+
+    async def strategy(study):
+        cycle = FakeProposer()
+        cycle.itself, watched = cycle, weakref.ref(cycle)
+        del cycle
+        for seconds in (1, memory.INTERVAL_S):
+            await anyio.sleep(seconds)
+            is_held.append(watched() is not None)
+
+    gc.disable()
+    try:
+        campaign(tmp_path, strategy, time_limit=100)
+    finally:
+        gc.enable()
+    assert is_held == [True, False]

@@ -14,6 +14,7 @@ import msgspec
 
 from kopt.config.settings import Settings
 from kopt.engine.campaign.interrupt import Interrupt
+from kopt.engine.campaign.memory import keep_releasing_memory
 from kopt.engine.campaign.progress import INTERRUPTED, CampaignResult, Progress
 from kopt.engine.campaign.reporting import Reporter
 from kopt.engine.campaign.resuming import identity_of, refusal
@@ -223,6 +224,7 @@ class Campaign:
         async with anyio.create_task_group() as background:
             background.start_soon(self._tick)
             background.start_soon(self._reporter.keep_current)
+            background.start_soon(keep_releasing_memory)
             async with anyio.create_task_group() as tasks:
                 # After a kill, the tasks that had no turn come first.
                 for run in sorted(self._runs, key=lambda run: run.earlier_s):
