@@ -40,8 +40,10 @@ async def _search(session: Session) -> None:
 
 async def _rescue_slow_seeds(session: Session, count: int, below: float) -> None:
     seeds = await _write_seeds(session, count)
-    distinct = {structure(seed): (number, seed) for number, seed in reversed(list(enumerate(seeds, 1))) if seed}
-    slow = [(number, seed) for number, seed in sorted(distinct.values()) if seed.measurement and seed.score < below]
+    # Of two equal seeds either may be the duplicate, which has no time if it ended first.
+    timed = [(number, seed) for number, seed in enumerate(seeds, 1) if seed and seed.measurement]
+    distinct = {structure(seed): (number, seed) for number, seed in reversed(timed)}
+    slow = [(number, seed) for number, seed in sorted(distinct.values()) if seed.score < below]
     rescues = await loops.together(partial(_rescued, session, number, seed) for number, seed in slow)
     await run_stages(session, await _with_builtin(session, [*seeds, *rescues]))
 
